@@ -1,0 +1,5 @@
+import sys
+
+from k3s_shutdownd.cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""The long-running service, and the stop hook that stands in for it."""

@@ -1,0 +1,1 @@
+"""Pods, configuration, the plan and the report: values and pure functions."""

@@ -1,0 +1,58 @@
+"""The effective settings. Times are in seconds."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from k3s_shutdownd.model.infrastructure import Rule
+
+
+class Switch(str, Enum):
+    AUTO = "auto"
+    ALWAYS = "always"
+    NEVER = "never"
+
+    def resolve(self, detected: bool) -> bool:
+        return detected if self is Switch.AUTO else self is Switch.ALWAYS
+
+
+@dataclass(frozen=True)
+class PriorityGroup:
+    """One entry of kubelet's `shutdownGracePeriodByPodPriority`."""
+
+    priority: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class Hook:
+    """An operator's command. Only its name is ever shown, because its arguments may hold secrets."""
+
+    name: str
+    argv: tuple[str, ...]
+    timeout: float = 30
+
+
+@dataclass(frozen=True)
+class Config:
+    grace_period: float = 120
+    critical_grace_period: float = 0
+    priority_groups: tuple[PriorityGroup, ...] = ()
+    cleanup_grace_period: float = 30
+    disruption_budget_timeout: float = 20
+    stop_in_place: Switch = Switch.AUTO
+    defer_not_ready: Switch = Switch.AUTO
+    infrastructure: tuple[Rule, ...] = ()
+    before_drain: tuple[Hook, ...] = ()
+    after_drain: tuple[Hook, ...] = ()
+    stay_cordoned: bool = False
+    observe_only: bool = False
+    metrics_directory: str | None = None
+
+    @property
+    def pod_seconds(self) -> float:
+        """The time for all pods together. As in kubelet, a list of groups replaces the single period."""
+        return sum(group.seconds for group in self.priority_groups) if self.priority_groups else self.grace_period
+
+    @property
+    def total_seconds(self) -> float:
+        return self.pod_seconds + self.cleanup_grace_period

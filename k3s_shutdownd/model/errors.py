@@ -1,0 +1,57 @@
+"""The project's own errors. Each message names the cause, in words fit for an operator."""
+
+
+class Error(Exception):
+    """A failure that we expect and can explain."""
+
+
+class ConfigError(Error):
+    """A configuration file, ours or k3s's, can't be used."""
+
+
+class K3sNotFoundError(Error):
+    """k3s isn't installed, or hasn't yet written the files that we need."""
+
+
+class SystemdError(Error):
+    """systemd didn't answer, or refused."""
+
+
+class LogindError(Error):
+    """logind or D-Bus didn't answer, or refused."""
+
+
+class CriError(Error):
+    """The container runtime didn't answer, or refused."""
+
+
+class HookError(Error):
+    """A preStop hook or an operator's hook failed."""
+
+
+class StoreError(Error):
+    """One of our own files can't be read or written."""
+
+
+class ApiError(Error):
+    """A request to the Kubernetes API failed."""
+
+
+class ApiUnavailableError(ApiError):
+    """No server answered, or it asked us to come back later. Worth another try."""
+
+
+class ApiRefusedError(ApiError):
+    """A server answered with a refusal."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class DisruptionBudgetError(ApiError):
+    """A PodDisruptionBudget forbids an eviction."""
+
+    def __init__(self, message: str, *, permanent: bool) -> None:
+        super().__init__(message)
+        self.permanent = permanent

@@ -1,0 +1,31 @@
+"""How k3s is set up on this node."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+EMBEDDED_CRI_SOCKET = Path("/run/k3s/containerd/containerd.sock")
+
+
+@dataclass(frozen=True)
+class Installation:
+    unit: str
+    is_server: bool
+    data_dir: Path
+    kubelet_root: Path
+    """With symlinks resolved, as mountinfo spells it."""
+    node_name: str | None
+    """None until k3s has joined its cluster for the first time."""
+    cri_socket: Path = EMBEDDED_CRI_SOCKET
+    admin_kubeconfig: Path | None = None
+    kubelet_shutdown_source: str | None = None
+    """The file that turns on kubelet's own graceful shutdown, if one does."""
+    unsupported: tuple[str, ...] = ()
+    """Why this set-up can't be drained fully, a sentence each."""
+
+    @property
+    def node_kubeconfig(self) -> Path:
+        return self.data_dir / "agent/kubelet.kubeconfig"
+
+    @property
+    def has_embedded_containerd(self) -> bool:
+        return self.cri_socket == EMBEDDED_CRI_SOCKET

@@ -1,0 +1,1 @@
+"""The sequence that drains a node, and the way back."""
