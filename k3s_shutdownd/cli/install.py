@@ -1,0 +1,73 @@
+"""`install` and `uninstall`: what the packages do, for a copy that came from pip or pipx."""
+
+import argparse
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Callable
+from pathlib import Path
+
+from k3s_shutdownd.adapters.system_files import CONFIG, System, system_files
+from k3s_shutdownd.model.errors import Error
+
+PREFIX = Path("usr/local")
+PACKAGED_EXECUTABLE = "/usr/bin/k3s-shutdownd"
+
+
+def install(arguments: argparse.Namespace) -> int:
+    from k3s_shutdownd.cli.parser import completion_script  # the parser imports this module
+
+    os.umask(0o022)  # the directories that we make are for every user's shell and man
+    set_up(System(), find_executable(), completion_script)
+    return 0
+
+
+def uninstall(arguments: argparse.Namespace) -> int:
+    take_down(System(), find_executable())
+    return 0
+
+
+def set_up(system: System, executable: Path, completion_script: Callable[[str], str]) -> None:
+    if system.has_package():
+        raise Error("the k3s-shutdownd package is installed; upgrade or remove it with the package manager")
+    command = _as_unit_command(executable)
+    files = {
+        path: text.replace(PACKAGED_EXECUTABLE, command) if path.suffix == ".service" else text
+        for path, text in system_files(PREFIX, completion_script).items()
+    }
+    is_upgrade = system.has_record()
+    system.write(files)
+    system.run("after_upgrade" if is_upgrade else "after_install")
+    print(f"Installed under {system.root / PREFIX}, to run {executable}. The settings are in {system.root / CONFIG}.")
+    if any(path.stat().st_uid != 0 for path in (executable, *executable.parents)):
+        print(f"Warning: root will run {executable}, which another user can change.", file=sys.stderr)
+
+
+def take_down(system: System, executable: Path) -> None:
+    if system.has_package():
+        raise Error("the k3s-shutdownd package is installed; remove it with the package manager")
+    if not system.recorded():
+        print("Nothing to uninstall.")
+        return
+    system.run("before_removal", str(executable))
+    kept = system.remove()
+    system.run("after_removal")
+    for path in kept:
+        print(f"Kept {path}, which was changed.")
+    print("Uninstalled. Reports are kept. Remove the program itself with pip or pipx.")
+
+
+def find_executable() -> Path:
+    """The script that started us or, under `python -m`, the one that pip wrote for this Python."""
+    for path in (Path(sys.argv[0]), Path(sysconfig.get_path("scripts"), "k3s-shutdownd")):
+        if path.name == "k3s-shutdownd" and path.is_file():
+            return path.resolve()
+    raise Error("can't find the k3s-shutdownd executable; install the project with pip or pipx first")
+
+
+def _as_unit_command(executable: Path) -> str:
+    if re.search(r"""["'\\\x00-\x1f\x7f]""", str(executable)):
+        raise Error(f"systemd can't run {str(executable)!r}; install it at a path without quotes or backslashes")
+    escaped = str(executable).replace("%", "%%")
+    return f'"{escaped}"' if " " in escaped else escaped
