@@ -1,0 +1,61 @@
+"""Our configuration files, and the last good values that stand in while they are broken."""
+
+import contextlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from k3s_shutdownd.adapters.files import replace_file
+from k3s_shutdownd.adapters.paths import Paths
+from k3s_shutdownd.adapters.yaml_files import read_documents, with_drop_ins
+from k3s_shutdownd.model.config import Config
+from k3s_shutdownd.model.errors import ConfigError, StoreError
+from k3s_shutdownd.model.settings import build_config, describe
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Loaded:
+    config: Config
+    origins: dict[str, str]
+    """For each key, `file:line` or `default`. A list that several files add to names them all."""
+    problem: str | None = None
+    """Why the files weren't used, and what is in force instead."""
+
+
+def load_config(paths: Paths, *, remember: bool = False) -> Loaded:
+    """Always gives a Config, so that a typing mistake can't leave the node unprotected. May raise PermissionError."""
+    last_good = paths.state / "last-good-config.json"
+    try:
+        documents = [document for file in with_drop_ins(paths.config) for document in read_documents(file)]
+        loaded = Loaded(*build_config(documents))
+    except ConfigError as error:
+        return _fall_back(last_good, error)
+    if remember:
+        _remember(last_good, loaded.config)
+    return loaded
+
+
+def validate_file(path: Path) -> Config:
+    """Reads one file without its drop-ins."""
+    config, _ = build_config(read_documents(path))
+    return config
+
+
+def _remember(path: Path, config: Config) -> None:
+    defaults = describe(Config())
+    settings = {key: value for key, value in describe(config, with_commands=True).items() if value != defaults[key]}
+    text = json.dumps({"formatVersion": FORMAT_VERSION, "settings": settings}, indent=2, ensure_ascii=False)
+    with contextlib.suppress(StoreError):
+        replace_file(path, text + "\n", durable=True)
+
+
+def _fall_back(last_good: Path, error: ConfigError) -> Loaded:
+    with contextlib.suppress(ConfigError):
+        # JSON is YAML, so the saved values pass the same checks as the files that they came from.
+        for document in read_documents(last_good):
+            saved = document.record(["formatVersion", "settings"])
+            if saved["formatVersion"].value == str(FORMAT_VERSION):
+                return Loaded(*build_config([saved["settings"]]), f"{error}. The last good values are in force.")
+    return Loaded(*build_config([]), f"{error}. The defaults are in force.")
