@@ -1,0 +1,125 @@
+#!/usr/bin/python3
+"""Stands in for k3s: upstream Kubernetes under one main process, whose children are killed when it ends.
+
+Containers and their shims outlive it, and it exits when any child does, as k3s would.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import http.client
+import json
+import os
+import signal
+import socket
+import ssl
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+SOCKET = "/run/k3s/containerd/containerd.sock"
+PR_SET_NAME = 15
+children = []
+
+
+def parse_arguments(argv):
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("role", choices=["server", "agent"])
+    parser.add_argument("--data-dir", "-d", default="/var/lib/rancher/k3s")
+    parser.add_argument("--node-name")
+    parser.add_argument("--kubelet-arg", action="append", default=[])
+    options, _ = parser.parse_known_args(argv)
+    options.kubelet_flags = ["--" + flag.lstrip("-") for flag in options.kubelet_arg]
+    roots = [flag.partition("=")[2] for flag in options.kubelet_flags if flag.startswith("--root-dir=")]
+    options.kubelet_root = roots[-1] if roots else "/var/lib/kubelet"
+    return options
+
+
+def start(program, *argv):
+    with Path(f"/var/log/{program}.log").open("a") as log:
+        argv = ["setpriv", "--pdeathsig=KILL", program, *map(str, argv)]
+        children.append(subprocess.Popen(argv, stdout=log, stderr=log))
+
+
+def until(condition, every=0.05):
+    while True:
+        for child in children:
+            if child.poll() is not None:
+                sys.exit(f"{child.args[2]} exited with {child.returncode}")
+        with contextlib.suppress(OSError, http.client.HTTPException):
+            if condition():
+                return
+        time.sleep(every)
+
+
+def containerd_listens():
+    with socket.socket(socket.AF_UNIX) as probe:
+        return probe.connect_ex(SOCKET) == 0
+
+
+def api_is_ready(agent, port):
+    context = ssl.create_default_context(cafile=agent / "server-ca.crt")
+    context.load_cert_chain(agent / "client-kubelet.crt", agent / "client-kubelet.key")
+    with contextlib.closing(http.client.HTTPSConnection("127.0.0.1", port, timeout=3, context=context)) as connection:
+        connection.request("GET", "/readyz")
+        return connection.getresponse().status == 200
+
+
+def balance(servers):
+    """An agent's way to the API: the first server that takes the connection."""
+
+    def copy(source, sink):
+        with contextlib.suppress(OSError):
+            sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(65536):
+                sink.sendall(data)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+    def serve(client):
+        with client:
+            for server in servers:
+                with contextlib.suppress(OSError), socket.create_connection((server, 6443), 10) as upstream:
+                    upstream.settimeout(None)
+                    threading.Thread(target=copy, args=(client, upstream), daemon=True).start()
+                    copy(upstream, client)
+                    return
+
+    listener = socket.create_server(("127.0.0.1", 6444))
+    while True:
+        threading.Thread(target=serve, args=(listener.accept()[0],), daemon=True).start()
+
+
+def serve(options, notify):
+    data = Path(options.data_dir)
+    agent, lab = data / "agent", json.loads(Path("/etc/lab.json").read_text())
+    os.environ["PATH"] = f"{data}/data/current/bin:{os.environ['PATH']}"
+    os.environ["GOGC"] = "400"  # memory is cheaper here than processor time
+    state = ("--state", "/run/k3s/containerd", "--root", agent / "containerd")
+    start("containerd", "-c", agent / "etc/containerd/config.toml", "-a", SOCKET, *state)
+    for argv in lab["before_api"]:
+        start(*argv)
+    if options.role == "agent":
+        threading.Thread(target=balance, args=(lab["servers"],), daemon=True).start()
+    until(containerd_listens)
+    if not (agent / "images/imported").exists():
+        subprocess.run(["ctr", "-a", SOCKET, "-n", "k8s.io", "images", "import", agent / "images/lab.tar"], check=True)
+        (agent / "images/imported").touch()
+    until(lambda: api_is_ready(agent, 6444 if options.role == "agent" else 6443), 0.15)
+    for argv in lab["after_api"]:
+        start(*argv)
+    config = ("--kubeconfig", agent / "kubelet.kubeconfig", "--config-dir", agent / "etc/kubelet.conf.d")
+    start("kubelet", *config, f"--hostname-override={lab['name']}", *options.kubelet_flags)
+    if notify:
+        socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(b"READY=1", notify.replace("@", "\0", 1))
+    os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)
+    until(lambda: False)
+
+
+if __name__ == "__main__":
+    arguments = parse_arguments(sys.argv[1:])
+    ctypes.CDLL(None).prctl(PR_SET_NAME, f"k3s-{arguments.role}".encode())
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+    serve(arguments, os.environ.pop("NOTIFY_SOCKET", None))

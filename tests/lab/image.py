@@ -1,0 +1,94 @@
+"""The read-only layers of a node's disk, built once and cached: Debian, and Kubernetes on top of it."""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import inspect
+import os
+import shutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from .system import run
+
+KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
+COMMON = (
+    "systemd,systemd-sysv,dbus,containerd,runc,containernetworking-plugins,etcd-server,iproute2,iptables,nftables,"
+    "busybox-static,python3,procps"
+)
+PACKAGES = {"bookworm": f"{COMMON},postgresql-15,bindfs,fuse3", "trixie": COMMON}
+# Units that would touch the shared kernel, that k3s replaces, or that only cost time.
+MASKED = """
+    containerd.service etcd.service postgresql.service nftables.service getty.target console-getty.service
+    systemd-sysctl.service systemd-modules-load.service systemd-binfmt.service proc-sys-fs-binfmt_misc.automount
+    sys-kernel-debug.mount sys-kernel-tracing.mount sys-kernel-config.mount systemd-pstore.service fstrim.timer
+    e2scrub_all.timer e2scrub_reap.service apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer
+    systemd-firstboot.service ldconfig.service systemd-random-seed.service systemd-journald-audit.socket
+"""
+
+
+def debian(suite: str) -> Path:
+    if suite not in PACKAGES:
+        raise ValueError(f"the lab knows the suites {', '.join(PACKAGES)}, not {suite}")
+    return _cached(suite, _build_debian, suite, PACKAGES[suite], MASKED)
+
+
+def kubernetes(version: str) -> Path:
+    return _cached(f"kubernetes-{version}", _build_kubernetes, version)
+
+
+def _cached(name: str, build: Callable[..., None], *recipe: str) -> Path:
+    cache = Path(os.environ.get("LAB_CACHE") or Path.home() / ".cache/k3s-shutdownd-lab").absolute()
+    key = hashlib.sha256(repr((inspect.getsource(build), recipe)).encode()).hexdigest()[:12]
+    layer = cache / f"{name}-{key}"
+    cache.mkdir(parents=True, exist_ok=True)
+    with (cache / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not layer.exists():
+            print(f"lab: building {layer}, once", file=sys.stderr)
+            partial = cache / f"{name}.partial"
+            run("rm", "-rf", "--one-file-system", partial)
+            build(partial, *recipe)
+            partial.rename(layer)
+    return layer
+
+
+def _build_debian(root: Path, suite: str, packages: str, masked: str) -> None:
+    settings = '"$1"/etc/postgresql-common/createcluster.d'
+    no_cluster = f"mkdir -p {settings}; echo create_main_cluster=false >{settings}/lab.conf"
+    run(
+        # Its own mount namespace, so that an interrupted build leaves no /dev or /proc mounted in the cache.
+        *("unshare", "--mount", "mmdebstrap", "--variant=apt", f"--keyring={KEYRING}", f"--include={packages}"),
+        *("--dpkgopt=force-unsafe-io", f"--setup-hook={no_cluster}", suite, root),
+        timeout=1800,
+    )
+    for unit in masked.split():
+        (root / "etc/systemd/system" / unit).unlink(missing_ok=True)
+        (root / "etc/systemd/system" / unit).symlink_to("/dev/null")
+    for file in ("etc/hostname", "etc/machine-id", "var/lib/dbus/machine-id", "etc/resolv.conf"):
+        (root / file).unlink(missing_ok=True)
+    (root / "etc/resolv.conf").touch()
+    (root / "var/log/journal").mkdir(exist_ok=True)
+
+
+def _build_kubernetes(root: Path, version: str) -> None:
+    prefix = root / "conda"
+    # In a child, because rattler's threads would outlive the download.
+    script = """if True:
+        import asyncio, os, sys, rattler
+        async def main(prefix, version):
+            specs = [f"kubernetes-{part} {version}.*" for part in ("server", "client")]
+            gateway = rattler.Gateway(cache_dir=f"{prefix}/index")
+            host = rattler.VirtualPackage.detect()
+            records = await rattler.solve(["conda-forge"], specs, gateway=gateway, virtual_packages=host)
+            await rattler.install(records, f"{prefix}/env", cache_dir=f"{prefix}/packages", show_progress=False)
+        asyncio.run(main(*sys.argv[1:]))
+        os._exit(0)
+    """
+    run(sys.executable, "-c", script, prefix, version, timeout=1800)
+    (root / "usr/local/bin").mkdir(parents=True)
+    for name in ("kubelet", "kubectl", "kube-apiserver", "kube-controller-manager", "kube-scheduler"):
+        shutil.copy(prefix / "env/bin" / name, root / "usr/local/bin")
+    shutil.rmtree(prefix)

@@ -1,0 +1,85 @@
+"""Empties a cluster, so that the next test can use it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import shutil
+from typing import TYPE_CHECKING, Any
+
+from .api import ApiError, url
+from .workloads import EVIDENCE, FUSE_ROOT, STORAGE_LABEL
+
+if TYPE_CHECKING:
+    from .cluster import Lab
+    from .node import Node
+
+CONTROLLERS = ("PodDisruptionBudget", "Deployment", "StatefulSet", "DaemonSet", "Job", "ReplicaSet")
+TASKS = "root/run/k3s/containerd/io.containerd.runtime.v2.task/k8s.io"
+
+
+def clear(lab: Lab, timeout: float = 90) -> None:
+    """Nodes that are on must have k3s running. Marks on the Node objects stay."""
+    for node in lab.nodes.values():
+        for manifest in node.path(f"{node.data_dir}/agent/pod-manifests").glob("[!.]*"):
+            manifest.unlink()
+    # kubelet can't release a volume once its driver has gone.
+    lab.wait(lambda: _remove_pods(lab, keep_storage=True), timeout, "end of the workloads", 0.2)
+    lab.wait(lambda: _remove_pods(lab, keep_storage=False), timeout, "end of the storage pods", 0.2)
+    for kind in ("Service", "PersistentVolumeClaim", "PersistentVolume"):
+        lab.wait(lambda kind=kind: not _delete(lab, kind, keep_storage=False), timeout, f"end of each {kind}")
+    for node in lab.nodes.values():
+        if node.is_on and f" {FUSE_ROOT}/" in (node.proc / "mountinfo").read_text():
+            node.sh(f"umount --lazy --no-canonicalize {FUSE_ROOT}/*/fs", check=False)
+        for log in node.path(EVIDENCE).glob("*.log"):
+            log.unlink()
+    for entry in lab.san.glob("[!.]*"):
+        shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
+
+
+def _remove_pods(lab: Lab, keep_storage: bool) -> bool:
+    """Returns whether nothing was left to remove."""
+    left = sum(_delete(lab, kind, keep_storage) for kind in (*CONTROLLERS, "Pod"))
+    kept = {pod["metadata"]["uid"] for pod in lab.pods() if keep_storage and _serves_storage(pod)}
+    busy = [_kill_containers(node, kept) or _has_volumes(node, kept) for node in lab.nodes.values() if node.is_on]
+    return not left and not any(busy)
+
+
+def _serves_storage(thing: dict[str, Any]) -> bool:
+    return STORAGE_LABEL in thing["metadata"].get("labels", {})
+
+
+def _delete(lab: Lab, kind: str, keep_storage: bool) -> int:
+    things = [thing for thing in lab.get(kind)["items"] if not (keep_storage and _serves_storage(thing))]
+    doomed = [thing["metadata"] for thing in things if thing["metadata"]["name"] != "kubernetes"]
+    for metadata in doomed:
+        path = url(kind, metadata["name"], metadata.get("namespace"))
+        with contextlib.suppress(ApiError):  # a controller may be quicker; what remains is seen in the next round
+            lab.api("DELETE", path, {"gracePeriodSeconds": 0, "propagationPolicy": "Background"})
+            if metadata.get("finalizers"):
+                lab.api("PATCH", path, {"metadata": {"finalizers": None}})
+    return len(doomed)
+
+
+def _kill_containers(node: Node, kept: set[str]) -> bool:
+    """Spares the wait for grace periods and hooks. Returns whether any container or sandbox is left."""
+    left, pids = False, []
+    for task in (node.proc / TASKS).glob("*"):
+        with contextlib.suppress(OSError, ValueError):
+            notes = json.loads((task / "config.json").read_text()).get("annotations", {})
+            # The log directory ends in the pod's uid; old containerds note it nowhere else.
+            sandbox = task.with_name(notes.get("io.kubernetes.cri.sandbox-id", task.name))
+            if any(uid in (sandbox / "config.json").read_text() for uid in kept):
+                continue
+            left = True
+            if notes.get("io.kubernetes.cri.container-type") == "container":
+                pids.append(int((task / "init.pid").read_text()))
+    if pids:
+        node.sh(f"kill -KILL {' '.join(map(str, pids))}", check=False)
+    return left
+
+
+def _has_volumes(node: Node, kept: set[str]) -> bool:
+    mounts = (node.proc / "mountinfo").read_text()
+    return "/globalmount " in mounts or bool(set(re.findall(r"/pods/([0-9a-f-]+)/volumes/", mounts)) - kept)
