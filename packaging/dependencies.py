@@ -15,6 +15,9 @@ UNUSED = [
     "kubernetes/client/models/[!_]*.py",
     "kubernetes/aio/client/api/[!_]*.py",
     "kubernetes/aio/client/models/[!_]*.py",
+    # A fallback for dateutil's named time zones, in 600 files that dpkg would sync one by one.
+    "tzdata*/**/*",
+    "websocket/tests/**/*",
     "bin/*",
     ".lock",
     "*.dist-info/RECORD",
@@ -52,7 +55,7 @@ def _download(target: Target, directory: Path) -> None:
 
 def _trim(directory: Path) -> None:
     for pattern in UNUSED:
-        for path in list(directory.glob(pattern)):
+        for path in list(filter(Path.is_file, directory.glob(pattern))):
             path.unlink()
     for path in files_under(directory):
         path.chmod(0o644)
