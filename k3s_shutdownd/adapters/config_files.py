@@ -2,7 +2,9 @@
 
 import contextlib
 import json
-from dataclasses import dataclass
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from k3s_shutdownd.adapters.files import replace_file
@@ -13,6 +15,7 @@ from k3s_shutdownd.model.errors import ConfigError, StoreError
 from k3s_shutdownd.model.settings import build_config, describe
 
 FORMAT_VERSION = 1
+TEXTFILE_COLLECTORS = (Path("/var/lib/prometheus/node-exporter"), Path("/var/lib/node_exporter/textfile_collector"))
 
 
 @dataclass(frozen=True)
@@ -24,17 +27,19 @@ class Loaded:
     """Why the files weren't used, and what is in force instead."""
 
 
-def load_config(paths: Paths, *, remember: bool = False) -> Loaded:
+def load_config(paths: Paths, *, remember: bool = False, collectors: Sequence[Path] = TEXTFILE_COLLECTORS) -> Loaded:
     """Always gives a Config, so that a typing mistake can't leave the node unprotected. May raise PermissionError."""
     last_good = paths.state / "last-good-config.json"
     try:
         documents = [document for file in with_drop_ins(paths.config) for document in read_documents(file)]
         loaded = Loaded(*build_config(documents))
     except ConfigError as error:
-        return _fall_back(last_good, error)
-    if remember:
+        loaded = _fall_back(last_good, error)
+    if remember and not loaded.problem:
         _remember(last_good, loaded.config)
-    return loaded
+    # Unlike Path.is_dir, os.path.isdir doesn't raise for a directory that we may not enter.
+    metrics = loaded.config.metrics_directory or next(filter(os.path.isdir, collectors), paths.runtime)
+    return replace(loaded, config=replace(loaded.config, metrics_directory=str(metrics)))
 
 
 def validate_file(path: Path) -> Config:

@@ -30,7 +30,7 @@ def read_text(path: Path, *, errors: str = "strict") -> str:
 def read_text_or_nothing(path: Path) -> str:
     """For a file that may be missing or damaged, where whatever can be read is better than an error."""
     try:
-        return read_text(path, errors="replace")
+        return read_text(path, errors="replace").replace("\0", "")  # a power cut can leave runs of NULs
     except ConfigError:
         return ""
 

@@ -37,7 +37,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
         return {}
     try:
         return next(found for found in yaml.load_all(text, _LOADER) if isinstance(found, dict))
-    except (yaml.YAMLError, ValueError, KeyError):
+    except (yaml.YAMLError, ValueError, LookupError):
         raise ConfigError(f"{path}: a value is not of the type that it looks like; put it in quotes") from None
 
 
@@ -45,7 +45,8 @@ def with_drop_ins(path: Path) -> list[Path]:
     """Those that exist of a file and its `.d` directory's YAML files, in the order in which they apply."""
     drop_ins = [file for file in list_directory(Path(f"{path}.d")) if file.suffix.lower() in (".yaml", ".yml")]
     main = [file for file in list_directory(path.parent) if file.name == path.name]
-    return main + [file for file in drop_ins if not file.name.startswith(".#")]  # Emacs's lock on an open file
+    # Emacs locks the file that it edits with a dangling link, .#NAME.
+    return main + [file for file in drop_ins if not file.name.startswith(".#") and not file.is_dir()]
 
 
 def _parse(path: Path, text: str) -> list[Node]:
@@ -53,13 +54,21 @@ def _parse(path: Path, text: str) -> list[Node]:
     try:
         return _TreeBuilder(path, yaml.parse(text, _LOADER)).documents()
     except yaml.MarkedYAMLError as error:
-        lines = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark] or [1]
-        start = f", from line {lines[-1]} on" if lines[-1] != lines[0] else ""
-        raise ConfigError(
-            f"{path}:{lines[0]}: not valid YAML; check the quotes, colons and indentation (no tabs){start}"
-        ) from None
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        start = error.context_mark.line + 1 if error.context_mark else line
+        since = f", from line {start} on" if start != line else ""
+        raise ConfigError(f"{path}:{line}: not valid YAML; {_advice(text)}{since}") from None
     except yaml.YAMLError:
         raise ConfigError(f"{path}: not valid YAML: it holds a control character") from None
+
+
+def _advice(text: str) -> str:
+    """Names the causes that an editor doesn't show."""
+    if "\N{NO-BREAK SPACE}" in text:
+        return "replace the no-break spaces, which come with text pasted from a web page"
+    if "\n\t" in text:
+        return "indent with spaces instead of tabs"
+    return "check the quotes, colons and indentation"
 
 
 class _TreeBuilder:

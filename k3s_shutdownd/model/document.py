@@ -86,7 +86,7 @@ class Node:
     def word(self) -> str:
         text = self.text().strip()
         if not text or not text.isprintable():
-            raise self.error("must be one line of text")
+            raise self.error("must be one line of text, with no invisible characters")
         return text
 
     def boolean(self) -> bool:

@@ -1,6 +1,7 @@
 """What remains of the network once k3s has stopped."""
 
 import json
+import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -43,6 +44,6 @@ def _https_url(address: str) -> str | None:
         host, port = url.hostname, url.port
     except ValueError:
         return None
-    if url.scheme != "https" or not host:
+    if url.scheme != "https" or not host or not re.fullmatch(r"[\w.:%-]+", host, re.ASCII):
         return None
     return f"https://{f'[{host}]' if ':' in host else host}:{port or 443}"

@@ -1,0 +1,57 @@
+# Configuration of k3s-shutdownd. Every key is optional; single values are shown with their defaults.
+# Files in config.yaml.d/ apply after this one, in name order.
+#
+#   k3s-shutdownd config validate FILE    checks a file
+#   systemctl reload k3s-shutdownd        applies it
+#   k3s-shutdownd config                  shows the values in force
+
+# The time for all pods to stop, and the part of it that is kept for critical pods. As in kubelet.
+#shutdownGracePeriod: 2m
+#shutdownGracePeriodCriticalPods: 0s
+
+# Instead of those two, a time for each range of priorities. As in kubelet.
+#shutdownGracePeriodByPodPriority:
+#  - priority: 0
+#    shutdownGracePeriodSeconds: 60
+#  - priority: 2000000000
+#    shutdownGracePeriodSeconds: 20
+
+# Added to the pods' time, to stop k3s, unmount volumes and sweep up. At least 5s.
+#cleanupGracePeriod: 30s
+
+# The longest wait for a PodDisruptionBudget. After it, the pod is deleted and the report says so.
+#disruptionBudgetTimeout: 20s
+
+# Stop pods where they are instead of evicting them: auto (if no other node could take them), always or never.
+#stopInPlace: auto
+
+# Hold back Ready=False until volumes are unmounted: auto (if the node runs Longhorn), always or never.
+#deferNotReady: auto
+
+# More pods that others need in order to stop. The role is storage, file-server, driver or network.
+#infrastructure:
+#  - name: minio
+#    role: storage
+#    namespace: storage
+#    labels:
+#      app: minio
+
+# Commands to run as root: before any pod is touched, and after everything has stopped.
+# Their time comes out of the deadline.
+#hooks:
+#  beforeDrain:
+#    - name: etcd-snapshot
+#      command: k3s etcd-snapshot save
+#      timeout: 30s
+#  afterDrain:
+#    - command: [/usr/bin/sync]
+
+# After boot, keep the node cordoned until `k3s-shutdownd resume` or `kubectl uncordon`.
+#stayCordoned: false
+
+# At a shutdown, only log the plan.
+#observeOnly: false
+
+# Where to write metrics for node-exporter's textfile collector. The default is the first that exists of
+# /var/lib/prometheus/node-exporter and /var/lib/node_exporter/textfile_collector, else /run/k3s-shutdownd.
+#metricsDirectory: /var/lib/prometheus/node-exporter

@@ -1,0 +1,289 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from k3s_shutdownd.adapters.k3s import (
+    api_servers,
+    containerd_command,
+    find_installations,
+    pod_network_dies_on_clean_exit,
+)
+from k3s_shutdownd.model.errors import K3sNotFoundError
+from k3s_shutdownd.model.installation import Installation
+
+UNITS = "etc/systemd/system"
+CONFIG = "etc/rancher/k3s/config.yaml"
+DATA = "var/lib/rancher/k3s"
+KUBELET_DROP_INS = f"{DATA}/agent/etc/kubelet.conf.d"
+
+# A client certificate for system:node:edge-1a2b3c4d and its CA, made with openssl.
+CHAIN = """\
+-----BEGIN CERTIFICATE-----
+MIIBmTCCAT+gAwIBAgIBBzAKBggqhkjOPQQDAjAYMRYwFAYDVQQDDA1rM3MtY2xp
+ZW50LWNhMB4XDTI2MTIyNTA3MTcwNloXDTI2MTIyNjA3MTcwNlowOzEVMBMGA1UE
+CgwMc3lzdGVtOm5vZGVzMSIwIAYDVQQDDBlzeXN0ZW06bm9kZTplZGdlLTFhMmIz
+YzRkMFkwEwYHKoZIzj0CAQYIKoZIzj0DAQcDQgAEAoFVP4OcQQF60ZWp7WRpknAT
+c2Pt135JxAfZms9GSf5D1CW5WOP+Z74GWCPUQPpfLRECjRdAY1SvAO/2usBDJKNX
+MFUwEwYDVR0lBAwwCgYIKwYBBQUHAwIwHQYDVR0OBBYEFErSW1PozQ5XotAP4eTb
+84t+kl0xMB8GA1UdIwQYMBaAFDhyVrqeo9nItWoZyX9OvOUdLlFUMAoGCCqGSM49
+BAMCA0gAMEUCIHZ+2uYDOiyuQZAEao7oZ33ikSCWnkrplYxgf1852wdvAiEA8arD
+o/J/IKLgXWNncMqYliOS7NcTg6iAGWNyoWExfjA=
+-----END CERTIFICATE-----
+-----BEGIN CERTIFICATE-----
+MIIBhDCCASugAwIBAgIUXnHTyFZVLZThc8BkPWX19URQMecwCgYIKoZIzj0EAwIw
+GDEWMBQGA1UEAwwNazNzLWNsaWVudC1jYTAeFw0yNjEyMjUwNzE3MDZaFw0yNjEy
+MjYwNzE3MDZaMBgxFjAUBgNVBAMMDWszcy1jbGllbnQtY2EwWTATBgcqhkjOPQIB
+BggqhkjOPQMBBwNCAARGdgKOmmfogcbQRpTXjvvyUP+sxTxij/wMI8uDk+rEV87N
+IaHDfBqGNRCnc4lWh7Vq6OZMAHuJl7JDxHF/iMCto1MwUTAdBgNVHQ4EFgQUOHJW
+up6j2ci1ahnJf0685R0uUVQwHwYDVR0jBBgwFoAUOHJWup6j2ci1ahnJf0685R0u
+UVQwDwYDVR0TAQH/BAUwAwEB/zAKBggqhkjOPQQDAgNHADBEAiBNktv4RadL9Iq1
+mtPO5/6921kfn3dAd49feyKX3Y/p7AIgTbfPFZj0K1uoHrzVXgOPlwGcXvhImnE6
+j5Iy9mlHpN4=
+-----END CERTIFICATE-----
+"""
+
+
+def put(root: Path, path: str, text: str = "") -> Path:
+    (root / path).parent.mkdir(parents=True, exist_ok=True)
+    (root / path).write_bytes(text.encode())
+    return root / path
+
+
+def link(root: Path, path: str, target: str) -> None:
+    (root / path).parent.mkdir(parents=True, exist_ok=True)
+    (root / path).symlink_to(target)
+
+
+def install(root: Path, *arguments: str, role: str = "server", name: str = "k3s") -> Installation:
+    """Writes a unit in the installer's form, where even the last argument is followed by a backslash."""
+    quoted = "".join("\t'" + argument.replace("'", "'\\''") + "' \\\n" for argument in arguments)
+    put(
+        root,
+        f"{UNITS}/{name}.service",
+        f"[Service]\nEnvironmentFile=-/etc/default/%N\nEnvironmentFile=-/{UNITS}/{name}.service.env\n"
+        f"ExecStartPre=-/sbin/modprobe overlay\nExecStart=/usr/local/bin/k3s \\\n    {role} \\\n{quoted}\n"
+        "Restart=always\n",
+    )
+    return find_installations(root)[0]
+
+
+def test_defaults(tmp_path: Path) -> None:
+    """A fresh install that has never run has the default directories and no name yet."""
+    assert install(tmp_path) == Installation("k3s.service", True, tmp_path / DATA, tmp_path / "var/lib/kubelet", None)
+
+
+def test_role(tmp_path: Path) -> None:
+    """The subcommand gives the role, whatever the unit is called."""
+    found = install(tmp_path, "--node-name", "server", role="agent", name="k3s-master-LOCCH")
+    assert (found.unit, found.is_server) == ("k3s-master-LOCCH.service", False)
+
+
+@pytest.mark.parametrize(
+    "service",
+    [
+        "ExecStart=/bin/k3s server --data-dir=/d",
+        "ExecStart = -/bin/k3s --debug -d /d server",
+        "ExecStart=@/bin/k3s name server -d /d",
+        "ExecStart=/bin/k3s server \\\r\n# -d /old \\\r\n  --token 'it'\\''s' --selinux -d \"/d\"\r\n",
+        'Environment="ARGS=--debug -d /d" B=c\nExecStart=/bin/k3s server $ARGS $UNSET',
+        "Environment=DIR=d\nExecStart=/bin/k3s server --data-dir=/${DIR}",
+        "Environment=K3S_DATA_DIR=/d\nExecStart=/usr/bin/env A=b k3s server",
+        "ExecStart=/bin/sh -c 'exec /bin/k3s server -d /d'",
+        "WorkingDirectory=/d/e\nExecStart=/bin/k3s server -d ..",
+        "ExecStart=/bin/k3s server -d '/d' --token 'unclosed",
+    ],
+)
+def test_edited_units(tmp_path: Path, service: str) -> None:
+    """ExecStart is read as systemd reads it."""
+    put(tmp_path, "usr/lib/systemd/system/k3s.service", f"[Service]\n{service}")
+    assert find_installations(tmp_path)[0].data_dir == tmp_path / "d"
+
+
+@pytest.mark.parametrize("value", ["'/my data'", '"/my data"', "/my data  ", "/my \\\ndata", "'/my'\" \"'data'\r"])
+def test_environment_files(tmp_path: Path, value: str) -> None:
+    """An environment file's value may be quoted as any shell would write it."""
+    put(tmp_path, "etc/default/k3s", f"# it's here\nK3S_TOKEN=a'b\nK3S_DATA_DIR={value}\n#K3S_DATA_DIR=/old\n")
+    assert install(tmp_path).data_dir == tmp_path / "my data"
+
+
+def test_unit_drop_ins(tmp_path: Path) -> None:
+    """A drop-in can replace ExecStart, and one in /etc hides its namesake in /usr."""
+    override = "[Service]\nExecStart=\nExecStart=/bin/k3s agent -d {}\n"
+    put(tmp_path, f"{UNITS}/k3s-.service.d/a.conf", override.format("/%N"))
+    put(tmp_path, "usr/lib/systemd/system/k3s-a.service.d/a.conf", override.format("/hidden"))
+    assert install(tmp_path, name="k3s-a").data_dir == tmp_path / "k3s-a"
+
+
+def test_which_units(tmp_path: Path) -> None:
+    """Enabled units come first; masked ones, aliases, our own and those that run something else don't count."""
+    for name in ("k3s", "k3s-agent", "k3s-shutdownd", "k3s-masked"):
+        put(tmp_path, f"usr/lib/systemd/system/{name}.service", "[Service]\nExecStart=/bin/k3s agent")
+    put(tmp_path, f"{UNITS}/k3s-backup.service", "[Service]\nExecStart=/bin/k3s etcd-snapshot save --name server")
+    put(tmp_path, f"{UNITS}/k3s-secrets.service", "[Service]\nExecStart=/bin/vault agent")
+    link(tmp_path, f"{UNITS}/k3s-masked.service", "/dev/null")
+    for path in ("k3s-alias.service", "multi-user.target.wants/k3s-agent.service"):
+        link(tmp_path, f"{UNITS}/{path}", "/usr/lib/systemd/system/k3s-agent.service")
+    assert [found.unit for found in find_installations(tmp_path)] == ["k3s-agent.service", "k3s.service"]
+
+
+@pytest.mark.parametrize(
+    ("path", "reason"),
+    [
+        (f"{UNITS}/other.service", "isn't installed"),
+        ("usr/local/lib/systemd/system/rke2-server.service", "RKE2"),
+        ("home/me/.config/systemd/user/k3s-rootless.service", "rootless"),
+    ],
+)
+def test_not_found(tmp_path: Path, path: str, reason: str) -> None:
+    """Without a k3s unit, the error says what is there instead."""
+    put(tmp_path, path)
+    with pytest.raises(K3sNotFoundError, match=reason):
+        find_installations(tmp_path)
+
+
+def test_precedence(tmp_path: Path) -> None:
+    """The command line beats drop-ins, which beat the config file, which beats the environment."""
+    put(tmp_path, f"{UNITS}/k3s.service.env", "K3S_DATA_DIR='/env'")
+    put(tmp_path, CONFIG, "\ufeff---\r\ndata-dir: /first\r\ndata-dir: /file\r\n")
+    assert install(tmp_path).data_dir.name == "file"
+    put(tmp_path, f"{CONFIG}.d/a.YML", "d: /drop-in")
+    assert install(tmp_path).data_dir.name == "drop-in"
+    assert install(tmp_path, "--data-dir", "/flag").data_dir.name == "flag"
+
+
+def test_other_config_file(tmp_path: Path) -> None:
+    """--config moves the config file, and K3S_CONFIG_FILE beats it."""
+    put(tmp_path, "a.yaml", "data-dir: /a")
+    put(tmp_path, "b.yaml.d/b.yaml", "data-dir: /b")
+    assert install(tmp_path, "-c", "/a.yaml").data_dir.name == "a"
+    put(tmp_path, "etc/default/k3s", "K3S_CONFIG_FILE=/b.yaml")
+    assert install(tmp_path, "-c", "/a.yaml").data_dir.name == "b"
+
+
+@pytest.mark.parametrize(("key", "expected"), [("kubelet-arg+", "k"), ("kubelet-arg", "var/lib/kubelet")])
+def test_appending(tmp_path: Path, key: str, expected: str) -> None:
+    """A drop-in's list keeps the earlier one only with a plus."""
+    put(tmp_path, CONFIG, "kubelet-arg: root-dir=/k")
+    put(tmp_path, f"{CONFIG}.d/a.yaml", f"{key}:\n  - max-pods=200")
+    assert install(tmp_path).kubelet_root == tmp_path / expected
+
+
+def test_linked_kubelet_root(tmp_path: Path) -> None:
+    """kubelet's directory is spelled as the mount table spells it."""
+    link(tmp_path, "k", "/mnt/disk")
+    assert install(tmp_path, "--kubelet-arg", "--root-dir=/k/kubelet/").kubelet_root == tmp_path / "mnt/disk/kubelet"
+
+
+def test_broken_config(tmp_path: Path) -> None:
+    """A broken file is named without its content, and the other files still count."""
+    broken = put(tmp_path, CONFIG, "token: 'hunter2")
+    put(tmp_path, f"{CONFIG}.d/a.yaml", "data-dir: /d")
+    found = install(tmp_path)
+    assert found.data_dir == tmp_path / "d"
+    assert str(broken) in found.unsupported[0] and "hunter2" not in found.unsupported[0]
+
+
+@pytest.mark.parametrize("flag", ["docker", "rootless", "disable-agent"])
+def test_unsupported(tmp_path: Path, flag: str) -> None:
+    """A set-up that can't be drained is named by its flag, unless that is turned off."""
+    assert f"--{flag}" in install(tmp_path, f"--{flag}", "--debug").unsupported[0]
+    put(tmp_path, CONFIG, f"{flag}: true")
+    assert install(tmp_path).unsupported and not install(tmp_path, f"--{flag}=false").unsupported
+
+
+@pytest.mark.parametrize(
+    ("chain", "name"),
+    [(CHAIN, "edge-1a2b3c4d"), (CHAIN[:200] + CHAIN[330:], None), ("", None)],
+    ids=["whole", "damaged", "empty"],
+)
+def test_node_name(tmp_path: Path, chain: str, name: str | None) -> None:
+    """The name comes from the certificate, so it has the suffix that with-node-id adds."""
+    put(tmp_path, f"{DATA}/agent/client-kubelet.crt", chain)
+    assert install(tmp_path, "--node-name=edge", "--with-node-id").node_name == name
+
+
+def test_cri_socket(tmp_path: Path) -> None:
+    """The endpoint that the running k3s wrote down beats the flag."""
+    assert install(tmp_path, "--container-runtime-endpoint", "/run/a.sock").cri_socket == tmp_path / "run/a.sock"
+    put(tmp_path, f"{DATA}/agent/etc/crictl.yaml", "runtime-endpoint: unix:///run/k3s/containerd/containerd.sock\n")
+    assert install(tmp_path, "--container-runtime-endpoint", "/run/a.sock").has_embedded_containerd
+
+
+def test_admin_kubeconfig(tmp_path: Path) -> None:
+    """A server prefers k3s's private kubeconfig to the public ones, and an agent uses none."""
+    for path in ("etc/rancher/k3s/k3s.yaml", "written", f"{DATA}/server/cred/admin.kubeconfig"):
+        expected = put(tmp_path, path)
+        assert install(tmp_path, "-o", "/written").admin_kubeconfig == expected
+    assert install(tmp_path, role="agent").admin_kubeconfig is None
+
+
+@pytest.mark.parametrize(
+    ("later", "is_on"),
+    [("maxPods: 9", True), ("shutdownGracePeriod: 0s", False), ("featureGates: {GracefulNodeShutdown: false}", False)],
+)
+def test_kubelet_drop_ins(tmp_path: Path, later: str, is_on: bool) -> None:
+    """kubelet's own graceful shutdown is on if its drop-ins, taken together, say so."""
+    source = put(tmp_path, f"{KUBELET_DROP_INS}/50-a.conf", "shutdownGracePeriod: 30s")
+    put(tmp_path, f"{KUBELET_DROP_INS}/60-b.conf", later)
+    assert install(tmp_path).kubelet_shutdown_source == (str(source) if is_on else None)
+
+
+@pytest.mark.parametrize(
+    ("argument", "copy"), [("config=/k/a.conf", "10-cli-config.conf"), ("config-dir=/k", "20-cli-config-dir/a.conf")]
+)
+def test_kubelet_config_arguments(tmp_path: Path, argument: str, copy: str) -> None:
+    """The operator's file is named rather than k3s's copy, unless only a stale copy is left."""
+    text = "shutdownGracePeriodByPodPriority: [{priority: 0, shutdownGracePeriodSeconds: 9}]"
+    original = put(tmp_path, "k/a.conf", text)
+    assert install(tmp_path, "--kubelet-arg", argument).kubelet_shutdown_source == str(original)
+    copied = put(tmp_path, f"{KUBELET_DROP_INS}/{copy}", text)
+    assert install(tmp_path, "--kubelet-arg", argument).kubelet_shutdown_source == str(original)
+    assert install(tmp_path).kubelet_shutdown_source == str(copied)
+
+
+def test_api_servers(tmp_path: Path) -> None:
+    """Addresses become URLs, IPv6 too, and the API server's own list beats the supervisor's."""
+    saved = {"ServerURL": "https://vip:6443/", "ServerAddresses": ["", "10.0.0.1:6443", "[fd00::1]:6443", "a b"]}
+    put(tmp_path, f"{DATA}/agent/etc/k3s-agent-load-balancer.json", json.dumps(saved))
+    assert api_servers(install(tmp_path)) == ["https://10.0.0.1:6443", "https://[fd00::1]:6443", "https://vip:6443"]
+    put(tmp_path, f"{DATA}/agent/etc/k3s-api-server-agent-load-balancer.json", '{"ServerAddresses": ["a:1"]}')
+    assert api_servers(install(tmp_path)) == ["https://a:1"]
+
+
+@pytest.mark.parametrize("text", ["", "{", "[]", '{"ServerAddresses": 5, "ServerURL": null}'])
+def test_corrupt_server_list(tmp_path: Path, text: str) -> None:
+    """A corrupt list of servers is an empty one."""
+    put(tmp_path, f"{DATA}/agent/etc/k3s-agent-load-balancer.json", text)
+    assert api_servers(install(tmp_path)) == []
+
+
+def test_containerd_command(tmp_path: Path) -> None:
+    """containerd keeps its name, and gets k3s's PATH and CONTAINERD_ variables but not its token."""
+    binaries = put(tmp_path, f"{DATA}/data/abc/bin/k3s").parent
+    link(tmp_path, f"{DATA}/data/abc/bin/containerd", "k3s")
+    link(tmp_path, f"{DATA}/data/current", f"/{DATA}/data/abc")
+    put(tmp_path, f"{DATA}/data/newer/bin/containerd")
+    put(tmp_path, "etc/default/k3s", "CONTAINERD_A=1\nA=2\nCONTAINERD_LOG_LEVEL=debug\nK3S_TOKEN=t\nPATH=/host")
+    command = containerd_command(install(tmp_path), tmp_path)
+    assert command.argv[0] == f"{binaries}/containerd" and command.argv[-2:] == ["--log-level", "debug"]
+    assert command.env == {"A": "1", "PATH": f"{tmp_path / DATA}/data/cni:{binaries}:/host:{binaries}/aux"}
+
+
+@pytest.mark.parametrize("directory", [f"{DATA}/data/current", "d/data/abc"])
+def test_containerd_without_current(tmp_path: Path, directory: str) -> None:
+    """A custom data directory without data/current still leads to k3s's containerd, and never to the host's."""
+    installation = install(tmp_path, "-d", "/d")
+    put(tmp_path, "usr/bin/containerd")
+    with pytest.raises(K3sNotFoundError, match="containerd"):
+        containerd_command(installation, tmp_path)
+    binary = put(tmp_path, f"{directory}/bin/containerd")
+    argv = containerd_command(installation, tmp_path).argv
+    assert argv[:3] == [str(binary), "-c", f"{tmp_path}/d/agent/etc/containerd/config.toml"]
+
+
+@pytest.mark.parametrize(("device", "dies"), [("flannel.1", False), ("flannel-wg", True), ("flannel-wg-v6", True)])
+def test_wireguard(tmp_path: Path, device: str, dies: bool) -> None:
+    """Only flannel's WireGuard backend takes the pod network down with k3s."""
+    put(tmp_path, f"sys/class/net/{device}/mtu")
+    assert pod_network_dies_on_clean_exit(tmp_path) is dies
