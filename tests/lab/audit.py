@@ -17,7 +17,7 @@ POLICY = {
     "kind": "Policy",
     "omitStages": ["RequestReceived"],
     "rules": [
-        {"level": "None", "resources": [{"group": "coordination.k8s.io"}]},
+        {"level": "None", "resources": [{"group": "coordination.k8s.io"}, {"group": "authentication.k8s.io"}]},
         {"level": "Request", "verbs": WRITES, "userGroups": ["system:nodes"]},
         {"level": "Request", "verbs": WRITES, "users": ["system:admin", LAB_USER]},
         # A policy can't select by user agent, so the others' reads are dropped when the log is read.

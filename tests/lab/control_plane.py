@@ -20,7 +20,8 @@ def install(node: Node) -> None:
     cert, key = pki.issue(f"api-{node.name}", "/CN=api", "127.0.0.1", CONTROLLERS_ADDRESS, node.ip)
     if node is node.lab.servers[0]:
         pki.issue("tokens", "/CN=tokens")
-    for name, file in {"ca.crt": pki.ca, "api.crt": cert, "api.key": key, "sa.key": pki.dir / "tokens.key"}.items():
+    tokens = {"sa.crt": pki.dir / "tokens.crt", "sa.key": pki.dir / "tokens.key"}
+    for name, file in {"ca.crt": pki.ca, "api.crt": cert, "api.key": key, **tokens}.items():
         node.put(f"{server}/tls/{name}", file.read_bytes(), 0o600)
     for path, user, address in (
         ("/etc/rancher/k3s/k3s.yaml", "system:admin", "127.0.0.1"),
@@ -56,7 +57,7 @@ def commands(node: Node) -> tuple[list[list[str]], list[list[str]]]:
         "client-ca-file": f"{server}/tls/ca.crt",
         "tls-cert-file": f"{server}/tls/api.crt",
         "tls-private-key-file": f"{server}/tls/api.key",
-        "service-account-key-file": f"{server}/tls/sa.key",
+        "service-account-key-file": f"{server}/tls/sa.crt",
         "service-account-signing-key-file": f"{server}/tls/sa.key",
         "service-account-issuer": "https://kubernetes.default.svc",
         "service-cluster-ip-range": "10.43.0.0/16",
@@ -71,8 +72,8 @@ def commands(node: Node) -> tuple[list[list[str]], list[list[str]]]:
         "kube-api-qps": 500,
         "kube-api-burst": 1000,
     }
-    # The taints of a node that has come back are lifted once per monitor period.
-    manager = {**client, "node-monitor-period": "500ms"}
+    # The taints of a node that has come back are lifted, and some claims bound, only once per period.
+    manager = {**client, "node-monitor-period": "500ms", "pvclaimbinder-sync-period": "1s"}
     return (
         [_command("etcd", etcd), _command("kube-apiserver", api)],
         [_command("kube-controller-manager", manager), _command("kube-scheduler", client)],

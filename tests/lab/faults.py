@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     from .cluster import Lab
     from .node import Node
 
+REVIEWS = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 TO_API = f"ip daddr != {CONTROLLERS_ADDRESS} tcp dport 6443"
 FROM_API = f"ip saddr != {CONTROLLERS_ADDRESS} tcp sport 6443"
 
@@ -54,23 +56,33 @@ def throttle_api(lab: Lab, node: Node) -> Iterator[None]:
     rule = {"subjects": [{"kind": "User", "user": {"name": f"system:node:{node.name}"}}], "resourceRules": [everything]}
     schema = {"matchingPrecedence": 2, "priorityLevelConfiguration": {"name": name}, "rules": [rule]}
     client = Client(lab.lan, lab.pki.ca, *(lab.pki.dir / f"node-{node.name}.{part}" for part in ("crt", "key")))
+    stopped = threading.Event()
 
-    def status() -> int:
+    def throttled(server: Node) -> bool:
         try:
-            client.request([server.ip for server in lab.servers if server.is_on], "GET", url("node", node.name))
+            client.request([server.ip], "GET", url("node", node.name))
         except ApiError as error:
-            return error.status
-        return 200
+            return error.status == 429
+        return False
 
-    with contextlib.closing(client):
-        lab.apply(
-            {**head, "kind": "PriorityLevelConfiguration", "spec": {"type": "Limited", "limited": limits}},
-            {**head, "kind": "FlowSchema", "spec": schema},
-        )
-        try:
-            wait(lambda: status() == 429, 15, "throttling")
-            yield
-        finally:
-            for kind in ("FlowSchema", "PriorityLevelConfiguration"):
-                lab.api("DELETE", url(kind, name))
-            wait(lambda: status() != 429, 15, "end of the throttling")
+    def occupy(server: Node) -> None:
+        """Even a level without seats serves one request at a time, so keep one there whose body never comes."""
+        while not stopped.wait(0.01):
+            with contextlib.suppress(OSError), contextlib.closing(client.connect(server.ip)) as connection:
+                connection.request("POST", REVIEWS, headers={"Content-Length": "1", "Content-Type": "application/json"})
+                while not stopped.wait(0.05) and throttled(server):
+                    pass
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(client.close)
+        level = {"type": "Limited", "limited": limits}
+        for kind, spec in (("PriorityLevelConfiguration", level), ("FlowSchema", schema)):
+            lab.apply({**head, "kind": kind, "spec": spec})
+            stack.callback(lab.api, "DELETE", url(kind, name))
+        for server in lab.servers:
+            thread = threading.Thread(target=occupy, args=(server,), daemon=True)
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(stopped.set)
+        wait(lambda: all(throttled(s) for s in lab.servers if s.is_on for _ in range(5)), 15, "throttling")
+        yield

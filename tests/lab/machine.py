@@ -19,6 +19,21 @@ NAMESPACES = {"mount": "mnt", "pid": "pid", "net": "net", "uts": "uts", "ipc": "
 ENVIRONMENT = ("PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin", "HOME=/root", "LANG=C.UTF-8")
 
 
+class Script(subprocess.Popen):
+    def send_signal(self, sig: int) -> None:
+        """Signals the script rather than nsenter, which must live to reap it: a zombie keeps a node from going off."""
+        if self.poll() is None:
+            with contextlib.suppress(OSError):
+                for child in _children(self.pid):
+                    return os.kill(child, sig)
+            super().send_signal(sig)
+        return None
+
+
+def _children(pid: int) -> list[int]:
+    return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+
+
 class Machine:
     def __init__(self, name: str, disk: Disk, netns: Netns, groups: list[Path], janitor: Janitor) -> None:
         self.name, self.disk, self.netns = name, disk, netns
@@ -78,9 +93,8 @@ class Machine:
     def _find_systemd(self) -> Path | None:
         if not self.is_on:
             raise RuntimeError(f"{self.name} did not boot: {(self.disk.dir / 'boot.log').read_text()}")
-        pid = self._process.pid
         with contextlib.suppress(OSError):
-            for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+            for child in _children(self._process.pid):
                 if Path(f"/proc/{child}/comm").read_text() == "systemd\n":
                     return Path(f"/proc/{child}")
         return None
@@ -108,7 +122,7 @@ class Machine:
     def spawn(self, script: str) -> subprocess.Popen[str]:
         """Starts a script inside the node, with stdout and stderr on one text pipe. It ends with the node."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        return subprocess.Popen(self._enter(script), text=True, **pipes)
+        return Script(self._enter(script), text=True, **pipes)
 
     def path(self, path: str) -> Path:
         """Where a file that the node has written lies on the host. To write one, use `put`."""

@@ -68,7 +68,7 @@ def _kill_containers(node: Node, kept: set[str]) -> bool:
     for task in (node.proc / TASKS).glob("*"):
         with contextlib.suppress(OSError, ValueError):
             notes = json.loads((task / "config.json").read_text()).get("annotations", {})
-            # The log directory ends in the pod's uid; old containerds note it nowhere else.
+            # Each version of containerd has the pod's uid somewhere in the sandbox's spec.
             sandbox = task.with_name(notes.get("io.kubernetes.cri.sandbox-id", task.name))
             if any(uid in (sandbox / "config.json").read_text() for uid in kept):
                 continue

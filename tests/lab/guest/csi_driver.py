@@ -3,6 +3,8 @@
 csi_driver.py NAME KUBELET_ROOT UNSTAGE_SECONDS
 """
 
+# ruff: noqa: ASYNC240
+
 import asyncio
 import os
 import signal
@@ -43,7 +45,7 @@ class Driver:
     def __init__(self, name, kubelet_root, unstage_seconds):
         self.name, self.unstage_seconds = name, float(unstage_seconds)
         self.socket = Path(kubelet_root, "plugins", name, "csi.sock")
-        self.registry = Path(kubelet_root, "plugins_registry", f"{name}-reg.sock")
+        self.registry = Path("/registration", f"{name}-reg.sock")
 
     async def GetInfo(self, _):
         return {"type": "CSIPlugin", "name": self.name, "endpoint": str(self.socket), "supported_versions": ["1.0.0"]}

@@ -39,7 +39,7 @@ def install_csi(lab: Lab, unstage_seconds: float = 0, kubelet_root: str = "/var/
     main["securityContext"] = {"privileged": True}
     mount(spec, SAN, host_path(SAN))
     mount(spec, kubelet_root, host_path(kubelet_root), mountPropagation="Bidirectional")
-    mount(spec, f"{kubelet_root}/plugins_registry", host_path(f"{kubelet_root}/plugins_registry"))
+    mount(spec, "/registration", host_path(f"{kubelet_root}/plugins_registry"))
     driver = {"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": {"name": DRIVER}}
     lab.apply(
         {**driver, "spec": {"attachRequired": True}},
