@@ -8,22 +8,22 @@ import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 
+from k3s_shutdownd.adapters.paths import Paths
 from k3s_shutdownd.adapters.system_files import CONFIG, System, system_files
+from k3s_shutdownd.cli.completion import completion_script
 from k3s_shutdownd.model.errors import Error
 
 PREFIX = Path("usr/local")
 PACKAGED_EXECUTABLE = "/usr/bin/k3s-shutdownd"
 
 
-def install(arguments: argparse.Namespace) -> int:
-    from k3s_shutdownd.cli.parser import completion_script  # the parser imports this module
-
+def install(_arguments: argparse.Namespace, _paths: Paths) -> int:
     os.umask(0o022)  # the directories that we make are for every user's shell and man
     set_up(System(), find_executable(), completion_script)
     return 0
 
 
-def uninstall(arguments: argparse.Namespace) -> int:
+def uninstall(_arguments: argparse.Namespace, _paths: Paths) -> int:
     take_down(System(), find_executable())
     return 0
 

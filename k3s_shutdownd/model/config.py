@@ -1,5 +1,6 @@
 """The effective settings. Times are in seconds."""
 
+import zlib
 from dataclasses import dataclass
 from enum import Enum
 
@@ -52,6 +53,11 @@ class Config:
     def pod_seconds(self) -> float:
         """The time for all pods together. As in kubelet, a list of groups replaces the single period."""
         return sum(group.seconds for group in self.priority_groups) if self.priority_groups else self.grace_period
+
+    @property
+    def digest(self) -> str:
+        """Tells whether two processes have read the same values, without showing any."""
+        return f"{zlib.crc32(ascii(self).encode()):08x}"
 
     @property
     def total_seconds(self) -> float:

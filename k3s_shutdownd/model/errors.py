@@ -25,6 +25,14 @@ class CriError(Error):
     """The container runtime didn't answer, or refused."""
 
 
+class MountError(Error):
+    """A mount couldn't be synced or unmounted."""
+
+    def __init__(self, message: str, code: int = 0) -> None:
+        super().__init__(message)
+        self.code = code
+
+
 class HookError(Error):
     """A preStop hook or an operator's hook failed."""
 

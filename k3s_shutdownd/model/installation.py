@@ -23,9 +23,18 @@ class Installation:
     """Why this set-up can't be drained fully, a sentence each."""
 
     @property
+    def role(self) -> str:
+        return "server" if self.is_server else "agent"
+
+    @property
     def node_kubeconfig(self) -> Path:
         return self.data_dir / "agent/kubelet.kubeconfig"
 
     @property
     def has_embedded_containerd(self) -> bool:
         return self.cri_socket == EMBEDDED_CRI_SOCKET
+
+    @property
+    def runtime_state(self) -> Path:
+        """containerd keeps its bundles and mounts beside its socket."""
+        return self.cri_socket.parent

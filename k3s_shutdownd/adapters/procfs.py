@@ -1,0 +1,82 @@
+"""Reading /proc. Nothing here touches a file system that a process uses, so no frozen mount can stall it."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from k3s_shutdownd.model.mountinfo import is_below
+from k3s_shutdownd.model.processes import Process, owners_in
+
+_KERNEL_THREAD = 0x00200000
+
+
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def identify(pid: int) -> Process | None:
+    """None if the process has exited, or is a kernel thread."""
+    try:
+        stat = _read(f"/proc/{pid}/stat")
+        cgroup = _read(f"/proc/{pid}/cgroup")
+    except OSError:
+        return None
+    name, _, rest = stat.partition("(")[2].rpartition(") ")
+    fields = rest.split()
+    if not fields or int(fields[6]) & _KERNEL_THREAD or (fields[0] in "ZX" and int(fields[17]) <= 1):
+        return None
+    return Process(pid, int(fields[19]), name, int(fields[1]), owners_in(cgroup))
+
+
+def is_alive(process: Process) -> bool:
+    current = identify(process.pid)
+    return current is not None and current.started == process.started
+
+
+def shares_mounts_with_init(pid: int) -> bool:
+    return Path(f"/proc/{pid}/ns/mnt").readlink() == Path("/proc/1/ns/mnt").readlink()
+
+
+def all_processes() -> Iterator[Process]:
+    return filter(None, (identify(int(entry.name)) for entry in os.scandir("/proc") if entry.name.isdigit()))
+
+
+def is_shim_of(shim: Process, address: Path) -> bool:
+    """Whether it serves a Kubernetes container of that containerd. Its path says nothing: that changes with k3s."""
+    if shim.name != "containerd-shim":
+        return False
+    with contextlib.suppress(OSError):
+        argv = _read(f"/proc/{shim.pid}/cmdline").split("\0")
+        flags = dict(itertools.pairwise(argv))
+        return flags.get("-namespace") == "k8s.io" and Path(flags.get("-address", "/")).resolve() == address.resolve()
+    return False
+
+
+def holds(process: Process, path: str) -> bool:
+    base = f"/proc/{process.pid}"
+    used = [_link(f"{base}/{name}") for name in ("cwd", "root", "exe")]
+    with contextlib.suppress(OSError):
+        used += [_link(entry.path) for entry in os.scandir(f"{base}/fd")]
+        # Reading the maps of a process that is stuck in a page fault would block too.
+        if _read(f"{base}/stat").rpartition(") ")[2][:1] != "D":
+            used += [line[line.index("/") :] for line in _read(f"{base}/maps").split("\n") if "/" in line]
+    return any(name == path or is_below(name, path) for name in used)
+
+
+def network_of(process: Process) -> str:
+    """Its network namespace, spelled as in mountinfo."""
+    return _link(f"/proc/{process.pid}/ns/net")
+
+
+def _link(path: str) -> str:
+    try:
+        return os.readlink(path)  # noqa: PTH115 - these targets aren't all paths
+    except OSError:
+        return ""
+
+
+def _read(path: str) -> str:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - a scan is twice as fast without Path
+        return os.fsdecode(file.readall())

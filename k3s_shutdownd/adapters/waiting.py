@@ -1,0 +1,102 @@
+"""Waits that end on time, even when what they wait for ignores cancellation or blocks in the kernel."""
+
+import asyncio
+import concurrent.futures
+import math
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+from k3s_shutdownd.model.errors import Error
+
+T = TypeVar("T")
+
+
+def now() -> float:
+    """The monotonic clock, which every process of one boot shares. Tests replace it by replacing the loop."""
+    return asyncio.get_running_loop().time()
+
+
+async def first_of(*awaitables: Awaitable[object], timeout: float = math.inf) -> int | None:
+    """The index of the one that ends first, or None when time is up. Cancels the others without waiting for them."""
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
+    try:
+        limit = None if timeout == math.inf else max(0.0, timeout)
+        await asyncio.wait(tasks, timeout=limit, return_when=asyncio.FIRST_COMPLETED)
+        for index, task in enumerate(tasks):
+            if task.cancelled():  # Passing that on would look as if the caller had been cancelled.
+                raise Error("the work was cancelled from outside")
+            if task.done():
+                task.result()
+                return index
+        return None
+    finally:
+        for task in tasks:
+            task.cancel()
+            task.add_done_callback(_forget)
+
+
+async def within(timeout: float, awaitable: Awaitable[object]) -> bool:
+    """Whether it ended in time."""
+    return await first_of(awaitable, timeout=timeout) is not None
+
+
+async def result_within(timeout: float, awaitable: Awaitable[T], otherwise: Error) -> T:
+    task = asyncio.ensure_future(awaitable)
+    if not await within(timeout, task):
+        raise otherwise
+    return task.result()
+
+
+async def all_of(*awaitables: Awaitable[object]) -> None:
+    """Lets every one end before it raises the first failure, so that one pod's trouble doesn't strand the rest."""
+    for result in await asyncio.gather(*awaitables, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """Like asyncio.to_thread(), but a call that never returns uses up no pool, and isn't joined at exit."""
+    future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(function())
+            except Exception as error:  # noqa: BLE001 - raised again in the caller
+                future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+def _forget(task: "asyncio.Future[Any]") -> None:
+    if not task.cancelled():
+        task.exception()
+
+
+class Tasks:
+    """Work in the background, which ends when its owner does."""
+
+    def __init__(self, on_failure: Callable[[BaseException], None]) -> None:
+        self._running: set[asyncio.Task[Any]] = set()
+        self._on_failure = on_failure
+
+    def start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        task = asyncio.ensure_future(work)
+        self._running.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    async def finish(self) -> None:
+        while self._running:
+            await asyncio.wait(self._running)
+
+    def cancel(self) -> None:
+        for task in self._running:
+            task.cancel()
+
+    def _reap(self, task: "asyncio.Task[Any]") -> None:
+        self._running.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            self._on_failure(error)

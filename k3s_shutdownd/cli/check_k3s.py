@@ -1,0 +1,85 @@
+"""The checks of k3s and its cluster."""
+
+from contextlib import closing
+
+from k3s_shutdownd.adapters.kube.admin_api import AdminApi
+from k3s_shutdownd.adapters.logind import Logind
+from k3s_shutdownd.adapters.systemd import HOOK_UNIT
+from k3s_shutdownd.cli.findings import Finding, error, ok, warning
+from k3s_shutdownd.model.errors import ApiError, LogindError, SystemdError
+from k3s_shutdownd.model.installation import Installation
+from k3s_shutdownd.model.nodes import Node, etcd_without
+from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.mirror import Mirror
+from k3s_shutdownd.shutdown.this_node import survey
+
+
+async def examine(machine: Machine, mirror: Mirror) -> list[Finding]:
+    found = machine.installation
+    look = f"see `systemctl status {found.unit}`"
+    stock = await survey(machine, mirror)
+    findings = [
+        ok("k3s", f"{found.unit}, {found.role} {found.node_name or '(not joined yet)'}, data in {found.data_dir}"),
+        *(error("set-up", reason, "see `Limits` in the README for what is supported") for reason in found.unsupported),
+        *await _stop_order(machine),
+        await _rival(found),
+        error("cri", stock.cri_problem, look) if stock.cri_problem else ok("cri", f"{len(stock.running)} pods run"),
+    ]
+    if not mirror.pods.fresh:
+        problem = mirror.pods.problem or ("no answer" if found.node_name else "k3s hasn't joined a cluster")
+        return [*findings, error("credentials", f"the node can't be cordoned: {problem}", look)]
+    findings.append(ok("credentials", f"the API accepts {found.node_kubeconfig}"))
+    if found.is_server:
+        findings += await _as_admin(machine.admin, found.node_name or "")
+    return findings
+
+
+async def _stop_order(machine: Machine) -> list[Finding]:
+    unit = machine.installation.unit
+    try:
+        if unit in await machine.systemd.ordered_after(HOOK_UNIT):
+            return []
+    except SystemdError:
+        return []  # The check of the hook itself has said so.
+    return [error("stop-hook", f"not ordered after {unit}", f"systemctl edit {HOOK_UNIT}, and add After={unit}")]
+
+
+async def _rival(found: Installation) -> Finding:
+    source = found.kubelet_shutdown_source
+    try:
+        with closing(Logind()) as connection:
+            holds_lock = any(inhibitor.who == "kubelet" for inhibitor in await connection.shutdown_inhibitors())
+    except LogindError:
+        holds_lock = False
+    if source or holds_lock:
+        fix = f"remove shutdownGracePeriod* from {source or 'the kubelet configuration'}, then restart {found.unit}"
+        return error("kubelet", "its own graceful shutdown is on, and will race ours", fix)
+    return ok("kubelet", "its own graceful shutdown is off")
+
+
+async def _as_admin(admin: AdminApi | None, name: str) -> list[Finding]:
+    try:
+        if admin is None:
+            raise ApiError("k3s has written no admin kubeconfig")
+        nodes, broken = await admin.nodes(), await admin.broken_owner_chains(name)
+    except ApiError as problem:
+        return [warning("cluster", f"quorum and owners weren't checked: {problem}", "run this on another server")]
+    owners = [
+        warning(
+            "owners", f"{pod} descends from {owner}, which is gone", "delete what is left of it, or recreate the owner"
+        )
+        for pod, owner in broken.items()
+    ]
+    return [_quorum(nodes, name), *(owners or [ok("owners", "every pod's owner chain is whole")])]
+
+
+def _quorum(nodes: list[Node], name: str) -> Finding:
+    etcd = etcd_without(nodes, name)
+    if not any(node.name == name and node.is_etcd_member for node in nodes):
+        return ok("quorum", "this node is no etcd member")
+    if etcd.has_quorum:
+        return ok("quorum", f"{etcd.ready} of {etcd.members} etcd members stay up")
+    if etcd.members == 1:
+        return warning("quorum", "this is the only etcd member, so the API goes down with it", "run three servers")
+    message = f"only {etcd.ready} of {etcd.members} etcd members would stay up, and the cluster would lose its quorum"
+    return error("quorum", message, "bring the other servers back first, or add one")

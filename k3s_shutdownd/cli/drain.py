@@ -1,0 +1,133 @@
+"""`drain` and `resume`."""
+
+import argparse
+import asyncio
+import contextlib
+import signal
+import sys
+
+from k3s_shutdownd.adapters.config_files import load_config
+from k3s_shutdownd.adapters.journal import use_journal
+from k3s_shutdownd.adapters.paths import Paths
+from k3s_shutdownd.adapters.progress import Progress
+from k3s_shutdownd.adapters.waiting import now
+from k3s_shutdownd.cli.output import Style, Styled, confirm, print_json, say, styled_outcome
+from k3s_shutdownd.model.errors import ApiError, Error, K3sNotFoundError
+from k3s_shutdownd.model.nodes import lift_patch
+from k3s_shutdownd.model.report import Entry, Outcome, Report, Topic, Trigger
+from k3s_shutdownd.shutdown.conduct import Request, conduct
+from k3s_shutdownd.shutdown.context import Observer
+from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.mirror import Mirror
+from k3s_shutdownd.shutdown.recovery import restore_k3s, return_to_service
+from k3s_shutdownd.shutdown.retrying import retry_until
+from k3s_shutdownd.shutdown.this_node import this_node
+
+_POLL = 0.25
+_MARKS_TIMEOUT = 5.0
+
+
+class LiveProgress(Observer):
+    def phase_began(self, name: str) -> None:
+        with contextlib.suppress(OSError):  # A lost terminal is no reason to stop halfway.
+            say(Styled(name, Style.BOLD))
+
+    def recorded(self, entry: Entry) -> None:
+        subject = "" if entry.topic is Topic.PHASE else entry.subject
+        with contextlib.suppress(OSError):
+            text = ": ".join(filter(None, (subject, entry.detail)))
+            say(f"{entry.at:8.2f}s  ", styled_outcome(entry.outcome), f" {text}".rstrip())
+
+
+def drain(arguments: argparse.Namespace, paths: Paths) -> int:
+    async def run() -> Report:
+        async with this_node(paths) as (machine, mirror):
+            return await drain_node(machine, mirror, Observer() if arguments.json else LiveProgress())
+
+    confirm("Stop every pod on this node, and k3s with them?", yes=arguments.yes)
+    report = asyncio.run(run())
+    if arguments.json:
+        print_json("Report", report.to_json())
+    else:
+        say(f"Finished: {report.summary()}. `k3s-shutdownd resume` returns the node to service.")
+    require_nothing_left(report)
+    return 0
+
+
+async def drain_node(machine: Machine, mirror: Mirror, observer: Observer) -> Report:
+    use_journal()
+    signal.signal(signal.SIGHUP, lambda *_: None)  # The session may run through a pod that we are about to stop.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    loaded = load_config(machine.paths)
+    if loaded.problem:
+        print(f"Warning: {loaded.problem}", file=sys.stderr)
+    return await conduct(Request(Trigger.DRAIN, "drain", now()), machine, loaded.config, mirror, observer)
+
+
+def require_nothing_left(report: Report) -> None:
+    """Callers go on to delete directories, so anything short of a verified sweep is a failure."""
+    if not any((e.subject, e.outcome) == ("sweep", Outcome.DONE) for e in report.about(Topic.PHASE)):
+        raise Error("the sweep didn't finish, so something may still be mounted")
+    if left := [entry.subject for entry in report.entries if entry.outcome in (Outcome.LEFT, Outcome.DETACHED)]:
+        raise Error(f"still in use or left behind: {', '.join(left)}")
+
+
+def resume(arguments: argparse.Namespace, paths: Paths) -> int:
+    async def run() -> None:
+        async with this_node(paths) as (machine, _):
+            await (_lift_marks(machine) if arguments.marks_only else _resume(machine, arguments.timeout))
+
+    use_journal()
+    try:
+        asyncio.run(run())
+    except K3sNotFoundError:
+        if not arguments.marks_only:  # Without k3s there is no node, and so no cordon.
+            raise
+    return 0
+
+
+async def _resume(machine: Machine, timeout: float) -> None:
+    progress, unit = Progress(machine.paths), machine.installation.unit
+    if not progress.try_lock():
+        raise Error("a drain or a shutdown is still under way")
+    try:
+        standing = progress.load()
+        if standing and standing.trigger is not Trigger.DRAIN:
+            raise Error("the node is shutting down")
+        await restore_k3s(machine, progress)
+    finally:
+        progress.unlock()
+    state = await machine.systemd.unit_state(unit)
+    if not (state.wanted or state.has_job):
+        raise Error(f"{unit} was stopped by someone else; start it, and the node returns to service")
+    deadline, said = now() + timeout, None
+    while waiting_for := await _try_to_return(machine):
+        if now() >= deadline:
+            raise Error(f"still waiting for {waiting_for}; the daemon keeps trying")
+        if waiting_for.partition(" (")[0] != said:
+            said = waiting_for.partition(" (")[0]
+            say(f"Waiting for {said}")
+        await asyncio.sleep(_POLL)
+    say("Nothing of ours keeps the node out of service.")
+
+
+async def _try_to_return(machine: Machine) -> str | None:
+    try:
+        return await return_to_service(machine, await machine.api.node())
+    except ApiError as error:
+        return f"the API ({error})"
+
+
+async def _lift_marks(machine: Machine) -> None:
+    async def lift() -> None:
+        node = await machine.api.node()
+        if node.marks:
+            await machine.api.patch_node(lift_patch(node, node.marks))
+
+    if name := machine.installation.node_name:
+        try:
+            await retry_until(now() + _MARKS_TIMEOUT, lift, ApiError)
+        except ApiError as error:
+            raise Error(
+                f"can't reach the API ({error}); if {name} is cordoned, run `kubectl uncordon {name}`"
+            ) from error

@@ -1,0 +1,109 @@
+"""The commands and their options. It imports nothing heavy, so that `--help` is instant."""
+
+import argparse
+import textwrap
+from typing import Any
+
+from k3s_shutdownd import __version__
+
+PROGRAM = "k3s-shutdownd"
+
+_EPILOG = """\
+examples:
+  k3s-shutdownd check                   will my next reboot be safe?
+  k3s-shutdownd report                  what happened at the last one?
+  k3s-shutdownd poweroff --within 60s   for a UPS whose battery is low
+
+exit codes:
+  0 success   1 failure, or a finding that needs a fix   2 wrong usage
+  3 the node isn't protected (status)   4 root is needed   130 interrupted
+"""
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=PROGRAM,
+        description="Drains a k3s node when it powers off, and returns it to service after boot.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+
+    def add(handler: str, summary: str, *examples: str, root: bool = True, json: bool = False) -> Any:
+        command = commands.add_parser(
+            handler.partition(":")[2].replace("_", "-"),
+            help=summary,
+            description=textwrap.fill(f"{summary[0].upper()}{summary[1:]}.", 80),
+            epilog="examples:\n" + "\n".join(f"  {PROGRAM} {example}" for example in examples),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.set_defaults(handler=handler, needs_root=root)
+        if json:
+            command.add_argument("--json", action="store_true", help="print JSON with a versioned schema")
+        return command
+
+    def ask_first(command: argparse.ArgumentParser) -> None:
+        command.add_argument("-y", "--yes", action="store_true", help="don't ask for confirmation")
+
+    add("check:check", "say whether the next reboot will be safe", "check", "check --json", json=True)
+    add("plan:plan", "show what a shutdown would do now, touching nothing", "plan", "plan --json", json=True)
+    add("status:status", "show the lock, the current phase and the last result", "status", json=True, root=False)
+
+    report = add("report:report", "show a past shutdown", "report", "report 2", "report --list", json=True, root=False)
+    which = report.add_mutually_exclusive_group()
+    which.add_argument("number", metavar="N", nargs="?", type=_positive, help="1 is the latest, and the default")
+    which.add_argument("--list", action="store_true", help="list the shutdowns on record")
+
+    summary = "run the whole sequence without powering off"
+    ask_first(add("drain:drain", summary, "drain", "drain --yes && k3s-uninstall.sh", json=True))
+
+    resume = add("drain:resume", "undo a drain: start k3s and lift our cordon", "resume", "resume --timeout 5m")
+    resume.add_argument("--timeout", type=_duration, default=120.0, metavar="TIME", help="how long to wait (2m)")
+    resume.add_argument("--marks-only", action="store_true", help="lift our cordon at once, and don't start k3s")
+
+    summary = "power off with a shorter deadline, or hurry a shutdown under way"
+    poweroff = add("poweroff:poweroff", summary, "poweroff --within 60s", "poweroff --within 90s --cluster")
+    poweroff.add_argument("--within", type=_duration, metavar="TIME", help="finish draining within this time from now")
+    poweroff.add_argument("--cluster", action="store_true", help="every node is going: evict nothing, keep storage up")
+
+    summary = "remove a node from the cluster for good"
+    retire = add("retire:retire", summary, "retire", "retire edge-7 --kubeconfig ~/.kube/config", root=False)
+    retire.add_argument("node", metavar="NODE", nargs="?", help="a dead node; by default this one, after a drain")
+    retire.add_argument("--kubeconfig", metavar="FILE", help="admin credentials (default: $KUBECONFIG, or k3s's own)")
+    retire.add_argument(
+        "--timeout", type=_duration, default=60.0, metavar="TIME", help="how long to wait for the deletion (1m)"
+    )
+    ask_first(retire)
+
+    summary = "show the effective settings, or validate a file"
+    config = add("config:config", summary, "config", "config validate new.yaml", json=True, root=False)
+    validate = config.add_subparsers(dest="action", metavar="ACTION").add_parser("validate", help="check one file")
+    validate.add_argument("file", metavar="FILE")
+    validate.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print its values as JSON")
+
+    completion = add("completion:completion", "print a shell's completion script", "completion bash", root=False)
+    completion.add_argument("shell", choices=("bash", "zsh"))
+    add("install:install", "set up the units, after installing with pip or pipx", "install")
+    add("install:uninstall", "remove what `install` set up", "uninstall")
+    add("service:run", "be the daemon (systemd runs this)", "run")
+    add("service:stop_hook", "drain if the system is stopping (systemd runs this)", "stop-hook")
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} isn't a number from 1 up")
+    return int(text)
+
+
+def _duration(text: str) -> float:
+    from k3s_shutdownd.model.durations import parse_duration
+
+    try:
+        seconds = parse_duration(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    if seconds < 1:
+        raise argparse.ArgumentTypeError("must be at least 1s")
+    return seconds

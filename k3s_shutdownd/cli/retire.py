@@ -1,0 +1,111 @@
+"""`retire`."""
+
+import argparse
+import asyncio
+import contextlib
+import os
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TypeVar
+
+from k3s_shutdownd.adapters.kube.admin_api import AdminApi
+from k3s_shutdownd.adapters.paths import Paths
+from k3s_shutdownd.adapters.waiting import in_thread, now
+from k3s_shutdownd.cli.drain import LiveProgress, drain_node, require_nothing_left
+from k3s_shutdownd.cli.output import confirm, say
+from k3s_shutdownd.model.errors import ApiUnavailableError, Error, K3sNotFoundError
+from k3s_shutdownd.model.nodes import Node, objection_to_retiring
+from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.retrying import retry_until
+from k3s_shutdownd.shutdown.this_node import this_node
+
+T = TypeVar("T")
+
+_API_TIMEOUT = 15.0  # Stopping a server can cost an etcd election.
+_POLL = 0.5
+
+
+def retire(arguments: argparse.Namespace, paths: Paths) -> int:
+    asyncio.run(_retire(arguments, paths))
+    return 0
+
+
+async def _retire(arguments: argparse.Namespace, paths: Paths) -> None:
+    async with contextlib.AsyncExitStack() as stack:
+        machine = mirror = None
+        try:
+            machine, mirror = await stack.enter_async_context(this_node(paths))
+        except (K3sNotFoundError, PermissionError):
+            if not arguments.node:  # Another node can be retired from anywhere.
+                raise
+        own_name = machine.installation.node_name if machine else None
+        name = arguments.node or own_name
+        if not name:
+            raise Error("this node has never joined a cluster")
+        admin = AdminApi(_kubeconfig(arguments, machine), machine.api.other_servers if machine else tuple)
+        stack.push_async_callback(admin.close)
+
+        node = await _retirable(admin, name)
+        consequence = "Drain this node and delete it" if name == own_name else f"Delete {name}"
+        membership = ", with its etcd membership" if node.is_etcd_member else ""
+        await in_thread(lambda: confirm(f"{consequence} from the cluster for good{membership}?", yes=arguments.yes))
+        if machine and mirror and name == own_name:
+            if os.geteuid() != 0:
+                raise PermissionError
+            require_nothing_left(await drain_node(machine, mirror, LiveProgress()))
+        else:
+            await _confirm_dead(admin, name)
+        await _retirable(admin, name)  # The cluster may have changed while we waited.
+        await _ask(lambda: admin.delete_node(node))
+        await _await_deletion(admin, node, arguments.timeout)
+        say(f"{name} is gone from the cluster. Uninstall k3s there, or it will join again when it starts.")
+
+
+def _kubeconfig(arguments: argparse.Namespace, machine: Machine | None) -> Path:
+    given = arguments.kubeconfig or os.environ.get("KUBECONFIG", "").split(os.pathsep)[0]
+    found = Path(given) if given else machine and machine.installation.admin_kubeconfig
+    if not found:
+        raise Error("this needs admin credentials: run it as root on a server, or pass --kubeconfig")
+    if not found.is_file():
+        raise Error(f"there is no kubeconfig at {found}")
+    return found
+
+
+async def _ask(request: Callable[[], Awaitable[T]]) -> T:
+    return await retry_until(now() + _API_TIMEOUT, request, ApiUnavailableError)
+
+
+async def _retirable(admin: AdminApi, name: str) -> Node:
+    nodes = await _ask(admin.nodes)
+    node = next((node for node in nodes if node.name == name), None)
+    if node is None:
+        raise Error(f"the cluster has no node named {name}")
+    if objection := objection_to_retiring(node, nodes):
+        raise Error(f"refusing to retire {name}: {objection}")
+    return node
+
+
+async def _confirm_dead(admin: AdminApi, name: str) -> None:
+    """The lease bears the node's clock, so we watch it stand still: until it expires, and for one renewal at least."""
+    lease = await _ask(lambda: admin.lease(name))
+    if lease is None:
+        return
+    seconds = min(lease.seconds, max(lease.seconds - lease.age(), lease.seconds / 4 + 2))
+    say(f"Watching the lease of {name} for {seconds:.0f} s")
+    end = now() + seconds
+    while now() < end:
+        await asyncio.sleep(_POLL)
+        if await _ask(lambda: admin.lease(name)) not in (lease, None):
+            raise Error(f"{name} is alive: it has just renewed its lease. Run `k3s-shutdownd retire` there")
+
+
+async def _await_deletion(admin: AdminApi, node: Node, timeout: float) -> None:
+    deadline = now() + timeout
+    while remains := await _ask(lambda: admin.node(node.name)):
+        if remains.uid != node.uid:
+            raise Error(f"{node.name} has registered again; stop k3s there first")
+        if now() >= deadline:
+            raise Error(
+                f"{node.name} is still there, held by the finalizer {', '.join(remains.finalizers) or '(none)'}"
+            )
+        await asyncio.sleep(_POLL)

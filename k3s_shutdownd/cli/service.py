@@ -1,0 +1,35 @@
+"""The two commands that systemd runs."""
+
+import argparse
+import asyncio
+import time
+
+from k3s_shutdownd.adapters.paths import Paths
+from k3s_shutdownd.adapters.progress import Progress
+from k3s_shutdownd.adapters.systemd import Systemd
+from k3s_shutdownd.model.errors import K3sNotFoundError
+from k3s_shutdownd.model.report import Result, Trigger
+
+
+def run(_arguments: argparse.Namespace, paths: Paths) -> int:
+    from k3s_shutdownd.daemon.service import serve
+
+    asyncio.run(serve(paths))
+    return 0
+
+
+def stop_hook(_arguments: argparse.Namespace, paths: Paths) -> int:
+    """Usually the daemon has done the work, so the heavy imports wait until we know that it hasn't."""
+    triggered = time.monotonic()
+    standing = Progress(paths).load()
+    if standing and standing.trigger is not Trigger.DRAIN and standing.result is not Result.UNFINISHED:
+        return 0
+    if not asyncio.run(Systemd().is_stopping()):
+        return 0
+    from k3s_shutdownd.daemon.stop_hook import drain_while_stopping
+
+    try:
+        asyncio.run(drain_while_stopping(paths, triggered))
+    except K3sNotFoundError as error:
+        print(f"Nothing to drain: {error}")
+    return 0

@@ -1,0 +1,70 @@
+"""`status`. It reads only files, so it is instant and works whatever is down."""
+
+import argparse
+
+from k3s_shutdownd.adapters.daemon_status import DaemonStatus, read_status
+from k3s_shutdownd.adapters.paths import Paths
+from k3s_shutdownd.adapters.progress import Progress
+from k3s_shutdownd.adapters.reports import Reports
+from k3s_shutdownd.cli.output import Cell, Style, Styled, local_time, print_json, table
+from k3s_shutdownd.model.errors import StoreError
+from k3s_shutdownd.model.report import Result, Trigger
+
+NOT_PROTECTED = 3
+
+
+def status(arguments: argparse.Namespace, paths: Paths) -> int:
+    daemon, progress = read_status(paths), Progress(paths)
+    progress.load()
+    state, phase, locked = _state(daemon, progress), progress.current_phase(), bool(daemon and daemon.lock_held)
+    try:
+        last = Reports(paths).latest()
+        last_line = f"{last.summary()}, at {local_time(last.started_at)}" if last else "none on record"
+    except StoreError as error:
+        last, last_line = None, str(error)
+    if arguments.json:
+        fields = {
+            "state": state,
+            "phase": phase,
+            "daemonRunning": daemon is not None,
+            "lockHeld": locked,
+            "node": daemon and daemon.node,
+            "deadline": daemon and daemon.deadline,
+            "logindLimit": daemon and daemon.logind_limit,
+            "waitingFor": daemon and daemon.waiting_for,
+            "configProblem": daemon and daemon.config_problem,
+            "lastShutdown": last and last.heading(),
+        }
+        print_json("Status", fields)
+    else:
+        rows: list[tuple[str, Cell | None]] = [
+            ("State", Styled(state, Style.GOOD if state == "protected" else Style.DOUBTFUL)),
+            ("Phase", phase),
+            (
+                "Daemon",
+                f"running (pid {daemon.pid})" if daemon else "not running; see `systemctl status k3s-shutdownd`",
+            ),
+            ("Lock", "held" if locked else Styled("not held", Style.BAD)),
+        ]
+        if daemon:
+            rows += [
+                ("Node", daemon.node or "k3s not found yet"),
+                ("Deadline", f"{daemon.deadline:g} s (logind allows {daemon.logind_limit or 0:g} s)"),
+                ("Waiting for", daemon.waiting_for),
+                ("Configuration", daemon.config_problem),
+            ]
+        rows.append(("Last shutdown", last_line))
+        table((), [(f"{name}:", value) for name, value in rows if value])
+    return 0 if locked else NOT_PROTECTED
+
+
+def _state(daemon: DaemonStatus | None, progress: Progress) -> str:
+    if standing := progress.report:
+        if standing.trigger is not Trigger.DRAIN:
+            return "shutting-down"
+        if standing.result is Result.UNFINISHED:
+            return "draining" if progress.current_phase() else "drain-interrupted"
+        return "drained"
+    if not daemon or not daemon.lock_held:
+        return "unprotected"
+    return "observing" if daemon.observe_only else "protected"

@@ -1,0 +1,128 @@
+"""The daemon's side toward logind: holding the lock, and draining the node when logind asks."""
+
+import asyncio
+import contextlib
+
+from k3s_shutdownd.adapters import logind_conf
+from k3s_shutdownd.adapters.journal import MessageId, log
+from k3s_shutdownd.adapters.logind import Logind
+from k3s_shutdownd.adapters.progress import Progress
+from k3s_shutdownd.adapters.systemd import Systemd
+from k3s_shutdownd.adapters.waiting import first_of, now
+from k3s_shutdownd.daemon.attendant import Attendant
+from k3s_shutdownd.daemon.state import State
+from k3s_shutdownd.model.errors import Error
+from k3s_shutdownd.model.report import Trigger
+from k3s_shutdownd.shutdown.conduct import Request, conduct
+from k3s_shutdownd.shutdown.recovery import restore_k3s
+from k3s_shutdownd.shutdown.retrying import retry_forever
+
+_CALL_OFF_POLL = 0.5
+_RELOAD_TRIES = 10
+
+
+class Guard:
+    def __init__(self, state: State, attendant: Attendant, logind: Logind, systemd: Systemd) -> None:
+        self._state, self._attendant, self._logind, self._systemd = state, attendant, logind, systemd
+
+    async def run(self) -> None:
+        while True:
+            self._logind.news.clear()
+            await retry_forever(self._face_logind, self._report_failure)
+            await self._logind.news.wait()
+
+    def reconsider(self) -> None:
+        self._logind.news.set()
+
+    async def _face_logind(self) -> None:
+        asked = now()
+        if await self._logind.preparing_for_shutdown():
+            await self._shut_down(asked)
+        if not self._logind.holds_lock:
+            await self._logind.take_lock()
+            log.info("Holding the delay lock", message_id=MessageId.PROTECTED)
+        self._state.complain("logind", None)
+        self._state.status.lock_held = True
+        await self._undo_abandoned_shutdown()
+        await self._cover_deadline()
+        self._state.publish()
+        self._state.notifier.ready()
+
+    def _report_failure(self, problem: str) -> None:
+        self._state.status.lock_held = self._logind.holds_lock
+        self._state.complain("logind", problem if self._logind.holds_lock else f"No delay lock yet: {problem}")
+        self._state.publish()
+        self._state.notifier.ready()  # Boot must not wait for D-Bus on our account.
+
+    async def _shut_down(self, at: float) -> None:
+        """Returns only if the shutdown is called off."""
+        self._state.shutting_down = True
+        self._state.notifier.ready()
+        try:
+            request = Request(
+                Trigger.LOGIND, await self._logind.shutdown_action() or "shutdown", at, await self._logind.delay_limit()
+            )
+            if await first_of(self._drain(request), self._called_off()) == 0:
+                self._logind.release_lock()
+                self._state.status.lock_held = False
+                self._state.notifier.status("The node is drained, and the lock released")
+                await self._called_off()
+        finally:
+            self._state.shutting_down = False
+
+    async def _drain(self, request: Request) -> None:
+        await self._attendant.look_for_k3s()
+        if self._attendant.node:
+            machine, mirror = self._attendant.node
+            try:
+                await conduct(request, machine, self._state.config, mirror, self._state)
+            except Error as error:
+                log.error(f"Can't drain the node: {error}")
+
+    async def _called_off(self) -> None:
+        """No signal tells of it. Nor does a silent logind prove it: late in a shutdown, logind is stopped."""
+        while True:
+            await asyncio.sleep(_CALL_OFF_POLL)
+            with contextlib.suppress(Error):
+                if not await self._logind.preparing_for_shutdown() and not await self._systemd.is_stopping():
+                    return
+
+    async def _undo_abandoned_shutdown(self) -> None:
+        progress = Progress(self._state.paths)
+        standing = progress.load()
+        if standing is None or standing.trigger is Trigger.DRAIN or await self._systemd.is_stopping():
+            return
+        await self._attendant.look_for_k3s()
+        if not progress.try_lock():
+            raise Error("another process is still draining the node")
+        try:
+            if self._attendant.node:
+                machine, mirror = self._attendant.node
+                mirror.restart()
+                await restore_k3s(machine, progress)
+        finally:
+            progress.unlock()
+
+    async def _cover_deadline(self) -> None:
+        needed, problem = self._state.config.total_seconds, None
+        limit = await self._logind.delay_limit()
+        try:
+            wanted = logind_conf.request_delay(needed)
+            if limit < wanted:
+                await self._systemd.reload_logind()
+                limit = await self._await_limit(wanted)
+        except Error as error:
+            problem = f" ({error})"
+        self._state.status.logind_limit = limit
+        cap = f"logind allows {limit:g} s of the {needed:g} s configured, because of {logind_conf.limiting_file()}"
+        self._state.complain(
+            "limit", f"{cap}{problem or ''}; a shutdown will fit into that" if limit < needed else None
+        )
+
+    async def _await_limit(self, wanted: float) -> float:
+        """logind reloads in its own time, and tells nobody."""
+        for _ in range(_RELOAD_TRIES):
+            if (limit := await self._logind.delay_limit()) >= wanted or self._logind.news.is_set():
+                break
+            await asyncio.sleep(0.05)
+        return limit

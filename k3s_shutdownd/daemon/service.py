@@ -1,0 +1,57 @@
+"""`k3s-shutdownd run`."""
+
+import asyncio
+import gc
+import signal
+
+from k3s_shutdownd.adapters.journal import log, use_journal
+from k3s_shutdownd.adapters.logind import Logind
+from k3s_shutdownd.adapters.notify import Notifier
+from k3s_shutdownd.adapters.paths import Paths
+from k3s_shutdownd.adapters.systemd import Systemd
+from k3s_shutdownd.adapters.waiting import first_of
+from k3s_shutdownd.daemon.attendant import Attendant
+from k3s_shutdownd.daemon.guard import Guard
+from k3s_shutdownd.daemon.state import State
+from k3s_shutdownd.model.errors import SystemdError
+
+
+async def serve(paths: Paths) -> None:
+    """Until TERM, which never drains: it is as likely to come from an upgrade as from a shutdown."""
+    use_journal()
+    state = State(paths, Notifier())
+    state.load_config()
+    state.announce_last_shutdown()
+    logind, systemd, attendant = Logind(), Systemd(), Attendant(state)
+    guard = Guard(state, attendant, logind, systemd)
+
+    def reload() -> None:
+        if state.shutting_down:
+            log.warning("Not reloading the configuration during a shutdown")
+        else:
+            log.info("Reloading the configuration")
+            state.load_config()
+            guard.reconsider()
+
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGHUP, reload)
+    loop.add_signal_handler(signal.SIGTERM, stop.set)
+    loop.add_signal_handler(signal.SIGINT, stop.set)
+    gc.freeze()  # Or a full collection would walk every imported module in the middle of a shutdown.
+    try:
+        await systemd.arm_stop_hook()
+    except SystemdError as error:
+        state.complain("hook", f"The stop hook isn't active: {error}")
+    try:
+        await first_of(stop.wait(), guard.run(), attendant.run(), _feed_watchdog(state.notifier))
+    finally:
+        logind.release_lock()
+        state.status.lock_held = False
+        state.publish()
+        await attendant.close()
+
+
+async def _feed_watchdog(notifier: Notifier) -> None:
+    while True:
+        notifier.alive()
+        await asyncio.sleep(notifier.watchdog_seconds / 3 or 3600)

@@ -1,0 +1,80 @@
+"""The daemon's settings and condition, and the places where it shows them."""
+
+import os
+
+from k3s_shutdownd.adapters.config_files import load_config
+from k3s_shutdownd.adapters.daemon_status import DaemonStatus, write_metrics, write_status
+from k3s_shutdownd.adapters.journal import MessageId, log
+from k3s_shutdownd.adapters.notify import Notifier
+from k3s_shutdownd.adapters.paths import Paths
+from k3s_shutdownd.adapters.procfs import identify
+from k3s_shutdownd.adapters.reports import Reports
+from k3s_shutdownd.model.config import Config
+from k3s_shutdownd.model.errors import StoreError
+from k3s_shutdownd.model.report import Report, Result
+from k3s_shutdownd.shutdown.context import Observer
+
+
+class State(Observer):
+    def __init__(self, paths: Paths, notifier: Notifier) -> None:
+        myself = identify(os.getpid())
+        assert myself
+        self.paths, self.notifier = paths, notifier
+        self.status = DaemonStatus(myself.pid, myself.started)
+        self.config = Config()
+        self.shutting_down = False
+        self._complaints: dict[str, str | None] = {}
+
+    def load_config(self) -> None:
+        loaded = load_config(self.paths, remember=True)
+        self.config = loaded.config
+        self.status.config_digest = loaded.config.digest
+        self.status.config_problem = loaded.problem
+        self.status.deadline = loaded.config.total_seconds
+        self.status.observe_only = loaded.config.observe_only
+        if loaded.problem:
+            log.error(loaded.problem, message_id=MessageId.AT_RISK)
+
+    def complain(self, about: str, problem: str | None) -> None:
+        """Says each thing once, however often it is found. None means that all is well again."""
+        if problem and problem != self._complaints.get(about):
+            log.warning(problem, message_id=MessageId.AT_RISK)
+        self._complaints[about] = problem
+
+    def announce_last_shutdown(self) -> None:
+        if last := self._last_report():
+            write = log.warning if last.result in (Result.UNCLEAN, Result.UNFINISHED) else log.info
+            write(f"Last shutdown: {last.summary()}", shutdown_id=last.id, outcome=last.result)
+
+    def publish(self) -> None:
+        """Writes only what has changed."""
+        if not self.shutting_down:
+            self.notifier.status(self._summary())
+        try:
+            write_status(self.paths, self.status)
+            if not self.shutting_down:  # They may be on a disk, and a disk may stall.
+                write_metrics(self.paths, self.config, self.status, self._last_report())
+            self.complain("publishing", None)
+        except StoreError as error:
+            self.complain("publishing", str(error))
+
+    def phase_began(self, name: str) -> None:
+        self.notifier.status(f"Draining the node: {name}")
+
+    def _summary(self) -> str:
+        status = self.status
+        parts = ["Holding the delay lock" if status.lock_held else "Not protected: no delay lock"]
+        if status.observe_only:
+            parts.append("observing only")
+        if status.waiting_for:
+            parts.append(f"waiting for {status.waiting_for}")
+        if status.config_problem:
+            parts.append("the configuration is broken")
+        return "; ".join(parts)
+
+    def _last_report(self) -> Report | None:
+        try:
+            return Reports(self.paths).latest()
+        except StoreError as error:
+            self.complain("report", str(error))
+            return None

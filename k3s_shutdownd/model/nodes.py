@@ -1,0 +1,122 @@
+"""The Node object, and the marks that a shutdown puts on it."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from k3s_shutdownd.model.pods import Json
+
+MARKS_ANNOTATION = "k3s-shutdownd/marks"
+EXCLUDE_LABEL = "node.kubernetes.io/exclude-from-external-load-balancers"
+_ETCD_LABEL = "node-role.kubernetes.io/etcd"
+_SERVER_LABELS = (_ETCD_LABEL, "node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
+
+
+@dataclass(frozen=True)
+class Marks:
+    """What a shutdown really changed, so that we undo nothing else."""
+
+    shutdown_id: str
+    boot_id: str
+    cordon: bool
+    label: bool
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    uid: str = ""
+    version: str = ""
+    ready: bool = False
+    boot_id: str = ""
+    cordoned: bool = False
+    excluded: bool = False
+    marks: Marks | None = None
+    volumes_in_use: frozenset[str] = frozenset()
+    is_server: bool = False
+    is_etcd_member: bool = False
+    finalizers: tuple[str, ...] = ()
+
+
+def node_from_api(thing: Json) -> Node:
+    metadata, status = thing["metadata"], thing.get("status", {})
+    labels = metadata.get("labels", {})
+    return Node(
+        name=metadata["name"],
+        uid=metadata["uid"],
+        version=metadata["resourceVersion"],
+        ready=any(c["type"] == "Ready" and c["status"] == "True" for c in status.get("conditions", ())),
+        boot_id=status.get("nodeInfo", {}).get("bootID", ""),
+        cordoned=thing.get("spec", {}).get("unschedulable", False),
+        excluded=EXCLUDE_LABEL in labels,
+        marks=_parse_marks(metadata.get("annotations", {}).get(MARKS_ANNOTATION)),
+        volumes_in_use=frozenset(status.get("volumesInUse") or ()),
+        is_server=any(label in labels for label in _SERVER_LABELS),
+        is_etcd_member=_ETCD_LABEL in labels,
+        finalizers=tuple(metadata.get("finalizers", ())),
+    )
+
+
+def _parse_marks(text: str | None) -> Marks | None:
+    if text is None:
+        return None
+    try:
+        fields = json.loads(text)
+        return Marks(
+            str(fields["shutdownId"]), str(fields["bootId"]), fields["cordon"] is True, fields["label"] is True
+        )
+    except (ValueError, KeyError, TypeError):
+        # Without a record of what was ours, nothing is.
+        return Marks("", "", cordon=False, label=False)
+
+
+def fence_patch(node: Node, shutdown_id: str, boot_id: str) -> Json:
+    """Sets the marks and their record in one write, so that no power cut can part them."""
+    earlier = node.marks or Marks("", "", cordon=False, label=False)
+    cordon, label = earlier.cordon or not node.cordoned, earlier.label or not node.excluded
+    record = {"formatVersion": 1, "shutdownId": shutdown_id, "bootId": boot_id, "cordon": cordon, "label": label}
+    return {
+        "metadata": {
+            "resourceVersion": node.version,
+            "annotations": {MARKS_ANNOTATION: json.dumps(record)},
+            "labels": {} if node.excluded else {EXCLUDE_LABEL: "true"},
+        },
+        "spec": {"unschedulable": True},
+    }
+
+
+def lift_patch(node: Node, marks: Marks) -> Json:
+    return {
+        "metadata": {
+            "resourceVersion": node.version,
+            "annotations": {MARKS_ANNOTATION: None},
+            "labels": {EXCLUDE_LABEL: None} if marks.label else {},
+        },
+        "spec": {"unschedulable": None} if marks.cordon else {},
+    }
+
+
+@dataclass(frozen=True)
+class Etcd:
+    members: int
+    ready: int
+
+    @property
+    def has_quorum(self) -> bool:
+        return self.ready > self.members // 2
+
+
+def etcd_without(nodes: Sequence[Node], name: str) -> Etcd:
+    """While that node is down, and still a member."""
+    members = [node for node in nodes if node.is_etcd_member]
+    return Etcd(len(members), sum(node.ready and node.name != name for node in members))
+
+
+def objection_to_retiring(node: Node, nodes: Sequence[Node]) -> str | None:
+    """k3s removes a deleted server from etcd without any check of its own."""
+    if node.is_server and not any(other.is_server and other.ready and other.name != node.name for other in nodes):
+        return "it is the last server that is up"
+    # The removal is itself a write, for which the old membership must have a quorum.
+    if node.is_etcd_member and not (etcd := etcd_without(nodes, node.name)).has_quorum:
+        return f"only {etcd.ready} of {etcd.members} etcd members would be up, which is no quorum"
+    return None

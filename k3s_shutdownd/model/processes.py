@@ -1,0 +1,39 @@
+"""Processes, and what their cgroups say of them."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+_CONTAINER_ID = re.compile(r"[0-9a-f]{64}")
+_POD_UID = re.compile(r"pod([0-9a-f][0-9a-f_-]{31,35})")
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    started: int
+    """In clock ticks since boot. With the pid it names one process, even after pids are reused."""
+    name: str = ""
+    parent: int = 0
+    owners: frozenset[str] = frozenset()
+    """The container ids and pod uids in its cgroup path."""
+
+    def __str__(self) -> str:
+        return f"{self.name}[{self.pid}]"
+
+
+def pod_uid_in(cgroup: str) -> str | None:
+    """systemd's cgroup driver spells a uid's dashes as underscores."""
+    match = _POD_UID.search(cgroup)
+    return match[1].replace("_", "-") if match else None
+
+
+def owners_in(cgroup: str) -> frozenset[str]:
+    uid = pod_uid_in(cgroup)
+    return frozenset([*_CONTAINER_ID.findall(cgroup), *([uid] if uid else [])])
+
+
+def leaders(processes: Iterable[Process]) -> tuple[Process, ...]:
+    """Those of a container's processes that were started from outside it. The first is its main process."""
+    by_pid = {process.pid: process for process in processes}
+    return tuple(sorted((p for p in by_pid.values() if p.parent not in by_pid), key=lambda p: (p.started, p.pid)))

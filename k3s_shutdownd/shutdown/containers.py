@@ -1,0 +1,77 @@
+"""Waiting for containers to exit, killing them, and recording how their pod ended."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Collection, Iterable
+
+from k3s_shutdownd.adapters.waiting import all_of, now, within
+from k3s_shutdownd.model.errors import CriError
+from k3s_shutdownd.model.plan import Stop
+from k3s_shutdownd.model.pods import Container
+from k3s_shutdownd.model.report import Outcome, Topic
+from k3s_shutdownd.shutdown.context import Shutdown
+
+_KILLED_BY_SIGKILL = 128 + signal.SIGKILL
+_KILL_TIMEOUT = 2.0
+_EXIT_CODE_TIMEOUT = 2.0
+
+
+async def exited(shutdown: Shutdown, containers: Iterable[Container]) -> None:
+    """The kernel knows seconds before kubelet and the API do."""
+    for container in containers:
+        if container.processes:
+            await shutdown.machine.processes.exited(container.processes)
+        else:
+            await shutdown.machine.cri.exit_code(container.id)
+
+
+async def kill(shutdown: Shutdown, container: Container) -> bool:
+    """Whether it was still there to be killed."""
+    if await within(0.01, exited(shutdown, [container])):
+        return False
+    for process in container.processes:
+        shutdown.machine.processes.signal(process, signal.SIGKILL)
+    if not container.processes:
+        await shutdown.machine.cri.stop_container(container.id, 0)
+    # One that is stuck in a frozen mount can't die yet. The sweep will name it.
+    await within(min(_KILL_TIMEOUT, shutdown.phase_time_left / 2), exited(shutdown, [container]))
+    return True
+
+
+def record_end(shutdown: Shutdown, stop: Stop, method: str, since: float, killed: Collection[str] = ()) -> None:
+    """Exit codes reach the runtime a little later, and the next tier needn't wait for them."""
+    shutdown.note_stopped(stop.pod)
+    shutdown.endings.start(_record_end(shutdown, stop, method, now() - since, set(killed)))
+
+
+async def _record_end(shutdown: Shutdown, stop: Stop, method: str, took: float, killed: set[str]) -> None:
+    codes: dict[str, int | None] = {}
+
+    async def ask(container: Container) -> None:
+        with contextlib.suppress(CriError):
+            codes[container.name] = await shutdown.machine.cri.exit_code(container.id)
+
+    try:
+        if not shutdown.stock.cri_problem:
+            await asyncio.sleep(0.05)
+            await within(_EXIT_CODE_TIMEOUT, all_of(*map(ask, stop.pod.containers)))
+    finally:
+        endings = []
+        for name in (container.name for container in stop.pod.containers):
+            code = codes.get(name)
+            # Where kubelet did the killing and has removed the container since, only the clock can tell.
+            if code == _KILLED_BY_SIGKILL or (code is None and method == "evicted" and took >= stop.grace):
+                killed.add(name)
+            ending = "exited" if code is None else f"exited with {code}"
+            endings.append(
+                f"{name} was killed at its limit of {stop.grace} s" if name in killed else f"{name} {ending}"
+            )
+        shutdown.record(
+            Topic.POD,
+            str(stop.pod),
+            Outcome.KILLED if killed else Outcome.STOPPED,
+            f"{method} ({stop.verdict.reason}); {', '.join(endings) or 'nothing was running'}",
+            took,
+            **{"class": stop.verdict.pod_class.value, "method": method, "grace": stop.grace},
+        )

@@ -1,0 +1,149 @@
+"""What the phases of one shutdown share."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from k3s_shutdownd.adapters.journal import log, log_entry
+from k3s_shutdownd.adapters.progress import Progress, Step, Urgency
+from k3s_shutdownd.adapters.waiting import Tasks, now
+from k3s_shutdownd.model.budget import Budget, budget_for
+from k3s_shutdownd.model.config import Config
+from k3s_shutdownd.model.errors import ApiError, Error
+from k3s_shutdownd.model.plan import Tier, plan_within
+from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.report import Entry, Outcome, Topic
+from k3s_shutdownd.shutdown.api_session import SILENCE, ApiSession
+from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.mirror import Mirror
+from k3s_shutdownd.shutdown.stock import Stock, identifiers, take_stock
+
+Skipped = str | None
+"""What a phase returns: why it had nothing to do, or None if it did its work."""
+
+_KILL_ALLOWANCE = 3.5
+
+
+class Observer:
+    """Follows a shutdown as it happens."""
+
+    def phase_began(self, name: str) -> None: ...
+
+    def recorded(self, entry: Entry) -> None: ...
+
+
+class Shutdown:
+    def __init__(
+        self, machine: Machine, config: Config, progress: Progress, mirror: Mirror, observer: Observer
+    ) -> None:
+        assert progress.report
+        self.machine, self.config, self.progress, self.mirror, self.observer = (
+            machine,
+            config,
+            progress,
+            mirror,
+            observer,
+        )
+        self.report = progress.report
+        self.urgency = Urgency()
+        self.hurried = asyncio.Event()
+        self.phase = ""
+        self.phase_end = 0.0
+        self.api = ApiSession(min(SILENCE, self.budget.total / 4), self._record_silence)
+        self.stock = Stock({})
+        self.owned: set[str] = set()
+        """The ids of every pod, sandbox and container seen so far. We signal only processes that carry one."""
+        self.unready: set[str] = set()
+        self.not_ready_deferred = False
+        self.mount_troubles: dict[str, str] = {}
+        self.errands = Tasks(self.record_failure)
+        """Work that needn't hold up the next step, but should be finished."""
+        self.endings = Tasks(self.record_failure)
+        """Pods that have exited, and whose exit codes are being fetched for the record."""
+        self.duties = Tasks(self.record_failure)
+        """Work that ends when the shutdown does."""
+        self._once: dict[tuple[Step, str], asyncio.Task[None]] = {}
+
+    @property
+    def budget(self) -> Budget:
+        return budget_for(self.config, min(self.progress.limit, self.urgency.deadline - self.progress.started))
+
+    @property
+    def deadline(self) -> float:
+        return self.progress.started + self.budget.total
+
+    @property
+    def phase_time_left(self) -> float:
+        return max(0.0, self.phase_end - now())
+
+    def plan(self, pods: Iterable[Pod]) -> list[Tier]:
+        """Within the current phase's time, less what it takes to kill a pod that overstays."""
+        left = self.phase_time_left
+        return plan_within(pods, self.config, self.budget, left - min(_KILL_ALLOWANCE, left / 5))
+
+    async def take_stock(self) -> None:
+        self.stock = await take_stock(self.machine, self.mirror.pods.items.values())
+        self.owned |= identifiers(self.stock.pods.values())
+
+    def note_stopped(self, pod: Pod) -> None:
+        self.stock.pods[pod.uid] = replace(pod, containers=())
+
+    def once(
+        self, step: Step, subject: str, work: Callable[[], Coroutine[Any, Any, None]]
+    ) -> "asyncio.Task[None] | None":
+        """Starts the work unless it was started before. It outlives a restart of the phase, but not of the process."""
+        if not self.progress.has(step, subject):
+            self.progress.note(step, now(), subject)
+            self._once[step, subject] = self.duties.start(work())
+        return self._once.get((step, subject))
+
+    def record(
+        self,
+        topic: Topic,
+        subject: str,
+        outcome: Outcome,
+        detail: str = "",
+        took: float | None = None,
+        **facts: str | int,
+    ) -> None:
+        at, duration = round(now() - self.progress.started, 3), None if took is None else round(took, 3)
+        entry = Entry(topic, subject, outcome, self.phase, at, duration, detail, facts)
+        self.progress.add(entry)
+        log_entry(self.report.id, entry)
+        self.observer.recorded(entry)
+
+    def remark(self, subject: str, detail: str, outcome: Outcome = Outcome.NOTED) -> None:
+        """Records a note, unless the report has it already."""
+        if not any((note.subject, note.detail) == (subject, detail) for note in self.report.about(Topic.NOTE)):
+            self.record(Topic.NOTE, subject, outcome, detail)
+
+    def record_failure(self, error: BaseException) -> None:
+        self.remark("Failure", self.explain(error), Outcome.FAILED)
+
+    def explain(self, error: BaseException) -> str:
+        if isinstance(error, Error):
+            return str(error)
+        log.error("Unexpected error; the shutdown goes on", shutdown_id=self.report.id, exc_info=error)
+        return f"unexpected {type(error).__name__}: {error}"
+
+    @contextlib.contextmanager
+    def despite_failure(self) -> Iterator[None]:
+        """For a step that the rest of its phase can do without."""
+        try:
+            yield
+        except Error as error:
+            if self.api.is_open or not isinstance(error, ApiError):  # Its silence is on the record already.
+                self.record_failure(error)
+
+    def post_event(self, reason: str, message: str, *, warning: bool = False) -> None:
+        async def post() -> None:
+            with contextlib.suppress(ApiError):
+                await self.api.call_for_pod(lambda: self.machine.api.post_event(reason, message, warning=warning))
+
+        self.errands.start(post())
+
+    def _record_silence(self, problem: str) -> None:
+        self.progress.note(Step.API_ENDED, now())
+        self.remark("API", f"out of reach ({problem}); the remaining pods stop in place", Outcome.DEGRADED)

@@ -1,0 +1,51 @@
+"""Telling the cluster what kubelet no longer can."""
+
+from collections.abc import Iterable
+
+from k3s_shutdownd.adapters.waiting import all_of
+from k3s_shutdownd.model.pod_mounts import owner_of
+from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.shutdown.context import Shutdown
+
+
+async def withdraw_endpoints(shutdown: Shutdown, pods: Iterable[Pod]) -> None:
+    """Once Ready=False has come from outside, the control plane never marks the node's pods unready by itself."""
+
+    async def withdraw(pod: Pod) -> None:
+        with shutdown.despite_failure():
+            await shutdown.api.call_for_pod(lambda: shutdown.machine.api.mark_unready(pod))
+            shutdown.unready.add(pod.uid)
+
+    current = filter(None, map(shutdown.mirror.latest, pods))
+    await all_of(*(withdraw(p) for p in current if not (p.terminating or p.finished or p.uid in shutdown.unready)))
+
+
+async def excuse_jobs(shutdown: Shutdown, pods: Iterable[Pod]) -> None:
+    """So that a Job's failure policy can tell a shutdown from a fault, as it can after an eviction."""
+
+    async def excuse(pod: Pod) -> None:
+        with shutdown.despite_failure():
+            await shutdown.api.call_for_pod(lambda: shutdown.machine.api.mark_disrupted(pod))
+
+    await all_of(*(excuse(pod) for pod in pods if pod.controller == "Job" and not pod.terminating))
+
+
+async def complete_deletions(shutdown: Shutdown) -> None:
+    """A StatefulSet starts no replacement while the old object stands. It may go once nothing of the pod can write."""
+    api, root = shutdown.machine.api, shutdown.machine.installation.kubelet_root
+    mounted = {owner_of(mount, root) for mount in shutdown.machine.mounts.table()}
+
+    async def complete(pod: Pod) -> None:
+        with shutdown.despite_failure():
+            if pod.controller == "Job" and not pod.finished:  # Its controller waits for a final phase.
+                await shutdown.api.call_for_pod(lambda: api.mark_failed(pod))
+            await shutdown.api.call_for_pod(lambda: api.delete(pod, grace=0))
+
+    def is_over(pod: Pod) -> bool:
+        seen = shutdown.stock.pods.get(pod.uid)
+        return bool(seen and not seen.containers and not (pod.has_external_volumes and pod.uid in mounted))
+
+    if shutdown.api.is_open and shutdown.stock.is_complete:
+        await all_of(
+            *(complete(pod) for pod in shutdown.mirror.pods.items.values() if pod.terminating and is_over(pod))
+        )

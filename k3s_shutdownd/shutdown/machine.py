@@ -1,0 +1,77 @@
+"""The adapters for one node, in one place, so that tests can hand in others."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from k3s_shutdownd.adapters import k3s
+from k3s_shutdownd.adapters.cri.client import Cri
+from k3s_shutdownd.adapters.cri.containerd import Containerd
+from k3s_shutdownd.adapters.hooks import Hooks
+from k3s_shutdownd.adapters.kube.admin_api import AdminApi
+from k3s_shutdownd.adapters.kube.node_api import NodeApi
+from k3s_shutdownd.adapters.mounts import Mounts
+from k3s_shutdownd.adapters.paths import Paths
+from k3s_shutdownd.adapters.processes import Processes
+from k3s_shutdownd.adapters.procfs import boot_id
+from k3s_shutdownd.adapters.reports import Reports
+from k3s_shutdownd.adapters.systemd import Systemd
+from k3s_shutdownd.adapters.volumes import Volumes
+from k3s_shutdownd.adapters.waiting import in_thread, result_within
+from k3s_shutdownd.model.errors import K3sNotFoundError
+from k3s_shutdownd.model.installation import Installation
+
+_DISCOVERY_TIMEOUT = 3.0
+
+
+@dataclass
+class Machine:
+    installation: Installation
+    paths: Paths
+    boot_id: str
+    api: NodeApi
+    admin: AdminApi | None
+    cri: Cri
+    containerd: Containerd
+    hooks: Hooks
+    mounts: Mounts
+    processes: Processes
+    reports: Reports
+    systemd: Systemd
+    volumes: Volumes
+    pod_network_dies_on_clean_exit: Callable[[], bool]
+
+    @classmethod
+    def of(cls, installation: Installation, paths: Paths) -> "Machine":
+        return cls(
+            installation,
+            paths,
+            boot_id(),
+            NodeApi(installation),
+            AdminApi(installation.admin_kubeconfig) if installation.admin_kubeconfig else None,
+            Cri(installation.cri_socket),
+            Containerd(installation),
+            Hooks(),
+            Mounts(),
+            Processes(),
+            Reports(paths),
+            Systemd(),
+            Volumes(installation.kubelet_root),
+            k3s.pod_network_dies_on_clean_exit,
+        )
+
+    async def close(self) -> None:
+        self.cri.close()
+        self.mounts.close()
+        await self.api.close()
+        if self.admin:
+            await self.admin.close()
+
+
+async def find_k3s() -> Installation:
+    """Of several k3s units, the one that runs."""
+    stalled = K3sNotFoundError("reading k3s's files takes too long; is its disk stalled?")
+    installations = await result_within(_DISCOVERY_TIMEOUT, in_thread(k3s.find_installations), stalled)
+    for installation in installations if len(installations) > 1 else ():
+        if (await Systemd().unit_state(installation.unit)).wanted:
+            return installation
+    return installations[0]

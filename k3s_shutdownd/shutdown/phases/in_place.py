@@ -1,0 +1,99 @@
+"""Stopping pods over CRI, tier after tier. Their objects stay, so they start again at boot."""
+
+import asyncio
+from collections.abc import Iterable
+
+from k3s_shutdownd.adapters.waiting import Tasks, all_of, within
+from k3s_shutdownd.model.classes import PodClass
+from k3s_shutdownd.model.errors import CriError
+from k3s_shutdownd.model.infrastructure import Role
+from k3s_shutdownd.model.plan import Stop, Tier
+from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.report import Outcome
+from k3s_shutdownd.shutdown.context import Shutdown, Skipped
+from k3s_shutdownd.shutdown.hand_over import withdraw_endpoints
+from k3s_shutdownd.shutdown.phases.volumes import unmount_stopped_pods
+from k3s_shutdownd.shutdown.pod_stopper import PodStopper
+
+_SANDBOXES_AT_ONCE = 8
+_WITHDRAWAL_TIMEOUT = 0.5
+
+
+async def stop_residents(shutdown: Shutdown) -> Skipped:
+    sandboxes = _Sandboxes(shutdown)
+    sandboxes.stop(pod for pod in shutdown.stock.pods.values() if not pod.containers)
+    while (tier := _next_tier(shutdown)) and tier.pod_class is not PodClass.INFRASTRUCTURE:
+        await _stop_tier(shutdown, tier, sandboxes)
+    await sandboxes.finish()
+    return None
+
+
+async def stop_infrastructure(shutdown: Shutdown) -> Skipped:
+    if not shutdown.stock.running:
+        return "none runs here"
+    sandboxes = _Sandboxes(shutdown)
+    await _linger_for_other_nodes(shutdown)
+    while tier := _next_tier(shutdown):
+        withdrawal = shutdown.errands.start(withdraw_endpoints(shutdown, [stop.pod for stop in tier.stops]))
+        await within(min(_WITHDRAWAL_TIMEOUT, tier.window / 10), asyncio.shield(withdrawal))
+        await _stop_tier(shutdown, tier, sandboxes)
+        await sandboxes.finish()
+        if shutdown.stock.running and any(stop.pod.has_external_volumes for stop in tier.stops):
+            await unmount_stopped_pods(shutdown, _spare_time(shutdown))
+    return None
+
+
+def _next_tier(shutdown: Shutdown) -> Tier | None:
+    return next(iter(shutdown.plan(shutdown.stock.running)), None)
+
+
+def _spare_time(shutdown: Shutdown) -> float:
+    """What can be spent before the pods that still run lose their reserves."""
+    reserved = sum(tier.reserve for tier in shutdown.plan(shutdown.stock.running))
+    return max(0.8 * shutdown.phase_time_left - reserved, shutdown.phase_time_left / 10)
+
+
+async def _stop_tier(shutdown: Shutdown, tier: Tier, sandboxes: "_Sandboxes") -> None:
+    async def stop_one(stop: Stop) -> None:
+        with shutdown.despite_failure():
+            await PodStopper(shutdown, stop).run()
+        shutdown.note_stopped(stop.pod)  # Also after a failure: what is left of it is the sweep's.
+        sandboxes.stop([stop.pod])
+
+    await all_of(*map(stop_one, tier.stops))
+
+
+async def _linger_for_other_nodes(shutdown: Shutdown) -> None:
+    """With no API to ask, we can't know when the other nodes' writers are done with our storage."""
+    roles = {stop.verdict.role for tier in shutdown.plan(shutdown.stock.running) for stop in tier.stops}
+    if shutdown.urgency.cluster and roles & {Role.STORAGE, Role.FILE_SERVER}:
+        shutdown.remark("Storage", "stays up for the other nodes as long as time allows")
+        await asyncio.sleep(_spare_time(shutdown))
+
+
+class _Sandboxes:
+    """Tears sandboxes down in the background. That takes shim, root file system and network namespace with them."""
+
+    def __init__(self, shutdown: Shutdown) -> None:
+        self._shutdown = shutdown
+        self._turn = asyncio.Semaphore(_SANDBOXES_AT_ONCE)
+        self._tasks = Tasks(shutdown.record_failure)
+        self._working = not shutdown.stock.cri_problem
+
+    def stop(self, pods: Iterable[Pod]) -> None:
+        for pod in pods:
+            for sandbox in pod.sandboxes:
+                self._tasks.start(self._stop(pod, sandbox))
+
+    async def finish(self) -> None:
+        await within(_spare_time(self._shutdown), self._tasks.finish())
+        self._tasks.cancel()
+
+    async def _stop(self, pod: Pod, sandbox: str) -> None:
+        async with self._turn:
+            try:
+                if self._working:
+                    await self._shutdown.machine.cri.stop_sandbox(sandbox)
+            except CriError as error:
+                self._working = False  # A broken CNI would make each of the others wait as long.
+                self._shutdown.remark(str(pod), f"its sandbox is left to the sweep ({error})", Outcome.DEGRADED)

@@ -1,0 +1,42 @@
+"""The last words to the cluster, and the last lines of the record."""
+
+import contextlib
+
+from k3s_shutdownd.adapters.progress import Step
+from k3s_shutdownd.adapters.waiting import all_of, within
+from k3s_shutdownd.model.errors import ApiError
+from k3s_shutdownd.model.report import Outcome, Topic
+from k3s_shutdownd.shutdown.context import Shutdown, Skipped
+from k3s_shutdownd.shutdown.hand_over import complete_deletions, withdraw_endpoints
+from k3s_shutdownd.shutdown.phases.fence import ensure_not_ready, is_only_server
+
+_LAST_TRY = 1.0
+
+
+async def seal(shutdown: Shutdown) -> Skipped:
+    await within(shutdown.phase_time_left / 4, shutdown.endings.finish())
+    _record_unwatched_exits(shutdown)
+    if shutdown.api.is_open:
+        await within(0.9 * shutdown.phase_time_left, _tell_cluster(shutdown))
+    elif not is_only_server(shutdown):
+        with contextlib.suppress(ApiError):
+            await within(min(_LAST_TRY, shutdown.phase_time_left / 2), ensure_not_ready(shutdown))
+    return None
+
+
+async def _tell_cluster(shutdown: Shutdown) -> None:
+    await shutdown.errands.finish()
+    with shutdown.despite_failure():
+        await shutdown.api.call(lambda: ensure_not_ready(shutdown))
+    await all_of(withdraw_endpoints(shutdown, list(shutdown.mirror.pods.items.values())), complete_deletions(shutdown))
+
+
+def _record_unwatched_exits(shutdown: Shutdown) -> None:
+    """Pods that exited between one process's death and the next one's start."""
+    progress = shutdown.progress
+    recorded = {entry.subject for entry in shutdown.report.about(Topic.POD)}
+    for step in (Step.LEFT_TO_KUBELET, Step.STOPPING):
+        for uid, fields in progress.values(step).items():
+            if fields["name"] not in recorded and (progress.time_of(step, uid) or 0) >= progress.started:
+                recorded.add(fields["name"])
+                shutdown.record(Topic.POD, fields["name"], Outcome.STOPPED, "told to stop; its exit wasn't observed")

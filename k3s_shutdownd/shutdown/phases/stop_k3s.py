@@ -1,0 +1,99 @@
+"""Stopping k3s so that nothing is restarted, and getting the runtime back without it."""
+
+import asyncio
+import signal
+
+from k3s_shutdownd.adapters.progress import Step
+from k3s_shutdownd.adapters.waiting import all_of, first_of, now, within
+from k3s_shutdownd.model.classes import PodClass, classify
+from k3s_shutdownd.model.errors import CriError
+from k3s_shutdownd.shutdown.context import Shutdown, Skipped
+from k3s_shutdownd.shutdown.hand_over import complete_deletions, excuse_jobs, withdraw_endpoints
+from k3s_shutdownd.shutdown.phases.fence import ensure_not_ready, is_only_server
+from k3s_shutdownd.shutdown.recovery import our_containerd
+from k3s_shutdownd.shutdown.retrying import retry_until
+
+_EXIT_TIMEOUT = 5.0
+_CONTAINERD_TIMEOUT = 15.0
+_PROPAGATION = 0.3
+
+
+async def stop_k3s(shutdown: Shutdown) -> Skipped:
+    if is_only_server(shutdown) and shutdown.api.is_open:
+        await within(shutdown.phase_time_left / 4, _last_words(shutdown))
+        shutdown.progress.note(Step.API_ENDED, now())
+        shutdown.api.ended.set()
+    with shutdown.despite_failure():
+        await _stop_unit(shutdown)
+    handing_over = shutdown.errands.start(_hand_over(shutdown))
+    try:
+        await _ensure_runtime(shutdown)
+    except CriError as error:
+        shutdown.remark("containerd", f"can't be started alone: {error}")
+    await shutdown.take_stock()
+    shutdown.errands.start(complete_deletions(shutdown))
+    # Traffic should leave the residents before they stop, but not at the price of their grace.
+    await within(shutdown.phase_time_left / 4, asyncio.shield(handing_over))
+    return None
+
+
+async def _last_words(shutdown: Shutdown) -> None:
+    """The API goes down with us, and so do the controllers that pass the news on to the other nodes."""
+    await all_of(
+        _hand_over(shutdown), withdraw_endpoints(shutdown, shutdown.stock.running), complete_deletions(shutdown)
+    )
+    await shutdown.errands.finish()
+    if shutdown.unready:
+        await asyncio.sleep(_PROPAGATION)
+
+
+async def _hand_over(shutdown: Shutdown) -> None:
+    rules = shutdown.config.infrastructure
+    residents = [p for p in shutdown.stock.running if classify(p, rules).pod_class is not PodClass.INFRASTRUCTURE]
+    with shutdown.despite_failure():
+        if not shutdown.not_ready_deferred:
+            await shutdown.api.call(lambda: ensure_not_ready(shutdown))
+    await all_of(withdraw_endpoints(shutdown, residents), excuse_jobs(shutdown, residents))
+
+
+async def _stop_unit(shutdown: Shutdown) -> None:
+    machine, name = shutdown.machine, shutdown.machine.installation.unit
+    unit = await machine.systemd.unit_state(name)
+    if unit.wanted:
+        shutdown.progress.note(Step.K3S_STOPPED, now())
+    main = machine.processes.find(unit.main_pid) if unit.main_pid else None
+    runtimes = [p for p in await machine.processes.scan() if main and p.parent == main.pid and p.name == "containerd"]
+    if main and machine.pod_network_dies_on_clean_exit():
+        shutdown.remark("k3s", "killed, because a clean exit would take down flannel's WireGuard device")
+        machine.processes.signal(main, signal.SIGKILL)
+    if not await machine.systemd.is_stopping():
+        await machine.systemd.stop(name)
+    elif main:  # Its stop job is queued behind ours, which also keeps it from being restarted.
+        machine.processes.signal(main, signal.SIGTERM)
+    if main and not await within(min(_EXIT_TIMEOUT, shutdown.phase_time_left / 3), machine.processes.exited([main])):
+        shutdown.remark("k3s", "killed, because it didn't exit in time")
+        machine.processes.signal(main, signal.SIGKILL)
+    await within(min(_EXIT_TIMEOUT, shutdown.phase_time_left / 3), machine.processes.exited(runtimes))
+
+
+async def _ensure_runtime(shutdown: Shutdown) -> None:
+    """Hooks and stop signals need it, and so does a container that logs: without a reader, its output blocks."""
+    machine = shutdown.machine
+    if not machine.installation.has_embedded_containerd or not await machine.containerd.pods_on_file():
+        return None
+    ours = our_containerd(shutdown.progress)
+    if await within(0.01, machine.processes.exited(ours)):
+        try:
+            return await machine.cri.ping()
+        except CriError:
+            ours = [await machine.containerd.start()]
+            shutdown.progress.note(Step.CONTAINERD, now(), str(ours[0].pid), ours[0].started)
+    end = now() + min(_CONTAINERD_TIMEOUT, 0.7 * shutdown.phase_time_left)
+    if (
+        await first_of(
+            retry_until(end, machine.cri.ping, CriError), machine.processes.exited(ours), timeout=end - now()
+        )
+        != 0
+    ):
+        raise CriError("it exited or didn't answer; see its log")
+    return None

@@ -1,0 +1,130 @@
+"""Taking down mounts: all at once where they are independent, gently first, and never for longer than there is time."""
+
+import asyncio
+import contextlib
+import errno
+import signal
+from collections.abc import Sequence
+
+from k3s_shutdownd.adapters.mounts import Action
+from k3s_shutdownd.adapters.waiting import all_of, now, within
+from k3s_shutdownd.model.errors import MountError
+from k3s_shutdownd.model.mountinfo import Mount
+from k3s_shutdownd.model.processes import Process
+from k3s_shutdownd.model.report import Outcome, Topic
+from k3s_shutdownd.model.unmount_order import Unmount, order_unmounts
+from k3s_shutdownd.shutdown.context import Shutdown
+from k3s_shutdownd.shutdown.stock import identifiers
+
+_BUSY_TIMEOUT = 3.0
+_BUSY_PAUSE = 0.2
+_LAST_RESORT_TIMEOUT = 1.0
+
+
+class Unmounting:
+    def __init__(self, shutdown: Shutdown, patience: float) -> None:
+        """A slow flush can't be told from a dead server, so both get `patience` seconds."""
+        self._shutdown, self._mounts = shutdown, shutdown.machine.mounts
+        self._patience_end = now() + min(patience, shutdown.config.cleanup_grace_period)
+        self._moment = min(_LAST_RESORT_TIMEOUT, shutdown.phase_time_left / 12)
+        self._gone: dict[int, asyncio.Future[bool]] = {}
+        self._syncs: dict[str, asyncio.Future[None]] = {}
+
+    async def run(self, table: Sequence[Mount], chosen: Sequence[Mount]) -> None:
+        for step in order_unmounts(table, chosen):
+            self._gone[step.mount.id] = asyncio.ensure_future(self._take_down(step))
+        try:
+            await all_of(*self._gone.values())
+        finally:
+            for sync in self._syncs.values():
+                sync.cancel()
+
+    async def _take_down(self, step: Unmount) -> bool:
+        path, troubles = step.mount.path, self._shutdown.mount_troubles
+        if not all([await self._gone[other] for other in step.after]):
+            troubles[path] = "another mount is still on top of it"
+            return False
+        began, troubles[path] = now(), "time ran out"
+        try:
+            if step.obstacle:
+                raise MountError(step.obstacle)
+            if step.isolate and not await self._in_time("isolate", step.isolate, self._time_left):
+                raise MountError(f"{step.isolate} doesn't answer, and unmounting would reach beyond it")
+            outcome, detail = await self._unmount(step)
+        except MountError as error:
+            troubles[path] = str(error)
+            # Propagation or kubelet was quicker. The sweep checks that against the table.
+            return error.code in (errno.EINVAL, errno.ENOENT)
+        del troubles[path]
+        self._shutdown.record(Topic.MOUNT, path, outcome, detail, now() - began, fstype=step.mount.fstype)
+        return True
+
+    async def _unmount(self, step: Unmount) -> tuple[Outcome, str]:
+        if step.sync and not await within(self._time_left, asyncio.shield(self._sync(step.mount))):
+            return await self._force(step)
+        busy_end = min(now() + _BUSY_TIMEOUT, self._patience_end)
+        while True:
+            try:
+                if not await self._in_time("unmount", step.mount.path, self._time_left):
+                    return await self._force(step)
+                return Outcome.UNMOUNTED, ""
+            except MountError as error:
+                if error.code != errno.EBUSY:
+                    raise
+            holders = await self._end_holders(step.mount)
+            if now() >= busy_end:
+                names = ", ".join(map(str, holders)) or "something that isn't a process"
+                return await self._detach(step, f"busy, held by {names}")
+            await asyncio.sleep(_BUSY_PAUSE)
+
+    def _sync(self, mount: Mount) -> "asyncio.Future[None]":
+        """Unmounting flushes nothing while another namespace holds a copy of the mount."""
+
+        async def sync() -> None:
+            try:
+                await self._mounts.perform("sync", mount.path)
+            except MountError as error:
+                if error.code in (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ENOTCONN, errno.ESTALE):
+                    self._shutdown.remark(mount.path, f"writes may be lost ({error})", Outcome.FAILED)
+
+        if mount.device not in self._syncs:
+            self._syncs[mount.device] = asyncio.ensure_future(sync())
+        return self._syncs[mount.device]
+
+    async def _end_holders(self, mount: Mount) -> list[Process]:
+        """Kills what is left of stopped pods, and returns the others: the host's processes are never ours to end."""
+        shutdown, others = self._shutdown, []
+        still_running = identifiers(shutdown.stock.running)
+        for process in await shutdown.machine.processes.holders(mount.path):
+            if process.owners & still_running:
+                raise MountError(f"held by {process}, whose pod has yet to stop")
+            if process.owners & shutdown.owned:
+                shutdown.machine.processes.signal(process, signal.SIGKILL)
+                shutdown.record(Topic.PROCESS, str(process), Outcome.KILLED, f"left by a pod, and holding {mount.path}")
+                await within(self._moment, shutdown.machine.processes.exited([process]))
+            else:
+                others.append(process)
+        return others
+
+    async def _force(self, step: Unmount) -> tuple[Outcome, str]:
+        why = "frozen: its file system didn't answer in time"
+        # The first try aborts the calls that are stuck, our own among them, and they keep it busy for a moment.
+        for _ in range(2 if step.may_force else 0):
+            with contextlib.suppress(MountError):
+                if await self._in_time("force", step.mount.path, self._moment):
+                    return Outcome.FORCED, why
+            await asyncio.sleep(self._moment / 10)
+        return await self._detach(step, why)
+
+    async def _detach(self, step: Unmount, why: str) -> tuple[Outcome, str]:
+        if not await self._in_time("detach", step.mount.path, self._moment):
+            raise MountError(f"{why}; not even a lazy detach returned")
+        return Outcome.DETACHED, why
+
+    async def _in_time(self, action: Action, path: str, timeout: float) -> bool:
+        return await within(timeout, self._mounts.perform(action, path))
+
+    @property
+    def _time_left(self) -> float:
+        """A mount that had to wait for a frozen one still gets a moment of its own."""
+        return max(self._patience_end - now(), self._moment)
