@@ -94,10 +94,19 @@ class Shutdown:
         self, step: Step, subject: str, work: Callable[[], Coroutine[Any, Any, None]]
     ) -> "asyncio.Task[None] | None":
         """Starts the work unless it was started before. It outlives a restart of the phase, but not of the process."""
+
+        async def run(began: float) -> None:
+            await work()
+            self.progress.note(step, began, subject, "finished")
+
         if not self.progress.has(step, subject):
             self.progress.note(step, now(), subject)
-            self._once[step, subject] = self.duties.start(work())
+            self._once[step, subject] = self.duties.start(run(now()))
         return self._once.get((step, subject))
+
+    def was_cut_off(self, step: Step, subject: str) -> bool:
+        """Whether an earlier process began that work and didn't live to finish it."""
+        return (step, subject) not in self._once and self.progress.value(step, subject) is None
 
     def record(
         self,

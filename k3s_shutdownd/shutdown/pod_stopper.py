@@ -13,6 +13,7 @@ from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.shutdown.containers import exited, kill, record_end
 from k3s_shutdownd.shutdown.context import Shutdown
 
+_SIGNAL_DELIVERY = 0.25
 _LEAST_TIME_AFTER_SIGNAL = 2.0
 """What kubelet gives a container whose hook has used up the grace."""
 
@@ -44,12 +45,24 @@ class PodStopper:
         if predecessors := self._predecessors(container):
             await within(self._grace_end - now(), exited(shutdown, predecessors))
         wait = max(self._grace_end - now(), min(_LEAST_TIME_AFTER_SIGNAL, shutdown.phase_time_left / 2))
-        # kubelet signals at once unless a hook or other containers come first. Where it may have been
-        # interrupted before that, a second signal is the lesser evil.
-        if not self._begun_by_kubelet or container.pre_stop or container.name in self._pod.sidecars:
-            shutdown.once(Step.SIGNAL, container.id, lambda: self._signal(container, wait))
-        if not await within(wait, exited(shutdown, [container])) and await kill(shutdown, container):
+        end = now() + wait
+        if self._signal_is_due(container):
+            shutdown.once(Step.SIGNAL, container.id, lambda: self._signal(container, end))
+        elif self._signal_is_in_doubt(container) and not await within(wait / 2, exited(shutdown, [container])):
+            # By now a second signal is a lesser evil than none.
+            shutdown.duties.start(self._signal(container, end))
+        if not await within(end - now(), exited(shutdown, [container])) and await kill(shutdown, container):
             self._killed.add(container.name)
+
+    def _signal_is_due(self, container: Container) -> bool:
+        return not self._begun_by_kubelet and not self._progress.has(Step.SIGNAL, container.id)
+
+    def _signal_is_in_doubt(self, container: Container) -> bool:
+        """Whether kubelet, or a process of ours, may have died just before the signal went out."""
+        if self._progress.has(Step.SIGNAL, container.id):
+            return self._shutdown.was_cut_off(Step.SIGNAL, container.id)
+        # kubelet signals at once, unless a hook or other containers come first.
+        return bool(container.pre_stop) or container.name in self._pod.sidecars
 
     def _predecessors(self, container: Container) -> list[Container]:
         """A sidecar outlives the main containers, and the sidecars that started after it."""
@@ -59,20 +72,23 @@ class PodStopper:
         outliving = sidecars[: sidecars.index(container.name) + 1]
         return [other for other in self._pod.containers if other.name not in outliving]
 
-    async def _signal(self, container: Container, wait: float) -> None:
+    async def _signal(self, container: Container, end: float) -> None:
+        """Ends once the signal must have gone out. The runtime's call goes on until the container has exited."""
+        await within(_SIGNAL_DELIVERY, asyncio.shield(self._shutdown.duties.start(self._send_signal(container, end))))
+
+    async def _send_signal(self, container: Container, end: float) -> None:
         problem = self._shutdown.stock.cri_problem
         if not problem:
             try:
                 # The runtime's own KILL comes after ours, so we know who was killed.
-                return await self._machine.cri.stop_container(container.id, math.ceil(wait) + 1)
+                await self._machine.cri.stop_container(container.id, math.ceil(end - now()) + 1)
             except CriError as error:
                 problem = str(error)
-        if not await within(0.01, exited(self._shutdown, [container])):
+        if problem and not await within(0.01, exited(self._shutdown, [container])):
             detail = f"no CRI ({problem}); containers get TERM, a wait and KILL, with no preStop hook"
             self._shutdown.remark("Runtime", detail, Outcome.DEGRADED)
             for main in container.processes[:1]:
                 self._machine.processes.signal(main, signal.SIGTERM)
-        return None
 
     async def _await_hook(self, container: Container, handler: Json) -> None:
         hook = self._shutdown.once(Step.PRE_STOP, container.id, lambda: self._run_hook(container, handler))
@@ -81,6 +97,8 @@ class PodStopper:
             if await first_of(asyncio.shield(hook), gone, timeout=self._grace_end - now()) is None:
                 self._record_hook(container, Outcome.TIMED_OUT, "it used up the pod's grace")
             hook.cancel()
+        elif self._shutdown.was_cut_off(Step.PRE_STOP, container.id) and not self._progress.has(Step.SIGNAL, container.id):
+            self._record_hook(container, Outcome.FAILED, "it was cut off when the process that ran it died")
 
     async def _run_hook(self, container: Container, handler: Json) -> None:
         try:

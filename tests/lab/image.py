@@ -18,7 +18,7 @@ COMMON = (
     "systemd,systemd-sysv,dbus,containerd,runc,containernetworking-plugins,etcd-server,iproute2,iptables,nftables,"
     "busybox-static,python3,procps"
 )
-PACKAGES = {"bookworm": f"{COMMON},postgresql-15,bindfs,fuse3", "trixie": COMMON}
+PACKAGES = {"bookworm": f"{COMMON},postgresql-15,bindfs,libfaketime,fuse3", "trixie": COMMON}
 # Units that would touch the shared kernel, that k3s replaces, or that only cost time.
 MASKED = """
     containerd.service etcd.service postgresql.service nftables.service getty.target console-getty.service

@@ -1,0 +1,76 @@
+"""Workloads and mishaps that several tests, and the soak, share."""
+
+import time
+
+from tests.e2e.product import only_on, place, wait_for_pod_list
+from tests.lab.workloads import pod_spec, priority_class, service, workload
+
+TIERS = ("web", "db", "net", "cni")
+PHASES = (
+    "fence",
+    "evict",
+    "release volumes",
+    "stop k3s",
+    "stop residents",
+    "unmount volumes",
+    "stop infrastructure",
+    "sweep",
+    "seal",
+)
+AWAIT_PHASE = """
+import json, os, sys, time
+phase, delay, signal = sys.argv[1], float(sys.argv[2]), int(sys.argv[3])
+daemon = json.load(open("/run/k3s-shutdownd/daemon.json"))["pid"]
+print("watching", flush=True)
+path = "/run/k3s-shutdownd/progress.jsonl"
+while not (os.path.exists(path) and f'"name": "{phase}"' in open(path).read()):
+    time.sleep(0.002)
+time.sleep(delay)
+os.kill(daemon, signal)
+print("reached", flush=True)
+"""
+
+
+def small_workload(lab, node, flush=0.5):
+    """Two movable tiers, a resident and a piece of infrastructure."""
+    cni = workload("DaemonSet", "cni", pod_spec(flush, **only_on(node)), labels={"k8s-app": "cilium"})
+    place(
+        lab,
+        node,
+        5,
+        priority_class("db", 1000),
+        workload("Deployment", "web", pod_spec(flush), 2),
+        workload("StatefulSet", "db", pod_spec(flush, stop_signal="INT", priorityClassName="db")),
+        workload("DaemonSet", "net", pod_spec(flush, priorityClassName="system-node-critical", **only_on(node))),
+        cni,
+        *map(service, TIERS),
+    )
+    wait_for_pod_list(node, 5)
+
+
+def watch_for_phase(node, phase, delay=0.0, signal=0):
+    """From inside the node, since some phases last a millisecond. Then it signals the daemon."""
+    node.put("/run/await_phase.py", AWAIT_PHASE)
+    watcher = node.spawn(f"exec python3 /run/await_phase.py '{phase}' {delay} {int(signal)}")
+    assert watcher.stdout.readline() == "watching\n"
+    return watcher
+
+
+def reach(watcher):
+    assert watcher.communicate(timeout=120)[0] == "reached\n"
+
+
+def break_containerd(node):
+    """The running one lives on, but no other can start."""
+    node.sh(f"mount --bind /usr/bin/false {node.data_dir}/data/0123abcd/bin/containerd")
+
+
+def stop_k3s(node):
+    node.sh(f"systemctl stop {node.unit}")
+
+
+def crash_loop_k3s(node):
+    drop_in = "[Service]\nExecStartPre=/bin/false\nRestartSec=1\n[Unit]\nStartLimitIntervalSec=0\n"
+    node.put(f"/run/systemd/system/{node.unit}.service.d/crash.conf", drop_in)
+    node.sh(f"systemctl daemon-reload; systemctl kill --kill-who=main -s KILL {node.unit}")
+    time.sleep(1.5)
