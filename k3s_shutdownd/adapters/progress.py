@@ -41,7 +41,14 @@ class Step(str, Enum):
     SIGNAL = "signal"
 
 
-_OUTLIVE_A_DRAIN = (Step.LEFT_TO_KUBELET, Step.K3S_STOPPED, Step.CONTAINERD, Step.PRE_STOP, Step.SIGNAL)
+_OUTLIVE_A_DRAIN = (
+    Step.LEFT_TO_KUBELET,
+    Step.MISSED_BY_KUBELET,
+    Step.K3S_STOPPED,
+    Step.CONTAINERD,
+    Step.PRE_STOP,
+    Step.SIGNAL,
+)
 
 
 @dataclass(frozen=True)
@@ -140,7 +147,8 @@ class Progress:
         return Urgency()
 
     def hurry(self, urgency: Urgency) -> None:
-        earlier = self.urgency()
+        """Adds to an earlier request, unless that is left from a power-off that never came."""
+        earlier = self.urgency() if Progress(self._paths).load() else Urgency()
         fields = {"deadline": min(earlier.deadline, urgency.deadline), "cluster": earlier.cluster or urgency.cluster}
         replace_file(self._urgency, json.dumps({"formatVersion": _FORMAT_VERSION, **fields}))
 

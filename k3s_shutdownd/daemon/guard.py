@@ -8,7 +8,7 @@ from k3s_shutdownd.adapters.journal import MessageId, log
 from k3s_shutdownd.adapters.logind import Logind
 from k3s_shutdownd.adapters.progress import Progress
 from k3s_shutdownd.adapters.systemd import Systemd
-from k3s_shutdownd.adapters.waiting import first_of, now
+from k3s_shutdownd.adapters.waiting import all_of, first_of, now, within
 from k3s_shutdownd.daemon.attendant import Attendant
 from k3s_shutdownd.daemon.state import State
 from k3s_shutdownd.model.errors import Error
@@ -19,6 +19,8 @@ from k3s_shutdownd.shutdown.retrying import retry_forever
 
 _CALL_OFF_POLL = 0.5
 _RELOAD_TRIES = 10
+_REFRESH_TIMEOUT = 1.0
+_DEFAULT_LIMIT = 5.0
 
 
 class Guard:
@@ -59,10 +61,7 @@ class Guard:
         self._state.shutting_down = True
         self._state.notifier.ready()
         try:
-            request = Request(
-                Trigger.LOGIND, await self._logind.shutdown_action() or "shutdown", at, await self._logind.delay_limit()
-            )
-            if await first_of(self._drain(request), self._called_off()) == 0:
+            if await first_of(self._drain(at), self._called_off()) == 0:
                 self._logind.release_lock()
                 self._state.status.lock_held = False
                 self._state.notifier.status("The node is drained, and the lock released")
@@ -70,8 +69,20 @@ class Guard:
         finally:
             self._state.shutting_down = False
 
-    async def _drain(self, request: Request) -> None:
-        await self._attendant.look_for_k3s()
+    async def _drain(self, at: float) -> None:
+        action, limit = None, self._state.status.logind_limit or _DEFAULT_LIMIT
+
+        async def refresh() -> None:
+            nonlocal action, limit
+            with contextlib.suppress(Error):
+                limit = await self._logind.delay_limit()
+                action = await self._logind.shutdown_action()
+
+        # What we knew before will do, if logind or the disk is slow.
+        await within(min(_REFRESH_TIMEOUT, limit / 10), all_of(refresh(), self._attendant.look_for_k3s()))
+        if self._attendant.node is None:
+            await within(limit / 2, self._attendant.look_for_k3s())
+        request = Request(Trigger.LOGIND, action or "shutdown", at, limit)
         if self._attendant.node:
             machine, mirror = self._attendant.node
             try:
@@ -104,20 +115,18 @@ class Guard:
             progress.unlock()
 
     async def _cover_deadline(self) -> None:
-        needed, problem = self._state.config.total_seconds, None
+        needed, root, problem = self._state.config.total_seconds, self._state.paths.root, ""
         limit = await self._logind.delay_limit()
         try:
-            wanted = logind_conf.request_delay(needed)
+            wanted = logind_conf.request_delay(needed, root)
             if limit < wanted:
                 await self._systemd.reload_logind()
                 limit = await self._await_limit(wanted)
         except Error as error:
             problem = f" ({error})"
         self._state.status.logind_limit = limit
-        cap = f"logind allows {limit:g} s of the {needed:g} s configured, because of {logind_conf.limiting_file()}"
-        self._state.complain(
-            "limit", f"{cap}{problem or ''}; a shutdown will fit into that" if limit < needed else None
-        )
+        cap = f"logind allows {limit:g} s of the {needed:g} s configured, because of {logind_conf.limiting_file(root)}"
+        self._state.complain("limit", f"{cap}{problem}; a shutdown will fit into that" if limit < needed else None)
 
     async def _await_limit(self, wanted: float) -> float:
         """logind reloads in its own time, and tells nobody."""

@@ -142,7 +142,7 @@ class Shutdown:
         """For a step that the rest of its phase can do without."""
         try:
             yield
-        except Error as error:
+        except Exception as error:  # noqa: BLE001 - recorded, and with its traceback if it is a bug
             if self.api.is_open or not isinstance(error, ApiError):  # Its silence is on the record already.
                 self.record_failure(error)
 

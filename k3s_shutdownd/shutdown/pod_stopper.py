@@ -14,6 +14,7 @@ from k3s_shutdownd.shutdown.containers import exited, kill, record_end
 from k3s_shutdownd.shutdown.context import Shutdown
 
 _SIGNAL_DELIVERY = 0.25
+_SIGNAL_FAILURE = 1.0
 _LEAST_TIME_AFTER_SIGNAL = 2.0
 """What kubelet gives a container whose hook has used up the grace."""
 
@@ -77,13 +78,14 @@ class PodStopper:
         await within(_SIGNAL_DELIVERY, asyncio.shield(self._shutdown.duties.start(self._send_signal(container, end))))
 
     async def _send_signal(self, container: Container, end: float) -> None:
-        problem = self._shutdown.stock.cri_problem
+        problem, sent = self._shutdown.stock.cri_problem, now()
         if not problem:
             try:
                 # The runtime's own KILL comes after ours, so we know who was killed.
                 await self._machine.cri.stop_container(container.id, math.ceil(end - now()) + 1)
             except CriError as error:
-                problem = str(error)
+                # A runtime that fails later on has sent the signal first.
+                problem = str(error) if now() - sent < _SIGNAL_FAILURE else None
         if problem and not await within(0.01, exited(self._shutdown, [container])):
             detail = f"no CRI ({problem}); containers get TERM, a wait and KILL, with no preStop hook"
             self._shutdown.remark("Runtime", detail, Outcome.DEGRADED)
@@ -97,7 +99,9 @@ class PodStopper:
             if await first_of(asyncio.shield(hook), gone, timeout=self._grace_end - now()) is None:
                 self._record_hook(container, Outcome.TIMED_OUT, "it used up the pod's grace")
             hook.cancel()
-        elif self._shutdown.was_cut_off(Step.PRE_STOP, container.id) and not self._progress.has(Step.SIGNAL, container.id):
+        elif self._shutdown.was_cut_off(Step.PRE_STOP, container.id) and not self._progress.has(
+            Step.SIGNAL, container.id
+        ):
             self._record_hook(container, Outcome.FAILED, "it was cut off when the process that ran it died")
 
     async def _run_hook(self, container: Container, handler: Json) -> None:
@@ -113,10 +117,10 @@ class PodStopper:
                     await asyncio.sleep(pause.get("seconds", 0))
                 case _:
                     raise HookError("kubelet runs no hook of this kind either")
-        except (HookError, CriError) as error:
+        except Exception as error:  # noqa: BLE001 - whatever befalls the hook, the signal must follow
             # A hook that ends its container on purpose dies with it.
             if not await within(0.1, exited(self._shutdown, [container])):
-                self._record_hook(container, Outcome.FAILED, str(error))
+                self._record_hook(container, Outcome.FAILED, self._shutdown.explain(error))
 
     async def _url(self, container: Container, request: Json) -> str:
         host = request.get("host") or await self._machine.cri.sandbox_address(container.sandbox)

@@ -2,7 +2,8 @@
 
 import time
 
-from tests.e2e.product import only_on, place, wait_for_pod_list
+from tests.e2e.product import GRACEFUL, only_on, place, wait_for_pod_list
+from tests.lab import drop_api, refuse_api, throttle_api
 from tests.lab.workloads import pod_spec, priority_class, service, workload
 
 TIERS = ("web", "db", "net", "cni")
@@ -17,6 +18,7 @@ PHASES = (
     "sweep",
     "seal",
 )
+API_FAULTS = {"refuses": refuse_api, "drops": drop_api, "throttles": lambda node: throttle_api(node.lab, node)}
 AWAIT_PHASE = """
 import json, os, sys, time
 phase, delay, signal = sys.argv[1], float(sys.argv[2]), int(sys.argv[3])
@@ -74,3 +76,11 @@ def crash_loop_k3s(node):
     node.put(f"/run/systemd/system/{node.unit}.service.d/crash.conf", drop_in)
     node.sh(f"systemctl daemon-reload; systemctl kill --kill-who=main -s KILL {node.unit}")
     time.sleep(1.5)
+
+
+def assert_nothing_repeated(shutdown):
+    """A hook that died with the daemon may be missing, and is then on the record."""
+    cut_off = [subject.split("/")[1] for subject in shutdown.report.about("hook")]
+    assert len(shutdown.stories) == 5
+    for who, story in shutdown.stories.items():
+        assert story == GRACEFUL or (who in cut_off and story == ["signal", "clean"]), who

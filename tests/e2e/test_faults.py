@@ -8,7 +8,6 @@ import pytest
 
 from tests.e2e import scenes
 from tests.e2e.product import (
-    GRACEFUL,
     STATE,
     cli_json,
     come_back,
@@ -20,19 +19,9 @@ from tests.e2e.product import (
     shutting_down,
     wait_protected,
 )
-from tests.e2e.scenes import PHASES, TIERS, reach, small_workload, watch_for_phase
-from tests.lab import drop_api, now, refuse_api, throttle_api, wait
+from tests.e2e.scenes import API_FAULTS, PHASES, TIERS, assert_nothing_repeated, reach, small_workload, watch_for_phase
+from tests.lab import now, refuse_api, wait
 from tests.lab.workloads import pod_spec, workload
-
-API_FAULTS = {"refuses": refuse_api, "drops": drop_api, "throttles": lambda node: throttle_api(node.lab, node)}
-
-
-def assert_nothing_repeated(shutdown):
-    """A hook that died with the daemon may be missing, and is then on the record."""
-    cut_off = [subject.split("/")[1] for subject in shutdown.report.about("hook")]
-    assert len(shutdown.stories) == 5
-    for who, story in shutdown.stories.items():
-        assert story == GRACEFUL or (who in cut_off and story == ["signal", "clean"]), who
 
 
 @pytest.mark.parametrize(("phase", "delay"), [*((p, 0) for p in PHASES), ("evict", 0.8), ("stop residents", 0.6)])
@@ -48,7 +37,9 @@ def test_the_stop_hook_finishes_for_a_daemon_that_is_killed(lab, agent, phase, d
     assert [problem for problem in report.problems if problem[0] != "hook"] == []
     assert len(report.about("pod")) == 5 and report["result"] != "unfinished"
     assert lab.node("agent")["spec"]["unschedulable"]
-    assert not [e for e in lab.audit(shutdown.began) if e.get("requestObject", {}).get("spec") == {"unschedulable": None}]
+    assert not [
+        e for e in lab.audit(shutdown.began) if e.get("requestObject", {}).get("spec") == {"unschedulable": None}
+    ]
 
 
 def test_a_daemon_that_is_restarted_during_the_delay_resumes(lab, agent):
@@ -96,7 +87,9 @@ def test_containers_that_k3s_left_behind_stop_in_order(lab, agent, mishap):
 
 
 def test_without_containerd_pods_get_term_a_wait_and_kill(lab, agent):
-    place(lab, agent, 2, workload("Pod", "polite", pod_spec(1)), workload("Pod", "deaf", pod_spec(grace=3, ignore=True)))
+    place(
+        lab, agent, 2, workload("Pod", "polite", pod_spec(1)), workload("Pod", "deaf", pod_spec(grace=3, ignore=True))
+    )
     scenes.break_containerd(agent)
 
     shutdown = shut_down(agent)
@@ -168,7 +161,9 @@ def test_the_return_outlasts_an_absent_api_a_wrong_clock_and_a_rotated_certifica
             time.sleep(120)
         waits_for("not yet valid")
         # A certificate for someone else stands in for one that has expired.
-        for file, path in zip(lab.pki.issue("stale", "/CN=stale"), (certificate, certificate[:-3] + "key"), strict=True):
+        for file, path in zip(
+            lab.pki.issue("stale", "/CN=stale"), (certificate, certificate[:-3] + "key"), strict=True
+        ):
             agent.put(path, file.read_bytes())
         agent.put("/etc/clock", "+0\n")
         waits_for("forbidden")

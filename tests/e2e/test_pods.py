@@ -28,8 +28,10 @@ def with_hook(handler, **options):
 
 def test_stopping_in_place_does_what_kubelet_would(lab, agent):
     """Every kind of hook, the image's signal and sidecars last; then bare and static pods run again."""
-    cgi = f"#!/bin/sh\\n{note('prestop')}\\n[ \"$HTTP_X_LAB\" = yes ] || {{ {note('no-header')}; }}\\necho\\n"
-    serve = f"mkdir -p /www/cgi-bin; printf '{cgi}' >/www/cgi-bin/stop; chmod +x /www/cgi-bin/stop; httpd -p 8080 -h /www"
+    cgi = f'#!/bin/sh\\n{note("prestop")}\\n[ "$HTTP_X_LAB" = yes ] || {{ {note("no-header")}; }}\\necho\\n'
+    serve = (
+        f"mkdir -p /www/cgi-bin; printf '{cgi}' >/www/cgi-bin/stop; chmod +x /www/cgi-bin/stop; httpd -p 8080 -h /www"
+    )
     get = {"httpGet": {"port": "admin", "path": "/cgi-bin/stop", "httpHeaders": [{"name": "X-Lab", "value": "yes"}]}}
     http, host = (with_hook(get, setup=serve, **options) for options in ({}, {"hostNetwork": True}))
     for spec in (http, host):
@@ -133,7 +135,9 @@ def test_a_budget_is_honoured_if_it_yields_and_overridden_on_the_record_if_not(l
     names = ("yields", "never", "twice")
     budgets = [budget(name, name.removesuffix("2"), minAvailable=1) for name in (*names, "twice2")]
     place(lab, agent, 3, *(workload("Deployment", name, pod_spec(1)) for name in names), *budgets)
-    lab.wait(lambda: all(b["status"]["currentHealthy"] for b in lab.get("poddisruptionbudgets")["items"]), 20, "budgets")
+    lab.wait(
+        lambda: all(b["status"]["currentHealthy"] for b in lab.get("poddisruptionbudgets")["items"]), 20, "budgets"
+    )
 
     threading.Timer(5, lab.apply, [budget("yields", "yields", minAvailable=0)]).start()
     shutdown = shut_down(agent)
@@ -141,7 +145,10 @@ def test_a_budget_is_honoured_if_it_yields_and_overridden_on_the_record_if_not(l
     assert list(shutdown.stories.values()) == [GRACEFUL] * 3
     assert shutdown.times("yields", "prestop")[0] - shutdown.began > 4.5
     waited = {subject.split("-")[0]: e["duration"] for subject, e in shutdown.report.about("override").items()}
-    assert waited.keys() == {"default/never", "default/twice"} and waited["default/twice"] < 2 < 8 < waited["default/never"]
+    assert (
+        waited.keys() == {"default/never", "default/twice"}
+        and waited["default/twice"] < 2 < 8 < waited["default/never"]
+    )
     assert {entry["facts"]["grace"] for entry in shutdown.report.about("pod").values()} == {30}
     marked = [e["objectRef"]["name"][:5] for e in lab.audit(shutdown.began) if "TerminationByKubelet" in str(e)]
     assert {"never", "twice"} <= set(marked)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable
+from contextlib import closing
 
 from k3s_shutdownd.adapters.waiting import Tasks, all_of, within
 from k3s_shutdownd.model.classes import PodClass
@@ -9,7 +10,7 @@ from k3s_shutdownd.model.errors import CriError
 from k3s_shutdownd.model.infrastructure import Role
 from k3s_shutdownd.model.plan import Stop, Tier
 from k3s_shutdownd.model.pods import Pod
-from k3s_shutdownd.model.report import Outcome
+from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
 from k3s_shutdownd.shutdown.hand_over import withdraw_endpoints
 from k3s_shutdownd.shutdown.phases.volumes import unmount_stopped_pods
@@ -20,24 +21,24 @@ _WITHDRAWAL_TIMEOUT = 0.5
 
 
 async def stop_residents(shutdown: Shutdown) -> Skipped:
-    sandboxes = _Sandboxes(shutdown)
-    sandboxes.stop(pod for pod in shutdown.stock.pods.values() if not pod.containers)
-    while (tier := _next_tier(shutdown)) and tier.pod_class is not PodClass.INFRASTRUCTURE:
-        await _stop_tier(shutdown, tier, sandboxes)
-    await sandboxes.finish()
+    with closing(_Sandboxes(shutdown)) as sandboxes:
+        sandboxes.stop(pod for pod in shutdown.stock.pods.values() if not pod.containers)
+        while (tier := _next_tier(shutdown)) and tier.pod_class is not PodClass.INFRASTRUCTURE:
+            await _stop_tier(shutdown, tier, sandboxes)
+        await sandboxes.finish()
     return None
 
 
 async def stop_infrastructure(shutdown: Shutdown) -> Skipped:
     if not shutdown.stock.running:
         return "none runs here"
-    sandboxes = _Sandboxes(shutdown)
     await _linger_for_other_nodes(shutdown)
     while tier := _next_tier(shutdown):
         withdrawal = shutdown.errands.start(withdraw_endpoints(shutdown, [stop.pod for stop in tier.stops]))
         await within(min(_WITHDRAWAL_TIMEOUT, tier.window / 10), asyncio.shield(withdrawal))
-        await _stop_tier(shutdown, tier, sandboxes)
-        await sandboxes.finish()
+        with closing(_Sandboxes(shutdown)) as sandboxes:
+            await _stop_tier(shutdown, tier, sandboxes)
+            await sandboxes.finish()
         if shutdown.stock.running and any(stop.pod.has_external_volumes for stop in tier.stops):
             await unmount_stopped_pods(shutdown, _spare_time(shutdown))
     return None
@@ -55,9 +56,11 @@ def _spare_time(shutdown: Shutdown) -> float:
 
 async def _stop_tier(shutdown: Shutdown, tier: Tier, sandboxes: "_Sandboxes") -> None:
     async def stop_one(stop: Stop) -> None:
-        with shutdown.despite_failure():
+        try:
             await PodStopper(shutdown, stop).run()
-        shutdown.note_stopped(stop.pod)  # Also after a failure: what is left of it is the sweep's.
+        except Exception as error:  # noqa: BLE001 - one pod's trouble must not upset the order of the others
+            shutdown.record(Topic.POD, str(stop.pod), Outcome.FAILED, shutdown.explain(error))
+            shutdown.note_stopped(stop.pod)  # What is left of it is the sweep's.
         sandboxes.stop([stop.pod])
 
     await all_of(*map(stop_one, tier.stops))
@@ -87,6 +90,8 @@ class _Sandboxes:
 
     async def finish(self) -> None:
         await within(_spare_time(self._shutdown), self._tasks.finish())
+
+    def close(self) -> None:
         self._tasks.cancel()
 
     async def _stop(self, pod: Pod, sandbox: str) -> None:

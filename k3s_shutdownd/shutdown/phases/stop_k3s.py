@@ -4,9 +4,10 @@ import asyncio
 import signal
 
 from k3s_shutdownd.adapters.progress import Step
-from k3s_shutdownd.adapters.waiting import all_of, first_of, now, within
+from k3s_shutdownd.adapters.waiting import all_of, first_of, now, result_within, within
 from k3s_shutdownd.model.classes import PodClass, classify
-from k3s_shutdownd.model.errors import CriError
+from k3s_shutdownd.model.errors import CriError, SystemdError
+from k3s_shutdownd.model.processes import Process
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
 from k3s_shutdownd.shutdown.hand_over import complete_deletions, excuse_jobs, withdraw_endpoints
 from k3s_shutdownd.shutdown.phases.fence import ensure_not_ready, is_only_server
@@ -57,8 +58,8 @@ async def _hand_over(shutdown: Shutdown) -> None:
 
 
 async def _stop_unit(shutdown: Shutdown) -> None:
-    machine, name = shutdown.machine, shutdown.machine.installation.unit
-    unit = await machine.systemd.unit_state(name)
+    machine = shutdown.machine
+    unit = await machine.systemd.unit_state(machine.installation.unit)
     if unit.wanted:
         shutdown.progress.note(Step.K3S_STOPPED, now())
     main = machine.processes.find(unit.main_pid) if unit.main_pid else None
@@ -66,14 +67,20 @@ async def _stop_unit(shutdown: Shutdown) -> None:
     if main and machine.pod_network_dies_on_clean_exit():
         shutdown.remark("k3s", "killed, because a clean exit would take down flannel's WireGuard device")
         machine.processes.signal(main, signal.SIGKILL)
-    if not await machine.systemd.is_stopping():
-        await machine.systemd.stop(name)
-    elif main:  # Its stop job is queued behind ours, which also keeps it from being restarted.
-        machine.processes.signal(main, signal.SIGTERM)
+    with shutdown.despite_failure():
+        await result_within(shutdown.phase_time_left / 4, _ask_to_exit(shutdown, main), SystemdError("systemd is slow"))
     if main and not await within(min(_EXIT_TIMEOUT, shutdown.phase_time_left / 3), machine.processes.exited([main])):
         shutdown.remark("k3s", "killed, because it didn't exit in time")
         machine.processes.signal(main, signal.SIGKILL)
     await within(min(_EXIT_TIMEOUT, shutdown.phase_time_left / 3), machine.processes.exited(runtimes))
+
+
+async def _ask_to_exit(shutdown: Shutdown, main: Process | None) -> None:
+    machine = shutdown.machine
+    if not await machine.systemd.is_stopping():
+        await machine.systemd.stop(machine.installation.unit)
+    elif main:  # Its stop job is queued behind ours, which also keeps it from being restarted.
+        machine.processes.signal(main, signal.SIGTERM)
 
 
 async def _ensure_runtime(shutdown: Shutdown) -> None:

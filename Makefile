@@ -1,0 +1,62 @@
+# Each target installs what it needs. Only the lab needs root, which it gets through sudo.
+PYTHON ?= python3
+BIN := .venv/bin
+ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
+# As root, so nothing may be written into the work tree.
+IN_LAB := $(if $(ROOT),sudo --preserve-env=CI$(shell printf ',%s' LAB_CACHE LAB_SUITE LAB_KUBERNETES)) env PYTHONDONTWRITEBYTECODE=1 $(BIN)/python
+
+.PHONY: test lint unit lab demo soak bench deb rpm lock proto clean lab-tools package-tools lab-packages
+
+test: lint unit lab
+
+lint: $(BIN)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+unit: $(BIN)/.installed package-tools
+	$(BIN)/pytest -q tests/unit
+
+lab: lab-packages
+	$(IN_LAB) -m pytest -v -p no:cacheprovider tests/e2e $(ARGS)
+
+demo: lab-packages
+	@$(IN_LAB) -m tests.e2e.demo
+
+soak: lab-packages
+	$(IN_LAB) -m tests.e2e.soak $(ARGS)
+
+bench: lab-packages
+	$(IN_LAB) -m tests.bench $(ARGS)
+
+deb rpm: $(BIN)/.installed package-tools
+	$(BIN)/python packaging/build.py $@ $(ARGS)
+
+lock: $(BIN)/.installed
+	$(BIN)/uv pip compile -q --universal --python-version 3.10 --generate-hashes --no-header --no-annotate \
+		pyproject.toml -o packaging/requirements.lock $(ARGS)
+	$(BIN)/uv pip compile -q --universal --python-version 3.10 --generate-hashes --no-header --no-annotate \
+		pyproject.toml --group dev -c packaging/requirements.lock -o requirements.lock $(ARGS)
+
+proto: $(BIN)/.installed
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. k3s_shutdownd/adapters/cri/cri.proto
+
+clean:
+	rm -rf .venv build dist
+
+$(BIN)/.installed: requirements.lock
+	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || packaging/apt-install python3-venv
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q --require-hashes --no-deps -r requirements.lock
+	@touch $@
+
+package-tools:
+	@packaging/apt-install ca-certificates dpkg rpm
+
+lab-tools:
+	@packaging/apt-install ca-certificates debian-archive-keyring iproute2 mmdebstrap mount nftables openssl util-linux
+
+# Built before sudo, so that the dependencies' cache under build/ stays the user's.
+lab-packages: $(BIN)/.installed lab-tools
+	@for python in 3.11 3.13; do $(BIN)/python packaging/build.py deb --python $$python --out build/lab >/dev/null || exit; done

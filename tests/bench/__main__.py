@@ -1,0 +1,92 @@
+"""`make bench`: prints the tables of docs/performance.md."""
+
+import argparse
+import statistics
+import sys
+
+from tests.bench import footprint, mounts
+from tests.bench.peers import PEERS, shut_down
+from tests.e2e.product import install
+from tests.lab import Lab, preflight
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def heading(*cells):
+    print()
+    row(*cells)
+    row(*["---"] * len(cells))
+
+
+def compare(lab, agent, options):
+    heading(
+        *("pods", "replacements", "peer", "median", "runs", "graceful pods", "in order"),
+        *("ready endpoints left", "dead pod objects"),
+    )
+    ours = {}
+    for pods in options.pods:
+        for replacements in options.replacements:
+            rounds = [
+                [shut_down(lab, agent, p, pods, replacements == "start") for p in options.peers]
+                for _ in range(options.runs)
+            ]
+            for peer, samples in zip(options.peers, zip(*rounds, strict=True), strict=True):
+                columns = {name: [sample[name] for sample in samples] for name in samples[0]}
+                row(
+                    *(pods, replacements, peer, f"{statistics.median(columns['seconds']):.1f} s"),
+                    ", ".join(f"{seconds:.1f}" for seconds in columns["seconds"]),
+                    *(min(columns["graceful"]), "yes" if all(columns["in order"]) else "no"),
+                    *(max(columns["ready endpoints"]), max(columns["dead objects"])),
+                )
+                if peer == PEERS[0]:
+                    ours[pods, replacements] = columns
+    heading("pods", "replacements", "signal to fence", "tier gap", "Ready to uncordoned")
+    for case, columns in ours.items():
+        row(*case, *(f"{1000 * statistics.median(columns[name]):.0f} ms" for name in ("fence", "tier gap", "return")))
+
+
+def costs(lab, agent, options):
+    heading("figure", "measured")
+    row("power-off of a node with no pods", f"{footprint.empty_node_seconds(lab, agent, options.runs):.2f} s")
+    lab.start()
+    for command in ("--help", "status"):
+        row(f"`{command}`", f"{1000 * footprint.command_seconds(agent, command):.0f} ms")
+    row("planning 10,000 unmounts", f"{mounts.measure():.2f} s")
+    resident, share = footprint.idle(lab, agent)
+    row("idle with 110 pods", f"{resident:.1f} MB, {share:.2%} of a core")
+    agent.cut_power()
+    lab.clear()
+    row("after 1,000 and 10,000 pod changes", " and ".join(f"{size:.1f} MB" for size in footprint.growth(lab, agent)))
+
+
+def scale(lab, agent, _options):
+    heading("pods", "drain", "peak memory", "API requests a pod")
+    for count in (110, 550, 1100):
+        seconds, peak, requests = footprint.scale(lab, agent, count)
+        row(count, f"{seconds:.1f} s", f"{peak:.0f} MB", f"{requests:.2f}")
+
+
+def main():
+    parts = {part.__name__: part for part in (compare, costs, scale)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--pods", nargs="+", type=int, default=[22, 110])
+    parser.add_argument("--replacements", nargs="+", choices=("start", "wait"), default=["start", "wait"])
+    parser.add_argument("--runs", type=int, default=3)
+    options = parser.parse_args()
+    if lacks := preflight.missing():
+        sys.exit(" ".join(lacks))
+    with Lab() as lab:
+        lab.add("server")
+        agent = lab.add("agent")
+        lab.start()
+        install(agent)
+        for name in options.parts:
+            parts[name](lab, agent, options)
+
+
+if __name__ == "__main__":
+    main()

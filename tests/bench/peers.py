@@ -1,0 +1,136 @@
+"""The reference shutdown, by us, by kubelet's own graceful shutdown, and by `kubectl drain` with a power-off."""
+
+import json
+import time
+from pathlib import Path
+
+from tests.e2e.product import GRACEFUL, stories, times, wait_protected
+from tests.lab import now, wait
+from tests.lab.system import from_wall_clock
+from tests.lab.workloads import REFERENCE_TIERS, deploy_reference
+
+PEERS = ("k3s-shutdownd", "kubelet", "kubectl drain")
+UNITS = "k3s-shutdownd k3s-shutdownd-hook"
+KUBELET = {
+    "apiVersion": "kubelet.config.k8s.io/v1beta1",
+    "kind": "KubeletConfiguration",
+    "shutdownGracePeriodByPodPriority": [
+        {"priority": priority, "shutdownGracePeriodSeconds": 30} for priority in (0, 1000, 2_000_000_000)
+    ],
+}
+
+
+def equip(lab, agent, peer):
+    """Leaves the agent freshly booted and empty, with that peer alone in charge."""
+    file = f"{agent.data_dir}/agent/etc/kubelet.conf.d/50-shutdown.conf"
+    if not agent.is_on:
+        agent.boot()
+    agent.sh(f"systemctl {'enable' if peer == 'k3s-shutdownd' else 'disable'} {UNITS}; rm -f {file}")
+    if peer == "kubelet":
+        agent.put(file, json.dumps(KUBELET))
+    lab.cordon("agent", False)
+    agent.cut_power()
+    lab.start()
+    lab.clear()
+    if peer == "k3s-shutdownd":
+        wait_protected(agent)
+    elif peer == "kubelet":
+        wait(lambda: "kubelet" in agent.sh("systemd-inhibit --list"), 30, "kubelet's lock")
+
+
+def shut_down(lab, agent, peer, pods, replacements):
+    """One measurement. The node is off afterwards."""
+    equip(lab, agent, peer)
+    deploy_reference(lab, web=pods - 2)
+    lab.cordon("server", not replacements)
+    wait(lambda: sum(what == "start" for *_, what in agent.evidence()) >= pods, 60, "start of every container")
+    settle()
+    monitor = watch_for_signal(agent)
+
+    began = now()
+    if peer == "kubectl drain":
+        lab.kubectl("drain", "agent", "--ignore-daemonsets", "--delete-emptydir-data")
+    agent.poweroff()
+    seconds = now() - began
+
+    sample = {"seconds": seconds, **_correctness(lab, agent, began)}
+    if peer == "k3s-shutdownd":
+        sample |= _latencies(lab, agent, began, signal_time(monitor))
+    monitor.communicate()
+    lab.cordon("server", False)
+    if peer == "k3s-shutdownd":
+        sample["return"] = _return_latency(lab, agent)
+        agent.cut_power()
+    lab.clear()
+    return sample
+
+
+def settle():
+    """Until kubelet and containerd have finished starting the pods."""
+
+    def ticks():
+        fields = list(map(int, Path("/proc/stat").read_text().split()[1:9]))
+        return fields[3] + fields[4], sum(fields)
+
+    def quiet():
+        before = ticks()
+        time.sleep(1)
+        idle, total = (after - earlier for after, earlier in zip(ticks(), before, strict=True))
+        return idle > 0.6 * total
+
+    wait(quiet, 120, "quiet machine", 0)
+
+
+def watch_for_signal(node):
+    monitor = node.spawn("exec busctl monitor --json=short --match \"type='signal',member='PrepareForShutdown'\"")
+    assert "Monitoring" in monitor.stdout.readline()
+    return monitor
+
+
+def signal_time(monitor):
+    message = next(m for m in map(json.loads, monitor.stdout) if m.get("member") == "PrepareForShutdown")
+    return from_wall_clock(message["timestamp-realtime"] / 1e6)
+
+
+def _correctness(lab, agent, began):
+    told = stories(agent, began)
+
+    def in_order(earlier, later):
+        ends, starts = (
+            [at for at, who, _ in agent.evidence(began) if who.startswith(tier)] for tier in (earlier, later)
+        )
+        return max(ends, default=0) <= min(starts, default=0)
+
+    agent_off = now()
+    wait(lambda: not lab.ready_endpoints("agent") or now() > agent_off + 3, 10, "endpoints")
+    return {
+        "graceful": sum(story == GRACEFUL for story in told.values()),
+        "in order": in_order(*REFERENCE_TIERS[:2]) and in_order(*REFERENCE_TIERS[1:]),
+        "ready endpoints": len(lab.ready_endpoints("agent")),
+        "dead objects": sum(
+            pod["status"]["phase"] in ("Failed", "Succeeded") or "deletionTimestamp" in pod["metadata"]
+            for pod in lab.pods("agent")
+        ),
+    }
+
+
+def _ours(lab, since):
+    return [event for event in lab.audit(since) if event["userAgent"].startswith("k3s-shutdownd")]
+
+
+def _latencies(lab, agent, began, signalled):
+    ours = _ours(lab, began)
+    not_ready = next(event for event in ours if event["requestURI"] == "/api/v1/nodes/agent/status")
+    next_tier = next(event for event in ours if event["requestURI"].endswith("/db-0/eviction"))
+    return {
+        "fence": not_ready["done"] - signalled,
+        "tier gap": next_tier["at"] - max(times(agent, began, "web", "clean")),
+    }
+
+
+def _return_latency(lab, agent):
+    booted = now()
+    lab.start()
+    ready = next(e for e in lab.audit(booted) if "KubeletReady" in str(e.get("requestObject")))
+    lifted = next(e for e in _ours(lab, booted) if e["verb"] == "patch")
+    return lifted["done"] - ready["done"]

@@ -1,0 +1,119 @@
+"""A real etcd quorum, on systemd 257."""
+
+import time
+
+import pytest
+
+from tests.e2e.product import (
+    Shutdown,
+    all_started,
+    cli,
+    cli_json,
+    come_back,
+    locks,
+    only_on,
+    reports,
+    shut_down,
+    wait_for_pod_list,
+    wait_protected,
+)
+from tests.e2e.scenes import TIERS, reach, small_workload, watch_for_phase
+from tests.lab import Lab, is_ready, now, wait
+from tests.lab.workloads import pod_spec, priority_class, workload
+
+NAMES = ("one", "two", "three")
+
+
+def make_lab():
+    lab = Lab("trixie")
+    for name in NAMES:
+        lab.add(name, "server")
+    return lab, NAMES
+
+
+@pytest.fixture
+def servers(lab):
+    """k3s labels its etcd members."""
+    lab.kubectl("label", "--overwrite", "nodes", "--all", "node-role.kubernetes.io/etcd=true")
+    return lab.servers
+
+
+@pytest.mark.parametrize(("gap", "boot_order"), [(0, (2, 0, 1)), (20, (0, 2, 1))], ids=["together", "20 s apart"])
+def test_a_whole_cluster_powers_off_and_comes_back(lab, servers, gap, boot_order):
+    members = lab.etcd_members()
+    lab.apply(
+        priority_class("db", 1000),
+        workload("DaemonSet", "net", pod_spec(0.5, priorityClassName="system-node-critical")),
+    )
+    for node in servers:
+        lab.apply(
+            workload("Deployment", f"web-{node.name}", pod_spec(0.5, **only_on(node))),
+            workload(
+                "StatefulSet",
+                f"db-{node.name}",
+                pod_spec(1, stop_signal="INT", priorityClassName="db", **only_on(node)),
+            ),
+        )
+    lab.wait_ready(9)
+    for node in servers:
+        wait(lambda node=node: all_started(lab, node), 30, "start of every container")
+        wait_for_pod_list(node, 3)
+
+    shutdowns = []
+    for node in servers:
+        time.sleep(gap if shutdowns else 0)
+        shutdowns.append(Shutdown(node, now()))
+        node.sh("systemctl poweroff")
+    for shutdown in shutdowns:
+        shutdown.node.wait_off(120)
+        shutdown.assert_in_order("web", "db", "net")
+        assert set(shutdown.report.problems) <= {("note", "API", "degraded")}
+
+    for index in boot_order:
+        servers[index].boot()
+        time.sleep(3)
+    for name in NAMES:
+        lab.wait_schedulable(name)
+    assert lab.etcd_members() == members
+
+
+@pytest.mark.parametrize("phase", ["evict", "stop residents"])
+def test_a_shutdown_that_is_called_off_is_undone_and_the_next_is_protected(lab, servers, phase):
+    node = servers[2]
+    small_workload(lab, node, flush=2)
+    watcher = watch_for_phase(node, phase)
+    node.sh("systemctl reboot --when=+1s")
+    reach(watcher)
+
+    called_off = now()
+    node.sh("shutdown -c")
+
+    wait(lambda: [report["result"] for report in reports(node)] == ["called-off"], 30, "record of it")
+    lab.wait_schedulable(node.name, 30)
+    assert now() - called_off < 30 and locks(node) == ["k3s-shutdownd"]
+    assert node.sh("pgrep -cx containerd") == "1\n"
+
+    lab.clear()
+    small_workload(lab, node)
+    shutdown = shut_down(node)
+    shutdown.assert_in_order(*TIERS)
+    assert (shutdown.report["action"], shutdown.report.problems, shutdown.leftovers) == ("poweroff", [], [])
+    lab.wait(lambda: not lab.ready_endpoints(node.name), 30, "withdrawal of the endpoints")
+
+
+def test_check_and_retire_guard_the_quorum(lab, servers):
+    def quorum():
+        return next(finding["level"] for finding in cli_json(one, "check")["findings"] if finding["check"] == "quorum")
+
+    one, two, three = servers
+    assert quorum() == "ok"
+    shut_down(three)
+    lab.wait(lambda: not is_ready(lab.node("three")), 30, "NotReady")
+    assert quorum() == "error"
+    code, output = cli(one, "retire --yes")
+    assert code == 1 and "no quorum" in output and one.sh("systemctl is-active k3s") == "active\n"
+    come_back(lab)
+    wait_protected(two)
+
+    code, output = cli(one, "retire --yes")
+    assert (code, lab.node("one")) == (0, {}), output
