@@ -1,0 +1,34 @@
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+import structlog
+
+from k3s_shutdownd.adapters.paths import Paths
+from k3s_shutdownd.shutdown.machine import Machine
+from tests.unit.fakes import machine_of
+from tests.unit.simulation import SimulatedNode
+
+
+@pytest.fixture
+def paths(tmp_path: Path) -> Paths:
+    (tmp_path / "run").mkdir()
+    return Paths(config=tmp_path / "config.yaml", runtime=tmp_path / "run", state=tmp_path / "state", root=tmp_path)
+
+
+@pytest.fixture
+def node() -> SimulatedNode:
+    return SimulatedNode()
+
+
+@pytest.fixture
+def machine(node: SimulatedNode, paths: Paths) -> Machine:
+    return machine_of(node, paths)
+
+
+@pytest.fixture(autouse=True)
+def _silent_log() -> Iterator[None]:
+    """structlog's default renderer spends most of a second on each traceback."""
+    structlog.configure(processors=[], logger_factory=structlog.ReturnLoggerFactory())
+    yield
+    structlog.reset_defaults()

@@ -1,0 +1,281 @@
+"""A Machine whose adapters act on a simulated node. They start no thread and no process."""
+
+import asyncio
+import errno
+import inspect
+import math
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from k3s_shutdownd.adapters.paths import Paths
+from k3s_shutdownd.adapters.systemd import UnitState
+from k3s_shutdownd.adapters.waiting import first_of, now, within
+from k3s_shutdownd.model.config import Config
+from k3s_shutdownd.model.errors import CriError, DisruptionBudgetError, MountError
+from k3s_shutdownd.model.installation import Installation
+from k3s_shutdownd.model.mountinfo import Mount
+from k3s_shutdownd.model.nodes import Node
+from k3s_shutdownd.model.pods import Json, Pod
+from k3s_shutdownd.model.processes import Process
+from k3s_shutdownd.model.report import Report, Trigger
+from k3s_shutdownd.shutdown.conduct import Request, conduct
+from k3s_shutdownd.shutdown.context import Observer
+from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.mirror import Mirror
+from tests.unit.simulation import KUBELET_ROOT, SimulatedNode
+
+
+async def hang() -> None:
+    await asyncio.Event().wait()
+
+
+def fail(error: Exception) -> Callable[[], Awaitable[None]]:
+    async def raise_it() -> None:
+        raise error
+
+    return raise_it
+
+
+@dataclass
+class _Adapter:
+    sim: SimulatedNode
+
+
+class _Api(_Adapter):
+    servers: Sequence[str] = ()
+
+    async def node(self) -> Node:
+        return self.sim.object
+
+    async def patch_node(self, patch: Json) -> None:
+        self.sim.note("patch")
+        self.sim.update_node(cordoned=bool(patch["spec"].get("unschedulable", self.sim.object.cordoned)))
+
+    async def set_not_ready(self) -> None:
+        self.sim.note("not ready")
+        self.sim.update_node(ready=False)
+
+    async def learn_servers(self) -> None: ...
+
+    def follow_node(self) -> AsyncIterator[dict[str, Node]]:
+        return self._follow(lambda: {"": self.sim.object})
+
+    def follow_pods(self) -> AsyncIterator[dict[str, Pod]]:
+        return self._follow(lambda: dict(self.sim.objects))
+
+    async def evict(self, pod: Pod, grace: int) -> None:
+        if self.sim.elapsed < self.sim.budgets.get(pod.uid, 0):
+            raise DisruptionBudgetError("the budget forbids it", permanent=False)
+        self.sim.note("evict", pod.uid)
+        self.sim.delete(pod.uid, grace)
+
+    async def delete(self, pod: Pod, grace: int) -> None:
+        self.sim.note("delete" if grace else "drop", pod.uid)
+        self.sim.delete(pod.uid, grace)
+
+    async def mark_disrupted(self, pod: Pod) -> None:
+        self.sim.note("disrupted", pod.uid)
+
+    async def mark_unready(self, pod: Pod) -> None:
+        self.sim.note("unready", pod.uid)
+
+    async def mark_failed(self, pod: Pod) -> None: ...
+
+    async def post_event(self, reason: str, message: str, *, warning: bool = False) -> None: ...
+
+    async def _follow(self, items: Callable[[], Any]) -> AsyncIterator[Any]:
+        while True:
+            await _interfere(self.sim, "api", "follow")
+            changed = self.sim.changed
+            yield items()
+            await changed.wait()
+
+
+class _Cri(_Adapter):
+    async def ping(self) -> None:
+        if self.sim.containerd.code is not None:
+            raise CriError("nothing listens")
+
+    async def pods(self, known: Collection[str]) -> list[Pod]:
+        await self.ping()
+        return [
+            replace(pod, containers=[c for c in pod.containers if self.sim.programs[c.id].code is None])
+            for pod in self.sim.sandboxes.values()
+        ]
+
+    async def execute(self, container: str, command: Sequence[str], timeout: float) -> int:
+        await self.ping()
+        self.sim.note("hook", container)
+        await within(self.sim.programs[container].hook_takes, hang())
+        return 0
+
+    async def stop_container(self, container: str, grace: int) -> None:
+        await self.ping()
+        program = self.sim.programs[container]
+        if grace:
+            self.sim.signal(container)
+        await first_of(program.gone.wait(), self.sim.containerd.gone.wait(), timeout=grace)
+        await self.ping()
+        self.sim.end(program)
+
+    async def exit_code(self, container: str) -> int | None:
+        await self.ping()
+        await self.sim.programs[container].gone.wait()
+        return self.sim.programs[container].code
+
+    async def stop_sandbox(self, sandbox: str) -> None:
+        await self.ping()
+        for container in self.sim.sandboxes[sandbox.removeprefix("sandbox of ")].containers:
+            self.sim.end(self.sim.programs[container.id])
+
+
+class _Containerd(_Adapter):
+    async def start(self) -> Process:
+        self.sim.containerd = self.sim.spawn("containerd")
+        return self.sim.containerd.process
+
+    async def pods_on_file(self) -> list[Pod]:
+        return [
+            replace(pod, containers=[replace(container, pre_stop=None) for container in pod.containers])
+            for pod in self.sim.sandboxes.values()
+        ]
+
+
+class _Hooks(_Adapter):
+    async def run(self, argv: Sequence[str], environment: Mapping[str, str]) -> None:
+        """The command is a name and a number of seconds."""
+        self.sim.note("operator's hook", argv[0])
+        await asyncio.sleep(float(argv[1]))
+
+
+class _Mounts(_Adapter):
+    def table(self) -> list[Mount]:
+        return list(self.sim.mounts)
+
+    def are_the_hosts(self) -> bool:
+        return True
+
+    async def perform(self, action: str, path: str) -> None:
+        if all(mount.path != path for mount in self.sim.mounts):
+            raise MountError("not mounted", errno.EINVAL)
+        if path in self.sim.frozen and action in ("sync", "unmount"):
+            await hang()
+        self.sim.note(action, path)
+        if action not in ("sync", "isolate"):
+            self.sim.mounts = [mount for mount in self.sim.mounts if mount.path != path]
+
+    def close(self) -> None: ...
+
+
+class _Processes(_Adapter):
+    def find(self, pid: int) -> Process | None:
+        return next((p.process for p in self.sim.programs.values() if p.process.pid == pid and p.code is None), None)
+
+    async def scan(self) -> list[Process]:
+        return [program.process for program in self.sim.programs.values() if program.code is None]
+
+    async def shims(self, address: Path) -> list[Process]:
+        return []
+
+    async def holders(self, path: str) -> list[Process]:
+        return []
+
+    async def networks_of(self, processes: Iterable[Process]) -> set[str]:
+        return set()
+
+    def signal(self, process: Process, number: int) -> None:
+        if found := self.find(process.pid):
+            if number == signal.SIGKILL:
+                self.sim.end(self.sim.programs[found.name])
+            else:
+                self.sim.signal(found.name)
+
+    async def exited(self, processes: Iterable[Process]) -> None:
+        for process in processes:
+            if found := self.find(process.pid):
+                await self.sim.programs[found.name].gone.wait()
+
+
+class _Systemd(_Adapter):
+    async def is_stopping(self) -> bool:
+        return False
+
+    async def unit_state(self, unit: str) -> UnitState:
+        return UnitState("active", self.sim.k3s.process.pid) if self.sim.k3s.code is None else UnitState("inactive", 0)
+
+    async def start(self, unit: str) -> None:
+        self.sim.note("start", unit)
+
+    async def reload_logind(self) -> None: ...
+
+    async def stop(self, unit: str) -> None:
+        self.sim.signal("k3s", "stop")
+
+
+class _Volumes(_Adapter):
+    async def of_pods(self, uids: Collection[str]) -> list[Any]:
+        return []
+
+
+class FakeReports:
+    def __init__(self) -> None:
+        self.saved: dict[str, Report] = {}
+
+    def save(self, report: Report) -> None:
+        self.saved[report.id] = report
+
+    def find(self, shutdown_id: str) -> Report | None:
+        return self.saved.get(shutdown_id)
+
+
+async def _interfere(node: SimulatedNode, adapter: str, method: str) -> None:
+    if fault := node.faults.get(f"{adapter}.{method}") or node.faults.get(adapter):
+        await fault()
+
+
+class _Fallible:
+    """Passes each awaited call through the node's faults first."""
+
+    def __init__(self, name: str, adapter: _Adapter) -> None:
+        self._name, self._adapter = name, adapter
+
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._adapter, name)
+
+        async def call(*arguments: Any, **options: Any) -> Any:
+            await _interfere(self._adapter.sim, self._name, name)
+            return await member(*arguments, **options)
+
+        return call if inspect.iscoroutinefunction(member) else member
+
+
+def machine_of(node: SimulatedNode, paths: Paths) -> Machine:
+    kinds = (_Api, _Cri, _Containerd, _Hooks, _Mounts, _Processes, _Systemd, _Volumes)
+    adapters = {name: _Fallible(name, kind(node)) for kind in kinds for name in [kind.__name__[1:].lower()]}
+    installation = Installation("k3s-agent.service", False, Path("/simulated/k3s"), Path(KUBELET_ROOT), "edge")
+    return Machine(
+        installation=installation,
+        paths=paths,
+        boot_id="boot",
+        admin=None,
+        reports=FakeReports(),
+        pod_network_dies_on_clean_exit=lambda: False,
+        **adapters,
+    )
+
+
+def begin_shutdown(
+    node: SimulatedNode,
+    machine: Machine,
+    config: Config | None = None,
+    limit: float = math.inf,
+    trigger: Trigger = Trigger.LOGIND,
+) -> "asyncio.Task[Report]":
+    """As a fresh process would. The node's clock starts at the first call."""
+    if not node.triggered:
+        node.start()
+    request = Request(trigger, "poweroff", now(), limit)
+    return asyncio.ensure_future(conduct(request, machine, config or Config(), Mirror(machine), Observer()))

@@ -1,0 +1,157 @@
+"""A node in virtual time: its containers, its kubelet and its API objects, with a history of what happened to them."""
+
+import asyncio
+import itertools
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from k3s_shutdownd.adapters.waiting import now, within
+from k3s_shutdownd.model.mountinfo import Mount
+from k3s_shutdownd.model.nodes import Node
+from k3s_shutdownd.model.pods import Container, Pod
+from k3s_shutdownd.model.processes import Process
+
+KUBELET_ROOT = "/simulated/kubelet"
+NEVER = math.inf
+
+
+@dataclass
+class Program:
+    """A process, and how it takes to being stopped."""
+
+    process: Process
+    exits_after: float = 0.1
+    hook_takes: float = 0
+    code: int | None = None
+    gone: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class SimulatedNode:
+    """An agent. A container's id and its process's name are both `pod/container`, and a pod's uid is its name."""
+
+    def __init__(self) -> None:
+        self.history: list[tuple[float, str, str]] = []
+        self.object = Node("edge", ready=True, boot_id="boot")
+        self.objects: dict[str, Pod] = {}
+        self.sandboxes: dict[str, Pod] = {}
+        self.programs: dict[str, Program] = {}
+        self.mounts = [Mount(1, 0, "8:1", "/", "/", "ext4")]
+        self.budgets: dict[str, float] = {}
+        """For how long after the trigger a pod's disruption budget refuses."""
+        self.frozen: set[str] = set()
+        self.faults: dict[str, Callable[[], Awaitable[None]]] = {}
+        """Awaited before each call to an adapter (`api`) or to one of its methods (`api.evict`)."""
+        self.changed = asyncio.Event()
+        self.triggered = 0.0
+        self._numbers = itertools.count(100)
+        self._kubelet: list[asyncio.Future[None]] = []
+        self.k3s = self.spawn("k3s")
+        self.containerd = self.spawn("containerd", parent=self.k3s.process.pid)
+
+    def add_pod(
+        self,
+        name: str,
+        controller: str | None = "ReplicaSet",
+        *,
+        exits_after: float = 1,
+        hook_takes: float | None = None,
+        volume: bool = False,
+        **fields: Any,
+    ) -> None:
+        pod = self.objects[name] = Pod(name, "default", name, name, controller=controller, **fields)
+        hook = None if hook_takes is None else {"exec": {"command": ["hook"]}}
+        containers = [Container(f"{name}/{each}", each, name, hook) for each in (*pod.sidecars, "main")]
+        self.sandboxes[name] = replace(pod, containers=containers, sandboxes=[f"sandbox of {name}"])
+        for container in containers:
+            program = self.spawn(container.id, owners=(name, container.id))
+            program.exits_after, program.hook_takes = exits_after, hook_takes or 0
+        if volume:
+            number = next(self._numbers)
+            self.mounts.append(Mount(number, 1, f"9:{number}", "/", self.volume_of(name), "ext4"))
+
+    def volume_of(self, pod: str) -> str:
+        return f"{KUBELET_ROOT}/pods/{pod}/volumes/data"
+
+    def spawn(self, name: str, parent: int = 1, owners: Sequence[str] = ()) -> Program:
+        self.programs[name] = Program(Process(next(self._numbers), 0, name, parent, frozenset(owners)))
+        return self.programs[name]
+
+    def start(self) -> None:
+        self.triggered = now()
+        self._kubelet.append(asyncio.ensure_future(self._report_ready()))
+
+    @property
+    def elapsed(self) -> float:
+        return now() - self.triggered
+
+    def note(self, what: str, subject: str = "") -> None:
+        self.history.append((self.elapsed, what, subject))
+
+    def times(self, what: str, subject: str | None = None) -> list[float]:
+        return [at for at, kind, whom in self.history if kind == what and subject in (None, whom)]
+
+    def when(self, what: str, subject: str | None = None) -> float:
+        """The time of something that must have happened exactly once."""
+        times = self.times(what, subject)
+        assert len(times) == 1, (what, subject, self.history)
+        return times[0]
+
+    def order(self, *events: tuple[str, str]) -> list[tuple[str, str]]:
+        return [(what, subject) for _, what, subject in self.history if (what, subject) in events]
+
+    def signal(self, name: str, what: str = "signal") -> None:
+        program = self.programs[name]
+        if program.code is None:
+            self.note(what, name)
+            if program.exits_after != NEVER:
+                asyncio.get_running_loop().call_later(program.exits_after, self.end, program, 0)
+
+    def end(self, program: Program, code: int = 137) -> None:
+        if program.code is None:
+            program.code = code
+            program.gone.set()
+            self.note("killed" if code else "exited", program.process.name)
+            if program is self.k3s:
+                self.end(self.containerd, 0)
+                for task in self._kubelet:
+                    task.cancel()
+
+    def update_node(self, **fields: Any) -> None:
+        self.object = replace(self.object, **fields)
+        self._announce()
+
+    def delete(self, uid: str, grace: int) -> None:
+        if grace == 0:
+            self.objects.pop(uid, None)
+        elif uid in self.objects and not self.objects[uid].terminating:
+            self.objects[uid] = replace(self.objects[uid], terminating=True, grace=grace)
+            if self.k3s.code is None:
+                self._kubelet.append(asyncio.ensure_future(self._terminate(uid, grace)))
+        self._announce()
+
+    async def _terminate(self, uid: str, grace: int) -> None:
+        async def stop(container: Container) -> None:
+            program, end = self.programs[container.id], now() + grace
+            if container.pre_stop:
+                self.note("kubelet's hook", container.id)
+                await asyncio.sleep(min(program.hook_takes, grace))
+            self.signal(container.id, "kubelet's signal")
+            await within(max(2, end - now()), program.gone.wait())
+            self.end(program)
+
+        await asyncio.gather(*map(stop, self.sandboxes[uid].containers))
+        await asyncio.sleep(4)
+        self.mounts = [mount for mount in self.mounts if mount.path != self.volume_of(uid)]
+        self.delete(uid, 0)
+
+    async def _report_ready(self) -> None:
+        while True:
+            await asyncio.sleep(10)
+            self.note("ready")
+            self.update_node(ready=True)
+
+    def _announce(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()

@@ -1,0 +1,158 @@
+import contextlib
+import io
+import json
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from k3s_shutdownd.adapters.daemon_status import DaemonStatus, write_status
+from k3s_shutdownd.adapters.paths import Paths
+from k3s_shutdownd.adapters.procfs import identify
+from k3s_shutdownd.adapters.progress import Progress
+from k3s_shutdownd.adapters.reports import Reports
+from k3s_shutdownd.cli.main import main
+from k3s_shutdownd.model.pods import Json
+from k3s_shutdownd.model.report import Entry, Outcome, Result, Topic, Trigger
+from tests.unit.samples import HOSTILE, report_numbered
+
+Run = Callable[..., tuple[int, str, str]]
+
+
+class Terminal(io.StringIO):
+    def isatty(self) -> bool:
+        return True
+
+
+@pytest.fixture
+def run(paths: Paths) -> Run:
+    def run(*argv: str, terminal: bool = False) -> tuple[int, str, str]:
+        with (
+            contextlib.redirect_stdout(Terminal() if terminal else io.StringIO()) as out,
+            contextlib.redirect_stderr(io.StringIO()) as err,
+        ):
+            try:
+                code = main(argv, paths)
+            except SystemExit as end:
+                code = end.code
+        return code, out.getvalue(), err.getvalue()
+
+    return run
+
+
+@pytest.mark.parametrize("command", ["", "status", "report", "config", "completion"])
+def test_help(run: Run, command: str) -> None:
+    """Help comes with examples."""
+    code, out, _ = run(*command.split(), "--help")
+    assert code == 0 and "examples:" in out
+
+
+@pytest.mark.parametrize(
+    "argv",
+    ["", "bogus", "report 0", "report x", "report 1 --list", "completion csh", "config validate", "status --bogus"],
+)
+def test_wrong_usage(run: Run, argv: str) -> None:
+    """Wrong usage exits with 2 and shows the right one."""
+    code, out, err = run(*argv.split())
+    assert code == 2 and "usage:" in out + err
+
+
+@pytest.mark.parametrize(
+    ("changes", "state", "code"),
+    [
+        ({}, "protected", 0),
+        ({"observe_only": True}, "observing", 0),
+        ({"lock_held": False}, "unprotected", 3),
+        ({"started": 0}, "unprotected", 3),
+    ],
+)
+def test_status(run: Run, paths: Paths, changes: Json, state: str, code: int) -> None:
+    """The node is protected only while a live daemon holds the lock."""
+    write_status(paths, replace(DaemonStatus(os.getpid(), identify(os.getpid()).started, lock_held=True), **changes))
+    assert run("status")[0] == code and run("status")[1].split()[:2] == ["State:", state]
+    assert json.loads(run("status", "--json")[1])["state"] == state
+
+
+def test_status_during_a_drain(run: Run, paths: Paths) -> None:
+    """A drain under way shows with its phase."""
+    progress = Progress(paths)
+    progress.begin(replace(report_numbered(1, trigger=Trigger.DRAIN), result=Result.UNFINISHED), 0, 30)
+    progress.enter_phase("evict", 1)
+    assert {"state": "draining", "phase": "evict"}.items() <= json.loads(run("status", "--json")[1]).items()
+
+
+@pytest.mark.parametrize(
+    ("argv", "kind", "keys"),
+    [
+        (
+            "status",
+            "Status",
+            "state phase daemonRunning lockHeld node deadline logindLimit waitingFor configProblem lastShutdown",
+        ),
+        ("report", "Report", "formatVersion id node bootId trigger action startedAt deadline duration result entries"),
+        ("report --list", "ReportList", "items"),
+        ("config", "Config", "values origins problem"),
+    ],
+)
+def test_schema(run: Run, paths: Paths, argv: str, kind: str, keys: str) -> None:
+    """Version 1 of each JSON document keeps its keys."""
+    Reports(paths).save(report_numbered(1))
+    document = json.loads(run(*argv.split(), "--json")[1])
+    assert (document["schemaVersion"], document["kind"]) == (1, kind) and set(keys.split()) <= document.keys()
+
+
+def test_history(run: Run, paths: Paths) -> None:
+    """Reports count from the latest, and one that is corrupt or missing is an error that leaves the others readable."""
+    assert run("report")[0] == 1
+    for number in (1, 2):
+        Reports(paths).save(report_numbered(number))
+    Reports(paths).files()[0].write_text("{")
+    assert [run("report", number)[0] for number in "123"] == [1, 0, 1]
+    heading, corrupt, whole = run("report", "--list")[1].splitlines()
+    assert heading.index("RESULT") == corrupt.index("unreadable") == whole.index("clean")
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_escapes(run: Run, paths: Paths, monkeypatch: pytest.MonkeyPatch, terminal: bool) -> None:
+    """Colour appears only on a terminal, and no name brings an escape or a line of its own."""
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    Reports(paths).save(report_numbered(1, Entry(Topic.MOUNT, HOSTILE, Outcome.LEFT, detail=HOSTILE)))
+    plain, colours = re.subn(r"\x1b\[\d+m", "", run("report", terminal=terminal)[1])
+    assert bool(colours) is terminal and "PRIORITY=0" in plain
+    assert all(line.isprintable() and not line.startswith("PRIORITY") for line in plain.split("\n"))
+
+
+def test_config(run: Run, paths: Paths) -> None:
+    """Each value shows with its origin, and a hook's arguments never do."""
+    paths.config.write_text(
+        "shutdownGracePeriod: 90\nhooks:\n  beforeDrain:\n  - {name: a, command: [/bin/a, s3cret]}\n"
+    )
+    code, out, _ = run("config")
+    assert code == 0 and ["shutdownGracePeriod", f"{paths.config}:1", "1m30s"] in [
+        line.split() for line in out.splitlines()
+    ]
+    assert "s3cret" not in out + run("config", "--json")[1] + run("config", "validate", str(paths.config), "--json")[1]
+
+
+def test_broken_config(run: Run, paths: Paths) -> None:
+    """A mistake gives exit code 1 and one line with the place and the nearest key."""
+    paths.config.write_text("\nstayCordonned: true\n")
+    for code, _, err in (run("config"), run("config", "validate", str(paths.config))):
+        assert code == 1 and err.count("\n") == 1 and f"{paths.config}:2" in err and "stayCordoned" in err
+
+
+@pytest.mark.parametrize("name", ["absent.yaml", "run"])
+def test_nothing_to_validate(run: Run, tmp_path: Path, name: str) -> None:
+    """A missing file or a directory is not a valid configuration."""
+    assert run("config", "validate", str(tmp_path / name))[0] == 1
+
+
+@pytest.mark.parametrize("shell", ["bash", "zsh"])
+def test_completion(run: Run, shell: str) -> None:
+    """The completion script knows the commands and their options."""
+    code, out, _ = run("completion", shell)
+    assert code == 0 and "retire" in out and "--within" in out

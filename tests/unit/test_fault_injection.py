@@ -1,0 +1,157 @@
+import asyncio
+import contextlib
+import random
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from k3s_shutdownd.adapters.paths import Paths
+from k3s_shutdownd.adapters.progress import Progress, Urgency
+from k3s_shutdownd.adapters.waiting import now, within
+from k3s_shutdownd.model.budget import budget_for
+from k3s_shutdownd.model.config import Config, Hook
+from k3s_shutdownd.model.errors import (
+    ApiRefusedError,
+    ApiUnavailableError,
+    CriError,
+    DisruptionBudgetError,
+    HookError,
+    MountError,
+    StoreError,
+    SystemdError,
+)
+from k3s_shutdownd.model.report import Report, Result
+from k3s_shutdownd.shutdown.machine import Machine
+from tests.unit.fakes import FakeReports, begin_shutdown, fail, hang, machine_of
+from tests.unit.simulation import NEVER, SimulatedNode
+from tests.unit.virtual_time import in_virtual_time, stall_this_thread
+
+_OWN_ERRORS = {
+    "api": [ApiUnavailableError("down"), ApiRefusedError(403, "no"), DisruptionBudgetError("no", permanent=False)],
+    "containerd": [CriError("down")],
+    "cri": [CriError("down")],
+    "hooks": [HookError("failed")],
+    "mounts": [MountError("busy", 16), MountError("broken", 5)],
+    "processes": [OSError("too many files")],
+    "systemd": [SystemdError("down")],
+    "volumes": [OSError("broken")],
+}
+
+
+async def ignore_cancellation(seconds: float) -> None:
+    sleep = asyncio.ensure_future(asyncio.sleep(seconds))
+    while not sleep.done():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.shield(sleep)
+
+
+def inject_faults(chance: random.Random, node: SimulatedNode, machine: Machine) -> None:
+    def awaited(errors: list[Exception], rate: float) -> Callable[[], Awaitable[None]]:
+        faults = [
+            fail(chance.choice(errors)),
+            fail(RuntimeError("a bug")),
+            hang,
+            lambda: asyncio.sleep(chance.uniform(0, 10)),
+            lambda: ignore_cancellation(chance.choice([3, 30, 3000])),
+        ]
+        return lambda: chance.choice(faults)() if chance.random() < rate else asyncio.sleep(0)
+
+    def immediate(call: Callable[..., Any], rate: float) -> Callable[..., Any]:
+        def fallible(*arguments: Any) -> Any:
+            if chance.random() < rate:
+                raise chance.choice([OSError("broken"), RuntimeError("a bug")])
+            return call(*arguments)
+
+        return fallible
+
+    rates = [0, 0, 0.02, 0.1, 0.3, 1]
+    for adapter, errors in _OWN_ERRORS.items():
+        node.faults[adapter] = awaited(errors, chance.choice(rates))
+    for adapter, method in (
+        (machine.mounts, "table"),
+        (machine.mounts, "are_the_hosts"),
+        (machine.processes, "find"),
+        (machine.processes, "signal"),
+    ):
+        setattr(adapter, method, immediate(getattr(adapter, method), chance.choice([0, 0, 0, 0.3])))
+
+
+def populate(chance: random.Random, node: SimulatedNode) -> None:
+    for number in range(chance.randint(1, 6)):
+        node.add_pod(
+            f"pod{number}",
+            chance.choice(["ReplicaSet", "Job", "DaemonSet", None]),
+            exits_after=chance.choice([0.1, 3, NEVER]),
+            hook_takes=chance.choice([None, 1, NEVER]),
+            volume=chance.random() < 0.5,
+            priority=chance.choice([0, 1, 2_000_000_000]),
+            grace=chance.choice([0, 5, 30, 1800]),
+            sidecars=chance.choice([[], ["proxy"]]),
+            shares_mounts=chance.random() < 0.2,
+            has_external_volumes=chance.random() < 0.3,
+        )
+        node.budgets[f"pod{number}"] = chance.choice([0, 0, 3, NEVER])
+
+
+def repeats(node: SimulatedNode) -> list[tuple[str, str]]:
+    """If containerd dies just as it sends a signal, nobody can know whether that went out. Such a one doesn't count."""
+    deaths = [*node.times("killed", "containerd"), *node.times("exited", "containerd")]
+    ours = Counter(
+        (what, whom)
+        for at, what, whom in node.history
+        if what in ("hook", "operator's hook") or (what == "signal" and not any(0 <= d - at <= 0.25 for d in deaths))
+    )
+    return [event for event, count in ours.items() if count > 1]
+
+
+@pytest.mark.parametrize("seed", range(150))
+@in_virtual_time
+async def test_any_fault(node: SimulatedNode, machine: Machine, seed: int) -> None:
+    """Whatever fails, crawls or hangs, a report comes by the deadline, and we repeat no hook and no signal."""
+    chance = random.Random(seed)
+    populate(chance, node)
+    inject_faults(chance, node, machine)
+    config = Config(before_drain=(Hook("a", ("a", "2")),), after_drain=(Hook("b", ("b", "2")),))
+    limit = chance.choice([1, 5, 30, 60])
+    shutdown = begin_shutdown(node, machine, config, limit)
+    if chance.random() < 0.3:
+        limit = min(limit, 15)
+        asyncio.get_running_loop().call_later(
+            3, Progress(machine.paths).hurry, Urgency(now() + 15, chance.random() < 0.5)
+        )
+    assert await within(budget_for(config, limit).total + 0.001, shutdown)
+    assert shutdown.result().result is not Result.UNFINISHED
+    assert repeats(node) == []
+
+
+class BrokenDisk(FakeReports):
+    def __init__(self, error: Exception | None) -> None:
+        super().__init__()
+        self._error = error
+
+    def save(self, report: Report) -> None:
+        if self._error:
+            raise self._error
+        stall_this_thread()
+
+
+@pytest.mark.parametrize("error", [None, StoreError("full"), PermissionError(), RuntimeError("a bug")], ids=repr)
+@in_virtual_time
+async def test_report_cannot_be_saved(node: SimulatedNode, machine: Machine, error: Exception | None) -> None:
+    """A disk that stalls or fails keeps neither the pods from stopping nor the shutdown from ending on time."""
+    node.add_pod("web")
+    await begin_shutdown(node, replace(machine, reports=BrokenDisk(error)), limit=5)
+    assert node.when("exited", "web/main") < node.elapsed < 5
+
+
+@in_virtual_time
+async def test_no_runtime_directory(node: SimulatedNode, tmp_path: Path) -> None:
+    """The drain goes on when the progress file can't be written."""
+    (tmp_path / "file").touch()
+    node.add_pod("resident", None)
+    report = await begin_shutdown(node, machine_of(node, Paths(tmp_path / "config", tmp_path / "file/run", tmp_path)))
+    assert report.result is Result.CLEAN and node.times("exited", "resident/main")

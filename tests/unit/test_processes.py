@@ -1,0 +1,80 @@
+import asyncio
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from k3s_shutdownd.adapters.processes import Processes
+from k3s_shutdownd.adapters.procfs import holds, identify, is_alive
+from k3s_shutdownd.model.processes import Process, leaders, owners_in
+
+
+@pytest.fixture
+def child(tmp_path: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """A `cat` under a name that imitates the fields of /proc/pid/stat."""
+    program = tmp_path / "a) Z 1 (b"
+    program.symlink_to(shutil.which("cat"))
+    (tmp_path / "volume").mkdir()
+    with subprocess.Popen(
+        ["cat"], executable=program, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=tmp_path / "volume", bufsize=0
+    ) as started:
+        started.stdin.write(b"x")
+        started.stdout.read(1)
+        yield started
+
+
+def test_identity(child: subprocess.Popen[bytes]) -> None:
+    """A process's name can't confuse its other fields."""
+    process = identify(child.pid)
+    assert (process.name, process.parent) == ("a) Z 1 (b", os.getpid())
+
+
+async def test_signal_and_wait(child: subprocess.Popen[bytes]) -> None:
+    """The wait ends when the process exits, even while it is a zombie."""
+    process = identify(child.pid)
+    waiting = asyncio.ensure_future(Processes().exited([process]))
+    await asyncio.sleep(0)
+    assert not waiting.done()
+    Processes().signal(process, signal.SIGTERM)
+    await asyncio.wait_for(waiting, 30)
+    assert not is_alive(process) and child.wait() == -signal.SIGTERM
+
+
+async def test_reused_pid(child: subprocess.Popen[bytes]) -> None:
+    """A process that has taken over a pid is neither signalled nor waited for."""
+    predecessor = Process(child.pid, identify(child.pid).started - 1)
+    Processes().signal(predecessor, signal.SIGKILL)
+    await asyncio.wait_for(Processes().exited([predecessor]), 30)
+    child.stdin.close()
+    assert child.wait() == 0
+
+
+def test_holding(child: subprocess.Popen[bytes], tmp_path: Path) -> None:
+    """A process holds the directory that it works in, but not one whose name begins alike."""
+    assert [holds(identify(child.pid), str(tmp_path / name)) for name in ("volume", "vol")] == [True, False]
+
+
+UID, ID = "0b6d1c1e-7a52-4c0e-9d55-3f1f6f1f2a10", "ab" * 32
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "owners"),
+    [
+        (f"0::/kubepods/burstable/pod{UID}/{ID}", {UID, ID}),
+        (f"0::/kubepods.slice/kubepods-pod{UID.replace('-', '_')}.slice/cri-containerd-{ID}.scope", {UID, ID}),
+        ("0::/system.slice/podman.service", set()),
+    ],
+)
+def test_owners(cgroup: str, owners: set[str]) -> None:
+    """Both cgroup drivers' paths give the pod and the container."""
+    assert owners_in(cgroup) == owners
+
+
+def test_leaders() -> None:
+    """A container's main process comes before one that was started in it later, and their children don't count."""
+    first, its_child, executed = Process(900, 1, parent=5), Process(901, 2, parent=900), Process(10, 3, parent=5)
+    assert leaders([executed, its_child, first]) == (first, executed)
