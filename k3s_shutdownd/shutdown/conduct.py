@@ -102,7 +102,8 @@ async def _run(shutdown: Shutdown) -> None:
         for tasks in (shutdown.errands, shutdown.endings, shutdown.duties):
             tasks.cancel()
         shutdown.machine.mounts.close()
-        stop_our_containerd(shutdown.machine, progress)
+        with shutdown.despite_failure():
+            stop_our_containerd(shutdown.machine, progress)
     (log.warning if report.result is Result.UNCLEAN else log.info)(
         f"Finished: {report.summary()}",
         message_id=MessageId.FINISHED,
@@ -149,7 +150,7 @@ async def _save(shutdown: Shutdown, saving: asyncio.Lock) -> bool:
         snapshot = replace(shutdown.report, entries=list(shutdown.report.entries))
         try:
             await in_thread(lambda: shutdown.machine.reports.save(snapshot))
-        except (StoreError, OSError) as error:
-            log.warning(f"The report is in the journal only: {error}", shutdown_id=snapshot.id)
+        except Exception as error:  # noqa: BLE001 - the drain goes on without its report
+            log.warning(f"The report is in the journal only: {shutdown.explain(error)}", shutdown_id=snapshot.id)
             return False
         return True

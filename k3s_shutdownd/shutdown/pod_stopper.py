@@ -14,7 +14,6 @@ from k3s_shutdownd.shutdown.containers import exited, kill, record_end
 from k3s_shutdownd.shutdown.context import Shutdown
 
 _SIGNAL_DELIVERY = 0.25
-_SIGNAL_FAILURE = 1.0
 _LEAST_TIME_AFTER_SIGNAL = 2.0
 """What kubelet gives a container whose hook has used up the grace."""
 
@@ -85,7 +84,7 @@ class PodStopper:
                 await self._machine.cri.stop_container(container.id, math.ceil(end - now()) + 1)
             except CriError as error:
                 # A runtime that fails later on has sent the signal first.
-                problem = str(error) if now() - sent < _SIGNAL_FAILURE else None
+                problem = str(error) if now() - sent < _SIGNAL_DELIVERY else None
         if problem and not await within(0.01, exited(self._shutdown, [container])):
             detail = f"no CRI ({problem}); containers get TERM, a wait and KILL, with no preStop hook"
             self._shutdown.remark("Runtime", detail, Outcome.DEGRADED)

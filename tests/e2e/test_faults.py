@@ -132,7 +132,7 @@ def test_after_a_power_cut_the_node_returns_and_reports_an_unfinished_shutdown(l
 )
 def test_the_drain_goes_on_when_our_files_fail(lab, agent, damage):
     small_workload(lab, agent)
-    agent.sh(f"set -e; {damage}; systemctl restart k3s-shutdownd")
+    agent.sh(f"set -e; mkdir -p {STATE}; {damage}; systemctl restart k3s-shutdownd")
 
     shutdown = shut_down(agent)
 

@@ -61,6 +61,7 @@ class Lab:
         unit: str | None = None,
         args: Sequence[str] = (),
         kubelet: dict[str, Any] | None = None,
+        kind: type[Node] = Node,
     ) -> Node:
         """Returns a node that is still off. The first is a server, and later ones are agents by default."""
         role = role or ("agent" if self.nodes else "server")
@@ -68,7 +69,7 @@ class Lab:
             raise ValueError(f"can't add {name} as {role}: names are unique, and a server comes first")
         if role == "server" and any(server.boot_id for server in self.servers):
             raise ValueError("etcd's members are fixed once a server has booted")
-        node = self.nodes[name] = Node(self, name, role, unit, args)
+        node = self.nodes[name] = kind(self, name, role, unit, args)
         self.on_exit.callback(node.netns.close)
         self.on_exit.callback(node.cut_power)
         k3s.install(node, kubelet or {})
