@@ -5,7 +5,7 @@ ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 # As root, so nothing may be written into the work tree.
 IN_LAB := $(if $(ROOT),sudo --preserve-env=CI$(shell printf ',%s' LAB_CACHE LAB_SUITE LAB_KUBERNETES)) env PYTHONDONTWRITEBYTECODE=1 $(BIN)/python
 
-.PHONY: test lint unit lab demo soak bench deb rpm lock proto clean lab-tools package-tools lab-packages
+.PHONY: test lint unit lab demo soak bench proof deb rpm lock proto clean lab-tools package-tools lab-packages
 
 test: lint unit lab
 
@@ -29,6 +29,10 @@ soak: lab-packages
 
 bench: lab-packages
 	$(IN_LAB) -m tests.bench $(ARGS)
+
+proof: $(BIN)/.installed lab-tools
+	@packaging/apt-install e2fsprogs qemu-system-x86
+	$(IN_LAB) -m pytest -v -p no:cacheprovider tests/proof $(ARGS)
 
 deb rpm: $(BIN)/.installed package-tools
 	$(BIN)/python packaging/build.py $@ $(ARGS)

@@ -8,6 +8,7 @@ import pytest
 from tests.e2e.product import (
     DROP_IN,
     GRACEFUL,
+    STATE,
     assert_stopped_in_order,
     cli,
     cli_json,
@@ -255,7 +256,7 @@ def test_an_idle_daemon_listens_on_no_port_and_writes_to_no_disk(lab, agent):
     began = now()
     small_workload(lab, agent)
     agent.sh("systemctl reload k3s-shutdownd; sleep 1")
-    assert agent.sh("find /etc /var/lib/k3s-shutdownd /usr/lib/k3s-shutdownd -newer /run/since") == ""
+    assert agent.sh(f"find /etc /usr/lib/k3s-shutdownd $(ls -d {STATE}) -newer /run/since") == ""
     assert said(agent, began) == ["Reloading the configuration"]
     assert f"pid={pid}," not in agent.sh("ss -lptuxH | grep LISTEN") and f"pid={pid}," in agent.sh("ss -ptH")
 

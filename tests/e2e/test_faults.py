@@ -108,7 +108,7 @@ def test_after_a_power_cut_the_node_returns_and_reports_an_unfinished_shutdown(l
     reach(watcher)
     agent.cut_power()
     if phase == "cordon":  # So early that the report never reached the disk.
-        for file in agent.path(f"{STATE}/reports").iterdir():
+        for file in agent.path(STATE).glob("reports/*"):
             file.unlink()
     assert lab.node("agent")["spec"]["unschedulable"]
 
@@ -125,8 +125,8 @@ def test_after_a_power_cut_the_node_returns_and_reports_an_unfinished_shutdown(l
         f"mount -t tmpfs -o size=4k full {STATE}; mount -t tmpfs -o size=4k full /run/k3s-shutdownd; "
         f"head -c 4096 /dev/zero | tee {STATE}/fill >/run/k3s-shutdownd/fill",
         f"mount --bind -o ro {STATE} {STATE}; mount --bind -o ro /run/k3s-shutdownd /run/k3s-shutdownd",
-        f"mkdir -p {STATE}/reports; head -c 999 /dev/urandom | tee /run/k3s-shutdownd/{{progress.jsonl,pods.json}} "
-        f"/run/k3s-shutdownd/urgency.json {STATE}/last-good-config.json {STATE}/reports/000001-{'0' * 32}.json >/dev/null",
+        f"mkdir -p {STATE}/reports; head -c 999 /dev/urandom | tee >/dev/null {STATE}/last-good-config.json "
+        f"{STATE}/reports/000001-{'0' * 32}.json /run/k3s-shutdownd/{{progress.jsonl,pods.json,urgency.json}}",
     ],
     ids=["full", "read-only", "corrupt"],
 )

@@ -107,7 +107,8 @@ def test_under_a_cap_that_we_cannot_beat_the_plan_fits_and_the_file_is_named(lab
     [
         "systemctl restart systemd-logind",
         "systemctl restart dbus; systemctl restart systemd-logind",
-        "systemctl stop dbus.socket dbus systemd-logind; systemctl restart k3s-shutdownd; sleep 4; systemctl start dbus",
+        "systemctl stop dbus.socket dbus systemd-logind; systemctl restart k3s-shutdownd; "
+        "sleep 4; systemctl start dbus",
     ],
     ids=["logind restarts", "D-Bus restarts", "both are absent at start"],
 )

@@ -183,7 +183,8 @@ def test_every_kind_of_mount_goes_and_every_canary_outlives_a_drain_a_failed_unm
         mount --bind /dev/null {PLUGINS}/volumeDevices/publish/data/uid
         mkdir -p /run/gone {pod_dir}/extra/deleted; mount --bind /run/gone {pod_dir}/extra/deleted; rmdir /run/gone
         # A host's tree with a mount inside, bound whole: the inner mounts are peers.
-        mkdir -p /run/host/inner {pod_dir}/extra/tree; mount -t tmpfs inner /run/host/inner; echo kept >/run/host/inner/canary
+        mkdir -p /run/host/inner {pod_dir}/extra/tree
+        mount -t tmpfs inner /run/host/inner; echo kept >/run/host/inner/canary
         mount --rbind /run/host {pod_dir}/extra/tree
         # The same, with the inner mount on top: no unmount of ours could spare the host's.
         mkdir -p /run/top {pod_dir}/extra/top; mount --bind /run/top {pod_dir}/extra/top

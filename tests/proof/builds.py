@@ -1,0 +1,25 @@
+"""The product, built from the work tree for a given Python."""
+
+import functools
+import sys
+from pathlib import Path
+
+from tests.e2e.product import ROOT
+from tests.lab import run
+
+PYTHON = ("env", "-C", ROOT, sys.executable)
+
+
+@functools.cache
+def deb(python):
+    return Path(run(*PYTHON, "packaging/build.py", "deb", "--python", python, "--out", "build/proof").splitlines()[-1])
+
+
+def wheels(python, directory):
+    """Fills the directory with all that an offline install needs: our wheel, the locked libraries, and pip."""
+    run(*PYTHON, "-m", "hatchling", "build", "--target", "wheel", "--directory", directory)
+    # pip would read the environment markers for the Python that it runs on.
+    resolve = ("-m", "uv", "pip", "compile", "pyproject.toml", "-c", "packaging/requirements.lock", "--no-annotate")
+    pins = run(*PYTHON, *resolve, "--no-header", "--python-version", python).split()
+    download = ("-m", "pip", "download", "--no-deps", "--only-binary=:all:", "--python-version", python)
+    run(*PYTHON, *download, "--dest", directory, "pip", *pins)
