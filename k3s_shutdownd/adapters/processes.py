@@ -19,6 +19,9 @@ class Processes:
     def find(self, pid: int) -> Process | None:
         return identify(pid)
 
+    def is_alive(self, process: Process) -> bool:
+        return is_alive(process)
+
     async def scan(self) -> list[Process]:
         return await in_thread(lambda: list(all_processes()))
 

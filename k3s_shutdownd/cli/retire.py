@@ -5,6 +5,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -45,7 +46,8 @@ async def _retire(arguments: argparse.Namespace, paths: Paths) -> None:
         admin = AdminApi(_kubeconfig(arguments, machine), machine.api.other_servers if machine else tuple)
         stack.push_async_callback(admin.close)
 
-        node = await _retirable(admin, name)
+        runs_server = bool(machine and name == own_name and machine.installation.is_server)
+        node = await _retirable(admin, name, runs_server)
         consequence = "Drain this node and delete it" if name == own_name else f"Delete {name}"
         membership = ", with its etcd membership" if node.is_etcd_member else ""
         await in_thread(lambda: confirm(f"{consequence} from the cluster for good{membership}?", yes=arguments.yes))
@@ -55,7 +57,7 @@ async def _retire(arguments: argparse.Namespace, paths: Paths) -> None:
             require_nothing_left(await drain_node(machine, mirror, LiveProgress()))
         else:
             await _confirm_dead(admin, name)
-        await _retirable(admin, name)  # The cluster may have changed while we waited.
+        await _retirable(admin, name, runs_server)  # The cluster may have changed while we waited.
         await _ask(lambda: admin.delete_node(node))
         await _await_deletion(admin, node, arguments.timeout)
         say(f"{name} is gone from the cluster. Uninstall k3s there, or it will join again when it starts.")
@@ -75,12 +77,13 @@ async def _ask(request: Callable[[], Awaitable[T]]) -> T:
     return await retry_until(now() + _API_TIMEOUT, request, ApiUnavailableError)
 
 
-async def _retirable(admin: AdminApi, name: str) -> Node:
+async def _retirable(admin: AdminApi, name: str, runs_server: bool) -> Node:
+    """A label can be missing, so what we see running here counts too."""
     nodes = await _ask(admin.nodes)
     node = next((node for node in nodes if node.name == name), None)
     if node is None:
         raise Error(f"the cluster has no node named {name}")
-    if objection := objection_to_retiring(node, nodes):
+    if objection := objection_to_retiring(replace(node, is_server=node.is_server or runs_server), nodes):
         raise Error(f"refusing to retire {name}: {objection}")
     return node
 

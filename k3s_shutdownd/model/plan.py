@@ -123,4 +123,5 @@ def _window(batches: Sequence[_Batch], seconds: float, share: float) -> float:
     claimed = sum(min(wanted, group.seconds * share) for group, wanted in claims.items())
     # Even so, each of the others gets a second while there are seconds to give.
     available = max(seconds - claimed, min(len(reserves), seconds * len(reserves) / len(batches)))
-    return available - sum(reserves[1:]) * min(1.0, available / sum(reserves))
+    # Most pods need little of their reserve, so however many batches follow, the first gets half.
+    return max(available / 2, available - sum(reserves[1:]))

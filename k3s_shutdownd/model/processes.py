@@ -1,7 +1,7 @@
 """Processes, and what their cgroups say of them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 _CONTAINER_ID = re.compile(r"[0-9a-f]{64}")
@@ -37,3 +37,11 @@ def leaders(processes: Iterable[Process]) -> tuple[Process, ...]:
     """Those of a container's processes that were started from outside it. The first is its main process."""
     by_pid = {process.pid: process for process in processes}
     return tuple(sorted((p for p in by_pid.values() if p.parent not in by_pid), key=lambda p: (p.started, p.pid)))
+
+
+def k3s_and_runtimes(main: Process, processes: Sequence[Process]) -> tuple[list[Process], list[Process]]:
+    """With `--log`, the unit's main process only forks the real k3s, which comes first here."""
+    candidates = {main.pid} | {process.pid for process in processes if process.parent == main.pid}
+    runtimes = [process for process in processes if process.name == "containerd" and process.parent in candidates]
+    forks = {runtime.parent for runtime in runtimes} - {main.pid}
+    return [*(process for process in processes if process.pid in forks), main], runtimes

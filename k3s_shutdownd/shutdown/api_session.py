@@ -13,7 +13,7 @@ from k3s_shutdownd.shutdown.retrying import retry_until
 T = TypeVar("T")
 
 SILENCE = 7.0
-"""Longer than an etcd election: k3s sets its timeout to 5 s."""
+"""Longer than most etcd elections, which under k3s begin after 5 to 10 s. The seal tries once more."""
 _PROBE_INTERVAL = 1.0
 _POD_REQUESTS_AT_ONCE = 16
 

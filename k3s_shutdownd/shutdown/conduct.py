@@ -7,7 +7,7 @@ import uuid
 from dataclasses import dataclass, replace
 
 from k3s_shutdownd.adapters.journal import MessageId, log
-from k3s_shutdownd.adapters.progress import Progress, Step, Urgency
+from k3s_shutdownd.adapters.progress import Progress, Urgency
 from k3s_shutdownd.adapters.waiting import in_thread, now, within
 from k3s_shutdownd.model.budget import budget_for
 from k3s_shutdownd.model.config import Config
@@ -87,8 +87,6 @@ async def _run(shutdown: Shutdown) -> None:
     observing = shutdown.config.observe_only and report.trigger is not Trigger.DRAIN
     phases = OBSERVATION if observing else SEQUENCE
     saving = asyncio.Lock()
-    if progress.has(Step.API_ENDED):
-        shutdown.api.ended.set()
     try:
         _heed_urgency(shutdown)
         shutdown.duties.start(_listen_for_urgency(shutdown))

@@ -18,7 +18,7 @@ from k3s_shutdownd.model.report import Entry, Outcome, Topic
 from k3s_shutdownd.shutdown.api_session import SILENCE, ApiSession
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.mirror import Mirror
-from k3s_shutdownd.shutdown.stock import Stock, identifiers, take_stock
+from k3s_shutdownd.shutdown.stock import Census, Stock, identifiers, take_stock
 
 Skipped = str | None
 """What a phase returns: why it had nothing to do, or None if it did its work."""
@@ -52,11 +52,15 @@ class Shutdown:
         self.phase = ""
         self.phase_end = 0.0
         self.api = ApiSession(min(SILENCE, self.budget.total / 4), self._record_silence)
+        if progress.has(Step.API_ENDED):
+            self.api.ended.set()
         self.stock = Stock({})
+        self.census = Census(machine, lambda: self.stock.pods.values())
         self.owned: set[str] = set()
         """The ids of every pod, sandbox and container seen so far. We signal only processes that carry one."""
         self.unready: set[str] = set()
         self.not_ready_deferred = False
+        self.can_stop_sandboxes = True
         self.mount_troubles: dict[str, str] = {}
         self.errands = Tasks(self.record_failure)
         """Work that needn't hold up the next step, but should be finished."""
@@ -153,6 +157,11 @@ class Shutdown:
 
         self.errands.start(post())
 
-    def _record_silence(self, problem: str) -> None:
+    def end_api(self) -> None:
+        """Also for whoever takes over."""
         self.progress.note(Step.API_ENDED, now())
+        self.api.ended.set()
+
+    def _record_silence(self, problem: str) -> None:
+        self.end_api()
         self.remark("API", f"out of reach ({problem}); the remaining pods stop in place", Outcome.DEGRADED)

@@ -4,14 +4,16 @@ import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from k3s_shutdownd.adapters.waiting import result_within
+from k3s_shutdownd.adapters.waiting import now, result_within
 from k3s_shutdownd.model.config import Config, Switch
 from k3s_shutdownd.model.errors import ApiError, ApiUnavailableError
 from k3s_shutdownd.model.infrastructure import LONGHORN
+from k3s_shutdownd.model.nodes import Node
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.retrying import retry_until
 
-_LOOKUP_TIMEOUT = 1.0
+_LOOKUP_TIMEOUT = 3.0
 
 
 @dataclass(frozen=True)
@@ -29,14 +31,24 @@ def defer_not_ready(config: Config, pods: Iterable[Pod]) -> Decision:
 
 
 async def stop_in_place(config: Config, machine: Machine) -> Decision:
-    """Only a server can see the other nodes. An agent has at least its server for company."""
-    alone = False
-    if config.stop_in_place is Switch.AUTO and machine.admin:
-        with contextlib.suppress(ApiError):
-            nodes = await result_within(_LOOKUP_TIMEOUT, machine.admin.nodes(), ApiUnavailableError())
-            alone = not any(n.ready and not n.cordoned and n.name != machine.installation.node_name for n in nodes)
-    reason = "no other node could take a pod, so none is evicted" if alone else "another node may take the pods"
+    alone, reason = False, "another node may take the pods"
+    if config.stop_in_place is Switch.AUTO:
+        others = await other_nodes(machine)
+        if others is None and machine.is_only_server:  # Evicting in vain would cost the pods their emptyDirs.
+            alone, reason = True, "the only server can't list the other nodes, so no pod is evicted"
+        elif others is not None and not any(node.ready and not node.cordoned for node in others):
+            alone, reason = True, "no other node could take a pod, so none is evicted"
     return _decide("stopInPlace", config.stop_in_place, alone, reason)
+
+
+async def other_nodes(machine: Machine) -> list[Node] | None:
+    """None if we can't see them, as an agent never can."""
+    if machine.admin:
+        with contextlib.suppress(ApiError):
+            lookup = retry_until(now() + _LOOKUP_TIMEOUT, machine.admin.nodes, ApiUnavailableError)
+            nodes = await result_within(_LOOKUP_TIMEOUT, lookup, ApiUnavailableError())
+            return [node for node in nodes if node.name != machine.installation.node_name]
+    return None
 
 
 def _decide(setting: str, switch: Switch, detected: bool, reason: str) -> Decision:

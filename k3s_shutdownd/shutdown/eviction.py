@@ -1,6 +1,7 @@
 """Evicting one pod, and seeing it gone."""
 
 import asyncio
+from dataclasses import replace
 
 from k3s_shutdownd.adapters.progress import Step
 from k3s_shutdownd.adapters.waiting import first_of, now, result_within, within
@@ -11,8 +12,9 @@ from k3s_shutdownd.shutdown.containers import exited, kill, record_end
 from k3s_shutdownd.shutdown.context import Shutdown
 
 _BUDGET_PAUSE = 0.5
-_KUBELET_SLACK = 3.0
-"""kubelet adds 2 s to a grace that a hook has used up, and needs a moment to act."""
+_KUBELET_EXTENSION = 2.0
+"""What kubelet adds to a grace that a hook has used up."""
+_KUBELET_LAG = 5.0
 
 
 class Eviction:
@@ -34,6 +36,8 @@ class Eviction:
                     return
             grace = pod.grace if pod.terminating else self._stop.grace
             self._progress.note(Step.LEFT_TO_KUBELET, now(), pod.uid, {"name": str(pod), "grace": grace})
+        self._pod = replace(pod, containers=await self._shutdown.census.containers_of(pod))
+        self._stop = replace(self._stop, pod=self._pod)
         await self._await_exit()
 
     async def _request(self, patience: float) -> None:
@@ -53,11 +57,13 @@ class Eviction:
 
     async def _override(self, objection: str, waited: float) -> None:
         shutdown, pod = self._shutdown, self._pod
+        # First, since a deletion can land without our hearing of it. If it fails, the pod stops in place all the same.
+        if all(entry.subject != str(pod) for entry in shutdown.report.about(Topic.OVERRIDE)):
+            shutdown.record(Topic.OVERRIDE, str(pod), Outcome.OVERRIDDEN, objection, waited)
+            message = f"Stopping {pod} against its disruption budget after {waited:.0f} s: {objection}"
+            shutdown.post_event("DisruptionBudgetOverridden", message, warning=True)
         await shutdown.api.call_for_pod(lambda: self._api.mark_disrupted(pod))
         await shutdown.api.call_for_pod(lambda: self._api.delete(pod, self._stop.grace))
-        shutdown.record(Topic.OVERRIDE, str(pod), Outcome.OVERRIDDEN, objection, waited)
-        message = f"Deleted {pod} against its disruption budget after {waited:.0f} s: {objection}"
-        shutdown.post_event("DisruptionBudgetOverridden", message, warning=True)
 
     async def _await_exit(self) -> None:
         shutdown, pod, grace = self._shutdown, self._pod, self._stop.grace
@@ -65,7 +71,8 @@ class Eviction:
         kubelets_end = since + self._progress.value(Step.LEFT_TO_KUBELET, pod.uid)["grace"]
         # Shortening a terminating pod's grace through the API wouldn't interrupt kubelet.
         cut_short = kubelets_end > now() + grace + 1
-        wait = grace if cut_short else kubelets_end + _KUBELET_SLACK - now()
+        slack = _KUBELET_EXTENSION + min(_KUBELET_LAG, shutdown.budget.total / 10)
+        wait = grace if cut_short else kubelets_end + slack - now()
         if await first_of(exited(shutdown, pod.containers), self._never_delivered(), timeout=wait) == 0:
             record_end(shutdown, self._stop, "evicted", since)
         elif cut_short and self._deletion_is_known():

@@ -8,6 +8,12 @@ from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.shutdown.context import Shutdown
 
 
+async def ensure_not_ready(shutdown: Shutdown) -> None:
+    """Leaves a Ready=False that stands as it is, with its transition time."""
+    if (await shutdown.machine.api.node()).ready:
+        await shutdown.machine.api.set_not_ready()
+
+
 async def withdraw_endpoints(shutdown: Shutdown, pods: Iterable[Pod]) -> None:
     """Once Ready=False has come from outside, the control plane never marks the node's pods unready by itself."""
 

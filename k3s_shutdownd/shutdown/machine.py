@@ -59,6 +59,10 @@ class Machine:
             k3s.pod_network_dies_on_clean_exit,
         )
 
+    @property
+    def is_only_server(self) -> bool:
+        return self.installation.is_server and len(self.api.servers) <= 1
+
     async def close(self) -> None:
         self.cri.close()
         self.mounts.close()

@@ -1,13 +1,17 @@
 """What really runs on the node: the runtime's list, the processes in /proc, and what the API adds to them."""
 
+import asyncio
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from k3s_shutdownd.adapters.waiting import now
 from k3s_shutdownd.model.errors import CriError
-from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.pods import Container, Pod
 from k3s_shutdownd.model.processes import leaders
 from k3s_shutdownd.shutdown.machine import Machine
+
+_CENSUS_LIFETIME = 0.25
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,25 @@ async def take_stock(machine: Machine, known: Iterable[Pod]) -> Stock:
             containers = [container for container in containers if container.processes]
         pods[pod.uid] = replace(pods.get(pod.uid, pod), containers=containers, sandboxes=pod.sandboxes)
     return Stock(pods, problem, is_complete=not problem or machine.installation.has_embedded_containerd)
+
+
+class Census:
+    """Keeps up with kubelet, which restarts containers for as long as it runs."""
+
+    def __init__(self, machine: Machine, known: Callable[[], Iterable[Pod]]) -> None:
+        self._machine, self._known = machine, known
+        self._latest: asyncio.Future[Stock] | None = None
+        self._taken = 0.0
+
+    async def containers_of(self, pod: Pod) -> Sequence[Container]:
+        """Asks the runtime only if some container isn't known to be running, and once for many pods."""
+        alive = {c.name for c in pod.containers if any(map(self._machine.processes.is_alive, c.processes))}
+        if len(alive) == len(pod.containers) and alive >= set(pod.container_names):
+            return pod.containers
+        if self._latest is None or (self._latest.done() and now() > self._taken + _CENSUS_LIFETIME):
+            self._latest, self._taken = asyncio.ensure_future(take_stock(self._machine, self._known())), now()
+        found = (await asyncio.shield(self._latest)).pods.get(pod.uid)
+        return list({c.name: c for c in (*pod.containers, *(found.containers if found else ()))}.values())
 
 
 def identifiers(pods: Iterable[Pod]) -> set[str]:

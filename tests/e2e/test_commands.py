@@ -275,6 +275,7 @@ def test_retire_removes_a_dead_node_but_not_a_live_one_and_names_a_finalizer(lab
     assert code == 1 and "lab.test/slow" in output
     lab.api("PATCH", "/api/v1/nodes/agent", {"metadata": {"finalizers": None}})
     lab.start()
+    lab.wait(lambda: lab.api("GET", lease), 30, "a new lease")
     agent.cut_power()
     lab.api("PATCH", lease, {"spec": {"leaseDurationSeconds": 2}})
     assert (cli(server, "retire agent --yes")[0], lab.node("agent")) == (0, {})

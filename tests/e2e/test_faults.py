@@ -173,5 +173,6 @@ def test_the_return_outlasts_an_absent_api_a_wrong_clock_and_a_rotated_certifica
         rotated = lab.pki.issue("rotated", "/O=system:nodes/CN=system:node:agent")
         for file, path in zip(rotated, (certificate, certificate[:-3] + "key"), strict=True):
             agent.put(path, file.read_bytes())
+    agent.sh("systemctl restart k3s-agent")  # That is when k3s rotates them.
     lab.wait_schedulable("agent", 60)
     assert agent.sh("systemctl show -P NRestarts k3s-shutdownd") == "0\n"

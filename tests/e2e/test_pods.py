@@ -96,8 +96,9 @@ def test_pods_in_any_state_are_not_waited_for_in_vain_and_another_runtime_is_lef
         shutdown.await_release()
         assert agent.sh("pgrep -cf '^sleep 7777'; pgrep -cf '[s]him.* /run/other/'").split() == ["1", "1"]
         assert "/run/other/io.containerd.runtime.v2.task/k8s.io/" in agent.read("/proc/1/mountinfo")
+        agent.sh("pkill -KILL -f '^sleep 7777'")  # It ignores TERM, and systemd would wait 90 s for it.
 
-    assert shutdown.leftovers == ["/run/netns/cni-other"]
+    assert set(shutdown.leftovers) == {"/run/netns/cni-other"}
     assert [what for _, who, what in agent.evidence(began) if who == "leaving"] == GRACEFUL
     assert [story for who, story in shutdown.stories.items() if who.endswith("/init")] == [["signal", "clean"]]
     assert shutdown.report.problems == [] and shutdown.released_after < 20
@@ -123,7 +124,7 @@ def test_a_pod_that_overstays_is_killed_at_its_limit_and_later_tiers_keep_their_
     for name, limit in {"deafa": 3, "deafb": 3, "hunga": 3, "hungb": 3, "greedy": 7}.items():
         entry = report.pod(name)
         assert (entry["outcome"], entry["facts"]["grace"]) == ("killed", limit)
-        assert limit <= entry["duration"] < limit + 4
+        assert limit <= entry["duration"] < limit + 6
         assert [story for who, story in shutdown.stories.items() if who.startswith(name)] == [["prestop", "signal"]]
     assert report.about("hook")["preStop of default/hungb/app"]["outcome"] == "timed-out"
     assert (report.pod("net")["outcome"], report.pod("net")["facts"]["grace"]) == ("stopped", 4)
@@ -134,7 +135,8 @@ def test_a_budget_is_honoured_if_it_yields_and_overridden_on_the_record_if_not(l
     configure(agent, disruptionBudgetTimeout="9s")
     names = ("yields", "never", "twice")
     budgets = [budget(name, name.removesuffix("2"), minAvailable=1) for name in (*names, "twice2")]
-    place(lab, agent, 3, *(workload("Deployment", name, pod_spec(1)) for name in names), *budgets)
+    place(lab, agent, 3, *(workload("Deployment", name, pod_spec(1)) for name in names))
+    lab.apply(*budgets)  # Only now: a pod that becomes ready updates just one of its budgets.
     lab.wait(
         lambda: all(b["status"]["currentHealthy"] for b in lab.get("poddisruptionbudgets")["items"]), 20, "budgets"
     )

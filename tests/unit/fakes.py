@@ -94,6 +94,11 @@ class _Api(_Adapter):
             await changed.wait()
 
 
+class _Admin(_Adapter):
+    async def nodes(self) -> list[Node]:
+        return [self.sim.object, *self.sim.other_nodes]
+
+
 class _Cri(_Adapter):
     async def ping(self) -> None:
         if self.sim.containerd.code is not None:
@@ -173,6 +178,9 @@ class _Mounts(_Adapter):
 class _Processes(_Adapter):
     def find(self, pid: int) -> Process | None:
         return next((p.process for p in self.sim.programs.values() if p.process.pid == pid and p.code is None), None)
+
+    def is_alive(self, process: Process) -> bool:
+        return self.find(process.pid) is not None
 
     async def scan(self) -> list[Process]:
         return [program.process for program in self.sim.programs.values() if program.code is None]
@@ -265,6 +273,11 @@ def machine_of(node: SimulatedNode, paths: Paths) -> Machine:
         pod_network_dies_on_clean_exit=lambda: False,
         **adapters,
     )
+
+
+def as_only_server(node: SimulatedNode, machine: Machine) -> Machine:
+    installation = replace(machine.installation, is_server=True)
+    return replace(machine, installation=installation, admin=_Fallible("admin", _Admin(node)))
 
 
 def begin_shutdown(

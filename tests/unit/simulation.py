@@ -34,6 +34,7 @@ class SimulatedNode:
     def __init__(self) -> None:
         self.history: list[tuple[float, str, str]] = []
         self.object = Node("edge", ready=True, boot_id="boot")
+        self.other_nodes: list[Node] = []
         self.objects: dict[str, Pod] = {}
         self.sandboxes: dict[str, Pod] = {}
         self.programs: dict[str, Program] = {}
@@ -70,6 +71,13 @@ class SimulatedNode:
         if volume:
             number = next(self._numbers)
             self.mounts.append(Mount(number, 1, f"9:{number}", "/", self.volume_of(name), "ext4"))
+
+    def restart(self, pod: str) -> None:
+        """Its one container crashes, and comes back as `pod/again`."""
+        (old,) = self.sandboxes[pod].containers
+        self.end(self.programs[old.id], 1)
+        self.sandboxes[pod] = replace(self.sandboxes[pod], containers=[replace(old, id=f"{pod}/again")])
+        self.spawn(f"{pod}/again", owners=(pod, f"{pod}/again")).exits_after = self.programs[old.id].exits_after
 
     def volume_of(self, pod: str) -> str:
         return f"{KUBELET_ROOT}/pods/{pod}/volumes/data"

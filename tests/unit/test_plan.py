@@ -41,7 +41,7 @@ def planned(config: Config, *pods: Pod) -> list[Tier]:
         pytest.param(listed((100, 7), (0, 3), (10, 5)), [pod(100), pod(10), pod()], [3, 5, 7], id="unsorted"),
         pytest.param(listed((10, 5), (20, 9)), [pod(-5)], [5], id="below every threshold"),
         pytest.param(Config(), [pod(), pod(1), pod(2, 4)], [106, 10, 4], id="later tiers keep a reserve"),
-        pytest.param(Config(15), [pod(), pod(1), pod(2)], [5, 5, 5], id="reserves shrink alike"),
+        pytest.param(Config(15), [pod(), pod(1), pod(2)], [7, 3, 3], id="reserves take at most half"),
     ],
 )
 def test_graces(config: Config, pods: list[Pod], graces: list[int]) -> None:

@@ -10,7 +10,7 @@ import pytest
 
 from k3s_shutdownd.adapters.processes import Processes
 from k3s_shutdownd.adapters.procfs import holds, identify, is_alive
-from k3s_shutdownd.model.processes import Process, leaders, owners_in
+from k3s_shutdownd.model.processes import Process, k3s_and_runtimes, leaders, owners_in
 
 
 @pytest.fixture
@@ -78,3 +78,12 @@ def test_leaders() -> None:
     """A container's main process comes before one that was started in it later, and their children don't count."""
     first, its_child, executed = Process(900, 1, parent=5), Process(901, 2, parent=900), Process(10, 3, parent=5)
     assert leaders([executed, its_child, first]) == (first, executed)
+
+
+@pytest.mark.parametrize(("parent", "k3s"), [(10, [10]), (11, [11, 10])], ids=["plain", "forked by --log"])
+def test_k3s_and_runtimes(parent: int, k3s: list[int]) -> None:
+    """k3s is the unit's main process and whichever child of it runs containerd; another containerd isn't its."""
+    main, ours = Process(10, 0, "k3s", 1), Process(20, 0, "containerd", parent)
+    others = [Process(11, 0, "exe", 10), Process(12, 0, "iptables", 10), Process(30, 0, "containerd", 1)]
+    found, runtimes = k3s_and_runtimes(main, [main, ours, *others])
+    assert ([process.pid for process in found], runtimes) == (k3s, [ours])

@@ -11,6 +11,7 @@ from k3s_shutdownd.model.errors import (
     ApiUnavailableError,
     CriError,
     DisruptionBudgetError,
+    K3sNotFoundError,
     SystemdError,
 )
 from k3s_shutdownd.model.report import Outcome, Report, Result, Topic
@@ -158,11 +159,23 @@ async def test_silent_api(
 
 
 @in_virtual_time
-async def test_no_runtime(node: SimulatedNode, machine: Machine) -> None:
+async def test_restart_after_the_fence(node: SimulatedNode, machine: Machine) -> None:
+    """A container that kubelet restarts while an earlier tier stops is waited for like the one before it."""
+    node.add_pod("web", exits_after=5)
+    node.add_pod("database", priority=1, exits_after=10)
+    asyncio.get_running_loop().call_later(2, node.restart, "database")
+    report = await begin_shutdown(node, machine)
+    assert node.when("exited", "database/again") <= node.when("stop", "k3s")
+    assert report.about(Topic.POD)[-1].detail.endswith("main exited with 0")
+
+
+@pytest.mark.parametrize("error", [CriError("it exited"), K3sNotFoundError("no binary")])
+@in_virtual_time
+async def test_no_runtime(node: SimulatedNode, machine: Machine, error: Exception) -> None:
     """If containerd can't be started, pods get TERM, a wait and KILL, and the report says degraded."""
     node.add_pod("polite", None)
     node.add_pod("deaf", None, exits_after=NEVER, grace=5)
-    node.faults["containerd.start"] = fail(CriError("no binary"))
+    node.faults["containerd.start"] = fail(error)
     report = await begin_shutdown(node, machine)
     assert outcomes(report) == {"polite": Outcome.STOPPED, "deaf": Outcome.KILLED}
     assert node.when("killed", "deaf/main") - node.when("signal", "deaf/main") == pytest.approx(5, abs=0.1)

@@ -54,6 +54,7 @@ def kubeconfig(certificate: Path, server: str) -> Path:
         ("status=401", ApiUnavailableError, None),
         ("status=429", ApiUnavailableError, None),
         ("status=503", ApiUnavailableError, None),
+        ("status=500&message=failed+calling+webhook", ApiRefusedError, None),
         ("status=429&message=violates+the+disruption+budget", DisruptionBudgetError, False),
         ("status=500&message=more+than+one+PodDisruptionBudget", DisruptionBudgetError, True),
     ],

@@ -43,12 +43,14 @@ class NodeApi:
         """k3s lists them for an agent's load balancer, but a server has no such file."""
         with contextlib.suppress(ApiRefusedError):
             endpoints = await self._transport.request("GET", "/api/v1/namespaces/default/endpoints/kubernetes")
-            self.servers = [
+            listed = [
                 f"https://[{ip}]:{port}" if ":" in ip else f"https://{ip}:{port}"
                 for subset in endpoints.get("subsets", ())
                 for port in [subset["ports"][0]["port"]]
                 for ip in [address["ip"] for address in subset.get("addresses", ())]
             ]
+            # While our own server is down the list lacks it, and the one that answered would pass for ours.
+            self.servers = listed if self._transport.uses_own_server else list(dict.fromkeys([*listed, *self.servers]))
 
     def follow_node(self) -> AsyncIterator[dict[str, Node]]:
         return self._follow("/api/v1/nodes", f"metadata.name={self._name}", node_from_api)

@@ -20,6 +20,8 @@ TIMEOUT = 3.0
 _WATCH_SECONDS = 120
 _USER_AGENT = f"k3s-shutdownd/{__version__}"
 _NETWORK_ERRORS = (aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError)
+_CLOSED_MEANWHILE = (RuntimeError, AssertionError)
+"""What aiohttp raises in a request whose session another request's failure has closed."""
 
 
 class Transport:
@@ -31,6 +33,10 @@ class Transport:
         self._failures = 0
         self._client: ApiClient | None = None
         self._server = ""
+
+    @property
+    def uses_own_server(self) -> bool:
+        return self._client is not None and self._server == self._client.configuration.host
 
     async def request(self, method: str, path: str, body: Json | None = None, timeout: float = TIMEOUT) -> Json:
         async with self._response(method, path, body, timeout) as response:
@@ -65,7 +71,7 @@ class Transport:
                 if response.status >= 400:
                     raise _error(response.status, await response.read())
                 yield response
-        except (*_NETWORK_ERRORS, RuntimeError, ApiUnavailableError) as error:
+        except (*_NETWORK_ERRORS, *_CLOSED_MEANWHILE, ApiUnavailableError) as error:
             if client is self._client:
                 self._failures += 1
                 await self.close()  # Requests that hang on this server fail with it, and can try the next.
@@ -88,6 +94,7 @@ def _error(status: int, body: bytes) -> ApiError:
         return DisruptionBudgetError(message, permanent=False)
     if status == 500 and "more than one PodDisruptionBudget" in message:
         return DisruptionBudgetError(message, permanent=True)
-    if status in (401, 429) or status >= 500:
+    # A webhook that is down stops only the requests that it applies to.
+    if (status in (401, 429) or status >= 500) and "failed calling webhook" not in message:
         return ApiUnavailableError(f"{status} {message}")
     return ApiRefusedError(status, message)

@@ -11,11 +11,11 @@ from k3s_shutdownd.shutdown.decisions import defer_not_ready
 
 async def fence(shutdown: Shutdown) -> Skipped:
     machine, pods = shutdown.machine, shutdown.mirror.pods
-    await rule_out_api(shutdown)
+    await _rule_out_api(shutdown)
     with shutdown.despite_failure():
         await shutdown.api.call(lambda: _cordon(shutdown))
     if not pods.items:
-        await refresh_pods(shutdown)
+        await _refresh_pods(shutdown)
     deferral = defer_not_ready(shutdown.config, pods.items.values())
     shutdown.not_ready_deferred = deferral.applies
     if deferral.applies:
@@ -26,29 +26,25 @@ async def fence(shutdown: Shutdown) -> Skipped:
             shutdown.duties.start(_hold_not_ready(shutdown))
     shutdown.duties.start(shutdown.api.probe(machine.api.node))
     shutdown.mirror.nodes.restart()
-    await all_of(refresh_pods(shutdown), _learn_servers(shutdown))
+    await all_of(_refresh_pods(shutdown), _learn_servers(shutdown))
     await shutdown.take_stock()
     shutdown.post_event("ShutdownStarted", f"Draining for {shutdown.report.action}; shutdown {shutdown.report.id}")
     return None
 
 
-async def rule_out_api(shutdown: Shutdown) -> None:
+async def _rule_out_api(shutdown: Shutdown) -> None:
     """Saves the wait for an API that we know can't answer."""
     machine = shutdown.machine
     if machine.installation.node_name is None:
         shutdown.api.give_up("k3s has never joined a cluster")
-    elif is_only_server(shutdown):
+    elif machine.is_only_server:
         with shutdown.despite_failure():
             if not (await machine.systemd.unit_state(machine.installation.unit)).main_pid:
                 shutdown.remark("API", "k3s isn't running, and this is the only server")
-                shutdown.api.ended.set()
+                shutdown.end_api()
 
 
-def is_only_server(shutdown: Shutdown) -> bool:
-    return shutdown.machine.installation.is_server and len(shutdown.machine.api.servers) <= 1
-
-
-async def refresh_pods(shutdown: Shutdown) -> None:
+async def _refresh_pods(shutdown: Shutdown) -> None:
     pods = shutdown.mirror.pods
     if shutdown.api.is_open:
         pods.restart()
@@ -57,12 +53,6 @@ async def refresh_pods(shutdown: Shutdown) -> None:
             is None
         ):
             shutdown.api.give_up(pods.problem or "it lists no pods")
-
-
-async def ensure_not_ready(shutdown: Shutdown) -> None:
-    """Leaves a Ready=False that stands as it is, with its transition time."""
-    if (await shutdown.machine.api.node()).ready:
-        await shutdown.machine.api.set_not_ready()
 
 
 async def _cordon(shutdown: Shutdown) -> None:

@@ -12,7 +12,7 @@ from k3s_shutdownd.model.plan import Stop, Tier
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
-from k3s_shutdownd.shutdown.hand_over import withdraw_endpoints
+from k3s_shutdownd.shutdown.hand_over import complete_deletions, withdraw_endpoints
 from k3s_shutdownd.shutdown.phases.volumes import unmount_stopped_pods
 from k3s_shutdownd.shutdown.pod_stopper import PodStopper
 
@@ -21,6 +21,8 @@ _WITHDRAWAL_TIMEOUT = 0.5
 
 
 async def stop_residents(shutdown: Shutdown) -> Skipped:
+    await shutdown.take_stock()  # Only now is the list final: kubelet can start nothing more.
+    shutdown.errands.start(complete_deletions(shutdown))
     with closing(_Sandboxes(shutdown)) as sandboxes:
         sandboxes.stop(pod for pod in shutdown.stock.pods.values() if not pod.containers)
         while (tier := _next_tier(shutdown)) and tier.pod_class is not PodClass.INFRASTRUCTURE:
@@ -81,7 +83,6 @@ class _Sandboxes:
         self._shutdown = shutdown
         self._turn = asyncio.Semaphore(_SANDBOXES_AT_ONCE)
         self._tasks = Tasks(shutdown.record_failure)
-        self._working = not shutdown.stock.cri_problem
 
     def stop(self, pods: Iterable[Pod]) -> None:
         for pod in pods:
@@ -95,10 +96,13 @@ class _Sandboxes:
         self._tasks.cancel()
 
     async def _stop(self, pod: Pod, sandbox: str) -> None:
+        shutdown = self._shutdown
         async with self._turn:
             try:
-                if self._working:
-                    await self._shutdown.machine.cri.stop_sandbox(sandbox)
+                if shutdown.can_stop_sandboxes and not shutdown.stock.cri_problem:
+                    await shutdown.machine.cri.stop_sandbox(sandbox)
             except CriError as error:
-                self._working = False  # A broken CNI would make each of the others wait as long.
-                self._shutdown.remark(str(pod), f"its sandbox is left to the sweep ({error})", Outcome.DEGRADED)
+                shutdown.can_stop_sandboxes = False  # A broken CNI would make each of the others wait as long.
+                # Some, such as Calico, need the API. Without it, this is the usual course.
+                outcome = Outcome.DEGRADED if shutdown.api.is_open else Outcome.NOTED
+                shutdown.remark(str(pod), f"its sandbox is left to the sweep ({error})", outcome)

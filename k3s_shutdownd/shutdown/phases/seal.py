@@ -7,8 +7,7 @@ from k3s_shutdownd.adapters.waiting import all_of, within
 from k3s_shutdownd.model.errors import ApiError
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
-from k3s_shutdownd.shutdown.hand_over import complete_deletions, withdraw_endpoints
-from k3s_shutdownd.shutdown.phases.fence import ensure_not_ready, is_only_server
+from k3s_shutdownd.shutdown.hand_over import complete_deletions, ensure_not_ready, withdraw_endpoints
 
 _LAST_TRY = 1.0
 
@@ -16,11 +15,12 @@ _LAST_TRY = 1.0
 async def seal(shutdown: Shutdown) -> Skipped:
     await within(shutdown.phase_time_left / 4, shutdown.endings.finish())
     _record_unwatched_exits(shutdown)
+    if not shutdown.api.is_open and not shutdown.machine.is_only_server:
+        with contextlib.suppress(ApiError):
+            if await within(min(_LAST_TRY, shutdown.phase_time_left / 2), ensure_not_ready(shutdown)):
+                shutdown.api.ended.clear()  # It is back, and nobody else would withdraw our endpoints.
     if shutdown.api.is_open:
         await within(0.9 * shutdown.phase_time_left, _tell_cluster(shutdown))
-    elif not is_only_server(shutdown):
-        with contextlib.suppress(ApiError):
-            await within(min(_LAST_TRY, shutdown.phase_time_left / 2), ensure_not_ready(shutdown))
     return None
 
 

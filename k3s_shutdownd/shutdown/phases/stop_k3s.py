@@ -6,11 +6,11 @@ import signal
 from k3s_shutdownd.adapters.progress import Step
 from k3s_shutdownd.adapters.waiting import all_of, first_of, now, result_within, within
 from k3s_shutdownd.model.classes import PodClass, classify
-from k3s_shutdownd.model.errors import CriError, SystemdError
-from k3s_shutdownd.model.processes import Process
+from k3s_shutdownd.model.errors import CriError, Error, SystemdError
+from k3s_shutdownd.model.processes import Process, k3s_and_runtimes
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
-from k3s_shutdownd.shutdown.hand_over import complete_deletions, excuse_jobs, withdraw_endpoints
-from k3s_shutdownd.shutdown.phases.fence import ensure_not_ready, is_only_server
+from k3s_shutdownd.shutdown.decisions import other_nodes
+from k3s_shutdownd.shutdown.hand_over import complete_deletions, ensure_not_ready, excuse_jobs, withdraw_endpoints
 from k3s_shutdownd.shutdown.recovery import our_containerd
 from k3s_shutdownd.shutdown.retrying import retry_until
 
@@ -20,41 +20,43 @@ _PROPAGATION = 0.3
 
 
 async def stop_k3s(shutdown: Shutdown) -> Skipped:
-    if is_only_server(shutdown) and shutdown.api.is_open:
+    if shutdown.machine.is_only_server and shutdown.api.is_open:
         await within(shutdown.phase_time_left / 4, _last_words(shutdown))
-        shutdown.progress.note(Step.API_ENDED, now())
-        shutdown.api.ended.set()
+        shutdown.end_api()
     with shutdown.despite_failure():
         await _stop_unit(shutdown)
-    handing_over = shutdown.errands.start(_hand_over(shutdown))
+    handing_over = shutdown.errands.start(_hand_over(shutdown, withdraw=True))
     try:
         await _ensure_runtime(shutdown)
-    except CriError as error:
+    except Error as error:
         shutdown.remark("containerd", f"can't be started alone: {error}")
-    await shutdown.take_stock()
-    shutdown.errands.start(complete_deletions(shutdown))
     # Traffic should leave the residents before they stop, but not at the price of their grace.
     await within(shutdown.phase_time_left / 4, asyncio.shield(handing_over))
     return None
 
 
 async def _last_words(shutdown: Shutdown) -> None:
-    """The API goes down with us, and so do the controllers that pass the news on to the other nodes."""
-    await all_of(
-        _hand_over(shutdown), withdraw_endpoints(shutdown, shutdown.stock.running), complete_deletions(shutdown)
-    )
+    """The API goes down with us, and so do the controllers that pass the news on to the other nodes.
+
+    Our own kube-proxy hears it too, and cuts the pods off from each other. So it is said only if others need it.
+    """
+    others = await other_nodes(shutdown.machine)
+    withdraw = others is None or any(node.ready for node in others)
+    await all_of(_hand_over(shutdown, withdraw=withdraw), complete_deletions(shutdown))
     await shutdown.errands.finish()
     if shutdown.unready:
         await asyncio.sleep(_PROPAGATION)
 
 
-async def _hand_over(shutdown: Shutdown) -> None:
+async def _hand_over(shutdown: Shutdown, *, withdraw: bool) -> None:
     rules = shutdown.config.infrastructure
     residents = [p for p in shutdown.stock.running if classify(p, rules).pod_class is not PodClass.INFRASTRUCTURE]
     with shutdown.despite_failure():
         if not shutdown.not_ready_deferred:
             await shutdown.api.call(lambda: ensure_not_ready(shutdown))
-    await all_of(withdraw_endpoints(shutdown, residents), excuse_jobs(shutdown, residents))
+    # When every node is going, there is no better place for the traffic, and it may be someone's last write.
+    withdrawn = residents if withdraw and not shutdown.urgency.cluster else ()
+    await all_of(withdraw_endpoints(shutdown, withdrawn), excuse_jobs(shutdown, residents))
 
 
 async def _stop_unit(shutdown: Shutdown) -> None:
@@ -63,15 +65,19 @@ async def _stop_unit(shutdown: Shutdown) -> None:
     if unit.wanted:
         shutdown.progress.note(Step.K3S_STOPPED, now())
     main = machine.processes.find(unit.main_pid) if unit.main_pid else None
-    runtimes = [p for p in await machine.processes.scan() if main and p.parent == main.pid and p.name == "containerd"]
+    k3s, runtimes = k3s_and_runtimes(main, await machine.processes.scan()) if main else ([], [])
+
+    def kill(reason: str) -> None:
+        shutdown.remark("k3s", f"killed, because {reason}")
+        for process in k3s:
+            machine.processes.signal(process, signal.SIGKILL)
+
     if main and machine.pod_network_dies_on_clean_exit():
-        shutdown.remark("k3s", "killed, because a clean exit would take down flannel's WireGuard device")
-        machine.processes.signal(main, signal.SIGKILL)
+        kill("a clean exit would take down flannel's WireGuard device")
     with shutdown.despite_failure():
         await result_within(shutdown.phase_time_left / 4, _ask_to_exit(shutdown, main), SystemdError("systemd is slow"))
-    if main and not await within(min(_EXIT_TIMEOUT, shutdown.phase_time_left / 3), machine.processes.exited([main])):
-        shutdown.remark("k3s", "killed, because it didn't exit in time")
-        machine.processes.signal(main, signal.SIGKILL)
+    if k3s and not await within(min(_EXIT_TIMEOUT, shutdown.phase_time_left / 3), machine.processes.exited(k3s)):
+        kill("it didn't exit in time")
     await within(min(_EXIT_TIMEOUT, shutdown.phase_time_left / 3), machine.processes.exited(runtimes))
 
 

@@ -8,7 +8,7 @@ from k3s_shutdownd.adapters.waiting import all_of, first_of, now
 from k3s_shutdownd.model.pod_mounts import volume_mounts
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
-from k3s_shutdownd.shutdown.phases.fence import ensure_not_ready
+from k3s_shutdownd.shutdown.hand_over import ensure_not_ready
 from k3s_shutdownd.shutdown.unmounting import Unmounting
 
 _POLL = 0.1
