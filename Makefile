@@ -19,7 +19,7 @@ unit: $(BIN)/.installed package-tools
 	$(BIN)/pytest -q tests/unit
 
 lab: lab-packages
-	$(IN_LAB) -m pytest -v -p no:cacheprovider tests/e2e $(ARGS)
+	$(IN_LAB) -m pytest -v -p no:cacheprovider tests/e2e -m 'not variant' $(ARGS)
 
 demo: lab-packages
 	@$(IN_LAB) -m tests.e2e.demo
@@ -30,9 +30,9 @@ soak: lab-packages
 bench: lab-packages
 	$(IN_LAB) -m tests.bench $(ARGS)
 
-proof: $(BIN)/.installed lab-tools
+proof: lab-packages
 	@packaging/apt-install e2fsprogs qemu-system-x86
-	$(IN_LAB) -m pytest -v -p no:cacheprovider tests/proof $(ARGS)
+	$(IN_LAB) -m pytest -v -p no:cacheprovider tests/proof tests/e2e -k 'proof or variant' $(ARGS)
 
 deb rpm: $(BIN)/.installed package-tools
 	$(BIN)/python packaging/build.py $@ $(ARGS)

@@ -2,6 +2,8 @@
 
 import time
 
+import pytest
+
 from tests.e2e.product import GRACEFUL, only_on, place, wait_for_pod_list
 from tests.lab import drop_api, refuse_api, throttle_api
 from tests.lab.workloads import pod_spec, priority_class, service, workload
@@ -31,6 +33,11 @@ time.sleep(delay)
 os.kill(daemon, signal)
 print("reached", flush=True)
 """
+
+
+def variant(*values, **options):
+    """A further case of a test, which CI has no time for."""
+    return pytest.param(*values, marks=pytest.mark.variant, **options)
 
 
 def small_workload(lab, node, flush=0.5):

@@ -19,12 +19,30 @@ from tests.e2e.product import (
     shutting_down,
     wait_protected,
 )
-from tests.e2e.scenes import API_FAULTS, PHASES, TIERS, assert_nothing_repeated, reach, small_workload, watch_for_phase
+from tests.e2e.scenes import (
+    API_FAULTS,
+    PHASES,
+    TIERS,
+    assert_nothing_repeated,
+    reach,
+    small_workload,
+    variant,
+    watch_for_phase,
+)
 from tests.lab import now, refuse_api, wait
 from tests.lab.workloads import pod_spec, workload
 
 
-@pytest.mark.parametrize(("phase", "delay"), [*((p, 0) for p in PHASES), ("evict", 0.8), ("stop residents", 0.6)])
+@pytest.mark.parametrize(
+    ("phase", "delay"),
+    [
+        ("fence", 0),
+        ("evict", 0.8),
+        ("stop residents", 0.6),
+        ("sweep", 0),
+        *(variant(p, 0) for p in PHASES if p not in ("fence", "sweep")),
+    ],
+)
 def test_the_stop_hook_finishes_for_a_daemon_that_is_killed(lab, agent, phase, delay):
     small_workload(lab, agent, flush=1)
     watcher = watch_for_phase(agent, phase, delay, SIGKILL)
@@ -53,9 +71,15 @@ def test_a_daemon_that_is_restarted_during_the_delay_resumes(lab, agent):
     assert "logind" in shutdown.report.about("note")["Resumed"]["detail"] and shutdown.leftovers == []
 
 
-@pytest.mark.parametrize("midway", [False, True], ids=["from the start", "midway"])
-@pytest.mark.parametrize("fault", API_FAULTS)
-def test_pods_stop_in_order_without_the_api(lab, agent, fault, midway):
+@pytest.mark.parametrize(
+    ("fault", "when"),
+    [
+        *(("refuses", "midway"), ("drops", "from the start"), ("throttles", "midway")),
+        *(variant("refuses", "from the start"), variant("drops", "midway"), variant("throttles", "from the start")),
+    ],
+)
+def test_pods_stop_in_order_without_the_api(lab, agent, fault, when):
+    midway = when == "midway"
     small_workload(lab, agent, flush=2)
     with contextlib.ExitStack() as stack:
         if not midway:
@@ -99,7 +123,7 @@ def test_without_containerd_pods_get_term_a_wait_and_kill(lab, agent):
     assert shutdown.leftovers == []
 
 
-@pytest.mark.parametrize("phase", ["cordon", "evict", "stop residents", "sweep"])
+@pytest.mark.parametrize("phase", ["cordon", variant("evict"), "stop residents", variant("sweep")])
 def test_after_a_power_cut_the_node_returns_and_reports_an_unfinished_shutdown(lab, agent, phase):
     small_workload(lab, agent)
     # Stopping the daemon first makes the cut land where it is aimed.
@@ -142,7 +166,8 @@ def test_the_drain_goes_on_when_our_files_fail(lab, agent, damage):
     assert next(e for e in entries if e["MESSAGE"].startswith("Finished"))["OUTCOME"] == "clean"
 
 
-def test_the_return_outlasts_an_absent_api_a_wrong_clock_and_a_rotated_certificate(lab, agent):
+@pytest.mark.parametrize("absence", [5, variant(120)])
+def test_the_return_outlasts_an_absent_api_a_wrong_clock_and_a_rotated_certificate(lab, agent, absence):
     def waits_for(words):
         return wait(lambda: words in (cli_json(agent, "status")["waitingFor"] or ""), 30, f"word of {words}", 0.5)
 
@@ -158,7 +183,7 @@ def test_the_return_outlasts_an_absent_api_a_wrong_clock_and_a_rotated_certifica
             agent.boot()
             wait_protected(agent)
             waits_for("Cannot connect")
-            time.sleep(120)
+            time.sleep(absence)
         waits_for("not yet valid")
         # A certificate for someone else stands in for one that has expired.
         for file, path in zip(

@@ -17,7 +17,7 @@ from tests.e2e.product import (
     wait_for_pod_list,
     wait_protected,
 )
-from tests.e2e.scenes import TIERS, reach, small_workload, watch_for_phase
+from tests.e2e.scenes import TIERS, reach, small_workload, variant, watch_for_phase
 from tests.lab import Lab, is_ready, now, wait
 from tests.lab.workloads import pod_spec, priority_class, workload
 
@@ -38,7 +38,9 @@ def servers(lab):
     return lab.servers
 
 
-@pytest.mark.parametrize(("gap", "boot_order"), [(0, (2, 0, 1)), (20, (0, 2, 1))], ids=["together", "20 s apart"])
+@pytest.mark.parametrize(
+    ("gap", "boot_order"), [(0, (2, 0, 1)), variant(20, (0, 2, 1))], ids=["together", "20 s apart"]
+)
 def test_a_whole_cluster_powers_off_and_comes_back(lab, servers, gap, boot_order):
     members = lab.etcd_members()
     lab.apply(
@@ -77,7 +79,7 @@ def test_a_whole_cluster_powers_off_and_comes_back(lab, servers, gap, boot_order
     assert lab.etcd_members() == members
 
 
-@pytest.mark.parametrize("phase", ["evict", "stop residents"])
+@pytest.mark.parametrize("phase", [variant("evict"), "stop residents"])
 def test_a_shutdown_that_is_called_off_is_undone_and_the_next_is_protected(lab, servers, phase):
     node = servers[2]
     small_workload(lab, node, flush=2)

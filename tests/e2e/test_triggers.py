@@ -3,7 +3,7 @@
 import pytest
 
 from tests.e2e.product import come_back, power_off, reports, shut_down
-from tests.e2e.scenes import TIERS, small_workload
+from tests.e2e.scenes import TIERS, small_workload, variant
 from tests.lab import Lab, now
 
 STARTED = "MESSAGE_ID=1c9e5b73a2d84f60b7f3e48a0d6c5103"
@@ -21,8 +21,8 @@ def make_lab():
     ("name", "command"),
     [
         ("agent", "systemctl start --no-block poweroff.target"),
-        ("agent", "systemctl daemon-reload; kill -RTMIN+4 1"),
-        ("custom", "kill -RTMIN+4 1"),
+        variant("agent", "systemctl daemon-reload; kill -RTMIN+4 1"),
+        variant("custom", "kill -RTMIN+4 1"),
         ("custom", "systemctl daemon-reload; systemctl start --no-block poweroff.target"),
     ],
 )
@@ -45,7 +45,12 @@ def test_the_stop_hook_runs_the_sequence_once_when_logind_is_skipped(lab, name, 
 
 @pytest.mark.parametrize(
     ("command", "action"),
-    [("reboot", "reboot"), ("systemctl reboot", "reboot"), ("halt", "halt"), ("shutdown -r +1", "reboot")],
+    [
+        ("reboot", "reboot"),
+        variant("systemctl reboot", "reboot"),
+        ("halt", "halt"),
+        variant("shutdown -r +1", "reboot"),
+    ],
 )
 def test_every_command_drains_like_poweroff_and_is_named(lab, command, action):
     node = lab.nodes["custom"]
