@@ -1,17 +1,17 @@
 """The two commands that systemd runs."""
 
 import argparse
-import asyncio
 import time
 
 from k3s_shutdownd.adapters.paths import Paths
 from k3s_shutdownd.adapters.progress import Progress
-from k3s_shutdownd.adapters.systemd import Systemd
 from k3s_shutdownd.model.errors import K3sNotFoundError
 from k3s_shutdownd.model.report import Result, Trigger
 
 
 def run(_arguments: argparse.Namespace, paths: Paths) -> int:
+    import asyncio
+
     from k3s_shutdownd.daemon.service import serve
 
     asyncio.run(serve(paths))
@@ -24,6 +24,10 @@ def stop_hook(_arguments: argparse.Namespace, paths: Paths) -> int:
     standing = Progress(paths).load()
     if standing and standing.trigger is not Trigger.DRAIN and standing.result is not Result.UNFINISHED:
         return 0
+    import asyncio
+
+    from k3s_shutdownd.adapters.systemd import Systemd
+
     if not asyncio.run(Systemd().is_stopping()):
         return 0
     from k3s_shutdownd.daemon.stop_hook import drain_while_stopping

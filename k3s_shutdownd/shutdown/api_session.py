@@ -15,7 +15,7 @@ T = TypeVar("T")
 SILENCE = 7.0
 """Longer than most etcd elections, which under k3s begin after 5 to 10 s. The seal tries once more."""
 _PROBE_INTERVAL = 1.0
-_POD_REQUESTS_AT_ONCE = 16
+_POD_REQUESTS_AT_ONCE = 32
 
 
 class ApiSession:

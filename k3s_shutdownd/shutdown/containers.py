@@ -4,17 +4,19 @@ import asyncio
 import contextlib
 import signal
 from collections.abc import Collection, Iterable
+from dataclasses import replace
 
 from k3s_shutdownd.adapters.waiting import all_of, now, within
 from k3s_shutdownd.model.errors import CriError
 from k3s_shutdownd.model.plan import Stop
 from k3s_shutdownd.model.pods import Container
-from k3s_shutdownd.model.report import Outcome, Topic
+from k3s_shutdownd.model.report import Entry, Outcome, Topic
 from k3s_shutdownd.shutdown.context import Shutdown
+from k3s_shutdownd.shutdown.retrying import retry_until
 
 _KILLED_BY_SIGKILL = 128 + signal.SIGKILL
 _KILL_TIMEOUT = 2.0
-_EXIT_CODE_TIMEOUT = 2.0
+_EXIT_CODE_TIMEOUT = 5.0
 
 
 async def exited(shutdown: Shutdown, containers: Iterable[Container]) -> None:
@@ -42,15 +44,23 @@ async def kill(shutdown: Shutdown, container: Container) -> bool:
 def record_end(shutdown: Shutdown, stop: Stop, method: str, since: float, killed: Collection[str] = ()) -> None:
     """Exit codes reach the runtime a little later, and the next tier needn't wait for them."""
     shutdown.note_stopped(stop.pod)
-    shutdown.endings.start(_record_end(shutdown, stop, method, now() - since, set(killed)))
+    facts = {"class": stop.verdict.pod_class.value, "method": method, "grace": stop.grace}
+    entry = shutdown.entry(
+        Topic.POD, str(stop.pod), Outcome.STOPPED, f"{method} ({stop.verdict.reason})", now() - since
+    )
+    overstayed = method == "evicted" and now() - since >= stop.grace
+    shutdown.endings.start(_add_exit_codes(shutdown, stop, replace(entry, facts=facts), set(killed), overstayed))
 
 
-async def _record_end(shutdown: Shutdown, stop: Stop, method: str, took: float, killed: set[str]) -> None:
+async def _add_exit_codes(shutdown: Shutdown, stop: Stop, entry: Entry, killed: set[str], overstayed: bool) -> None:
     codes: dict[str, int | None] = {}
+    end = now() + _EXIT_CODE_TIMEOUT
 
     async def ask(container: Container) -> None:
-        with contextlib.suppress(CriError):
-            codes[container.name] = await shutdown.machine.cri.exit_code(container.id)
+        with contextlib.suppress(CriError):  # Tried again, because containerd is restarted after the last eviction.
+            codes[container.name] = await retry_until(
+                end, lambda: shutdown.machine.cri.exit_code(container.id), CriError
+            )
 
     try:
         if not shutdown.stock.cri_problem:
@@ -61,17 +71,11 @@ async def _record_end(shutdown: Shutdown, stop: Stop, method: str, took: float, 
         for name in (container.name for container in stop.pod.containers):
             code = codes.get(name)
             # Where kubelet did the killing and has removed the container since, only the clock can tell.
-            if code == _KILLED_BY_SIGKILL or (code is None and method == "evicted" and took >= stop.grace):
+            if code == _KILLED_BY_SIGKILL or (code is None and overstayed):
                 killed.add(name)
             ending = "exited" if code is None else f"exited with {code}"
             endings.append(
                 f"{name} was killed at its limit of {stop.grace} s" if name in killed else f"{name} {ending}"
             )
-        shutdown.record(
-            Topic.POD,
-            str(stop.pod),
-            Outcome.KILLED if killed else Outcome.STOPPED,
-            f"{method} ({stop.verdict.reason}); {', '.join(endings) or 'nothing was running'}",
-            took,
-            **{"class": stop.verdict.pod_class.value, "method": method, "grace": stop.grace},
-        )
+        detail = f"{entry.detail}; {', '.join(endings) or 'nothing was running'}"
+        shutdown.add(replace(entry, outcome=Outcome.KILLED if killed else Outcome.STOPPED, detail=detail))

@@ -68,6 +68,7 @@ class Shutdown:
         """Pods that have exited, and whose exit codes are being fetched for the record."""
         self.duties = Tasks(self.record_failure)
         """Work that ends when the shutdown does."""
+        self._ended_containers: set[str] = set()
         self._once: dict[tuple[Step, str], asyncio.Task[None]] = {}
 
     @property
@@ -88,10 +89,11 @@ class Shutdown:
         return plan_within(pods, self.config, self.budget, left - min(_KILL_ALLOWANCE, left / 5))
 
     async def take_stock(self) -> None:
-        self.stock = await take_stock(self.machine, self.mirror.pods.items.values())
+        self.stock = await take_stock(self.machine, self.mirror.pods.items.values(), self._ended_containers)
         self.owned |= identifiers(self.stock.pods.values())
 
     def note_stopped(self, pod: Pod) -> None:
+        self._ended_containers |= {container.id for container in pod.containers}
         self.stock.pods[pod.uid] = replace(pod, containers=())
 
     def once(
@@ -121,8 +123,21 @@ class Shutdown:
         took: float | None = None,
         **facts: str | int,
     ) -> None:
+        self.add(self.entry(topic, subject, outcome, detail, took, **facts))
+
+    def entry(
+        self,
+        topic: Topic,
+        subject: str,
+        outcome: Outcome,
+        detail: str = "",
+        took: float | None = None,
+        **facts: str | int,
+    ) -> Entry:
         at, duration = round(now() - self.progress.started, 3), None if took is None else round(took, 3)
-        entry = Entry(topic, subject, outcome, self.phase, at, duration, detail, facts)
+        return Entry(topic, subject, outcome, self.phase, at, duration, detail, facts)
+
+    def add(self, entry: Entry) -> None:
         self.progress.add(entry)
         log_entry(self.report.id, entry)
         self.observer.recorded(entry)

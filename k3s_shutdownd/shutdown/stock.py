@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from k3s_shutdownd.adapters.waiting import now
@@ -26,7 +26,8 @@ class Stock:
         return [pod for pod in self.pods.values() if pod.containers]
 
 
-async def take_stock(machine: Machine, known: Iterable[Pod]) -> Stock:
+async def take_stock(machine: Machine, known: Iterable[Pod], ended: Collection[str] = ()) -> Stock:
+    """A busy runtime goes on listing containers for seconds after they have `ended`."""
     pods = {pod.uid: pod for pod in known}
     try:
         found, problem = await machine.cri.pods(pods), None
@@ -37,7 +38,7 @@ async def take_stock(machine: Machine, known: Iterable[Pod]) -> Stock:
         for owner in process.owners:
             members[owner].append(process)
     for pod in found:
-        containers = [replace(container, processes=leaders(members[container.id])) for container in pod.containers]
+        containers = [replace(c, processes=leaders(members[c.id])) for c in pod.containers if c.id not in ended]
         if problem:  # A bundle outlasts its container.
             containers = [container for container in containers if container.processes]
         pods[pod.uid] = replace(pods.get(pod.uid, pod), containers=containers, sandboxes=pod.sandboxes)

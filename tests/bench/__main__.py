@@ -1,6 +1,7 @@
 """`make bench`: prints the tables of docs/performance.md."""
 
 import argparse
+import itertools
 import statistics
 import sys
 
@@ -22,29 +23,31 @@ def heading(*cells):
 
 def compare(lab, agent, options):
     heading(
-        *("pods", "replacements", "peer", "median", "runs", "graceful pods", "in order"),
+        *("pods", "replacements", "peer", "median", "runs", "CPU agent + server", "graceful pods", "in order"),
         *("ready endpoints left", "dead pod objects"),
     )
     ours = {}
-    for pods in options.pods:
-        for replacements in options.replacements:
-            rounds = [
-                [shut_down(lab, agent, p, pods, replacements == "start") for p in options.peers]
-                for _ in range(options.runs)
-            ]
-            for peer, samples in zip(options.peers, zip(*rounds, strict=True), strict=True):
-                columns = {name: [sample[name] for sample in samples] for name in samples[0]}
-                row(
-                    *(pods, replacements, peer, f"{statistics.median(columns['seconds']):.1f} s"),
-                    ", ".join(f"{seconds:.1f}" for seconds in columns["seconds"]),
-                    *(min(columns["graceful"]), "yes" if all(columns["in order"]) else "no"),
-                    *(max(columns["ready endpoints"]), max(columns["dead objects"])),
-                )
-                if peer == PEERS[0]:
-                    ours[pods, replacements] = columns
-    heading("pods", "replacements", "signal to fence", "tier gap", "Ready to uncordoned")
-    for case, columns in ours.items():
-        row(*case, *(f"{1000 * statistics.median(columns[name]):.0f} ms" for name in ("fence", "tier gap", "return")))
+    for pods, replacements in itertools.product(options.pods, options.replacements):
+        # `kubectl drain` takes minutes, and no target depends on it.
+        peers = [peer for peer in options.peers if replacements == "start" or peer != "kubectl drain"]
+        rounds = [[shut_down(lab, agent, p, pods, replacements == "start") for p in peers] for _ in range(options.runs)]
+        for peer, samples in zip(peers, zip(*rounds, strict=True), strict=True):
+            columns = {name: [sample[name] for sample in samples] for name in samples[0]}
+            median = {name: statistics.median(values) for name, values in columns.items()}
+            row(
+                *(pods, replacements, peer, f"{median['seconds']:.1f} s"),
+                ", ".join(f"{seconds:.1f}" for seconds in columns["seconds"]),
+                f"{median['agent']:.0f} + {median['server']:.0f} s",
+                *(min(columns["graceful"]), "yes" if all(columns["in order"]) else "no"),
+                *(max(columns["ready endpoints"]), max(columns["dead objects"])),
+            )
+            if peer == PEERS[0]:
+                ours[pods, replacements] = median
+    phases = ("evict", "stop k3s", "stop residents")
+    heading("pods", "replacements", "signal to fence", "tier gap", "Ready to uncordoned", *phases)
+    for case, median in ours.items():
+        latencies = (f"{1000 * median[name]:.0f} ms" for name in ("fence", "tier gap", "return"))
+        row(*case, *latencies, *(f"{median[f'phase {name}']:.1f} s" for name in phases))
 
 
 def costs(lab, agent, options):

@@ -4,7 +4,7 @@ import json
 import time
 from pathlib import Path
 
-from tests.e2e.product import GRACEFUL, stories, times, wait_protected
+from tests.e2e.product import GRACEFUL, reports, stories, times, wait_protected
 from tests.lab import now, wait
 from tests.lab.system import from_wall_clock
 from tests.lab.workloads import REFERENCE_TIERS, deploy_reference
@@ -39,7 +39,7 @@ def equip(lab, agent, peer):
 
 
 def shut_down(lab, agent, peer, pods, replacements):
-    """One measurement. The node is off afterwards."""
+    """One measurement."""
     equip(lab, agent, peer)
     deploy_reference(lab, web=pods - 2)
     lab.cordon("server", not replacements)
@@ -47,21 +47,21 @@ def shut_down(lab, agent, peer, pods, replacements):
     settle()
     monitor = watch_for_signal(agent)
 
-    began = now()
+    began, used = now(), {name: node.processor_seconds for name, node in lab.nodes.items()}
     if peer == "kubectl drain":
         lab.kubectl("drain", "agent", "--ignore-daemonsets", "--delete-emptydir-data")
     agent.poweroff()
     seconds = now() - began
 
-    sample = {"seconds": seconds, **_correctness(lab, agent, began)}
+    sample = {"seconds": seconds, **{name: node.processor_seconds - used[name] for name, node in lab.nodes.items()}}
+    sample |= _correctness(lab, agent, began)
     if peer == "k3s-shutdownd":
         sample |= _latencies(lab, agent, began, signal_time(monitor))
     monitor.communicate()
+    lab.clear()
     lab.cordon("server", False)
     if peer == "k3s-shutdownd":
         sample["return"] = _return_latency(lab, agent)
-        agent.cut_power()
-    lab.clear()
     return sample
 
 
@@ -122,7 +122,9 @@ def _latencies(lab, agent, began, signalled):
     ours = _ours(lab, began)
     not_ready = next(event for event in ours if event["requestURI"] == "/api/v1/nodes/agent/status")
     next_tier = next(event for event in ours if event["requestURI"].endswith("/db-0/eviction"))
+    phases = reports(agent)[-1].about("phase")
     return {
+        **{f"phase {name}": phase["duration"] for name, phase in phases.items()},
         "fence": not_ready["done"] - signalled,
         "tier gap": next_tier["at"] - max(times(agent, began, "web", "clean")),
     }

@@ -40,9 +40,8 @@ class Machine:
         self.boot_id = ""  # of the current or the last boot
         self._groups, self._janitor = groups, janitor
         self._process: subprocess.Popen[bytes] | None = None
-        self._init = (
-            -1
-        )  # /proc/<PID 1 of the node>, held open: unlike the number, it can't come to mean another process
+        # /proc/<PID 1 of the node>, held open: unlike the number, it can't come to mean another process
+        self._init = -1
 
     @property
     def is_on(self) -> bool:
@@ -54,6 +53,14 @@ class Machine:
         if not self.is_on or self._init < 0:
             raise RuntimeError(f"{self.name} is not running")
         return Path(f"/proc/{os.getpid()}/fd/{self._init}")
+
+    @property
+    def processor_seconds(self) -> float:
+        """Used since the last boot, by everything on the machine."""
+        for group in self._groups:
+            if (group / "cpuacct.usage").exists():
+                return int((group / "cpuacct.usage").read_text()) / 1e9
+        return int((self._groups[0] / "cpu.stat").read_text().split()[1]) / 1e6
 
     def boot(self) -> None:
         """Returns when logind answers."""

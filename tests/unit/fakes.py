@@ -106,6 +106,8 @@ class _Cri(_Adapter):
 
     async def pods(self, known: Collection[str]) -> list[Pod]:
         await self.ping()
+        if self.sim.runtime_lags:
+            return list(self.sim.sandboxes.values())
         return [
             replace(pod, containers=[c for c in pod.containers if self.sim.programs[c.id].code is None])
             for pod in self.sim.sandboxes.values()

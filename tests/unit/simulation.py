@@ -41,6 +41,8 @@ class SimulatedNode:
         self.mounts = [Mount(1, 0, "8:1", "/", "/", "ext4")]
         self.budgets: dict[str, float] = {}
         """For how long after the trigger a pod's disruption budget refuses."""
+        self.runtime_lags = False
+        """Whether it goes on listing containers that have exited."""
         self.frozen: set[str] = set()
         self.faults: dict[str, Callable[[], Awaitable[None]]] = {}
         """Awaited before each call to an adapter (`api`) or to one of its methods (`api.evict`)."""

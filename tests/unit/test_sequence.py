@@ -159,6 +159,15 @@ async def test_silent_api(
 
 
 @in_virtual_time
+async def test_runtime_that_lags(node: SimulatedNode, machine: Machine) -> None:
+    """An evicted pod that the runtime still lists isn't stopped, or recorded, a second time."""
+    node.add_pod("web")
+    node.runtime_lags = True
+    report = await begin_shutdown(node, machine)
+    assert [(entry.phase, entry.facts["method"]) for entry in report.about(Topic.POD)] == [("evict", "evicted")]
+
+
+@in_virtual_time
 async def test_restart_after_the_fence(node: SimulatedNode, machine: Machine) -> None:
     """A container that kubelet restarts while an earlier tier stops is waited for like the one before it."""
     node.add_pod("web", exits_after=5)

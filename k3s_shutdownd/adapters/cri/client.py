@@ -73,7 +73,7 @@ class Cri:
             if status.state == wire.EXITED:
                 return status.exit_code
             await asyncio.sleep(pause)
-            pause = min(pause * 2, 0.5)
+            pause = min(pause * 4, 1)
 
     async def stop_sandbox(self, sandbox: str) -> None:
         await self._call("StopPodSandbox", wire.Reference(id=sandbox), wire.Empty, _SANDBOX_TIMEOUT)

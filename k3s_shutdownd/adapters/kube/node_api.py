@@ -15,7 +15,7 @@ from k3s_shutdownd.model.pods import Json, Pod, pod_from_api
 T = TypeVar("T")
 
 _EVICTION_TIMEOUT = 12.0  # The server retries for 10 s when evictions compete for one budget.
-_LIST_TIMEOUT = 6.0
+_BULK_TIMEOUT = 6.0  # For a list, and for requests that come by the dozen and queue in the server.
 _REASON = "NodeShutdown"
 _MESSAGE = "k3s-shutdownd is draining the node"
 
@@ -103,7 +103,7 @@ class NodeApi:
 
     async def _follow(self, path: str, selector: str, parse: Callable[[Json], T]) -> AsyncIterator[dict[str, T]]:
         """Yields all the objects by uid, first as listed and then after each change. Ends only by failing."""
-        listed = await self._transport.request("GET", f"{path}?fieldSelector={selector}", timeout=_LIST_TIMEOUT)
+        listed = await self._transport.request("GET", f"{path}?fieldSelector={selector}", timeout=_BULK_TIMEOUT)
         version = listed["metadata"]["resourceVersion"]
         things = {item["metadata"]["uid"]: parse(item) for item in listed["items"]}
         del listed
@@ -123,11 +123,13 @@ class NodeApi:
     async def _patch_status(self, pod: Pod, status: Json) -> None:
         await self._change(pod, "PATCH", "/status", {"metadata": {"uid": pod.object_uid}, "status": status})
 
-    async def _change(self, pod: Pod, method: str, subresource: str, body: Json, **options: float) -> None:
+    async def _change(
+        self, pod: Pod, method: str, subresource: str, body: Json, timeout: float = _BULK_TIMEOUT
+    ) -> None:
         """A pod that is gone, or whose name a successor has taken, needs nothing more from us."""
         path = f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}{subresource}"
         try:
-            await self._transport.request(method, path, body, **options)
+            await self._transport.request(method, path, body, timeout)
         except ApiRefusedError as error:
             successor = "metadata.uid" in str(error) or "with spec.nodeName set to itself" in str(error)
             if error.status not in (404, 409) and not successor:

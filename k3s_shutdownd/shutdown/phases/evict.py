@@ -62,7 +62,6 @@ async def _evict_all(shutdown: Shutdown, movable: Sequence[Pod]) -> None:
     idle = [stop for tier in shutdown.plan(p for p in movable if not p.containers) for stop in tier.stops]
     await all_of(_evict_tier(shutdown, idle, 0), _evict_in_order(shutdown, {p.uid for p in movable if p.containers}))
     await first_of(_jobs_reported(shutdown, movable), shutdown.api.ended.wait(), timeout=_JOB_STATUS_TIMEOUT)
-    await first_of(shutdown.endings.finish(), timeout=min(1.0, shutdown.phase_time_left / 2))
 
 
 async def _evict_in_order(shutdown: Shutdown, waiting: set[str]) -> None:

@@ -54,9 +54,11 @@ def until(condition, every=0.05):
         time.sleep(every)
 
 
-def containerd_listens():
-    with socket.socket(socket.AF_UNIX) as probe:
-        return probe.connect_ex(SOCKET) == 0
+def cri_is_ready(log, since):
+    """Its socket opens before it has found its containers again, and kubelet exits if it asks that early."""
+    with log.open("rb") as file:
+        file.seek(since)
+        return b"Start streaming server" in file.read()
 
 
 def api_is_ready(agent, port):
@@ -98,12 +100,14 @@ def serve(options, notify):
     os.environ["PATH"] = f"{data}/data/current/bin:{os.environ['PATH']}"
     os.environ["GOGC"] = "400"  # memory is cheaper here than processor time
     state = ("--state", "/run/k3s/containerd", "--root", agent / "containerd")
+    log = Path("/var/log/containerd.log")
+    logged = log.stat().st_size if log.exists() else 0
     start("containerd", "-c", agent / "etc/containerd/config.toml", "-a", SOCKET, *state)
     for argv in lab["before_api"]:
         start(*argv)
     if options.role == "agent":
         threading.Thread(target=balance, args=(lab["servers"],), daemon=True).start()
-    until(containerd_listens)
+    until(lambda: cri_is_ready(log, logged) and Path(SOCKET).exists())
     if not (agent / "images/imported").exists():
         subprocess.run(["ctr", "-a", SOCKET, "-n", "k8s.io", "images", "import", agent / "images/lab.tar"], check=True)
         (agent / "images/imported").touch()
