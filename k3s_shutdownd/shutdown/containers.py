@@ -12,10 +12,10 @@ from k3s_shutdownd.model.plan import Stop
 from k3s_shutdownd.model.pods import Container
 from k3s_shutdownd.model.report import Entry, Outcome, Topic
 from k3s_shutdownd.shutdown.context import Shutdown
-from k3s_shutdownd.shutdown.retrying import retry_until
 
 _KILLED_BY_SIGKILL = 128 + signal.SIGKILL
 _KILL_TIMEOUT = 2.0
+_EXIT_CODE_DELAY = 0.04
 _EXIT_CODE_TIMEOUT = 5.0
 
 
@@ -54,17 +54,14 @@ def record_end(shutdown: Shutdown, stop: Stop, method: str, since: float, killed
 
 async def _add_exit_codes(shutdown: Shutdown, stop: Stop, entry: Entry, killed: set[str], overstayed: bool) -> None:
     codes: dict[str, int | None] = {}
-    end = now() + _EXIT_CODE_TIMEOUT
 
     async def ask(container: Container) -> None:
-        with contextlib.suppress(CriError):  # Tried again, because containerd is restarted after the last eviction.
-            codes[container.name] = await retry_until(
-                end, lambda: shutdown.machine.cri.exit_code(container.id), CriError
-            )
+        with contextlib.suppress(CriError):
+            codes[container.name] = await shutdown.machine.cri.exit_code(container.id)
 
     try:
         if not shutdown.stock.cri_problem:
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(_EXIT_CODE_DELAY)
             await within(_EXIT_CODE_TIMEOUT, all_of(*map(ask, stop.pod.containers)))
     finally:
         endings = []

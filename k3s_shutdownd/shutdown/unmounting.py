@@ -19,6 +19,8 @@ from k3s_shutdownd.shutdown.stock import identifiers
 _BUSY_TIMEOUT = 3.0
 _BUSY_PAUSE = 0.2
 _LAST_RESORT_TIMEOUT = 1.0
+_NOT_MOUNTED = (errno.EINVAL, errno.ENOENT)
+UNANSWERED = "time ran out while its file system didn't answer"
 
 
 class Unmounting:
@@ -44,7 +46,7 @@ class Unmounting:
         if not all([await self._gone[other] for other in step.after]):
             troubles[path] = "another mount is still on top of it"
             return False
-        began, troubles[path] = now(), "time ran out"
+        began, troubles[path] = now(), UNANSWERED
         try:
             if step.obstacle:
                 raise MountError(step.obstacle)
@@ -54,7 +56,7 @@ class Unmounting:
         except MountError as error:
             troubles[path] = str(error)
             # Propagation or kubelet was quicker. The sweep checks that against the table.
-            return error.code in (errno.EINVAL, errno.ENOENT)
+            return error.code in _NOT_MOUNTED
         del troubles[path]
         self._shutdown.record(Topic.MOUNT, path, outcome, detail, now() - began, fstype=step.mount.fstype)
         return True
@@ -114,7 +116,13 @@ class Unmounting:
                 if await self._in_time("force", step.mount.path, self._moment):
                     return Outcome.FORCED, why
             await asyncio.sleep(self._moment / 10)
-        return await self._detach(step, why)
+        try:
+            return await self._detach(step, why)
+        except MountError as error:
+            if error.code not in _NOT_MOUNTED:
+                raise
+            # The kernel takes a mount out of the table first, and only then waits for its server.
+            return Outcome.DETACHED, why
 
     async def _detach(self, step: Unmount, why: str) -> tuple[Outcome, str]:
         if not await self._in_time("detach", step.mount.path, self._moment):

@@ -62,7 +62,7 @@ def needs_recovery(image):
 
 
 def mounts(report, fstype):
-    return [entry["outcome"] for entry in report.about("mount").values() if entry["facts"]["fstype"] == fstype]
+    return [entry["outcome"] for entry in report.about("mount").values() if entry["facts"].get("fstype") == fstype]
 
 
 @pytest.fixture(scope="module")

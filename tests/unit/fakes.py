@@ -173,6 +173,8 @@ class _Mounts(_Adapter):
         self.sim.note(action, path)
         if action not in ("sync", "isolate"):
             self.sim.mounts = [mount for mount in self.sim.mounts if mount.path != path]
+            if path in self.sim.serverless:
+                await hang()
 
     def close(self) -> None: ...
 

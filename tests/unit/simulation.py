@@ -44,6 +44,8 @@ class SimulatedNode:
         self.runtime_lags = False
         """Whether it goes on listing containers that have exited."""
         self.frozen: set[str] = set()
+        self.serverless: set[str] = set()
+        """Mounts that leave the table when unmounted, though the call never returns, as with a dead NFS server."""
         self.faults: dict[str, Callable[[], Awaitable[None]]] = {}
         """Awaited before each call to an adapter (`api`) or to one of its methods (`api.evict`)."""
         self.changed = asyncio.Event()

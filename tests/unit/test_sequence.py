@@ -232,6 +232,19 @@ async def test_frozen_mount(node: SimulatedNode, machine: Machine) -> None:
     assert outcomes(report, Topic.MOUNT)[node.volume_of("frozen")] is Outcome.FORCED
 
 
+@pytest.mark.parametrize("hurried", [False, True])
+@in_virtual_time
+async def test_unmount_that_never_returns(node: SimulatedNode, machine: Machine, hurried: bool) -> None:
+    """A mount that is gone from the table is still named, also if the phase was cut off meanwhile."""
+    node.add_pod("writer", None, volume=True)
+    node.serverless.add(node.volume_of("writer"))
+    shutdown = begin_shutdown(node, machine)
+    if hurried:
+        await asyncio.sleep(5)
+        Progress(machine.paths).hurry(Urgency(now() + 20))
+    assert outcomes(await shutdown, Topic.MOUNT) == {node.volume_of("writer"): Outcome.DETACHED}
+
+
 @in_virtual_time
 async def test_longhorn(node: SimulatedNode, machine: Machine) -> None:
     """With Longhorn, Ready=False comes only after the volumes are unmounted."""

@@ -24,7 +24,7 @@ Reply = TypeVar("Reply", bound=Message)
 
 _TIMEOUT = 5.0
 _SANDBOX_TIMEOUT = 15.0
-_POLL = 0.05
+_POLL = 0.02
 
 
 class Cri:
@@ -73,7 +73,7 @@ class Cri:
             if status.state == wire.EXITED:
                 return status.exit_code
             await asyncio.sleep(pause)
-            pause = min(pause * 4, 1)
+            pause = min(pause * 3, 1)
 
     async def stop_sandbox(self, sandbox: str) -> None:
         await self._call("StopPodSandbox", wire.Reference(id=sandbox), wire.Empty, _SANDBOX_TIMEOUT)

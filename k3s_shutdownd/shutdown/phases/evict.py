@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from k3s_shutdownd.adapters.progress import Step
-from k3s_shutdownd.adapters.waiting import all_of, first_of, now
+from k3s_shutdownd.adapters.waiting import all_of, first_of, now, within
 from k3s_shutdownd.model.classes import PodClass, classify
 from k3s_shutdownd.model.plan import Stop
 from k3s_shutdownd.model.pods import Pod
@@ -13,6 +13,7 @@ from k3s_shutdownd.shutdown.context import Shutdown, Skipped
 from k3s_shutdownd.shutdown.decisions import stop_in_place
 from k3s_shutdownd.shutdown.eviction import Eviction
 
+_EXIT_CODE_TIMEOUT = 0.5
 _JOB_STATUS_TIMEOUT = 5.0
 
 
@@ -62,6 +63,8 @@ async def _evict_all(shutdown: Shutdown, movable: Sequence[Pod]) -> None:
     idle = [stop for tier in shutdown.plan(p for p in movable if not p.containers) for stop in tier.stops]
     await all_of(_evict_tier(shutdown, idle, 0), _evict_in_order(shutdown, {p.uid for p in movable if p.containers}))
     await first_of(_jobs_reported(shutdown, movable), shutdown.api.ended.wait(), timeout=_JOB_STATUS_TIMEOUT)
+    await within(min(_EXIT_CODE_TIMEOUT, shutdown.phase_time_left / 2), shutdown.endings.finish())
+    shutdown.endings.cancel()  # A containerd that is stopped while it handles an exit makes up a code for it later.
 
 
 async def _evict_in_order(shutdown: Shutdown, waiting: set[str]) -> None:

@@ -10,7 +10,7 @@ from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
 from k3s_shutdownd.shutdown.recovery import stop_our_containerd
 from k3s_shutdownd.shutdown.stock import identifiers
-from k3s_shutdownd.shutdown.unmounting import Unmounting
+from k3s_shutdownd.shutdown.unmounting import UNANSWERED, Unmounting
 
 _EXIT_TIMEOUT = 2.0
 
@@ -47,8 +47,11 @@ async def _verify(shutdown: Shutdown) -> None:
         await within(_moment(shutdown), machine.processes.exited(processes))
         for process in await _leftover_processes(shutdown):
             shutdown.record(Topic.PROCESS, str(process), Outcome.LEFT, "it still runs")
+    troubles = dict(shutdown.mount_troubles)
     for mount in await _leftover_mounts(shutdown, machine.mounts.table()):
-        shutdown.record(Topic.MOUNT, mount.path, Outcome.LEFT, shutdown.mount_troubles.get(mount.path, "still mounted"))
+        shutdown.record(Topic.MOUNT, mount.path, Outcome.LEFT, troubles.pop(mount.path, "still mounted"))
+    for path in (path for path, trouble in troubles.items() if trouble == UNANSWERED):
+        shutdown.record(Topic.MOUNT, path, Outcome.DETACHED, UNANSWERED)
     if not machine.mounts.are_the_hosts():
         detail = "we run in one of our own, so the host's mounts are untouched; remove Protect*= and Private*= settings"
         shutdown.remark("Mount namespace", detail, Outcome.LEFT)
