@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import os
 import signal
 from collections.abc import Iterable, Iterator
@@ -60,12 +59,13 @@ class Processes:
 
 @contextlib.contextmanager
 def _pidfd(process: Process) -> Iterator[int | None]:
-    """None on a kernel before 5.3. Identity is checked after opening, so the descriptor can't be a successor's."""
+    """Identity is checked after opening, so the descriptor can't be a successor's.
+
+    None where we can't have one: on a kernel before 5.3, under a seccomp filter, or in a Python built for old systems.
+    """
     try:
-        pidfd = os.pidfd_open(process.pid)
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.EMFILE, errno.EINVAL, errno.ENOENT):
-            raise
+        pidfd = os.pidfd_open(process.pid) if hasattr(signal, "pidfd_send_signal") else None
+    except (OSError, AttributeError):
         pidfd = None
     try:
         if not is_alive(process):

@@ -76,6 +76,7 @@ def lab(request, cluster):
             for node in cluster.lab.nodes.values():
                 with contextlib.suppress(RuntimeError):
                     print(f"--- {node.name}", *said(node, began, "-p", "info"), sep="\n")
+                    print(node.sh("k3s-shutdownd status", check=False) if node.is_on else "It is off.")
                     print(*(entry.get("EXCEPTION", "") for entry in node.journal("-p", "err", since=began)))
             cluster.discard()
 

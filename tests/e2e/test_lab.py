@@ -12,9 +12,10 @@ import pytest
 from tests.lab import Lab, wait
 
 OWNER = """
-import json, sys
+import json, signal, sys
 from tests.lab import Lab
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it ignored.
 with Lab() as lab:
     node = lab.add("server")
     node.path("/etc/systemd/system/multi-user.target.wants/k3s.service").unlink()

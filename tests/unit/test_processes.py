@@ -33,8 +33,11 @@ def test_identity(child: subprocess.Popen[bytes]) -> None:
     assert (process.name, process.parent) == ("a) Z 1 (b", os.getpid())
 
 
-async def test_signal_and_wait(child: subprocess.Popen[bytes]) -> None:
-    """The wait ends when the process exits, even while it is a zombie."""
+@pytest.mark.parametrize("lacking", [None, "os.pidfd_open", "signal.pidfd_send_signal"])
+async def test_signal_and_wait(child: subprocess.Popen[bytes], lacking, monkeypatch) -> None:
+    """The wait ends when the process exits, even while it is a zombie, and in a Python without pidfds too."""
+    if lacking:
+        monkeypatch.delattr(lacking, raising=False)
     process = identify(child.pid)
     waiting = asyncio.ensure_future(Processes().exited([process]))
     await asyncio.sleep(0)

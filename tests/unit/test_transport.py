@@ -1,4 +1,6 @@
+import base64
 import json
+import os
 import socket
 import subprocess
 from collections.abc import AsyncIterator
@@ -78,6 +80,33 @@ async def test_failover(certificate: Path, server: str) -> None:
         for _ in range(2):
             assert await transport.request("GET", "/?message=hello") == {"message": "hello"}
         await transport.close()
+
+
+@pytest.mark.parametrize("has_memfd", [True, False])
+async def test_embedded_credentials(certificate, server, has_memfd, monkeypatch) -> None:
+    """A server's admin kubeconfig holds its key itself."""
+    if not has_memfd:
+        monkeypatch.delattr("os.memfd_create", raising=False)
+    file = kubeconfig(certificate, server)
+    document = json.loads(file.read_text())
+    user = document["users"][0]["user"]
+    for key in list(user):
+        user[f"{key}-data"] = base64.b64encode(file.with_name(user.pop(key)).read_bytes()).decode()
+    file.write_text(json.dumps(document))
+    transport = Transport(file)
+    assert await transport.request("GET", "/?message=hello") == {"message": "hello"}
+    await transport.close()
+
+
+async def test_replaced_certificate(certificate, server) -> None:
+    """A refusal of a certificate that has been replaced since is worth another try, once."""
+    transport = Transport(kubeconfig(certificate, server))
+    await transport.request("GET", "/")
+    os.utime(certificate, (0, 1))
+    for kind in (ApiUnavailableError, ApiRefusedError):
+        with pytest.raises(kind):
+            await transport.request("GET", "/?status=403")
+    await transport.close()
 
 
 async def test_no_credentials(tmp_path: Path) -> None:

@@ -39,6 +39,7 @@ def in_virtual_time(test: Callable[..., Coroutine[Any, Any, None]]) -> Callable[
         random.seed(0)  # For the jitter of retries.
         loop_class = looptime.make_event_loop_class(asyncio.SelectorEventLoop)
         loop = loop_class(_PatientSelector(), start=_START, noop_cycles=0, idle_timeout=1)
+        loop._clock_resolution = 1e-6  # The virtual clock's. A timer between two of its ticks would never be due.
         try:
             loop.run_until_complete(asyncio.wait_for(test(*arguments, **fixtures), 3600))
         finally:

@@ -4,14 +4,18 @@ import base64
 import contextlib
 import os
 import ssl
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from kubernetes.aio.client import ApiClient, Configuration
 
 from k3s_shutdownd.adapters.yaml_files import read_mapping
 from k3s_shutdownd.model.errors import ApiUnavailableError, ConfigError
 from k3s_shutdownd.model.pods import Json
+
+_OPEN_FILES = "/proc/self/fd"
 
 
 def open_client(kubeconfig: Path) -> ApiClient:
@@ -41,6 +45,14 @@ def open_client(kubeconfig: Path) -> ApiClient:
         raise ApiUnavailableError(f"{kubeconfig} has no server with a client certificate") from error
 
 
+def last_written(kubeconfig: Path, client: ApiClient) -> int:
+    """Changes when the client's certificate is replaced, whether it has a file of its own or is embedded."""
+    certificate = Path(client.configuration.cert_file)
+    with contextlib.suppress(OSError):
+        return (kubeconfig if certificate.is_relative_to(_OPEN_FILES) else certificate).stat().st_mtime_ns
+    return 0
+
+
 def _named(document: Json, kind: str, name: str) -> Json:
     sections: dict[str, Json] = {entry["name"]: entry[kind] for entry in document[f"{kind}s"]}
     return sections[name]
@@ -51,6 +63,12 @@ def _file(section: Json, key: str, kubeconfig: Path) -> Iterator[str]:
     if f"{key}-data" not in section:
         yield str(kubeconfig.parent / section[key])
         return
-    with os.fdopen(os.memfd_create(key), "wb", buffering=0) as memory:
+    with _file_in_memory(key) as memory:
         memory.write(base64.b64decode(section[f"{key}-data"]))
-        yield f"/proc/self/fd/{memory.fileno()}"
+        yield f"{_OPEN_FILES}/{memory.fileno()}"
+
+
+def _file_in_memory(name: str) -> IO[bytes]:
+    if hasattr(os, "memfd_create"):  # A Python built for old systems lacks it.
+        return os.fdopen(os.memfd_create(name), "wb", buffering=0)
+    return tempfile.TemporaryFile(buffering=0, dir="/dev/shm")

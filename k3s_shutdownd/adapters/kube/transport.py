@@ -12,7 +12,7 @@ import aiohttp
 from kubernetes.aio.client import ApiClient
 
 from k3s_shutdownd import __version__
-from k3s_shutdownd.adapters.kube.credentials import open_client
+from k3s_shutdownd.adapters.kube.credentials import last_written, open_client
 from k3s_shutdownd.model.errors import ApiError, ApiRefusedError, ApiUnavailableError, DisruptionBudgetError
 from k3s_shutdownd.model.pods import Json
 
@@ -33,6 +33,7 @@ class Transport:
         self._failures = 0
         self._client: ApiClient | None = None
         self._server = ""
+        self._credentials_written = 0
 
     @property
     def uses_own_server(self) -> bool:
@@ -68,6 +69,8 @@ class Transport:
         try:
             reply = await client.call_api(method, server + path, headers, body, _request_timeout=timeout)
             async with reply.response as response:
+                if response.status == 403 and last_written(self._kubeconfig, client) != self._credentials_written:
+                    raise ApiUnavailableError("our credentials have been replaced")
                 if response.status >= 400:
                     raise _error(response.status, await response.read())
                 yield response
@@ -79,6 +82,7 @@ class Transport:
 
     def _connect(self) -> ApiClient:
         self._client = open_client(self._kubeconfig)
+        self._credentials_written = last_written(self._kubeconfig, self._client)
         servers = [self._client.configuration.host, *self._other_servers()]
         self._server = servers[self._failures % len(servers)]
         return self._client
