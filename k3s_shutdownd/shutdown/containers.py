@@ -44,12 +44,11 @@ async def kill(shutdown: Shutdown, container: Container) -> bool:
 def record_end(shutdown: Shutdown, stop: Stop, method: str, since: float, killed: Collection[str] = ()) -> None:
     """Exit codes reach the runtime a little later, and the next tier needn't wait for them."""
     shutdown.note_stopped(stop.pod)
-    facts = {"class": stop.verdict.pod_class.value, "method": method, "grace": stop.grace}
-    entry = shutdown.entry(
-        Topic.POD, str(stop.pod), Outcome.STOPPED, f"{method} ({stop.verdict.reason})", now() - since
-    )
-    overstayed = method == "evicted" and now() - since >= stop.grace
-    shutdown.endings.start(_add_exit_codes(shutdown, stop, replace(entry, facts=facts), set(killed), overstayed))
+    took, detail = round(now() - since, 3), f"{method} ({stop.verdict.reason})"
+    facts: dict[str, str | int] = {"class": stop.verdict.pod_class.value, "method": method, "grace": stop.grace}
+    entry = Entry(Topic.POD, str(stop.pod), Outcome.STOPPED, shutdown.phase, shutdown.elapsed, took, detail, facts)
+    overstayed = method == "evicted" and took >= stop.grace
+    shutdown.endings.start(_add_exit_codes(shutdown, stop, entry, set(killed), overstayed))
 
 
 async def _add_exit_codes(shutdown: Shutdown, stop: Stop, entry: Entry, killed: set[str], overstayed: bool) -> None:

@@ -80,6 +80,10 @@ class Shutdown:
         return self.progress.started + self.budget.total
 
     @property
+    def elapsed(self) -> float:
+        return round(now() - self.progress.started, 3)
+
+    @property
     def phase_time_left(self) -> float:
         return max(0.0, self.phase_end - now())
 
@@ -123,19 +127,8 @@ class Shutdown:
         took: float | None = None,
         **facts: str | int,
     ) -> None:
-        self.add(self.entry(topic, subject, outcome, detail, took, **facts))
-
-    def entry(
-        self,
-        topic: Topic,
-        subject: str,
-        outcome: Outcome,
-        detail: str = "",
-        took: float | None = None,
-        **facts: str | int,
-    ) -> Entry:
-        at, duration = round(now() - self.progress.started, 3), None if took is None else round(took, 3)
-        return Entry(topic, subject, outcome, self.phase, at, duration, detail, facts)
+        duration = None if took is None else round(took, 3)
+        self.add(Entry(topic, subject, outcome, self.phase, self.elapsed, duration, detail, facts))
 
     def add(self, entry: Entry) -> None:
         self.progress.add(entry)

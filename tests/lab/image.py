@@ -32,14 +32,16 @@ MASKED = """
 def debian(suite: str) -> Path:
     if suite not in PACKAGES:
         raise ValueError(f"the lab knows the suites {', '.join(PACKAGES)}, not {suite}")
-    return _cached(suite, _build_debian, suite, PACKAGES[suite], MASKED)
+    settings = '"$1"/etc/postgresql-common/createcluster.d'
+    no_cluster = f"--setup-hook=mkdir -p {settings}; echo create_main_cluster=false >{settings}/lab.conf"
+    return cached(suite, build_system, suite, PACKAGES[suite], MASKED, f"--keyring={KEYRING}", no_cluster)
 
 
 def kubernetes(version: str) -> Path:
-    return _cached(f"kubernetes-{version}", _build_kubernetes, version)
+    return cached(f"kubernetes-{version}", _build_kubernetes, version)
 
 
-def _cached(name: str, build: Callable[..., None], *recipe: str) -> Path:
+def cached(name: str, build: Callable[..., None], *recipe: str) -> Path:
     cache = Path(os.environ.get("LAB_CACHE") or Path.home() / ".cache/k3s-shutdownd-lab").absolute()
     key = hashlib.sha256(repr((inspect.getsource(build), recipe)).encode()).hexdigest()[:12]
     layer = cache / f"{name}-{key}"
@@ -55,13 +57,11 @@ def _cached(name: str, build: Callable[..., None], *recipe: str) -> Path:
     return layer
 
 
-def _build_debian(root: Path, suite: str, packages: str, masked: str) -> None:
-    settings = '"$1"/etc/postgresql-common/createcluster.d'
-    no_cluster = f"mkdir -p {settings}; echo create_main_cluster=false >{settings}/lab.conf"
+def build_system(root: Path, suite: str, packages: str, masked: str, *options: str) -> None:
     run(
         # Its own mount namespace, so that an interrupted build leaves no /dev or /proc mounted in the cache.
-        *("unshare", "--mount", "mmdebstrap", "--variant=apt", f"--keyring={KEYRING}", f"--include={packages}"),
-        *("--dpkgopt=force-unsafe-io", f"--setup-hook={no_cluster}", suite, root),
+        *("unshare", "--mount", "mmdebstrap", "--variant=apt", f"--include={packages}", "--dpkgopt=force-unsafe-io"),
+        *(*options, suite, root),
         timeout=1800,
     )
     for unit in masked.split():
@@ -73,22 +73,27 @@ def _build_debian(root: Path, suite: str, packages: str, masked: str) -> None:
     (root / "var/log/journal").mkdir(exist_ok=True)
 
 
-def _build_kubernetes(root: Path, version: str) -> None:
-    prefix = root / "conda"
+def install_from_conda(prefix: Path, *specs: str) -> None:
     # In a child, because rattler's threads would outlive the download.
     script = """if True:
         import asyncio, os, sys, rattler
-        async def main(prefix, version):
-            specs = [f"kubernetes-{part} {version}.*" for part in ("server", "client")]
-            gateway = rattler.Gateway(cache_dir=f"{prefix}/index")
+        async def main(prefix, cache, *specs):
+            gateway = rattler.Gateway(cache_dir=f"{cache}/index")
             host = rattler.VirtualPackage.detect()
             records = await rattler.solve(["conda-forge"], specs, gateway=gateway, virtual_packages=host)
-            await rattler.install(records, f"{prefix}/env", cache_dir=f"{prefix}/packages", show_progress=False)
+            await rattler.install(records, prefix, cache_dir=f"{cache}/packages", show_progress=False)
         asyncio.run(main(*sys.argv[1:]))
         os._exit(0)
     """
-    run(sys.executable, "-c", script, prefix, version, timeout=1800)
+    cache = prefix.with_name("conda-cache")
+    run(sys.executable, "-c", script, prefix, cache, *specs, timeout=1800)
+    shutil.rmtree(cache)
+
+
+def _build_kubernetes(root: Path, version: str) -> None:
+    prefix = root / "conda"
+    install_from_conda(prefix, *(f"kubernetes-{part} {version}.*" for part in ("server", "client")))
     (root / "usr/local/bin").mkdir(parents=True)
     for name in ("kubelet", "kubectl", "kube-apiserver", "kube-controller-manager", "kube-scheduler"):
-        shutil.copy(prefix / "env/bin" / name, root / "usr/local/bin")
+        shutil.copy(prefix / "bin" / name, root / "usr/local/bin")
     shutil.rmtree(prefix)

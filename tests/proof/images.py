@@ -1,8 +1,6 @@
 """Layers that only the proof needs, built once and cached beside the lab's own."""
 
 import re
-import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -17,7 +15,7 @@ PYTHON_PREFIX = "opt/python"
 def bootable():
     """Debian 13 with its kernel, and both ends of NFS."""
     recipe = ("trixie", f"{image.COMMON},{VM_PACKAGES}", f"{image.MASKED} {VM_MASKED}")
-    return image._cached("bootable", image._build_debian, *recipe)
+    return image.cached("bootable", image.build_system, *recipe, f"--keyring={image.KEYRING}")
 
 
 def containerd_2():
@@ -27,17 +25,20 @@ def containerd_2():
 
 def python(version):
     """conda-forge's build of 3.13 or later, under PYTHON_PREFIX."""
-    return image._cached(f"python-{version}", _build_python, version, PYTHON_PREFIX)
+    return image.cached(f"python-{version}", _build_python, version, PYTHON_PREFIX)
 
 
 def ubuntu(suite):
     keys = _package("trixie", "ubuntu-keyring")
-    return image._cached(suite, _build_ubuntu, suite, str(keys / UBUNTU_KEYRING), image.COMMON, image.MASKED)
+    # The lab expects a merged /usr, as Ubuntu's installer makes it.
+    merge = 'for name in bin sbin lib lib64; do mkdir -p "$1"/usr/$name; ln -s usr/$name "$1"/$name; done'
+    options = (f"--keyring={keys / UBUNTU_KEYRING}", "--components=main,universe", f"--setup-hook={merge}")
+    return image.cached(suite, image.build_system, suite, image.COMMON, image.MASKED, *options)
 
 
 def _package(suite, name):
     """The files of one Debian package."""
-    return image._cached(f"{name}-{suite}", _unpack, suite, name)
+    return image.cached(f"{name}-{suite}", _unpack, suite, name)
 
 
 def _unpack(root, suite, name):
@@ -53,35 +54,5 @@ def _unpack(root, suite, name):
         run("dpkg-deb", "--extract", *Path(scratch).glob("*.deb"), root)
 
 
-def _build_ubuntu(root, suite, keyring, packages, masked):
-    # The lab expects a merged /usr, as Ubuntu's installer makes it.
-    merge = 'for name in bin sbin lib lib64; do mkdir -p "$1"/usr/$name; ln -s usr/$name "$1"/$name; done'
-    run(
-        *("unshare", "--mount", "mmdebstrap", "--variant=apt", f"--keyring={keyring}", f"--include={packages}"),
-        *("--components=main,universe", "--dpkgopt=force-unsafe-io", f"--setup-hook={merge}", suite, root),
-        timeout=1800,
-    )
-    for unit in masked.split():
-        (root / "etc/systemd/system" / unit).unlink(missing_ok=True)
-        (root / "etc/systemd/system" / unit).symlink_to("/dev/null")
-    for file in ("etc/hostname", "etc/machine-id", "var/lib/dbus/machine-id", "etc/resolv.conf"):
-        (root / file).unlink(missing_ok=True)
-    (root / "etc/resolv.conf").touch()
-    (root / "var/log/journal").mkdir(exist_ok=True)
-
-
 def _build_python(root, version, prefix):
-    # In a child, because rattler's threads would outlive the download.
-    script = """if True:
-        import asyncio, os, sys, rattler
-        async def main(prefix, cache, version):
-            gateway = rattler.Gateway(cache_dir=f"{cache}/index")
-            host = rattler.VirtualPackage.detect()
-            specs = [f"python {version}.* *_cp{version.replace('.', '')}"]
-            records = await rattler.solve(["conda-forge"], specs, gateway=gateway, virtual_packages=host)
-            await rattler.install(records, prefix, cache_dir=f"{cache}/packages", show_progress=False)
-        asyncio.run(main(*sys.argv[1:]))
-        os._exit(0)
-    """
-    run(sys.executable, "-c", script, root / prefix, root / "cache", version, timeout=1800)
-    shutil.rmtree(root / "cache")
+    image.install_from_conda(root / prefix, f"python {version}.* *_cp{version.replace('.', '')}")
