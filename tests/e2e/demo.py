@@ -38,12 +38,14 @@ def main():
 
         step("agent# systemctl poweroff")
         follow = "journalctl --follow --lines=1 --priority=info --output=short-precise --no-hostname -t k3s-shutdownd"
-        with agent.spawn(f"exec {follow}") as journal:
+        with agent.spawn(f"exec timeout 180 {follow}") as journal:
             journal.stdout.readline()  # An old line, which shows that it follows.
             agent.sh("systemctl poweroff")
             for line in journal.stdout:
                 print(line, end="", flush=True)
-        agent.wait_off()
+                if ": Finished: " in line:
+                    break
+            agent.wait_off()
         step("The agent is off, and its movable pods run on the server")
         lab.wait_ready(3, "server")
         show_cluster(lab)

@@ -22,7 +22,7 @@ from tests.e2e.product import (
     shutting_down,
     wait_protected,
 )
-from tests.e2e.scenes import TIERS, small_workload, stop_k3s
+from tests.e2e.scenes import TIERS, small_workload, stop_k3s, variant
 from tests.lab import Lab, now, wait
 from tests.lab.workloads import pod_spec, workload
 
@@ -218,7 +218,7 @@ def test_observe_only_records_the_plan_and_touches_nothing(lab, agent):
     assert not lab.node("agent")["spec"].get("unschedulable") and "prestop" not in str(shutdown.stories)
 
 
-@pytest.mark.parametrize("release", ["resume", "uncordon"])
+@pytest.mark.parametrize("release", ["resume", variant("uncordon")])
 def test_a_node_can_stay_cordoned_until_someone_says_otherwise(lab, agent, release):
     configure(agent, stayCordoned=True)
     power_off(agent)

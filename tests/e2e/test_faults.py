@@ -39,8 +39,7 @@ from tests.lab.workloads import pod_spec, workload
         ("fence", 0),
         ("evict", 0.8),
         ("stop residents", 0.6),
-        ("sweep", 0),
-        *(variant(p, 0) for p in PHASES if p not in ("fence", "sweep")),
+        *(variant(p, 0) for p in PHASES if p != "fence"),
     ],
 )
 def test_the_stop_hook_finishes_for_a_daemon_that_is_killed(lab, agent, phase, delay):
@@ -74,7 +73,7 @@ def test_a_daemon_that_is_restarted_during_the_delay_resumes(lab, agent):
 @pytest.mark.parametrize(
     ("fault", "when"),
     [
-        *(("refuses", "midway"), ("drops", "from the start"), ("throttles", "midway")),
+        *(("refuses", "midway"), ("drops", "from the start"), variant("throttles", "midway")),
         *(variant("refuses", "from the start"), variant("drops", "midway"), variant("throttles", "from the start")),
     ],
 )
@@ -96,7 +95,7 @@ def test_pods_stop_in_order_without_the_api(lab, agent, fault, when):
     come_back(lab)
 
 
-@pytest.mark.parametrize("mishap", [scenes.stop_k3s, scenes.crash_loop_k3s])
+@pytest.mark.parametrize("mishap", [scenes.stop_k3s, variant(scenes.crash_loop_k3s)])
 def test_containers_that_k3s_left_behind_stop_in_order(lab, agent, mishap):
     small_workload(lab, agent)
     mishap(agent)
@@ -123,7 +122,7 @@ def test_without_containerd_pods_get_term_a_wait_and_kill(lab, agent):
     assert shutdown.leftovers == []
 
 
-@pytest.mark.parametrize("phase", ["cordon", variant("evict"), "stop residents", variant("sweep")])
+@pytest.mark.parametrize("phase", ["cordon", *map(variant, ("evict", "stop residents", "sweep"))])
 def test_after_a_power_cut_the_node_returns_and_reports_an_unfinished_shutdown(lab, agent, phase):
     small_workload(lab, agent)
     # Stopping the daemon first makes the cut land where it is aimed.

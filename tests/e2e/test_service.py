@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.e2e.product import cli, cli_json, come_back, configure, install, locks, said, shut_down, wait_protected
-from tests.e2e.scenes import TIERS, small_workload
+from tests.e2e.scenes import TIERS, small_workload, variant
 from tests.lab import now, wait
 
 EXCLUDE = "node.kubernetes.io/exclude-from-external-load-balancers"
@@ -82,7 +82,7 @@ def test_logind_s_limit_follows_the_deadline_and_beats_an_ordinary_drop_in(lab, 
     assert limit(agent) == 630
 
 
-@pytest.mark.parametrize("cap", [30, 5])
+@pytest.mark.parametrize("cap", [variant(30), 5])
 def test_under_a_cap_that_we_cannot_beat_the_plan_fits_and_the_file_is_named(lab, agent, cap):
     small_workload(lab, agent, flush=0.1)
     file, began = "/run/systemd/logind.conf.d/zzz-other.conf", now()
@@ -105,7 +105,7 @@ def test_under_a_cap_that_we_cannot_beat_the_plan_fits_and_the_file_is_named(lab
 @pytest.mark.parametrize(
     "mishap",
     [
-        "systemctl restart systemd-logind",
+        variant("systemctl restart systemd-logind"),
         "systemctl restart dbus; systemctl restart systemd-logind",
         "systemctl stop dbus.socket dbus systemd-logind; systemctl restart k3s-shutdownd; "
         "sleep 4; systemctl start dbus",

@@ -48,7 +48,7 @@ def test_the_stop_hook_runs_the_sequence_once_when_logind_is_skipped(lab, name, 
     [
         ("reboot", "reboot"),
         variant("systemctl reboot", "reboot"),
-        ("halt", "halt"),
+        variant("halt", "halt"),
         variant("shutdown -r +1", "reboot"),
     ],
 )

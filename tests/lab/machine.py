@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import shlex
+import signal
 import subprocess
 import uuid
 from pathlib import Path
@@ -40,6 +41,7 @@ class Machine:
         self.boot_id = ""  # of the current or the last boot
         self._groups, self._janitor = groups, janitor
         self._process: subprocess.Popen[bytes] | None = None
+        self._scripts: list[Script] = []
         # /proc/<PID 1 of the node>, held open: unlike the number, it can't come to mean another process
         self._init = -1
 
@@ -129,7 +131,8 @@ class Machine:
     def spawn(self, script: str) -> subprocess.Popen[str]:
         """Starts a script inside the node, with stdout and stderr on one text pipe. It ends with the node."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        return Script(self._enter(script), text=True, **pipes)
+        self._scripts.append(Script(self._enter(script), text=True, **pipes))
+        return self._scripts[-1]
 
     def path(self, path: str) -> Path:
         """Where a file that the node has written lies on the host. To write one, use `put`."""
@@ -159,7 +162,14 @@ class Machine:
         return now() - started
 
     def wait_off(self, timeout: float = 400) -> None:
-        wait(lambda: not self.is_on, timeout, f"power-off of {self.name}", 0.02)
+        def is_off() -> bool:
+            # systemd's last sweep pauses every process. nsenter pauses with its script, and nobody else would wake it.
+            self._scripts = [script for script in self._scripts if script.poll() is None]
+            for script in self._scripts:
+                os.kill(script.pid, signal.SIGCONT)
+            return not self.is_on
+
+        wait(is_off, timeout, f"power-off of {self.name}", 0.02)
 
     def cut_power(self) -> None:
         if self.is_on and self._init >= 0:

@@ -20,7 +20,7 @@ def bootable():
 
 def containerd_2():
     """Only this package of Debian testing: its systemd no longer boots on a host with cgroup v1."""
-    return _package("testing", "containerd")
+    return package("testing", "containerd")
 
 
 def python(version):
@@ -29,14 +29,14 @@ def python(version):
 
 
 def ubuntu(suite):
-    keys = _package("trixie", "ubuntu-keyring")
+    keys = package("trixie", "ubuntu-keyring")
     # The lab expects a merged /usr, as Ubuntu's installer makes it.
     merge = 'for name in bin sbin lib lib64; do mkdir -p "$1"/usr/$name; ln -s usr/$name "$1"/$name; done'
     options = (f"--keyring={keys / UBUNTU_KEYRING}", "--components=main,universe", f"--setup-hook={merge}")
     return image.cached(suite, image.build_system, suite, image.COMMON, image.MASKED, *options)
 
 
-def _package(suite, name):
+def package(suite, name):
     """The files of one Debian package."""
     return image.cached(f"{name}-{suite}", _unpack, suite, name)
 
