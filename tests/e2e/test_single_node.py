@@ -1,6 +1,6 @@
 """A cluster of one, whose kubelet directory is a symlink."""
 
-from tests.e2e.product import cli, cli_json, come_back, power_off, shut_down
+from tests.e2e.product import assert_stopped_in_order, cli, cli_json, come_back, power_off, shut_down
 from tests.e2e.scenes import TIERS, small_workload, stop_k3s
 from tests.lab import Lab, now, wait
 
@@ -41,3 +41,15 @@ def test_the_stop_hook_needs_neither_k3s_nor_its_api(lab, server):
 
     shutdown.assert_in_order(*TIERS)
     assert shutdown.report.problems == []
+
+
+def test_a_rehearsal_ends_with_every_pod_running_again(lab, server):
+    small_workload(lab, server)
+    began = now()
+
+    assert [cli(server, command)[0] for command in ("check", "drain --yes")] == [0, 0]
+    assert_stopped_in_order(server, began, *TIERS)
+    assert cli(server, "resume")[0] == 0
+
+    lab.wait_schedulable("server", 10)
+    wait(lambda: sum(what == "start" for *_, what in server.evidence(began)) == 5, 60, "restart of every pod")
