@@ -39,13 +39,8 @@ class Shutdown:
         self, machine: Machine, config: Config, progress: Progress, mirror: Mirror, observer: Observer
     ) -> None:
         assert progress.report
-        self.machine, self.config, self.progress, self.mirror, self.observer = (
-            machine,
-            config,
-            progress,
-            mirror,
-            observer,
-        )
+        self.machine, self.config, self.progress = machine, config, progress
+        self.mirror, self.observer = mirror, observer
         self.report = progress.report
         self.urgency = Urgency()
         self.hurried = asyncio.Event()

@@ -1,6 +1,7 @@
 """Layers that only the proof needs, built once and cached beside the lab's own."""
 
 import re
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -52,6 +53,7 @@ def _unpack(root, suite, name):
         run(*apt, "update", "--error-on=any")
         run(*apt, "download", f"{name}/{suite}")
         run("dpkg-deb", "--extract", *Path(scratch).glob("*.deb"), root)
+    shutil.rmtree(root / "lib", ignore_errors=True)  # Only units, and it would hide the system's link to /usr/lib.
 
 
 def _build_python(root, version, prefix):
