@@ -99,7 +99,8 @@ def _install_containerd(node: Node) -> None:
     node.path(f"{node.data_dir}/data/current").symlink_to(release)
     node.put(f"{agent}/etc/containerd/config.toml", CONTAINERD.format(pause=containers.PAUSE, agent=agent))
     node.put(f"{agent}/etc/crictl.yaml", f"runtime-endpoint: unix://{SOCKET}\n", 0o600)
-    node.put(f"{agent}/images/lab.tar", containers.archive(node.disk.layers[-1]))
+    # From the server's busybox, because an agent's may be too old for the workloads.
+    node.put(f"{agent}/images/lab.tar", containers.archive(node.lab.servers[0].disk.layers[-1]))
     # Leases live under /run, so that power cuts don't use up the addresses.
     ipam = {"type": "host-local", "subnet": f"10.42.{node.index}.0/24", "dataDir": "/run/cni-leases"}
     bridge = {"type": "bridge", "bridge": "cni0", "isDefaultGateway": True, "ipam": ipam}

@@ -1,7 +1,6 @@
 """Layers that only the proof needs, built once and cached beside the lab's own."""
 
 import re
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -21,7 +20,7 @@ def bootable():
 
 def containerd_2():
     """Only this package of Debian testing: its systemd no longer boots on a host with cgroup v1."""
-    return package("testing", "containerd")
+    return _package("testing", "containerd")
 
 
 def python(version):
@@ -30,14 +29,14 @@ def python(version):
 
 
 def ubuntu(suite):
-    keys = package("trixie", "ubuntu-keyring")
+    keys = _package("trixie", "ubuntu-keyring")
     # The lab expects a merged /usr, as Ubuntu's installer makes it.
     merge = 'for name in bin sbin lib lib64; do mkdir -p "$1"/usr/$name; ln -s usr/$name "$1"/$name; done'
     options = (f"--keyring={keys / UBUNTU_KEYRING}", "--components=main,universe", f"--setup-hook={merge}")
     return image.cached(suite, image.build_system, suite, image.COMMON, image.MASKED, *options)
 
 
-def package(suite, name):
+def _package(suite, name):
     """The files of one Debian package."""
     return image.cached(f"{name}-{suite}", _unpack, suite, name)
 
@@ -53,7 +52,6 @@ def _unpack(root, suite, name):
         run(*apt, "update", "--error-on=any")
         run(*apt, "download", f"{name}/{suite}")
         run("dpkg-deb", "--extract", *Path(scratch).glob("*.deb"), root)
-    shutil.rmtree(root / "lib", ignore_errors=True)  # Only units, and it would hide the system's link to /usr/lib.
 
 
 def _build_python(root, version, prefix):

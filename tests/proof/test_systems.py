@@ -30,9 +30,7 @@ def test_debian(suite, python, kubernetes, request):
 
 @pytest.mark.parametrize(("suite", "python"), [("jammy", "3.10"), ("noble", "3.12")])
 def test_ubuntu(suite, python, request):
-    # The containerd of 22.04 starts no container in the lab, with or without us. k3s brings its own anyway.
-    runtime = [images.package("bookworm", "containerd")] if suite == "jammy" else []
-    with agent_on(*runtime, images.ubuntu(suite)) as agent:
+    with agent_on(images.ubuntu(suite)) as agent:
         # The CNI plugins of 22.04 don't know version 1.0.0.
         network = f"{agent.data_dir}/agent/etc/cni/net.d/10-lab.conflist"
         agent.put(network, agent.read(network).replace('"1.0.0"', '"0.4.0"'))
