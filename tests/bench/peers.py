@@ -1,11 +1,12 @@
 """The reference shutdown, by us, by kubelet's own graceful shutdown, and by `kubectl drain` with a power-off."""
 
 import json
+import sys
 import time
 from pathlib import Path
 
 from tests.e2e.product import GRACEFUL, reports, stories, times, wait_protected
-from tests.lab import now, wait
+from tests.lab import now, reset, wait
 from tests.lab.system import from_wall_clock
 from tests.lab.workloads import REFERENCE_TIERS, deploy_reference
 
@@ -58,10 +59,17 @@ def shut_down(lab, agent, peer, pods, replacements):
     if peer == "k3s-shutdownd":
         sample |= _latencies(lab, agent, began, signal_time(monitor))
     monitor.communicate()
-    lab.clear()
-    lab.cordon("server", False)
+    # A kubelet that is starting a hundred replacements would need minutes to remove them.
+    server = lab.servers[0]
+    server.sh("pkill -STOP -x kubelet")
+    reset.drop_workloads(lab)
+    server.cut_power()
+    server.boot()
+    lab.wait(lambda: lab.api("PATCH", "/api/v1/nodes/server", {"spec": {"unschedulable": False}}), 60, "API")
+    lab.wait_schedulable("server")
     if peer == "k3s-shutdownd":
         sample["return"] = _return_latency(lab, agent)
+    print(f"{peer}, {pods} pods: {seconds:.1f} s", file=sys.stderr, flush=True)
     return sample
 
 

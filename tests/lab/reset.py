@@ -38,6 +38,11 @@ def clear(lab: Lab, timeout: float = 90) -> None:
         shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
 
 
+def drop_workloads(lab: Lab) -> None:
+    """From the API alone, with no wait for the nodes."""
+    lab.wait(lambda: not sum(_delete(lab, kind, False) for kind in (*CONTROLLERS, "Pod")), 90, "end of the objects")
+
+
 def _remove_pods(lab: Lab, keep_storage: bool) -> bool:
     """Returns whether nothing was left to remove."""
     left = sum(_delete(lab, kind, keep_storage) for kind in (*CONTROLLERS, "Pod"))
