@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
-from k3s_shutdownd.adapters.procfs import all_processes, holds, identify, is_alive, is_shim_of, network_of
+from k3s_shutdownd.adapters.pidfds import await_exit, open_pidfd, wait_status
+from k3s_shutdownd.adapters.procfs import all_processes, holds, identify, is_alive, is_runc_shim, is_shim_of, network_of
 from k3s_shutdownd.adapters.waiting import in_thread
 from k3s_shutdownd.model.processes import Process
 
@@ -20,6 +21,9 @@ class Processes:
 
     def is_alive(self, process: Process) -> bool:
         return is_alive(process)
+
+    def runs_runc(self, shim: Process) -> bool:
+        return is_runc_shim(shim)
 
     async def scan(self) -> list[Process]:
         return await in_thread(lambda: list(all_processes()))
@@ -35,42 +39,39 @@ class Processes:
 
     def signal(self, process: Process, number: signal.Signals) -> None:
         """Does nothing if the pid now belongs to another process."""
-        with contextlib.suppress(ProcessLookupError), _pidfd(process) as pidfd:
+        with contextlib.suppress(ProcessLookupError), open_pidfd(process) as pidfd:
             if pidfd is None:
                 os.kill(process.pid, number)
             else:
                 signal.pidfd_send_signal(pidfd, number)
 
+    def set_niceness(self, leader: Process, niceness: int) -> int | None:
+        """For every thread of the process group that it leads. Returns what it was, or None if nothing changed."""
+        with contextlib.suppress(OSError):
+            if is_alive(leader) and os.getpgid(leader.pid) == leader.pid:
+                before = os.getpriority(os.PRIO_PROCESS, leader.pid)
+                os.setpriority(os.PRIO_PGRP, leader.pid, niceness)
+                return before
+        return None
+
     async def exited(self, processes: Iterable[Process]) -> None:
-        loop = asyncio.get_running_loop()
         for process in processes:
-            with contextlib.suppress(ProcessLookupError), _pidfd(process) as pidfd:
-                if pidfd is None:
-                    while is_alive(process):  # noqa: ASYNC110 - there is nothing to wait on
-                        await asyncio.sleep(_POLL)
+            with contextlib.suppress(ProcessLookupError), open_pidfd(process) as pidfd:
+                if pidfd is not None:
+                    await await_exit(pidfd)
                     continue
-                gone = asyncio.Event()
-                loop.add_reader(pidfd, gone.set)
-                try:
-                    await gone.wait()
-                finally:
-                    loop.remove_reader(pidfd)
+                while is_alive(process):  # noqa: ASYNC110 - there is nothing to wait on
+                    await asyncio.sleep(_POLL)
 
-
-@contextlib.contextmanager
-def _pidfd(process: Process) -> Iterator[int | None]:
-    """Identity is checked after opening, so the descriptor can't be a successor's.
-
-    None where we can't have one: on a kernel before 5.3, under a seccomp filter, or in a Python built for old systems.
-    """
-    try:
-        pidfd = os.pidfd_open(process.pid) if hasattr(signal, "pidfd_send_signal") else None
-    except (OSError, AttributeError):
-        pidfd = None
-    try:
-        if not is_alive(process):
-            raise ProcessLookupError
-        yield pidfd
-    finally:
-        if pidfd is not None:
-            os.close(pidfd)
+    async def exit_code(self, process: Process) -> int | None:
+        """Spelled as a shell would. The kernel tells only those who began to wait while it ran, or else None."""
+        with contextlib.suppress(OSError), open_pidfd(process) as pidfd:
+            if pidfd is not None:
+                wait_status(pidfd)  # An old kernel refuses at once.
+                await await_exit(pidfd)
+                pause = _POLL / 10
+                while (status := wait_status(pidfd)) is None:
+                    await asyncio.sleep(pause)
+                    pause = min(2 * pause, 2 * _POLL)
+                return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+        return None

@@ -54,6 +54,13 @@ def is_shim_of(shim: Process, address: Path) -> bool:
     return False
 
 
+def is_runc_shim(shim: Process) -> bool:
+    """Under it, a container's main process is a process of the host. gVisor and Kata have shims of their own."""
+    with contextlib.suppress(OSError):
+        return shim.name == "containerd-shim" and _read(f"/proc/{shim.pid}/cmdline").split("\0")[0].endswith("-runc-v2")
+    return False
+
+
 def holds(process: Process, path: str) -> bool:
     base = f"/proc/{process.pid}"
     used = [_link(f"{base}/{name}") for name in ("cwd", "root", "exe")]

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import resource
 import signal
 import sys
 
@@ -23,6 +24,7 @@ from k3s_shutdownd.shutdown.recovery import restore_k3s, return_to_service
 from k3s_shutdownd.shutdown.retrying import retry_until
 from k3s_shutdownd.shutdown.this_node import this_node
 
+_OPEN_FILES = 65536
 _POLL = 0.25
 _MARKS_TIMEOUT = 5.0
 
@@ -54,10 +56,18 @@ def drain(arguments: argparse.Namespace, paths: Paths) -> int:
     return 0
 
 
+def _allow_open_files() -> None:
+    """As many as the units have. Each container takes two descriptors, and a shell allows 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+
+
 async def drain_node(machine: Machine, mirror: Mirror, observer: Observer) -> Report:
     use_journal()
     signal.signal(signal.SIGHUP, lambda *_: None)  # The session may run through a pod that we are about to stop.
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    _allow_open_files()
     loaded = load_config(machine.paths)
     if loaded.problem:
         print(f"Warning: {loaded.problem}", file=sys.stderr)

@@ -73,6 +73,8 @@ class Attendant:
 
     async def _come_back(self, machine: Machine, mirror: Mirror) -> None:
         async def attempt() -> str | None:
+            if self._state.shutting_down:
+                return "the shutdown to end"
             if not mirror.nodes.fresh:
                 return f"the API ({mirror.nodes.problem})" if mirror.nodes.problem else self._state.status.waiting_for
             if mirror.node is None:

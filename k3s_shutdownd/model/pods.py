@@ -27,6 +27,8 @@ class Container:
     named_ports: Mapping[str, int] = field(default_factory=dict)
     processes: Sequence[Process] = ()
     """Empty under a runtime that hides them, such as a virtual machine."""
+    shim: Process | None = None
+    """The parent of its main process, if that is runc's shim. Other runtimes' processes only stand in for it."""
 
 
 @dataclass(frozen=True)

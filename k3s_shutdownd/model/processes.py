@@ -29,8 +29,9 @@ def pod_uid_in(cgroup: str) -> str | None:
 
 
 def owners_in(cgroup: str) -> frozenset[str]:
-    uid = pod_uid_in(cgroup)
-    return frozenset([*_CONTAINER_ID.findall(cgroup), *([uid] if uid else [])])
+    paths = "\n".join(dict.fromkeys(line.split(":", 2)[-1] for line in cgroup.splitlines()))  # v1 repeats them.
+    uid = pod_uid_in(paths)
+    return frozenset([*_CONTAINER_ID.findall(paths), *([uid] if uid else [])])
 
 
 def leaders(processes: Iterable[Process]) -> tuple[Process, ...]:

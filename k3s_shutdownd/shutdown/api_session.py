@@ -1,4 +1,4 @@
-"""The API's part in a shutdown, which ends for good once the API has been silent for too long."""
+"""The API's part in a shutdown, which ends once the API has been silent for too long."""
 
 import asyncio
 import contextlib
@@ -58,3 +58,6 @@ class ApiSession:
         if self.is_open:
             self.ended.set()
             self._on_silence(problem)
+
+    def reopen(self) -> None:
+        self.ended.clear()

@@ -41,27 +41,31 @@ async def kill(shutdown: Shutdown, container: Container) -> bool:
     return True
 
 
-def record_end(shutdown: Shutdown, stop: Stop, method: str, since: float, killed: Collection[str] = ()) -> None:
-    """Exit codes reach the runtime a little later, and the next tier needn't wait for them."""
+def record_end(
+    shutdown: Shutdown, stop: Stop, method: str, since: float, killed: Collection[str] = ()
+) -> "asyncio.Task[None]":
+    """Exit codes are known a little later, and the next tier needn't wait for them."""
     shutdown.note_stopped(stop.pod)
     took, detail = round(now() - since, 3), f"{method} ({stop.verdict.reason})"
     facts: dict[str, str | int] = {"class": stop.verdict.pod_class.value, "method": method, "grace": stop.grace}
     entry = Entry(Topic.POD, str(stop.pod), Outcome.STOPPED, shutdown.phase, shutdown.elapsed, took, detail, facts)
     overstayed = method == "evicted" and took >= stop.grace
-    shutdown.endings.start(_add_exit_codes(shutdown, stop, entry, set(killed), overstayed))
+    return shutdown.endings.start(_add_exit_codes(shutdown, stop, entry, set(killed), overstayed))
 
 
 async def _add_exit_codes(shutdown: Shutdown, stop: Stop, entry: Entry, killed: set[str], overstayed: bool) -> None:
     codes: dict[str, int | None] = {}
 
     async def ask(container: Container) -> None:
-        with contextlib.suppress(CriError):
-            codes[container.name] = await shutdown.machine.cri.exit_code(container.id)
+        if watch := shutdown.exit_codes.get(container.id):
+            codes[container.name] = await asyncio.shield(watch)
+        if codes.get(container.name) is None and not shutdown.stock.cri_problem:
+            await asyncio.sleep(_EXIT_CODE_DELAY)
+            with contextlib.suppress(CriError):
+                codes[container.name] = await shutdown.machine.cri.exit_code(container.id)
 
     try:
-        if not shutdown.stock.cri_problem:
-            await asyncio.sleep(_EXIT_CODE_DELAY)
-            await within(_EXIT_CODE_TIMEOUT, all_of(*map(ask, stop.pod.containers)))
+        await within(_EXIT_CODE_TIMEOUT, all_of(*map(ask, stop.pod.containers)))
     finally:
         endings = []
         for name in (container.name for container in stop.pod.containers):

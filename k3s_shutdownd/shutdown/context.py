@@ -54,9 +54,13 @@ class Shutdown:
         self.owned: set[str] = set()
         """The ids of every pod, sandbox and container seen so far. We signal only processes that carry one."""
         self.unready: set[str] = set()
+        self.deleted: set[str] = set()
+        self.deleting = asyncio.Lock()
         self.not_ready_deferred = False
         self.can_stop_sandboxes = True
         self.mount_troubles: dict[str, str] = {}
+        self.exit_codes: dict[str, asyncio.Task[int | None]] = {}
+        """By container, from the kernel, which knows them seconds before a busy runtime does."""
         self.errands = Tasks(self.record_failure)
         """Work that needn't hold up the next step, but should be finished."""
         self.endings = Tasks(self.record_failure)
@@ -90,6 +94,10 @@ class Shutdown:
     async def take_stock(self) -> None:
         self.stock = await take_stock(self.machine, self.mirror.pods.items.values(), self._ended_containers)
         self.owned |= identifiers(self.stock.pods.values())
+        for container in (container for pod in self.stock.running for container in pod.containers):
+            if container.shim and container.id not in self.exit_codes:
+                watch = self.machine.processes.exit_code(container.processes[0])
+                self.exit_codes[container.id] = self.duties.start(watch)
 
     def note_stopped(self, pod: Pod) -> None:
         self._ended_containers |= {container.id for container in pod.containers}

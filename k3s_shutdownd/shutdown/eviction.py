@@ -7,7 +7,9 @@ from k3s_shutdownd.adapters.progress import Step
 from k3s_shutdownd.adapters.waiting import first_of, now, result_within, within
 from k3s_shutdownd.model.errors import ApiError, DisruptionBudgetError
 from k3s_shutdownd.model.plan import Stop
+from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.report import Outcome, Topic
+from k3s_shutdownd.shutdown.back_seat import BackSeat
 from k3s_shutdownd.shutdown.containers import exited, kill, record_end
 from k3s_shutdownd.shutdown.context import Shutdown
 
@@ -18,9 +20,13 @@ _KUBELET_LAG = 5.0
 
 
 class Eviction:
-    def __init__(self, shutdown: Shutdown, stop: Stop) -> None:
-        self._shutdown, self._stop, self._pod = shutdown, stop, stop.pod
+    def __init__(self, shutdown: Shutdown, stop: Stop, back_seat: BackSeat) -> None:
+        self._shutdown, self._stop, self._back_seat = shutdown, stop, back_seat
         self._progress, self._api = shutdown.progress, shutdown.machine.api
+
+    @property
+    def _pod(self) -> Pod:
+        return self._stop.pod
 
     async def run(self, budget_patience: float) -> None:
         """A pod that this leaves running is stopped in place later."""
@@ -36,8 +42,8 @@ class Eviction:
                     return
             grace = pod.grace if pod.terminating else self._stop.grace
             self._progress.note(Step.LEFT_TO_KUBELET, now(), pod.uid, {"name": str(pod), "grace": grace})
-        self._pod = replace(pod, containers=await self._shutdown.census.containers_of(pod))
-        self._stop = replace(self._stop, pod=self._pod)
+        containers = await self._shutdown.census.containers_of(pod)
+        self._stop = replace(self._stop, pod=replace(pod, containers=containers))
         await self._await_exit()
 
     async def _request(self, patience: float) -> None:
@@ -74,7 +80,9 @@ class Eviction:
         slack = _KUBELET_EXTENSION + min(_KUBELET_LAG, shutdown.budget.total / 10)
         wait = grace if cut_short else kubelets_end + slack - now()
         if await first_of(exited(shutdown, pod.containers), self._never_delivered(), timeout=wait) == 0:
-            record_end(shutdown, self._stop, "evicted", since)
+            recorded = record_end(shutdown, self._stop, "evicted", since)
+            # No sooner, since an old kernel leaves it to the shim to tell the exit codes.
+            recorded.add_done_callback(lambda _: self._back_seat.take(pod))
         elif cut_short and self._deletion_is_known():
             killed = [container.name for container in pod.containers if await kill(shutdown, container)]
             record_end(shutdown, self._stop, "evicted", since, killed)

@@ -14,6 +14,11 @@ async def ensure_not_ready(shutdown: Shutdown) -> None:
         await shutdown.machine.api.set_not_ready()
 
 
+async def announce_not_ready(shutdown: Shutdown) -> None:
+    with shutdown.despite_failure():
+        await shutdown.api.call(lambda: ensure_not_ready(shutdown))
+
+
 async def withdraw_endpoints(shutdown: Shutdown, pods: Iterable[Pod]) -> None:
     """Once Ready=False has come from outside, the control plane never marks the node's pods unready by itself."""
 
@@ -38,20 +43,33 @@ async def excuse_jobs(shutdown: Shutdown, pods: Iterable[Pod]) -> None:
 
 async def complete_deletions(shutdown: Shutdown) -> None:
     """A StatefulSet starts no replacement while the old object stands. It may go once nothing of the pod can write."""
-    api, root = shutdown.machine.api, shutdown.machine.installation.kubelet_root
-    mounted = {owner_of(mount, root) for mount in shutdown.machine.mounts.table()}
+    api = shutdown.machine.api
 
     async def complete(pod: Pod) -> None:
         with shutdown.despite_failure():
             if pod.controller == "Job" and not pod.finished:  # Its controller waits for a final phase.
                 await shutdown.api.call_for_pod(lambda: api.mark_failed(pod))
             await shutdown.api.call_for_pod(lambda: api.delete(pod, grace=0))
+            shutdown.deleted.add(pod.uid)
 
-    def is_over(pod: Pod) -> bool:
-        seen = shutdown.stock.pods.get(pod.uid)
-        return bool(seen and not seen.containers and not (pod.has_external_volumes and pod.uid in mounted))
+    async with shutdown.deleting:
+        stopped = {uid for uid, pod in shutdown.stock.pods.items() if not pod.containers} - shutdown.deleted
+        due = [pod for pod in shutdown.mirror.pods.items.values() if pod.terminating and pod.uid in stopped]
+        if due and shutdown.api.is_open and shutdown.stock.is_complete:
+            may_write = await _with_processes(shutdown) | _with_volumes(shutdown, due)
+            await all_of(*(complete(pod) for pod in due if pod.uid not in may_write))
 
-    if shutdown.api.is_open and shutdown.stock.is_complete:
-        await all_of(
-            *(complete(pod) for pod in shutdown.mirror.pods.items.values() if pod.terminating and is_over(pod))
-        )
+
+async def _with_processes(shutdown: Shutdown) -> set[str]:
+    """kubelet may have started a container since we took stock. Under runc, a sandbox alone does no work."""
+    processes = await shutdown.machine.processes.scan()
+    shims = {process.pid for process in processes if shutdown.machine.processes.runs_runc(process)}
+    under_runc = {owner for process in processes if process.parent in shims for owner in process.owners}
+    idle = under_runc & {sandbox for pod in shutdown.stock.pods.values() for sandbox in pod.sandboxes}
+    return {owner for process in processes if not process.owners & idle for owner in process.owners}
+
+
+def _with_volumes(shutdown: Shutdown, pods: Iterable[Pod]) -> set[str]:
+    machine = shutdown.machine
+    mounted = {owner_of(mount, machine.installation.kubelet_root) for mount in machine.mounts.table()}
+    return {pod.uid for pod in pods if pod.has_external_volumes and pod.uid in mounted}

@@ -11,11 +11,13 @@ from k3s_shutdownd.model.errors import Error
 T = TypeVar("T")
 
 
-async def retry_until(deadline: float, call: Callable[[], Awaitable[T]], on: type[Error]) -> T:
+async def retry_until(
+    deadline: float, call: Callable[[], Awaitable[T]], on: type[Error], longest_pause: float = 0.5
+) -> T:
     """Quickly, for a shutdown. Raises the last error once the next try would begin after the deadline."""
     retrying = AsyncRetrying(
         retry=retry_if_exception_type(on),
-        wait=wait_exponential(multiplier=0.02, max=0.5),
+        wait=wait_exponential(multiplier=0.02, max=longest_pause),
         stop=lambda state: now() + state.upcoming_sleep >= deadline,
         reraise=True,
     )

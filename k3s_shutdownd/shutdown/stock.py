@@ -33,12 +33,20 @@ async def take_stock(machine: Machine, known: Iterable[Pod], ended: Collection[s
         found, problem = await machine.cri.pods(pods), None
     except CriError as error:
         found, problem = await machine.containerd.pods_on_file(), str(error)
-    members = defaultdict(list)
-    for process in await machine.processes.scan():
+    members, by_pid = defaultdict(list), {process.pid: process for process in await machine.processes.scan()}
+    for process in by_pid.values():
         for owner in process.owners:
             members[owner].append(process)
+
+    def with_processes(container: Container) -> Container:
+        own = leaders(members[container.id])
+        parent = by_pid.get(own[0].parent) if own else None
+        return replace(
+            container, processes=own, shim=parent if parent and machine.processes.runs_runc(parent) else None
+        )
+
     for pod in found:
-        containers = [replace(c, processes=leaders(members[c.id])) for c in pod.containers if c.id not in ended]
+        containers = [with_processes(container) for container in pod.containers if container.id not in ended]
         if problem:  # A bundle outlasts its container.
             containers = [container for container in containers if container.processes]
         pods[pod.uid] = replace(pods.get(pod.uid, pod), containers=containers, sandboxes=pod.sandboxes)

@@ -135,14 +135,22 @@ class _Cri(_Adapter):
 
     async def stop_sandbox(self, sandbox: str) -> None:
         await self.ping()
+        self.sim.note("teardown", sandbox)
         for container in self.sim.sandboxes[sandbox.removeprefix("sandbox of ")].containers:
             self.sim.end(self.sim.programs[container.id])
+
+    async def disposable_sandboxes(self) -> set[str]:
+        await self.ping()
+        return self.sim.disposable
 
 
 class _Containerd(_Adapter):
     async def start(self) -> Process:
         self.sim.containerd = self.sim.spawn("containerd")
         return self.sim.containerd.process
+
+    async def has_bundles(self) -> bool:
+        return bool(self.sim.sandboxes)
 
     async def pods_on_file(self) -> list[Pod]:
         return [
@@ -186,11 +194,25 @@ class _Processes(_Adapter):
     def is_alive(self, process: Process) -> bool:
         return self.find(process.pid) is not None
 
+    def runs_runc(self, shim: Process) -> bool:
+        return shim.name.startswith("shim of ")
+
+    def set_niceness(self, leader: Process, niceness: int) -> int | None:
+        program = self.sim.programs[leader.name]
+        self.sim.note(f"nice {niceness}", leader.name)
+        before, program.niceness = program.niceness, niceness
+        return before
+
+    async def exit_code(self, process: Process) -> int | None:
+        program = self.sim.programs[process.name]
+        await program.gone.wait()
+        return program.code if self.sim.kernel_tells_exit_codes else None
+
     async def scan(self) -> list[Process]:
         return [program.process for program in self.sim.programs.values() if program.code is None]
 
     async def shims(self, address: Path) -> list[Process]:
-        return []
+        return [process for process in await self.scan() if self.runs_runc(process)]
 
     async def holders(self, path: str) -> list[Process]:
         return []

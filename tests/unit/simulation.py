@@ -24,6 +24,7 @@ class Program:
     process: Process
     exits_after: float = 0.1
     hook_takes: float = 0
+    niceness: int = 0
     code: int | None = None
     gone: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -43,6 +44,9 @@ class SimulatedNode:
         """For how long after the trigger a pod's disruption budget refuses."""
         self.runtime_lags = False
         """Whether it goes on listing containers that have exited."""
+        self.kernel_tells_exit_codes = False
+        self.disposable: set[str] = set()
+        """The sandboxes that a power-off needn't tear down."""
         self.frozen: set[str] = set()
         self.serverless: set[str] = set()
         """Mounts that leave the table when unmounted, though the call never returns, as with a dead NFS server."""
@@ -69,8 +73,9 @@ class SimulatedNode:
         hook = None if hook_takes is None else {"exec": {"command": ["hook"]}}
         containers = [Container(f"{name}/{each}", each, name, hook) for each in (*pod.sidecars, "main")]
         self.sandboxes[name] = replace(pod, containers=containers, sandboxes=[f"sandbox of {name}"])
+        shim = self.spawn(f"shim of {name}").process
         for container in containers:
-            program = self.spawn(container.id, owners=(name, container.id))
+            program = self.spawn(container.id, shim.pid, owners=(name, container.id))
             program.exits_after, program.hook_takes = exits_after, hook_takes or 0
         if volume:
             number = next(self._numbers)
@@ -124,7 +129,8 @@ class SimulatedNode:
         if program.code is None:
             program.code = code
             program.gone.set()
-            self.note("killed" if code else "exited", program.process.name)
+            if not program.process.name.startswith("shim of "):
+                self.note("killed" if code else "exited", program.process.name)
             if program is self.k3s:
                 self.end(self.containerd, 0)
                 for task in self._kubelet:

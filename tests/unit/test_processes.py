@@ -1,5 +1,6 @@
 import asyncio
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -54,6 +55,28 @@ async def test_reused_pid(child: subprocess.Popen[bytes]) -> None:
     await asyncio.wait_for(Processes().exited([predecessor]), 30)
     child.stdin.close()
     assert child.wait() == 0
+
+
+@pytest.mark.parametrize(("script", "code"), [("exit 3", 3), ("kill -TERM $$", 143)])
+async def test_exit_code(script: str, code: int) -> None:
+    """It is told once the parent has reaped the process, by a kernel that can."""
+    shell = await asyncio.create_subprocess_shell(f"read _; {script}", stdin=subprocess.PIPE)
+    watch = asyncio.ensure_future(Processes().exit_code(identify(shell.pid)))
+    await asyncio.sleep(0)
+    await shell.communicate(b"\n")
+    kernel = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
+    assert await asyncio.wait_for(watch, 30) in ([code] if kernel >= (6, 15) else [code, None])
+
+
+@pytest.mark.parametrize("leads", [True, False])
+def test_niceness(leads: bool) -> None:
+    """Only a process that leads its own group is touched, and not one that has taken over its pid."""
+    ours = os.getpriority(os.PRIO_PROCESS, 0)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=leads) as cat:
+        process = identify(cat.pid)
+        assert Processes().set_niceness(Process(cat.pid, process.started - 1), 19) is None
+        assert Processes().set_niceness(process, 19) == (ours if leads else None)
+        assert os.getpriority(os.PRIO_PROCESS, cat.pid) == (19 if leads else ours)
 
 
 def test_holding(child: subprocess.Popen[bytes], tmp_path: Path) -> None:

@@ -5,7 +5,7 @@ import contextlib
 import json
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 
 from k3s_shutdownd.adapters.cri import cri_pb2 as wire
 from k3s_shutdownd.adapters.waiting import result_within
+from k3s_shutdownd.model.cni import is_node_local
 from k3s_shutdownd.model.errors import CriError
 from k3s_shutdownd.model.pods import CLASS_ANNOTATION, DEFAULT_GRACE, Container, Pod
 
@@ -78,6 +79,14 @@ class Cri:
     async def stop_sandbox(self, sandbox: str) -> None:
         await self._call("StopPodSandbox", wire.Reference(id=sandbox), wire.Empty, _SANDBOX_TIMEOUT)
 
+    async def disposable_sandboxes(self) -> set[str]:
+        """Those that are no more than a process and a network namespace, which a power-off ends just as well."""
+        status = await self._call("Status", wire.StatusRequest(verbose=True), wire.StatusResponse)
+        if not has_local_network(status.info):
+            return set()
+        sandboxes = await self._call("ListPodSandbox", wire.Empty(), wire.SandboxList)
+        return {sandbox.id for sandbox in sandboxes.items if not sandbox.runtime_handler}
+
     def close(self) -> None:
         if self._channel:
             self._channel.close()
@@ -121,6 +130,14 @@ class Cri:
         async with self._channel.request(name, Cardinality.UNARY_UNARY, type(request), reply) as stream:
             await stream.send_message(request, end=True)
             return await stream.recv_message() or reply()
+
+
+def has_local_network(info: Mapping[str, str]) -> bool:
+    """Only containerd shows the CNI configuration that it has loaded."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        networks = json.loads(info.get("cniconfig", ""))["Networks"]
+        return is_node_local([json.loads(p["Source"]) for network in networks for p in network["Config"]["Plugins"]])
+    return False
 
 
 def _pod(sandboxes: Sequence[wire.Sandbox], containers: Sequence[wire.Container]) -> Pod:

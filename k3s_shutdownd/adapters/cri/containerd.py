@@ -6,6 +6,7 @@ import os
 import subprocess
 import threading
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,6 +31,12 @@ class Containerd:
     async def pods_on_file(self) -> list[Pod]:
         """The pods whose containers have an OCI bundle, which each keeps for as long as its shim lives."""
         return await in_thread(self._read_bundles)
+
+    async def has_bundles(self) -> bool:
+        return await in_thread(lambda: any(self._bundles()))
+
+    def _bundles(self) -> Iterator[Path]:
+        return self._installation.runtime_state.glob("io.containerd.runtime.v2.task/k8s.io/*/config.json")
 
     def _start(self) -> Process:
         command = containerd_command(self._installation)
@@ -58,7 +65,7 @@ class Containerd:
 
     def _read_bundles(self) -> list[Pod]:
         by_pod: dict[str, dict[str, Json]] = defaultdict(dict)
-        for file in self._installation.runtime_state.glob("io.containerd.runtime.v2.task/k8s.io/*/config.json"):
+        for file in self._bundles():
             with contextlib.suppress(OSError, ValueError, KeyError):
                 spec = json.loads(file.read_bytes())
                 sandbox = spec["annotations"][f"{_PREFIX}sandbox-id"]

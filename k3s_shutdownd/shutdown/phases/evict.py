@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict
 
 from k3s_shutdownd.adapters.progress import Step
@@ -9,6 +10,7 @@ from k3s_shutdownd.adapters.waiting import all_of, first_of, now, within
 from k3s_shutdownd.model.classes import PodClass, classify
 from k3s_shutdownd.model.plan import Stop
 from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.shutdown.back_seat import BackSeat
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
 from k3s_shutdownd.shutdown.decisions import stop_in_place
 from k3s_shutdownd.shutdown.eviction import Eviction
@@ -61,28 +63,30 @@ async def _note_volumes(shutdown: Shutdown, movable: Sequence[Pod]) -> None:
 async def _evict_all(shutdown: Shutdown, movable: Sequence[Pod]) -> None:
     # A pod with nothing running has no turn to wait for, and must not start in the meantime.
     idle = [stop for tier in shutdown.plan(p for p in movable if not p.containers) for stop in tier.stops]
-    await all_of(_evict_tier(shutdown, idle, 0), _evict_in_order(shutdown, {p.uid for p in movable if p.containers}))
+    running = {pod.uid for pod in movable if pod.containers}
+    with closing(BackSeat(shutdown.machine.processes)) as back_seat:
+        await all_of(_evict_tier(shutdown, idle, 0, back_seat), _evict_in_order(shutdown, running, back_seat))
     await first_of(_jobs_reported(shutdown, movable), shutdown.api.ended.wait(), timeout=_JOB_STATUS_TIMEOUT)
     await within(min(_EXIT_CODE_TIMEOUT, shutdown.phase_time_left / 2), shutdown.endings.finish())
     shutdown.endings.cancel()  # A containerd that is stopped while it handles an exit makes up a code for it later.
 
 
-async def _evict_in_order(shutdown: Shutdown, waiting: set[str]) -> None:
+async def _evict_in_order(shutdown: Shutdown, waiting: set[str], back_seat: BackSeat) -> None:
     while waiting:
         tier = next(t for t in shutdown.plan(shutdown.stock.running) if any(s.pod.uid in waiting for s in t.stops))
         stops = [stop for stop in tier.stops if stop.pod.uid in waiting]
         waiting -= {stop.pod.uid for stop in stops}
-        await _evict_tier(shutdown, stops, tier.window)
+        await _evict_tier(shutdown, stops, tier.window, back_seat)
         # The later tiers keep their place behind a pod that has to be stopped in place.
         if any(shutdown.stock.pods[stop.pod.uid].containers for stop in stops):
             return
 
 
-async def _evict_tier(shutdown: Shutdown, stops: Sequence[Stop], window: float) -> None:
+async def _evict_tier(shutdown: Shutdown, stops: Sequence[Stop], window: float, back_seat: BackSeat) -> None:
     def patience(stop: Stop) -> float:
         return max(0, min(shutdown.config.disruption_budget_timeout, math.floor(window - stop.grace)))
 
-    await all_of(*(Eviction(shutdown, stop).run(patience(stop)) for stop in stops))
+    await all_of(*(Eviction(shutdown, stop, back_seat).run(patience(stop)) for stop in stops))
 
 
 async def _jobs_reported(shutdown: Shutdown, evicted: Sequence[Pod]) -> None:

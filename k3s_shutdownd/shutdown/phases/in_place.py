@@ -1,33 +1,30 @@
 """Stopping pods over CRI, tier after tier. Their objects stay, so they start again at boot."""
 
 import asyncio
-from collections.abc import Iterable
 from contextlib import closing
 
-from k3s_shutdownd.adapters.waiting import Tasks, all_of, within
+from k3s_shutdownd.adapters.waiting import all_of, within
 from k3s_shutdownd.model.classes import PodClass
-from k3s_shutdownd.model.errors import CriError
 from k3s_shutdownd.model.infrastructure import Role
 from k3s_shutdownd.model.plan import Stop, Tier
-from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
 from k3s_shutdownd.shutdown.hand_over import complete_deletions, withdraw_endpoints
 from k3s_shutdownd.shutdown.phases.volumes import unmount_stopped_pods
 from k3s_shutdownd.shutdown.pod_stopper import PodStopper
+from k3s_shutdownd.shutdown.sandboxes import Sandboxes
 
-_SANDBOXES_AT_ONCE = 8
 _WITHDRAWAL_TIMEOUT = 0.5
 
 
 async def stop_residents(shutdown: Shutdown) -> Skipped:
     await shutdown.take_stock()  # Only now is the list final: kubelet can start nothing more.
     shutdown.errands.start(complete_deletions(shutdown))
-    with closing(_Sandboxes(shutdown)) as sandboxes:
+    with closing(Sandboxes(shutdown)) as sandboxes:
         sandboxes.stop(pod for pod in shutdown.stock.pods.values() if not pod.containers)
         while (tier := _next_tier(shutdown)) and tier.pod_class is not PodClass.INFRASTRUCTURE:
             await _stop_tier(shutdown, tier, sandboxes)
-        await sandboxes.finish()
+        await sandboxes.finish(_spare_time(shutdown))
     return None
 
 
@@ -38,9 +35,9 @@ async def stop_infrastructure(shutdown: Shutdown) -> Skipped:
     while tier := _next_tier(shutdown):
         withdrawal = shutdown.errands.start(withdraw_endpoints(shutdown, [stop.pod for stop in tier.stops]))
         await within(min(_WITHDRAWAL_TIMEOUT, tier.window / 10), asyncio.shield(withdrawal))
-        with closing(_Sandboxes(shutdown)) as sandboxes:
+        with closing(Sandboxes(shutdown)) as sandboxes:
             await _stop_tier(shutdown, tier, sandboxes)
-            await sandboxes.finish()
+            await sandboxes.finish(_spare_time(shutdown))
         if shutdown.stock.running and any(stop.pod.has_external_volumes for stop in tier.stops):
             await unmount_stopped_pods(shutdown, _spare_time(shutdown))
     return None
@@ -56,7 +53,7 @@ def _spare_time(shutdown: Shutdown) -> float:
     return max(0.8 * shutdown.phase_time_left - reserved, shutdown.phase_time_left / 10)
 
 
-async def _stop_tier(shutdown: Shutdown, tier: Tier, sandboxes: "_Sandboxes") -> None:
+async def _stop_tier(shutdown: Shutdown, tier: Tier, sandboxes: Sandboxes) -> None:
     async def stop_one(stop: Stop) -> None:
         try:
             await PodStopper(shutdown, stop).run()
@@ -74,35 +71,3 @@ async def _linger_for_other_nodes(shutdown: Shutdown) -> None:
     if shutdown.urgency.cluster and roles & {Role.STORAGE, Role.FILE_SERVER}:
         shutdown.remark("Storage", "stays up for the other nodes as long as time allows")
         await asyncio.sleep(_spare_time(shutdown))
-
-
-class _Sandboxes:
-    """Tears sandboxes down in the background. That takes shim, root file system and network namespace with them."""
-
-    def __init__(self, shutdown: Shutdown) -> None:
-        self._shutdown = shutdown
-        self._turn = asyncio.Semaphore(_SANDBOXES_AT_ONCE)
-        self._tasks = Tasks(shutdown.record_failure)
-
-    def stop(self, pods: Iterable[Pod]) -> None:
-        for pod in pods:
-            for sandbox in pod.sandboxes:
-                self._tasks.start(self._stop(pod, sandbox))
-
-    async def finish(self) -> None:
-        await within(_spare_time(self._shutdown), self._tasks.finish())
-
-    def close(self) -> None:
-        self._tasks.cancel()
-
-    async def _stop(self, pod: Pod, sandbox: str) -> None:
-        shutdown = self._shutdown
-        async with self._turn:
-            try:
-                if shutdown.can_stop_sandboxes and not shutdown.stock.cri_problem:
-                    await shutdown.machine.cri.stop_sandbox(sandbox)
-            except CriError as error:
-                shutdown.can_stop_sandboxes = False  # A broken CNI would make each of the others wait as long.
-                # Some, such as Calico, need the API. Without it, this is the usual course.
-                outcome = Outcome.DEGRADED if shutdown.api.is_open else Outcome.NOTED
-                shutdown.remark(str(pod), f"its sandbox is left to the sweep ({error})", outcome)

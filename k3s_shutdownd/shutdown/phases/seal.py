@@ -7,7 +7,12 @@ from k3s_shutdownd.adapters.waiting import all_of, within
 from k3s_shutdownd.model.errors import ApiError
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
-from k3s_shutdownd.shutdown.hand_over import complete_deletions, ensure_not_ready, withdraw_endpoints
+from k3s_shutdownd.shutdown.hand_over import (
+    announce_not_ready,
+    complete_deletions,
+    ensure_not_ready,
+    withdraw_endpoints,
+)
 
 _LAST_TRY = 1.0
 
@@ -18,7 +23,7 @@ async def seal(shutdown: Shutdown) -> Skipped:
     if not shutdown.api.is_open and not shutdown.machine.is_only_server:
         with contextlib.suppress(ApiError):
             if await within(min(_LAST_TRY, shutdown.phase_time_left / 2), ensure_not_ready(shutdown)):
-                shutdown.api.ended.clear()  # It is back, and nobody else would withdraw our endpoints.
+                shutdown.api.reopen()  # It is back, and nobody else would withdraw our endpoints.
     if shutdown.api.is_open:
         await within(0.9 * shutdown.phase_time_left, _tell_cluster(shutdown))
     return None
@@ -26,8 +31,7 @@ async def seal(shutdown: Shutdown) -> Skipped:
 
 async def _tell_cluster(shutdown: Shutdown) -> None:
     await shutdown.errands.finish()
-    with shutdown.despite_failure():
-        await shutdown.api.call(lambda: ensure_not_ready(shutdown))
+    await announce_not_ready(shutdown)
     await all_of(withdraw_endpoints(shutdown, list(shutdown.mirror.pods.items.values())), complete_deletions(shutdown))
 
 

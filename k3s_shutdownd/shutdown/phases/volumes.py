@@ -8,7 +8,7 @@ from k3s_shutdownd.adapters.waiting import all_of, first_of, now
 from k3s_shutdownd.model.pod_mounts import volume_mounts
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
-from k3s_shutdownd.shutdown.hand_over import ensure_not_ready
+from k3s_shutdownd.shutdown.hand_over import announce_not_ready
 from k3s_shutdownd.shutdown.unmounting import Unmounting
 
 _POLL = 0.1
@@ -49,7 +49,7 @@ async def _await_release(shutdown: Shutdown, volume: Volume) -> None:
 async def unmount_volumes(shutdown: Shutdown) -> Skipped:
     await unmount_stopped_pods(shutdown, 0.7 * shutdown.phase_time_left)
     if shutdown.not_ready_deferred:
-        shutdown.errands.start(_set_not_ready(shutdown))
+        shutdown.errands.start(announce_not_ready(shutdown))
     return None
 
 
@@ -59,8 +59,3 @@ async def unmount_stopped_pods(shutdown: Shutdown, patience: float) -> None:
     await Unmounting(shutdown, patience).run(
         table, volume_mounts(table, shutdown.machine.installation.kubelet_root, running)
     )
-
-
-async def _set_not_ready(shutdown: Shutdown) -> None:
-    with shutdown.despite_failure():
-        await shutdown.api.call(lambda: ensure_not_ready(shutdown))

@@ -1,0 +1,55 @@
+"""Tearing down the sandboxes of stopped pods. That takes shim, root file system and network namespace with them."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterable
+
+from k3s_shutdownd.adapters.waiting import Tasks, within
+from k3s_shutdownd.model.errors import CriError
+from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.report import Outcome, Trigger
+from k3s_shutdownd.shutdown.context import Shutdown
+
+_AT_ONCE = 8
+
+
+class Sandboxes:
+    """Works in the background."""
+
+    def __init__(self, shutdown: Shutdown) -> None:
+        self._shutdown = shutdown
+        self._turn = asyncio.Semaphore(_AT_ONCE)
+        self._tasks = Tasks(shutdown.record_failure)
+        self._left_to_sweep = self._tasks.start(self._find_disposable())
+
+    def stop(self, pods: Iterable[Pod]) -> None:
+        for pod in pods:
+            for sandbox in pod.sandboxes:
+                self._tasks.start(self._stop(pod, sandbox))
+
+    async def finish(self, timeout: float) -> None:
+        await within(timeout, self._tasks.finish())
+
+    def close(self) -> None:
+        self._tasks.cancel()
+
+    async def _find_disposable(self) -> set[str]:
+        """The sweep ends them far more cheaply. After a drain, though, no reboot clears the network's rules."""
+        if self._shutdown.report.trigger is not Trigger.DRAIN and not self._shutdown.stock.cri_problem:
+            with contextlib.suppress(CriError):
+                return await self._shutdown.machine.cri.disposable_sandboxes()
+        return set()
+
+    async def _stop(self, pod: Pod, sandbox: str) -> None:
+        shutdown = self._shutdown
+        if sandbox in await self._left_to_sweep:
+            return
+        async with self._turn:
+            try:
+                if shutdown.can_stop_sandboxes and not shutdown.stock.cri_problem:
+                    await shutdown.machine.cri.stop_sandbox(sandbox)
+            except CriError as error:
+                shutdown.can_stop_sandboxes = False  # A broken CNI would make each of the others wait as long.
+                # Some, such as Calico, need the API. Without it, this is the usual course.
+                outcome = Outcome.DEGRADED if shutdown.api.is_open else Outcome.NOTED
+                shutdown.remark(str(pod), f"its sandbox is left to the sweep ({error})", outcome)

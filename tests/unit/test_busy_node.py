@@ -1,0 +1,72 @@
+"""What keeps a shutdown quick and its record whole when the runtime is overloaded."""
+
+import asyncio
+
+import pytest
+
+from k3s_shutdownd.model.report import Topic
+from tests.unit.fakes import begin_shutdown, hang
+from tests.unit.virtual_time import in_virtual_time
+
+
+@pytest.mark.parametrize(("from_kernel", "ending"), [(True, "main exited with 0"), (False, "main exited")])
+@in_virtual_time
+async def test_exit_codes_need_no_runtime(node, machine, from_kernel, ending):
+    """An old kernel doesn't tell them, and then none is made up."""
+    node.add_pod("web")
+    node.kernel_tells_exit_codes, node.faults["cri.exit_code"] = from_kernel, hang
+    report = await begin_shutdown(node, machine)
+    assert report.about(Topic.POD)[0].detail.endswith(ending)
+
+
+@in_virtual_time
+async def test_back_seat(node, machine):
+    """A shim yields from its pod's exit until the evictions end, and then is as it was."""
+    node.add_pod("low")
+    node.add_pod("high", priority=10, exits_after=3)
+    node.add_pod("resident", None)
+    node.programs["shim of low"].niceness = 5
+    await begin_shutdown(node, machine)
+    assert node.when("exited", "low/main") <= node.when("nice 19", "shim of low") < node.when("exited", "high/main")
+    assert node.when("exited", "high/main") <= node.when("nice 5", "shim of low") <= node.when("stop", "k3s")
+    assert [node.programs[f"shim of {pod}"].niceness for pod in ("low", "high", "resident")] == [5, 0, 0]
+
+
+@in_virtual_time
+async def test_back_seat_when_k3s_dies(node, machine):
+    """The shims get their priority back however the evictions end."""
+    node.add_pod("low")
+    node.add_pod("high", priority=10, exits_after=3)
+    asyncio.get_running_loop().call_later(2, node.end, node.k3s)
+    await begin_shutdown(node, machine)
+    assert node.when("nice 19", "shim of low") < node.when("nice 0", "shim of low") == pytest.approx(2, abs=0.1)
+
+
+@in_virtual_time
+async def test_deletions_do_not_wait_for_containerd(node, machine):
+    """They are completed while it loads, and only once."""
+    node.add_pod("db", "StatefulSet")
+    node.faults["containerd.start"] = lambda: asyncio.sleep(5)
+    await begin_shutdown(node, machine)
+    assert node.when("exited", "k3s") <= node.when("drop", "db") < 2
+
+
+@in_virtual_time
+async def test_deletion_waits_for_a_process_that_we_had_not_seen(node, machine):
+    """Or the replacement would run beside it."""
+    node.add_pod("db", "StatefulSet")
+    node.add_pod("resident", None, exits_after=3)
+    asyncio.get_running_loop().call_later(0.5, lambda: node.spawn("latecomer", owners=["db"]))
+    await begin_shutdown(node, machine)
+    assert node.when("killed", "latecomer") <= node.when("drop", "db")
+
+
+@pytest.mark.parametrize(("under_runc", "early"), [(True, True), (False, False)])
+@in_virtual_time
+async def test_deletion_beside_a_sandbox(node, machine, under_runc, early):
+    """A pause process does no work, but a virtual machine may hide some."""
+    node.add_pod("db", "StatefulSet")
+    node.add_pod("resident", None, exits_after=3)
+    node.spawn("sandbox", node.programs["shim of db"].process.pid if under_runc else 1, ["db", "sandbox of db"])
+    await begin_shutdown(node, machine)
+    assert (node.when("drop", "db") < node.when("killed", "sandbox")) is early
