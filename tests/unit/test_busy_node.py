@@ -70,3 +70,28 @@ async def test_deletion_beside_a_sandbox(node, machine, under_runc, early):
     node.spawn("sandbox", node.programs["shim of db"].process.pid if under_runc else 1, ["db", "sandbox of db"])
     await begin_shutdown(node, machine)
     assert (node.when("drop", "db") < node.when("killed", "sandbox")) is early
+
+
+@in_virtual_time
+async def test_deletions_while_kubelet_runs(node, machine):
+    """Only a ReplicaSet's stateless pods are taken out of its hands, and only once they have exited."""
+    node.add_pod("web")
+    node.add_pod("slow", exits_after=3)
+    node.add_pod("cache", has_external_volumes=True)
+    node.add_pod("db", "StatefulSet")
+    node.add_pod("batch", "Job")
+    node.add_pod("last", priority=10, exits_after=2)
+    await begin_shutdown(node, machine)
+    assert [whom for at, what, whom in node.history if what == "drop" and at < 4.5] == ["web", "slow"]
+    assert node.when("exited", "slow/main") <= node.when("drop", "slow")
+
+
+@in_virtual_time
+async def test_slow_deletions_hold_up_no_eviction(node, machine):
+    for number in range(100):
+        node.add_pod(f"web{number}")
+    node.add_pod("slow", exits_after=3)
+    node.add_pod("db", priority=10)
+    node.faults["api.delete"] = lambda: asyncio.sleep(2)
+    await begin_shutdown(node, machine)
+    assert node.when("evict", "db") == pytest.approx(node.when("exited", "slow/main"), abs=0.01)
