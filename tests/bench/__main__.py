@@ -2,11 +2,12 @@
 
 import argparse
 import itertools
+import shutil
 import statistics
 import sys
 
-from tests.bench import footprint, mounts
-from tests.bench.peers import PEERS, shut_down
+from tests.bench import footprint, mounts, processor
+from tests.bench.peers import PEERS, REPLACEMENTS, shut_down
 from tests.e2e.product import install
 from tests.lab import Lab, preflight
 
@@ -30,7 +31,7 @@ def compare(lab, agent, options):
     for pods, replacements in itertools.product(options.pods, options.replacements):
         # `kubectl drain` takes minutes, and no target depends on it.
         peers = [peer for peer in options.peers if replacements == "start" or peer != "kubectl drain"]
-        rounds = [[shut_down(lab, agent, p, pods, replacements == "start") for p in peers] for _ in range(options.runs)]
+        rounds = [[shut_down(lab, agent, p, pods, replacements) for p in peers] for _ in range(options.runs)]
         for peer, samples in zip(peers, zip(*rounds, strict=True), strict=True):
             columns = {name: [sample[name] for sample in samples] for name in samples[0]}
             median = {name: statistics.median(values) for name, values in columns.items()}
@@ -48,6 +49,18 @@ def compare(lab, agent, options):
     for case, median in ours.items():
         latencies = (f"{1000 * median[name]:.0f} ms" for name in ("fence", "tier gap", "return"))
         row(*case, *latencies, *(f"{median[f'phase {name}']:.1f} s" for name in phases))
+
+
+def profile(lab, agent, options):
+    if not shutil.which("perf"):
+        print("The profile is skipped: it needs perf.", file=sys.stderr)
+        return
+    heading("pods", "peer", "power-off", *processor.CONSUMERS, "cores busy")
+    file = lab.dir / "perf.data"
+    for pods, peer in itertools.product(options.pods, (peer for peer in options.peers if peer != "kubectl drain")):
+        seconds = shut_down(lab, agent, peer, pods, "start", processor.recording(file))["seconds"]
+        used = processor.seconds_by_consumer(file).values()
+        row(pods, peer, f"{seconds:.1f} s", *(f"{each:.1f}" for each in used), f"{sum(used) / seconds:.2f}")
 
 
 def costs(lab, agent, options):
@@ -72,12 +85,12 @@ def scale(lab, agent, _options):
 
 
 def main():
-    parts = {part.__name__: part for part in (compare, costs, scale)}
+    parts = {part.__name__: part for part in (compare, profile, costs, scale)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--pods", nargs="+", type=int, default=[22, 110])
-    parser.add_argument("--replacements", nargs="+", choices=("start", "wait"), default=["start", "wait"])
+    parser.add_argument("--replacements", nargs="+", choices=REPLACEMENTS, default=REPLACEMENTS)
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
     if lacks := preflight.missing():

@@ -1,16 +1,20 @@
 """The reference shutdown, by us, by kubelet's own graceful shutdown, and by `kubectl drain` with a power-off."""
 
+import contextlib
 import json
+import os
 import sys
 import time
 from pathlib import Path
 
-from tests.e2e.product import GRACEFUL, reports, stories, times, wait_protected
+from tests.e2e.product import GRACEFUL, reports, stories, wait_protected
 from tests.lab import now, reset, wait
 from tests.lab.system import from_wall_clock
 from tests.lab.workloads import REFERENCE_TIERS, deploy_reference
 
 PEERS = ("k3s-shutdownd", "kubelet", "kubectl drain")
+REPLACEMENTS = ("start", "apart", "wait")
+"""They start on the same cores, or on the server's own core while the agent has the other, or not at all."""
 UNITS = "k3s-shutdownd k3s-shutdownd-hook"
 KUBELET = {
     "apiVersion": "kubelet.config.k8s.io/v1beta1",
@@ -19,6 +23,16 @@ KUBELET = {
         {"priority": priority, "shutdownGracePeriodSeconds": 30} for priority in (0, 1000, 2_000_000_000)
     ],
 }
+AWAIT_EXITS = """
+import os, pathlib, select, sys, time
+tasks = pathlib.Path("/run/k3s/containerd/io.containerd.runtime.v2.task/k8s.io").iterdir()
+chosen = [task for task in tasks if f'"POD={sys.argv[1]}' in (task / "config.json").read_text()]
+pidfds = [os.pidfd_open(int((task / "init.pid").read_text())) for task in chosen]
+print(len(pidfds), flush=True)
+for pidfd in pidfds:
+    select.select([pidfd], [], [])
+print(time.time())
+"""
 
 
 def equip(lab, agent, peer):
@@ -30,7 +44,7 @@ def equip(lab, agent, peer):
     if peer == "kubelet":
         agent.put(file, json.dumps(KUBELET))
     lab.cordon("agent", False)
-    agent.cut_power()
+    reset.wipe_runtime(agent)
     lab.start()
     lab.clear()
     if peer == "k3s-shutdownd":
@@ -39,37 +53,42 @@ def equip(lab, agent, peer):
         wait(lambda: "kubelet" in agent.sh("systemd-inhibit --list"), 30, "kubelet's lock")
 
 
-def shut_down(lab, agent, peer, pods, replacements):
+def shut_down(lab, agent, peer, pods, replacements, profiler=None):
     """One measurement."""
     equip(lab, agent, peer)
     deploy_reference(lab, web=pods - 2)
-    lab.cordon("server", not replacements)
+    lab.cordon("server", replacements == "wait")
     wait(lambda: sum(what == "start" for *_, what in agent.evidence()) >= pods, 60, "start of every container")
     settle()
-    monitor = watch_for_signal(agent)
+    if replacements == "apart":
+        for node, core in zip(lab.nodes.values(), sorted(os.sched_getaffinity(0)), strict=False):
+            node.confine(core)
+    monitor, first_tier = watch_for_signal(agent), watch_for_exits(agent, "web", pods - 2)
 
-    began, used = now(), {name: node.processor_seconds for name, node in lab.nodes.items()}
-    if peer == "kubectl drain":
-        lab.kubectl("drain", "agent", "--ignore-daemonsets", "--delete-emptydir-data")
-    agent.poweroff()
-    seconds = now() - began
+    with profiler or contextlib.nullcontext():
+        began, used = now(), {name: node.processor_seconds for name, node in lab.nodes.items()}
+        if peer == "kubectl drain":
+            lab.kubectl("drain", "agent", "--ignore-daemonsets", "--delete-emptydir-data")
+        agent.poweroff()
+        seconds = now() - began
+        used = {name: node.processor_seconds - used[name] for name, node in lab.nodes.items()}
 
-    sample = {"seconds": seconds, **{name: node.processor_seconds - used[name] for name, node in lab.nodes.items()}}
-    sample |= _correctness(lab, agent, began)
+    sample = {"seconds": seconds, **used, **_correctness(lab, agent, began)}
+    last_exit = from_wall_clock(float(first_tier.communicate()[0]))
     if peer == "k3s-shutdownd":
-        sample |= _latencies(lab, agent, began, signal_time(monitor))
+        sample |= _latencies(lab, agent, began, signal_time(monitor), last_exit)
     monitor.communicate()
     # A kubelet that is starting a hundred replacements would need minutes to remove them.
     server = lab.servers[0]
     server.sh("pkill -STOP -x kubelet")
     reset.drop_workloads(lab)
-    server.cut_power()
+    reset.wipe_runtime(server)
     server.boot()
     lab.wait(lambda: lab.api("PATCH", "/api/v1/nodes/server", {"spec": {"unschedulable": False}}), 60, "API")
     lab.wait_schedulable("server")
     if peer == "k3s-shutdownd":
         sample["return"] = _return_latency(lab, agent)
-    print(f"{peer}, {pods} pods: {seconds:.1f} s", file=sys.stderr, flush=True)
+    print(f"{peer}, {pods} pods, {replacements}: {seconds:.1f} s", file=sys.stderr, flush=True)
     return sample
 
 
@@ -93,6 +112,14 @@ def watch_for_signal(node):
     monitor = node.spawn("exec busctl monitor --json=short --match \"type='signal',member='PrepareForShutdown'\"")
     assert "Monitoring" in monitor.stdout.readline()
     return monitor
+
+
+def watch_for_exits(node, prefix, count):
+    """It prints when the last of those pods' processes has exited, which under load is well after their last note."""
+    node.put("/run/await_exits.py", AWAIT_EXITS)
+    watcher = node.spawn(f"exec nice -n -20 python3 /run/await_exits.py {prefix}")
+    assert int(watcher.stdout.readline()) == count
+    return watcher
 
 
 def signal_time(monitor):
@@ -126,7 +153,7 @@ def _ours(lab, since):
     return [event for event in lab.audit(since) if event["userAgent"].startswith("k3s-shutdownd")]
 
 
-def _latencies(lab, agent, began, signalled):
+def _latencies(lab, agent, began, signalled, last_exit):
     ours = _ours(lab, began)
     not_ready = next(event for event in ours if event["requestURI"] == "/api/v1/nodes/agent/status")
     next_tier = next(event for event in ours if event["requestURI"].endswith("/db-0/eviction"))
@@ -134,7 +161,7 @@ def _latencies(lab, agent, began, signalled):
     return {
         **{f"phase {name}": phase["duration"] for name, phase in phases.items()},
         "fence": not_ready["done"] - signalled,
-        "tier gap": next_tier["at"] - max(times(agent, began, "web", "clean")),
+        "tier gap": next_tier["at"] - last_exit,
     }
 
 

@@ -45,3 +45,9 @@ def delegate(group: Path) -> None:
     if (ROOT / "cgroup.controllers").exists():
         names = (group / "cgroup.controllers").read_text().split()
         (group / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in names))
+
+
+def confine(group: Path, core: int) -> None:
+    """Children first, since under v1 a group can't give up a core that one of them has."""
+    for setting in sorted(group.rglob("cpuset.cpus"), key=lambda path: len(path.parts), reverse=True):
+        setting.write_text(str(core))

@@ -64,6 +64,11 @@ class Machine:
                 return int((group / "cpuacct.usage").read_text()) / 1e9
         return int((self._groups[0] / "cpu.stat").read_text().split()[1]) / 1e6
 
+    def confine(self, core: int) -> None:
+        """To one of the host's cores, until the next boot."""
+        for group in self._groups:
+            cgroups.confine(group, core)
+
     def boot(self) -> None:
         """Returns when logind answers."""
         if self.is_on:

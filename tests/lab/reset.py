@@ -43,6 +43,13 @@ def drop_workloads(lab: Lab) -> None:
     lab.wait(lambda: not sum(_delete(lab, kind, False) for kind in (*CONTROLLERS, "Pod")), 90, "end of the objects")
 
 
+def wipe_runtime(node: Node) -> None:
+    """Cuts the power, and spares the next kubelet the dead containers that it would collect a minute after boot."""
+    node.cut_power()
+    shutil.rmtree(node.path(f"{node.data_dir}/agent/containerd"))
+    node.path(f"{node.data_dir}/agent/images/imported").unlink(missing_ok=True)
+
+
 def _remove_pods(lab: Lab, keep_storage: bool) -> bool:
     """Returns whether nothing was left to remove."""
     left = sum(_delete(lab, kind, keep_storage) for kind in (*CONTROLLERS, "Pod"))
