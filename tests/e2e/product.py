@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.lab import now, wait
+from tests.lab.k3s import LEASES
 from tests.lab.workloads import on_node
 
 ROOT = Path(__file__).parents[2]
@@ -130,6 +131,11 @@ def leftovers(node):
     processes = "ps -e -o stat=,args=,cgroup:500= | grep -v '^Z' | grep -E '[k]ubepods|[c]ontainerd.* /run/k3s/'"
     mounts = f"cut -d' ' -f5 /proc/1/mountinfo | grep -E '^({root}/(pods|plugins)/|/run/k3s/|/run/netns/)'"
     return node.sh(f"{processes}; {mounts}; true").splitlines()
+
+
+def leases(node, directory=LEASES):
+    """The pod addresses that the CNI has given out and not had back."""
+    return {name for name in node.sh(f"ls {directory}/cbr0").split() if name[0].isdigit()}
 
 
 class Report(dict):

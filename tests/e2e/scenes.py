@@ -1,11 +1,13 @@
 """Workloads and mishaps that several tests, and the soak, share."""
 
+import contextlib
 import time
 
 import pytest
 
-from tests.e2e.product import GRACEFUL, only_on, place, wait_for_pod_list
-from tests.lab import drop_api, refuse_api, throttle_api
+from tests.e2e.product import GRACEFUL, come_back, leases, only_on, place, shutting_down, wait_for_pod_list
+from tests.lab import drop_api, refuse_api, throttle_api, wait
+from tests.lab.k3s import LEASES
 from tests.lab.workloads import pod_spec, priority_class, service, workload
 
 TIERS = ("web", "db", "net", "cni")
@@ -91,3 +93,30 @@ def assert_nothing_repeated(shutdown):
     assert len(shutdown.stories) == 5
     for who, story in shutdown.stories.items():
         assert story == GRACEFUL or (who in cut_off and story == ["signal", "clean"]), who
+
+
+@contextlib.contextmanager
+def cni_changed(node, old, new):
+    """On disk, so that it lasts through a reboot."""
+    file = node.path(f"{node.data_dir}/agent/etc/cni/net.d/10-lab.conflist")
+    original = file.read_text()
+    assert old in original
+    file.write_text(original.replace(old, new))
+    try:
+        node.sh(f"systemctl restart {node.unit}")
+        yield
+    finally:
+        file.write_text(original)
+
+
+def assert_addresses_are_freed_after_boot(node):
+    """With the leases on disk, as k3s has them. kubelet collects the sandboxes of deleted pods once a minute."""
+    lab, on_disk = node.lab, "/var/lib/rancher/leases"
+    with cni_changed(node, LEASES, on_disk):
+        place(lab, node, 3, workload("Deployment", "moves", pod_spec(), 2), workload("Pod", "stays", pod_spec()))
+        old = leases(node, on_disk)
+        with shutting_down(node) as shutdown:
+            shutdown.await_release()
+            assert len(old) == 3 and old & leases(node, on_disk)
+        come_back(lab)
+        wait(lambda: not old & leases(node, on_disk), 150, "return of the addresses", 1)

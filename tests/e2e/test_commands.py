@@ -13,6 +13,7 @@ from tests.e2e.product import (
     cli,
     cli_json,
     configure,
+    leases,
     leftovers,
     locks,
     place,
@@ -136,6 +137,7 @@ def test_drain_is_a_whole_shutdown_that_resume_undoes(lab, agent):
 
     assert_stopped_in_order(agent, began, *TIERS)
     assert leftovers(agent) == [] and "keep" in agent.sh("nft list tables; ip link show cni0")
+    assert leases(agent) == set()
     agent.sh("systemctl restart k3s-shutdownd; sleep 1")
     assert cli_json(agent, "status")["state"] == "drained" and lab.node("agent")["spec"]["unschedulable"]
     assert "default/db-0" in cli(agent, "report")[1]

@@ -1,9 +1,13 @@
 """Pods of every kind and state."""
 
+import json
 import threading
 import time
 
-from tests.e2e.product import GRACEFUL, come_back, configure, only_on, place, shut_down, shutting_down
+import pytest
+
+from tests.e2e.product import GRACEFUL, come_back, configure, leases, only_on, place, shut_down, shutting_down
+from tests.e2e.scenes import assert_addresses_are_freed_after_boot, cni_changed
 from tests.lab import is_ready, now, wait
 from tests.lab.workloads import budget, container, note, pod_spec, priority_class, sidecar, static_pod, workload
 
@@ -214,3 +218,34 @@ def test_a_job_that_ignores_disruptions_is_retried_without_using_up_its_limit(la
     lab.wait(lambda: retried() == set(specs), 90, "second attempt of both Jobs", 0.5)
     time.sleep(1)
     assert [lab.get("job", name)["status"].get("failed", 0) for name in specs] == [0, 0]
+
+
+def test_a_power_off_tears_down_only_the_sandboxes_that_need_it(lab, agent):
+    """A runtime class may keep state of its own. A plain sandbox ends in the sweep, with no call to the CNI."""
+    runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "own"}, "handler": "runc"}
+    lab.kubectl("apply", "-f", "-", stdin=json.dumps(runtime))
+    special = pod_spec(runtimeClassName="own", teardown="exit 7")
+    place(lab, agent, 2, workload("Pod", "plain", pod_spec()), workload("Pod", "special", special))
+    plain = lab.get("pod", "plain")["status"]["podIP"]
+
+    with shutting_down(agent) as shutdown:
+        shutdown.await_release()
+        assert leases(agent) == {plain}
+
+    assert (shutdown.report.problems, shutdown.leftovers) == ([], [])
+    assert shutdown.report.pod("special")["detail"].endswith("app exited with 7")
+
+
+@pytest.mark.variant
+def test_a_cni_plugin_that_we_do_not_know_gets_every_teardown(lab, agent):
+    with cni_changed(agent, "}}]", '}}, {"type": "tuning"}]'):
+        place(lab, agent, 2, workload("Deployment", "moves", pod_spec()), workload("Pod", "stays", pod_spec()))
+        assert len(leases(agent)) == 2
+        with shutting_down(agent) as shutdown:
+            shutdown.await_release()
+            assert leases(agent) == set()
+
+
+@pytest.mark.variant
+def test_the_addresses_of_swept_sandboxes_are_freed_after_boot(agent):
+    assert_addresses_are_freed_after_boot(agent)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__ = ["install", "introduce_servers", "parse_arguments"]
 
+LEASES = "/run/cni-leases"
 CONTAINERD = """version = 2
 [plugins."io.containerd.grpc.v1.cri"]
   sandbox_image = "{pause}"
@@ -102,7 +103,7 @@ def _install_containerd(node: Node) -> None:
     # From the server's busybox, because an agent's may be too old for the workloads.
     node.put(f"{agent}/images/lab.tar", containers.archive(node.lab.servers[0].disk.layers[-1]))
     # Leases live under /run, so that power cuts don't use up the addresses.
-    ipam = {"type": "host-local", "subnet": f"10.42.{node.index}.0/24", "dataDir": "/run/cni-leases"}
+    ipam = {"type": "host-local", "subnet": f"10.42.{node.index}.0/24", "dataDir": LEASES}
     bridge = {"type": "bridge", "bridge": "cni0", "isDefaultGateway": True, "ipam": ipam}
     network = {"cniVersion": "1.0.0", "name": "cbr0", "plugins": [bridge]}
     node.put(f"{agent}/etc/cni/net.d/10-lab.conflist", json.dumps(network))

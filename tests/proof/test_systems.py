@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.e2e.scenes import assert_addresses_are_freed_after_boot
 from tests.lab import image
 from tests.proof import builds, images
 from tests.proof.clusters import agent_on, assert_orderly_shutdown_and_return, versions
@@ -43,5 +44,7 @@ def test_containerd_2(request):
         seen = prove(agent, "3.13", request)
         # Only the containerd that the daemon starts alone writes to this file.
         alone = agent.read(f"{agent.data_dir}/agent/containerd/containerd.log")
+        agent.lab.clear()
+        assert_addresses_are_freed_after_boot(agent)
     assert seen["containerd"].startswith("2.") and seen["containerd"].split("+")[0] in alone
-    assert "StopContainer" in alone and "StopPodSandbox" in alone
+    assert "StopContainer" in alone and "StopPodSandbox" not in alone
