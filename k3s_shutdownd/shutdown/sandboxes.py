@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 from collections.abc import Iterable
 
-from k3s_shutdownd.adapters.waiting import Tasks, within
+from k3s_shutdownd.adapters.waiting import Tasks, all_of, within
 from k3s_shutdownd.model.errors import CriError
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.report import Outcome, Trigger
 from k3s_shutdownd.shutdown.context import Shutdown
 
 _AT_ONCE = 8
+_EXIT_TIMEOUT = 10.0
 
 
 class Sandboxes:
@@ -37,12 +38,20 @@ class Sandboxes:
         """The sweep ends them far more cheaply. After a drain, though, no reboot clears the network's rules."""
         if self._shutdown.report.trigger is not Trigger.DRAIN and not self._shutdown.stock.cri_problem:
             with contextlib.suppress(CriError):
-                return await self._shutdown.machine.cri.disposable_sandboxes()
+                return await self._shutdown.machine.cri.disposable_sandboxes(self._shutdown.stock.under_runc)
         return set()
+
+    async def _is_over(self, pod: Pod) -> bool:
+        """Once the runtime has the exits on file, it has ended stray children and read the logs, and can be killed."""
+        machine = self._shutdown.machine
+        if not any(machine.processes.is_alive(process) for each in pod.containers for process in each.processes):
+            with contextlib.suppress(CriError):
+                return await within(_EXIT_TIMEOUT, all_of(*(machine.cri.exit_code(each.id) for each in pod.containers)))
+        return False
 
     async def _stop(self, pod: Pod, sandbox: str) -> None:
         shutdown = self._shutdown
-        if sandbox in await self._left_to_sweep:
+        if sandbox in await self._left_to_sweep and await self._is_over(pod):
             return
         async with self._turn:
             try:

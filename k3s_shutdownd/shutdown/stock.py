@@ -20,6 +20,8 @@ class Stock:
     cri_problem: str | None = None
     is_complete: bool = False
     """Whether every container that runs is accounted for."""
+    under_runc: Collection[str] = ()
+    """The ids of the sandboxes and containers whose processes are children of runc's shim."""
 
     @property
     def running(self) -> list[Pod]:
@@ -33,24 +35,23 @@ async def take_stock(machine: Machine, known: Iterable[Pod], ended: Collection[s
         found, problem = await machine.cri.pods(pods), None
     except CriError as error:
         found, problem = await machine.containerd.pods_on_file(), str(error)
-    members, by_pid = defaultdict(list), {process.pid: process for process in await machine.processes.scan()}
-    for process in by_pid.values():
+    processes, members = await machine.processes.scan(), defaultdict(list)
+    for process in processes:
         for owner in process.owners:
             members[owner].append(process)
+    shims = {process.pid: process for process in processes if machine.processes.runs_runc(process)}
+    under_runc = {owner for process in processes if process.parent in shims for owner in process.owners}
 
     def with_processes(container: Container) -> Container:
         own = leaders(members[container.id])
-        parent = by_pid.get(own[0].parent) if own else None
-        return replace(
-            container, processes=own, shim=parent if parent and machine.processes.runs_runc(parent) else None
-        )
+        return replace(container, processes=own, shim=shims.get(own[0].parent) if own else None)
 
     for pod in found:
         containers = [with_processes(container) for container in pod.containers if container.id not in ended]
         if problem:  # A bundle outlasts its container.
             containers = [container for container in containers if container.processes]
         pods[pod.uid] = replace(pods.get(pod.uid, pod), containers=containers, sandboxes=pod.sandboxes)
-    return Stock(pods, problem, is_complete=not problem or machine.installation.has_embedded_containerd)
+    return Stock(pods, problem, not problem or machine.installation.has_embedded_containerd, under_runc)
 
 
 class Census:

@@ -224,8 +224,8 @@ def test_a_power_off_tears_down_only_the_sandboxes_that_need_it(lab, agent):
     """A runtime class may keep state of its own. A plain sandbox ends in the sweep, with no call to the CNI."""
     runtime = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "own"}, "handler": "runc"}
     lab.kubectl("apply", "-f", "-", stdin=json.dumps(runtime))
-    special = pod_spec(runtimeClassName="own", teardown="exit 7")
-    place(lab, agent, 2, workload("Pod", "plain", pod_spec()), workload("Pod", "special", special))
+    specs = {"plain": pod_spec(restartPolicy="Never", teardown="exit 7"), "special": pod_spec(runtimeClassName="own")}
+    place(lab, agent, 2, *(workload("Pod", name, spec) for name, spec in specs.items()))
     plain = lab.get("pod", "plain")["status"]["podIP"]
 
     with shutting_down(agent) as shutdown:
@@ -233,7 +233,12 @@ def test_a_power_off_tears_down_only_the_sandboxes_that_need_it(lab, agent):
         assert leases(agent) == {plain}
 
     assert (shutdown.report.problems, shutdown.leftovers) == ([], [])
-    assert shutdown.report.pod("special")["detail"].endswith("app exited with 7")
+    assert shutdown.report.pod("plain")["detail"].endswith("app exited with 7")
+    come_back(lab)
+    ended = lab.wait(
+        lambda: lab.get("pod", "plain")["status"]["containerStatuses"][0]["state"].get("terminated"), 30, "exit"
+    )
+    assert ended["exitCode"] == 7
 
 
 @pytest.mark.variant

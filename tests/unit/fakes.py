@@ -72,7 +72,7 @@ class _Api(_Adapter):
         self.sim.note("evict", pod.uid)
         self.sim.delete(pod.uid, grace)
 
-    async def delete(self, pod: Pod, grace: int) -> None:
+    async def delete(self, pod: Pod, grace: int, *, patiently: bool = False) -> None:
         self.sim.note("delete" if grace else "drop", pod.uid)
         self.sim.delete(pod.uid, grace)
 
@@ -139,7 +139,7 @@ class _Cri(_Adapter):
         for container in self.sim.sandboxes[sandbox.removeprefix("sandbox of ")].containers:
             self.sim.end(self.sim.programs[container.id])
 
-    async def disposable_sandboxes(self) -> set[str]:
+    async def disposable_sandboxes(self, under_runc: Collection[str]) -> set[str]:
         await self.ping()
         return self.sim.disposable
 

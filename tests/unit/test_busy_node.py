@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
-from k3s_shutdownd.model.report import Topic
-from tests.unit.fakes import begin_shutdown, hang
+from k3s_shutdownd.model.errors import ApiUnavailableError
+from k3s_shutdownd.model.report import Result, Topic
+from tests.unit.fakes import begin_shutdown, fail, hang
 from tests.unit.virtual_time import in_virtual_time
 
 
@@ -95,3 +96,16 @@ async def test_slow_deletions_hold_up_no_eviction(node, machine):
     node.faults["api.delete"] = lambda: asyncio.sleep(2)
     await begin_shutdown(node, machine)
     assert node.when("evict", "db") == pytest.approx(node.when("exited", "slow/main"), abs=0.01)
+
+
+@pytest.mark.parametrize("fault", [hang, fail(ApiUnavailableError())], ids=["hangs", "fails"])
+@in_virtual_time
+async def test_trouble_with_early_deletions(node, machine, fault):
+    """A webhook on DELETE that doesn't answer costs no later tier its eviction."""
+    node.add_pod("web")
+    node.add_pod("slow", exits_after=15)
+    node.add_pod("db", priority=10)
+    node.faults["api.delete"] = fault
+    asyncio.get_running_loop().call_later(15.5, node.faults.clear)
+    report = await begin_shutdown(node, machine)
+    assert node.times("evict", "db") and (report.result, node.objects) == (Result.CLEAN, {})

@@ -1,12 +1,15 @@
 """Which sandboxes a shutdown tears down, and which it leaves to the sweep."""
 
+import asyncio
 import json
 
 import pytest
 
-from k3s_shutdownd.adapters.cri.client import has_local_network
+from k3s_shutdownd.adapters.cri import cri_pb2 as wire
+from k3s_shutdownd.adapters.cri.client import Cri, has_local_network
 from k3s_shutdownd.model.errors import CriError
 from k3s_shutdownd.model.report import Result, Trigger
+from k3s_shutdownd.shutdown.pod_stopper import PodStopper
 from tests.unit.fakes import begin_shutdown, fail
 from tests.unit.virtual_time import in_virtual_time
 
@@ -65,3 +68,44 @@ async def test_teardown(node, machine, trigger, faults, torn_down):
     report = await begin_shutdown(node, machine, trigger=trigger)
     assert sorted(whom for _, what, whom in node.history if what == "teardown") == torn_down
     assert report.result is Result.CLEAN and not await machine.processes.scan()
+
+
+@in_virtual_time
+async def test_runtime_gets_to_file_the_exits(node, machine):
+    """Or a Job that succeeded would count as failed after boot."""
+    node.add_pod("batch", None)
+    node.disposable, node.kernel_tells_exit_codes = {"sandbox of batch"}, True
+    node.faults["cri.exit_code"] = lambda: asyncio.sleep(3)
+    await begin_shutdown(node, machine)
+    assert node.when("killed", "containerd") >= node.when("exited", "batch/main") + 3 and not node.times("teardown")
+
+
+@in_virtual_time
+async def test_pod_that_we_failed_to_stop(node, machine, monkeypatch):
+    """Its sandbox is torn down after all, so that it doesn't write while its volumes go."""
+    node.add_pod("writer", None, volume=True)
+    node.disposable = {"sandbox of writer"}
+    monkeypatch.setattr(PodStopper, "run", lambda _: fail(CriError())())
+    await begin_shutdown(node, machine)
+    expected = [("teardown", "sandbox of writer"), ("killed", "writer/main"), ("unmount", node.volume_of("writer"))]
+    assert node.order(*expected) == expected
+
+
+async def test_disposable(tmp_path):
+    """Neither a runtime class nor a default runtime other than runc is."""
+    sandboxes = [
+        wire.Sandbox(id="plain"),
+        wire.Sandbox(id="ended", state=wire.Sandbox.NOT_READY),
+        wire.Sandbox(id="class", runtime_handler="nvidia"),
+        wire.Sandbox(id="machine"),
+    ]
+    answers = {
+        "Status": wire.StatusResponse(info=status_with(FLANNEL)),
+        "ListPodSandbox": wire.SandboxList(items=sandboxes),
+    }
+
+    class Answering(Cri):
+        async def _call(self, method, *_):
+            return answers[method]
+
+    assert await Answering(tmp_path).disposable_sandboxes({"plain", "class"}) == {"plain", "ended"}

@@ -79,13 +79,15 @@ class Cri:
     async def stop_sandbox(self, sandbox: str) -> None:
         await self._call("StopPodSandbox", wire.Reference(id=sandbox), wire.Empty, _SANDBOX_TIMEOUT)
 
-    async def disposable_sandboxes(self) -> set[str]:
+    async def disposable_sandboxes(self, under_runc: Collection[str]) -> set[str]:
         """Those that are no more than a process and a network namespace, which a power-off ends just as well."""
         status = await self._call("Status", wire.StatusRequest(verbose=True), wire.StatusResponse)
         if not has_local_network(status.info):
             return set()
         sandboxes = await self._call("ListPodSandbox", wire.Empty(), wire.SandboxList)
-        return {sandbox.id for sandbox in sandboxes.items if not sandbox.runtime_handler}
+        plain = (sandbox for sandbox in sandboxes.items if not sandbox.runtime_handler)
+        # The default runtime, too, may be Kata or gVisor.
+        return {sandbox.id for sandbox in plain if sandbox.id in under_runc or sandbox.state != wire.Sandbox.READY}
 
     def close(self) -> None:
         if self._channel:

@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 _EVICTION_TIMEOUT = 12.0  # The server retries for 10 s when evictions compete for one budget.
 _BULK_TIMEOUT = 6.0  # For a list, and for requests that come by the dozen and queue in the server.
+_WEBHOOK_TIMEOUT = 35.0  # More than a webhook may take, since a timeout fails our other requests too.
 _REASON = "NodeShutdown"
 _MESSAGE = "k3s-shutdownd is draining the node"
 
@@ -67,8 +68,9 @@ class NodeApi:
         }
         await self._change(pod, "POST", "/eviction", eviction, timeout=_EVICTION_TIMEOUT)
 
-    async def delete(self, pod: Pod, grace: int) -> None:
-        await self._change(pod, "DELETE", "", _delete_options(pod, grace))
+    async def delete(self, pod: Pod, grace: int, *, patiently: bool = False) -> None:
+        timeout = _WEBHOOK_TIMEOUT if patiently else _BULK_TIMEOUT
+        await self._change(pod, "DELETE", "", _delete_options(pod, grace), timeout)
 
     async def mark_disrupted(self, pod: Pod) -> None:
         # With any other reason, the control plane takes the condition back after two minutes.

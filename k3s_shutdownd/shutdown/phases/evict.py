@@ -1,6 +1,5 @@
 """Moving pods away through the API, tier after tier, while kubelet does the stopping."""
 
-import asyncio
 import math
 from collections.abc import Sequence
 from contextlib import closing
@@ -14,10 +13,9 @@ from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.shutdown.back_seat import BackSeat
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
 from k3s_shutdownd.shutdown.decisions import stop_in_place
+from k3s_shutdownd.shutdown.deletions import delete_as_they_exit
 from k3s_shutdownd.shutdown.eviction import Eviction
-from k3s_shutdownd.shutdown.hand_over import complete_deletions
 
-_DELETION_PAUSE = 2.0
 _EXIT_CODE_TIMEOUT = 0.5
 _JOB_STATUS_TIMEOUT = 5.0
 
@@ -67,9 +65,12 @@ async def _evict_all(shutdown: Shutdown, movable: Sequence[Pod]) -> None:
     # A pod with nothing running has no turn to wait for, and must not start in the meantime.
     idle = [stop for tier in shutdown.plan(p for p in movable if not p.containers) for stop in tier.stops]
     running = {pod.uid for pod in movable if pod.containers}
-    with closing(BackSeat(shutdown.machine.processes)) as back_seat:
-        evictions = all_of(_evict_tier(shutdown, idle, 0, back_seat), _evict_in_order(shutdown, running, back_seat))
-        await first_of(evictions, _keep_deleting(shutdown, movable))
+    deleting = shutdown.duties.start(delete_as_they_exit(shutdown, movable))
+    try:
+        with closing(BackSeat(shutdown.machine.processes)) as back_seat:
+            await all_of(_evict_tier(shutdown, idle, 0, back_seat), _evict_in_order(shutdown, running, back_seat))
+    finally:
+        deleting.cancel()
     await first_of(_jobs_reported(shutdown, movable), shutdown.api.ended.wait(), timeout=_JOB_STATUS_TIMEOUT)
     await within(min(_EXIT_CODE_TIMEOUT, shutdown.phase_time_left / 2), shutdown.endings.finish())
     shutdown.endings.cancel()  # A containerd that is stopped while it handles an exit makes up a code for it later.
@@ -91,18 +92,6 @@ async def _evict_tier(shutdown: Shutdown, stops: Sequence[Stop], window: float, 
         return max(0, min(shutdown.config.disruption_budget_timeout, math.floor(window - stop.grace)))
 
     await all_of(*(Eviction(shutdown, stop, back_seat).run(patience(stop)) for stop in stops))
-
-
-async def _keep_deleting(shutdown: Shutdown, evicted: Sequence[Pod]) -> None:
-    """A busy server takes seconds over a hundred deletions, and kubelet would ask for them only at the very end.
-
-    Any owner but a ReplicaSet may rely on kubelet's last status, or on there never being two of a pod.
-    """
-    interchangeable = {p.uid for p in evicted if p.controller == "ReplicaSet" and not p.has_external_volumes}
-    while True:
-        await asyncio.sleep(_DELETION_PAUSE)
-        with shutdown.despite_failure():
-            await complete_deletions(shutdown, interchangeable)
 
 
 async def _jobs_reported(shutdown: Shutdown, evicted: Sequence[Pod]) -> None:

@@ -9,7 +9,8 @@ from k3s_shutdownd.model.infrastructure import Role
 from k3s_shutdownd.model.plan import Stop, Tier
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
-from k3s_shutdownd.shutdown.hand_over import complete_deletions, withdraw_endpoints
+from k3s_shutdownd.shutdown.deletions import complete_deletions
+from k3s_shutdownd.shutdown.hand_over import withdraw_endpoints
 from k3s_shutdownd.shutdown.phases.volumes import unmount_stopped_pods
 from k3s_shutdownd.shutdown.pod_stopper import PodStopper
 from k3s_shutdownd.shutdown.sandboxes import Sandboxes

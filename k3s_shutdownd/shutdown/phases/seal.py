@@ -7,12 +7,8 @@ from k3s_shutdownd.adapters.waiting import all_of, within
 from k3s_shutdownd.model.errors import ApiError
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
-from k3s_shutdownd.shutdown.hand_over import (
-    announce_not_ready,
-    complete_deletions,
-    ensure_not_ready,
-    withdraw_endpoints,
-)
+from k3s_shutdownd.shutdown.deletions import complete_deletions
+from k3s_shutdownd.shutdown.hand_over import announce_not_ready, ensure_not_ready, withdraw_endpoints
 
 _LAST_TRY = 1.0
 

@@ -11,7 +11,8 @@ from k3s_shutdownd.model.errors import CriError, Error, SystemdError
 from k3s_shutdownd.model.processes import Process, k3s_and_runtimes
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
 from k3s_shutdownd.shutdown.decisions import other_nodes
-from k3s_shutdownd.shutdown.hand_over import announce_not_ready, complete_deletions, excuse_jobs, withdraw_endpoints
+from k3s_shutdownd.shutdown.deletions import complete_deletions
+from k3s_shutdownd.shutdown.hand_over import announce_not_ready, excuse_jobs, withdraw_endpoints
 from k3s_shutdownd.shutdown.recovery import our_containerd
 from k3s_shutdownd.shutdown.retrying import retry_until
 
