@@ -28,6 +28,13 @@ async def exited(shutdown: Shutdown, containers: Iterable[Container]) -> None:
             await shutdown.machine.cri.exit_code(container.id)
 
 
+async def exits_on_file(shutdown: Shutdown, containers: Iterable[Container], timeout: float) -> bool:
+    """A containerd that is killed before then makes up their exit codes later."""
+    with contextlib.suppress(CriError):
+        return await within(timeout, all_of(*(shutdown.machine.cri.exit_code(each.id) for each in containers)))
+    return False
+
+
 async def kill(shutdown: Shutdown, container: Container) -> bool:
     """Whether it was still there to be killed."""
     if await within(0.01, exited(shutdown, [container])):

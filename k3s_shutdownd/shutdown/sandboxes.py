@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 from collections.abc import Iterable
 
-from k3s_shutdownd.adapters.waiting import Tasks, all_of, within
+from k3s_shutdownd.adapters.waiting import Tasks, within
 from k3s_shutdownd.model.errors import CriError
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.report import Outcome, Trigger
+from k3s_shutdownd.shutdown.containers import exits_on_file
 from k3s_shutdownd.shutdown.context import Shutdown
 
 _AT_ONCE = 8
@@ -43,11 +44,10 @@ class Sandboxes:
 
     async def _is_over(self, pod: Pod) -> bool:
         """Once the runtime has the exits on file, it has ended stray children and read the logs, and can be killed."""
-        machine = self._shutdown.machine
-        if not any(machine.processes.is_alive(process) for each in pod.containers for process in each.processes):
-            with contextlib.suppress(CriError):
-                return await within(_EXIT_TIMEOUT, all_of(*(machine.cri.exit_code(each.id) for each in pod.containers)))
-        return False
+        processes = [process for container in pod.containers for process in container.processes]
+        if any(map(self._shutdown.machine.processes.is_alive, processes)):
+            return False
+        return await exits_on_file(self._shutdown, pod.containers, _EXIT_TIMEOUT)
 
     async def _stop(self, pod: Pod, sandbox: str) -> None:
         shutdown = self._shutdown

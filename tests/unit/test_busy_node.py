@@ -109,3 +109,13 @@ async def test_trouble_with_early_deletions(node, machine, fault):
     asyncio.get_running_loop().call_later(15.5, node.faults.clear)
     report = await begin_shutdown(node, machine)
     assert node.times("evict", "db") and (report.result, node.objects) == (Result.CLEAN, {})
+
+
+@pytest.mark.parametrize(("lag", "wait"), [(0.3, 0.3), (10, 0.5)])
+@in_virtual_time
+async def test_runtime_may_finish_with_the_last_exit(node, machine, lag, wait):
+    """k3s takes containerd with it, so it gets a moment, even when the kernel has told us the exit code."""
+    node.add_pod("web")
+    node.kernel_tells_exit_codes, node.faults["cri.exit_code"] = True, lambda: asyncio.sleep(lag)
+    await begin_shutdown(node, machine)
+    assert node.when("stop", "k3s") - node.when("exited", "web/main") == pytest.approx(wait, abs=0.02)

@@ -11,6 +11,7 @@ from k3s_shutdownd.model.classes import PodClass, classify
 from k3s_shutdownd.model.plan import Stop
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.shutdown.back_seat import BackSeat
+from k3s_shutdownd.shutdown.containers import exits_on_file
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
 from k3s_shutdownd.shutdown.decisions import stop_in_place
 from k3s_shutdownd.shutdown.deletions import delete_as_they_exit
@@ -72,8 +73,10 @@ async def _evict_all(shutdown: Shutdown, movable: Sequence[Pod]) -> None:
     finally:
         deleting.cancel()
     await first_of(_jobs_reported(shutdown, movable), shutdown.api.ended.wait(), timeout=_JOB_STATUS_TIMEOUT)
-    await within(min(_EXIT_CODE_TIMEOUT, shutdown.phase_time_left / 2), shutdown.endings.finish())
-    shutdown.endings.cancel()  # A containerd that is stopped while it handles an exit makes up a code for it later.
+    patience = min(_EXIT_CODE_TIMEOUT, shutdown.phase_time_left / 2)
+    ended = [each for pod in movable if not shutdown.stock.pods[pod.uid].containers for each in pod.containers]
+    await all_of(within(patience, shutdown.endings.finish()), exits_on_file(shutdown, ended, patience))
+    shutdown.endings.cancel()  # From here on, the runtime's answer could be one that it has made up.
 
 
 async def _evict_in_order(shutdown: Shutdown, waiting: set[str], back_seat: BackSeat) -> None:
