@@ -6,6 +6,7 @@ import contextlib
 import json
 import re
 import shutil
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .api import ApiError, url
@@ -84,12 +85,19 @@ def _kill_containers(node: Node, kept: set[str]) -> bool:
             sandbox = task.with_name(notes.get("io.kubernetes.cri.sandbox-id", task.name))
             if any(uid in (sandbox / "config.json").read_text() for uid in kept):
                 continue
-            left = True
+            left = left or not _is_lost_sandbox(node, task, notes)
             if notes.get("io.kubernetes.cri.container-type") == "container":
                 pids.append(int((task / "init.pid").read_text()))
     if pids:
         node.sh(f"kill -KILL {' '.join(map(str, pids))}", check=False)
     return left
+
+
+def _is_lost_sandbox(node: Node, task: Path, notes: dict[str, str]) -> bool:
+    """Under cgroup v1, systemd 257 moves some out of their devices group, and a restarted containerd loses those."""
+    pid = task / "init.pid"
+    is_sandbox = notes.get("io.kubernetes.cri.container-type") == "sandbox"
+    return is_sandbox and pid.exists() and not (node.proc / "root/proc" / pid.read_text()).exists()
 
 
 def _has_volumes(node: Node, kept: set[str]) -> bool:

@@ -89,6 +89,8 @@ def balance(servers):
                     copy(upstream, client)
                     return
 
+    # Python runs its handler only in the main thread, which would sleep on if one of these took the signal.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     listener = socket.create_server(("127.0.0.1", 6444))
     while True:
         threading.Thread(target=serve, args=(listener.accept()[0],), daemon=True).start()
