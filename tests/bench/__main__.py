@@ -55,12 +55,17 @@ def profile(lab, agent, options):
     if not shutil.which("perf"):
         print("The profile is skipped: it needs perf.", file=sys.stderr)
         return
-    heading("pods", "peer", "power-off", *processor.CONSUMERS, "cores busy")
+    heading("pods", "replacements", "peer", "power-off", *processor.CONSUMERS, "cores busy")
     file = lab.dir / "perf.data"
-    for pods, peer in itertools.product(options.pods, (peer for peer in options.peers if peer != "kubectl drain")):
-        seconds = shut_down(lab, agent, peer, pods, "start", processor.recording(file))["seconds"]
+    peers = [peer for peer in options.peers if peer != "kubectl drain"]
+    for pods, replacements, peer in itertools.product(options.pods, options.replacements, peers):
+        seconds = shut_down(lab, agent, peer, pods, replacements, processor.recording(file))["seconds"]
         used = processor.seconds_by_consumer(file).values()
-        row(pods, peer, f"{seconds:.1f} s", *(f"{each:.1f}" for each in used), f"{sum(used) / seconds:.2f}")
+        row(
+            *(pods, replacements, peer, f"{seconds:.1f} s"),
+            *(f"{each:.1f}" for each in used),
+            f"{sum(used) / seconds:.2f}",
+        )
 
 
 def costs(lab, agent, options):
