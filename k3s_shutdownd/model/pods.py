@@ -60,6 +60,8 @@ class Pod:
     finished: bool = False
     containers: Sequence[Container] = ()
     sandboxes: Sequence[str] = ()
+    dead_sandboxes: Sequence[str] = ()
+    """Their process has gone, but their network may still be up."""
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"

@@ -26,7 +26,7 @@ class Sandboxes:
 
     def stop(self, pods: Iterable[Pod]) -> None:
         for pod in pods:
-            for sandbox in pod.sandboxes:
+            for sandbox in (*pod.sandboxes, *pod.dead_sandboxes):
                 self._tasks.start(self._stop(pod, sandbox))
 
     async def finish(self, timeout: float) -> None:
@@ -49,11 +49,19 @@ class Sandboxes:
             return False
         return await exits_on_file(self._shutdown, pod.containers, _EXIT_TIMEOUT)
 
+    async def _has_network(self, sandbox: str) -> bool:
+        """A teardown kills first and calls the CNI second, and k3s may have stopped between the two."""
+        with contextlib.suppress(CriError):
+            return bool(await self._shutdown.machine.cri.sandbox_address(sandbox))
+        return False
+
     async def _stop(self, pod: Pod, sandbox: str) -> None:
         shutdown = self._shutdown
         if sandbox in await self._left_to_sweep and await self._is_over(pod):
             return
         async with self._turn:
+            if sandbox in pod.dead_sandboxes and not await self._has_network(sandbox):
+                return
             try:
                 if shutdown.can_stop_sandboxes and not shutdown.stock.cri_problem:
                     await shutdown.machine.cri.stop_sandbox(sandbox)

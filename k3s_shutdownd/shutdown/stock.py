@@ -50,7 +50,9 @@ async def take_stock(machine: Machine, known: Iterable[Pod], ended: Collection[s
         containers = [with_processes(container) for container in pod.containers if container.id not in ended]
         if problem:  # A bundle outlasts its container.
             containers = [container for container in containers if container.processes]
-        pods[pod.uid] = replace(pods.get(pod.uid, pod), containers=containers, sandboxes=pod.sandboxes)
+        pods[pod.uid] = replace(
+            pods.get(pod.uid, pod), containers=containers, sandboxes=pod.sandboxes, dead_sandboxes=pod.dead_sandboxes
+        )
     return Stock(pods, problem, not problem or machine.installation.has_embedded_containerd, under_runc)
 
 

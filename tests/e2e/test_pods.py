@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from tests.e2e.product import GRACEFUL, come_back, configure, leases, only_on, place, shut_down, shutting_down
-from tests.e2e.scenes import assert_addresses_are_freed_after_boot, cni_changed
+from tests.e2e.product import GRACEFUL, cli, come_back, configure, leases, only_on, place, shut_down, shutting_down
+from tests.e2e.scenes import assert_addresses_are_freed_after_boot, cni_changed, stop_k3s
 from tests.lab import is_ready, now, wait
 from tests.lab.workloads import budget, container, note, pod_spec, priority_class, sidecar, static_pod, workload
 
@@ -254,3 +254,13 @@ def test_a_cni_plugin_that_we_do_not_know_gets_every_teardown(lab, agent):
 @pytest.mark.variant
 def test_the_addresses_of_swept_sandboxes_are_freed_after_boot(agent):
     assert_addresses_are_freed_after_boot(agent)
+
+
+@pytest.mark.variant
+def test_a_drain_finishes_a_teardown_that_k3s_began(lab, agent):
+    place(lab, agent, 1, workload("Pod", "half", pod_spec()))
+    stop_k3s(agent)
+    agent.sh("pkill -KILL -f '^sh -c trap exit TERM; sleep inf'")  # The sandbox's process.
+    assert len(leases(agent)) == 1
+    assert cli(agent, "drain --yes")[0] == 0
+    assert leases(agent) == set()

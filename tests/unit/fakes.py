@@ -139,6 +139,10 @@ class _Cri(_Adapter):
         for container in self.sim.sandboxes[sandbox.removeprefix("sandbox of ")].containers:
             self.sim.end(self.sim.programs[container.id])
 
+    async def sandbox_address(self, sandbox: str) -> str:
+        await self.ping()
+        return self.sim.addresses.get(sandbox, "")
+
     async def disposable_sandboxes(self, under_runc: Collection[str]) -> set[str]:
         await self.ping()
         return self.sim.disposable

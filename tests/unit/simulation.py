@@ -46,6 +46,7 @@ class SimulatedNode:
         """Whether it goes on listing containers that have exited."""
         self.kernel_tells_exit_codes = False
         self.disposable: set[str] = set()
+        self.addresses: dict[str, str] = {}
         """The sandboxes that a power-off needn't tear down."""
         self.frozen: set[str] = set()
         self.serverless: set[str] = set()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -68,6 +69,27 @@ async def test_teardown(node, machine, trigger, faults, torn_down):
     report = await begin_shutdown(node, machine, trigger=trigger)
     assert sorted(whom for _, what, whom in node.history if what == "teardown") == torn_down
     assert report.result is Result.CLEAN and not await machine.processes.scan()
+
+
+@pytest.mark.parametrize(
+    ("trigger", "faults", "torn_down"),
+    [
+        (Trigger.LOGIND, {}, ["sandbox of machine"]),
+        (Trigger.DRAIN, {}, ["sandbox of machine", "sandbox of plain"]),
+        (Trigger.DRAIN, {"cri.sandbox_address": fail(CriError())}, []),
+    ],
+)
+@in_virtual_time
+async def test_interrupted_teardown(node, machine, trigger, faults, torn_down):
+    """A dead sandbox that still has its address counts like a live one, and no other costs a call to the CNI."""
+    for name in ("plain", "machine", "done"):
+        node.add_pod(name)
+        node.sandboxes[name] = replace(node.sandboxes[name], sandboxes=[], dead_sandboxes=[f"sandbox of {name}"])
+    node.addresses = {"sandbox of plain": "10.42.0.2", "sandbox of machine": "10.42.0.3"}
+    node.disposable, node.faults = {"sandbox of plain"}, faults
+    report = await begin_shutdown(node, machine, trigger=trigger)
+    assert sorted(whom for _, what, whom in node.history if what == "teardown") == torn_down
+    assert report.result is Result.CLEAN
 
 
 @in_virtual_time

@@ -52,7 +52,7 @@ class Cri:
         return [pod if pod.uid in known or not pod.containers else await self._inspect(pod) for pod in pods]
 
     async def sandbox_address(self, sandbox: str) -> str:
-        """Empty on the host's network."""
+        """Empty on the host's network, and once its own has been torn down."""
         return (await self._sandbox_status(sandbox)).network.ip
 
     async def execute(self, container: str, command: Sequence[str], timeout: float) -> int:
@@ -168,6 +168,7 @@ def _pod(sandboxes: Sequence[wire.Sandbox], containers: Sequence[wire.Container]
             for c in containers
         ],
         sandboxes=[sandbox.id for sandbox in sandboxes if sandbox.state == wire.Sandbox.READY],
+        dead_sandboxes=[sandbox.id for sandbox in sandboxes if sandbox.state != wire.Sandbox.READY],
     )
 
 
