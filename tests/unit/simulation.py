@@ -46,8 +46,8 @@ class SimulatedNode:
         """Whether it goes on listing containers that have exited."""
         self.kernel_tells_exit_codes = False
         self.disposable: set[str] = set()
-        self.addresses: dict[str, str] = {}
         """The sandboxes that a power-off needn't tear down."""
+        self.addresses: dict[str, str] = {}
         self.frozen: set[str] = set()
         self.serverless: set[str] = set()
         """Mounts that leave the table when unmounted, though the call never returns, as with a dead NFS server."""
