@@ -7,7 +7,7 @@ from pathlib import Path
 from target import VERSION, Target, files_under, run, write
 from tree import compressed, stage
 
-from k3s_shutdownd.adapters.system_files import CONFIG
+from k3s_shutdownd.install.system_files import CONFIG
 
 
 def build(target: Target, scratch: Path) -> Path:

@@ -6,7 +6,7 @@ from pathlib import Path
 from target import LIBRARY, PROJECT, VERSION, Target, run, write
 from tree import stage
 
-from k3s_shutdownd.adapters.system_files import CONFIG, is_own_directory
+from k3s_shutdownd.install.system_files import CONFIG, is_own_directory
 
 
 def build(target: Target, scratch: Path) -> Path:

@@ -9,7 +9,7 @@ from pathlib import Path
 import dependencies
 from target import LIBRARY, PROJECT, Target, files_under, run, write
 
-from k3s_shutdownd.adapters.system_files import system_files
+from k3s_shutdownd.install.system_files import system_files
 
 
 def stage(tree: Path, target: Target, *, zsh_directory: str) -> None:

@@ -3,13 +3,13 @@
 import argparse
 import asyncio
 
-from k3s_shutdownd.adapters.config_files import load_config
-from k3s_shutdownd.adapters.paths import Paths
 from k3s_shutdownd.cli import check_host, check_k3s
 from k3s_shutdownd.cli.findings import Finding, Level, error
 from k3s_shutdownd.cli.output import Cell, Style, Styled, print_json, say, table
+from k3s_shutdownd.config.files import load_config
 from k3s_shutdownd.model.errors import K3sNotFoundError
 from k3s_shutdownd.shutdown.this_node import this_node
+from k3s_shutdownd.store.paths import Paths
 
 _STYLES = {Level.OK: Style.GOOD, Level.WARNING: Style.DOUBTFUL, Level.ERROR: Style.BAD}
 

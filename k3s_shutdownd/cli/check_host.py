@@ -2,16 +2,16 @@
 
 from contextlib import closing
 
-from k3s_shutdownd.adapters import logind_conf
-from k3s_shutdownd.adapters.config_files import Loaded
-from k3s_shutdownd.adapters.daemon_status import DaemonStatus, read_status
-from k3s_shutdownd.adapters.journal import journal_is_persistent
-from k3s_shutdownd.adapters.logind import INHIBITOR_NAME, Logind
-from k3s_shutdownd.adapters.paths import Paths
-from k3s_shutdownd.adapters.procfs import shares_mounts_with_init
-from k3s_shutdownd.adapters.systemd import HOOK_UNIT, Systemd
 from k3s_shutdownd.cli.findings import Finding, error, ok, warning
+from k3s_shutdownd.config.files import Loaded
+from k3s_shutdownd.host import logind_conf
+from k3s_shutdownd.host.journal import journal_is_persistent
+from k3s_shutdownd.host.logind import INHIBITOR_NAME, Logind
+from k3s_shutdownd.host.procfs import shares_mounts_with_init
+from k3s_shutdownd.host.systemd import HOOK_UNIT, Systemd
 from k3s_shutdownd.model.errors import LogindError, SystemdError
+from k3s_shutdownd.store.daemon_status import DaemonStatus, read_status
+from k3s_shutdownd.store.paths import Paths
 
 _START = "systemctl enable --now k3s-shutdownd"
 _RELOAD = "systemctl reload k3s-shutdownd"

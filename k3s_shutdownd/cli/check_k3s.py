@@ -2,10 +2,10 @@
 
 from contextlib import closing
 
-from k3s_shutdownd.adapters.kube.admin_api import AdminApi
-from k3s_shutdownd.adapters.logind import Logind
-from k3s_shutdownd.adapters.systemd import HOOK_UNIT
 from k3s_shutdownd.cli.findings import Finding, error, ok, warning
+from k3s_shutdownd.host.logind import Logind
+from k3s_shutdownd.host.systemd import HOOK_UNIT
+from k3s_shutdownd.kube.admin_api import AdminApi
 from k3s_shutdownd.model.errors import ApiError, LogindError, SystemdError
 from k3s_shutdownd.model.installation import Installation
 from k3s_shutdownd.model.nodes import Node, etcd_without

@@ -4,8 +4,8 @@ import argparse
 
 import shtab
 
-from k3s_shutdownd.adapters.paths import Paths
 from k3s_shutdownd.cli.parser import build_parser
+from k3s_shutdownd.store.paths import Paths
 
 
 def completion(arguments: argparse.Namespace, _paths: Paths) -> int:

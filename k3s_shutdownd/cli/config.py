@@ -4,11 +4,11 @@ import argparse
 import json
 from pathlib import Path
 
-from k3s_shutdownd.adapters.config_files import load_config, validate_file
-from k3s_shutdownd.adapters.paths import Paths
 from k3s_shutdownd.cli.output import print_json, say, table
+from k3s_shutdownd.config.files import load_config, validate_file
+from k3s_shutdownd.config.settings import describe
 from k3s_shutdownd.model.errors import ConfigError
-from k3s_shutdownd.model.settings import describe
+from k3s_shutdownd.store.paths import Paths
 
 
 def config(arguments: argparse.Namespace, paths: Paths) -> int:

@@ -7,12 +7,11 @@ import resource
 import signal
 import sys
 
-from k3s_shutdownd.adapters.config_files import load_config
-from k3s_shutdownd.adapters.journal import use_journal
-from k3s_shutdownd.adapters.paths import Paths
-from k3s_shutdownd.adapters.progress import Progress
-from k3s_shutdownd.adapters.waiting import now
 from k3s_shutdownd.cli.output import Style, Styled, confirm, print_json, say, styled_outcome
+from k3s_shutdownd.config.files import load_config
+from k3s_shutdownd.host.journal import use_journal
+from k3s_shutdownd.host.retrying import retry_until
+from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model.errors import ApiError, Error, K3sNotFoundError
 from k3s_shutdownd.model.nodes import lift_patch
 from k3s_shutdownd.model.report import Entry, Outcome, Report, Topic, Trigger
@@ -21,8 +20,9 @@ from k3s_shutdownd.shutdown.context import Observer
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.mirror import Mirror
 from k3s_shutdownd.shutdown.recovery import restore_k3s, return_to_service
-from k3s_shutdownd.shutdown.retrying import retry_until
 from k3s_shutdownd.shutdown.this_node import this_node
+from k3s_shutdownd.store.checkpoint import Checkpoint
+from k3s_shutdownd.store.paths import Paths
 
 _OPEN_FILES = 65536
 _POLL = 0.25
@@ -97,16 +97,16 @@ def resume(arguments: argparse.Namespace, paths: Paths) -> int:
 
 
 async def _resume(machine: Machine, timeout: float) -> None:
-    progress, unit = Progress(machine.paths), machine.installation.unit
-    if not progress.try_lock():
+    checkpoint, unit = Checkpoint(machine.paths), machine.installation.unit
+    if not checkpoint.try_lock():
         raise Error("a drain or a shutdown is still under way")
     try:
-        standing = progress.load()
+        standing = checkpoint.load()
         if standing and standing.trigger is not Trigger.DRAIN:
             raise Error("the node is shutting down")
-        await restore_k3s(machine, progress)
+        await restore_k3s(machine, checkpoint)
     finally:
-        progress.unlock()
+        checkpoint.unlock()
     state = await machine.systemd.unit_state(unit)
     if not (state.wanted or state.has_job):
         raise Error(f"{unit} was stopped by someone else; start it, and the node returns to service")

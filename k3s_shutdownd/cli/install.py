@@ -8,10 +8,10 @@ import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 
-from k3s_shutdownd.adapters.paths import Paths
-from k3s_shutdownd.adapters.system_files import CONFIG, System, system_files
 from k3s_shutdownd.cli.completion import completion_script
+from k3s_shutdownd.install.system_files import CONFIG, System, system_files
 from k3s_shutdownd.model.errors import Error
+from k3s_shutdownd.store.paths import Paths
 
 PREFIX = Path("usr/local")
 PACKAGED_EXECUTABLE = "/usr/bin/k3s-shutdownd"

@@ -5,10 +5,10 @@ import os
 import sys
 from collections.abc import Sequence
 
-from k3s_shutdownd.adapters.paths import Paths
 from k3s_shutdownd.cli.parser import PROGRAM, build_parser
 from k3s_shutdownd.model.errors import Error
 from k3s_shutdownd.model.text import printable
+from k3s_shutdownd.store.paths import Paths
 
 FAILURE, USAGE, NEEDS_ROOT, INTERRUPTED = 1, 2, 4, 130
 

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from k3s_shutdownd.adapters.config_files import load_config
-from k3s_shutdownd.adapters.logind import Logind
-from k3s_shutdownd.adapters.paths import Paths
 from k3s_shutdownd.cli.output import Style, Styled, print_json, say, table
+from k3s_shutdownd.config.files import load_config
+from k3s_shutdownd.host.logind import Logind
 from k3s_shutdownd.model.budget import Budget, budget_for
 from k3s_shutdownd.model.classes import PodClass
 from k3s_shutdownd.model.errors import LogindError
@@ -18,6 +17,7 @@ from k3s_shutdownd.model.plan import Stop, Tier, plan_within
 from k3s_shutdownd.model.pods import Json
 from k3s_shutdownd.shutdown.decisions import Decision, defer_not_ready, stop_in_place
 from k3s_shutdownd.shutdown.this_node import survey, this_node
+from k3s_shutdownd.store.paths import Paths
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,6 @@
 import argparse
 from collections.abc import Sequence
 
-from k3s_shutdownd.adapters.paths import Paths
-from k3s_shutdownd.adapters.reports import Reports
 from k3s_shutdownd.cli.output import (
     Cell,
     Style,
@@ -19,6 +17,8 @@ from k3s_shutdownd.cli.output import (
 from k3s_shutdownd.model.errors import Error, StoreError
 from k3s_shutdownd.model.pods import Json
 from k3s_shutdownd.model.report import Report, Topic
+from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.reports import Reports
 
 
 def report(arguments: argparse.Namespace, paths: Paths) -> int:

@@ -9,16 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from k3s_shutdownd.adapters.kube.admin_api import AdminApi
-from k3s_shutdownd.adapters.paths import Paths
-from k3s_shutdownd.adapters.waiting import in_thread, now
 from k3s_shutdownd.cli.drain import LiveProgress, drain_node, require_nothing_left
 from k3s_shutdownd.cli.output import confirm, say
+from k3s_shutdownd.host.retrying import retry_until
+from k3s_shutdownd.host.waiting import in_thread, now
+from k3s_shutdownd.kube.admin_api import AdminApi
 from k3s_shutdownd.model.errors import ApiUnavailableError, Error, K3sNotFoundError
 from k3s_shutdownd.model.nodes import Node, objection_to_retiring
 from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.retrying import retry_until
 from k3s_shutdownd.shutdown.this_node import this_node
+from k3s_shutdownd.store.paths import Paths
 
 T = TypeVar("T")
 

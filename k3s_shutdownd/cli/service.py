@@ -3,10 +3,10 @@
 import argparse
 import time
 
-from k3s_shutdownd.adapters.paths import Paths
-from k3s_shutdownd.adapters.progress import Progress
 from k3s_shutdownd.model.errors import K3sNotFoundError
 from k3s_shutdownd.model.report import Result, Trigger
+from k3s_shutdownd.store.checkpoint import Checkpoint
+from k3s_shutdownd.store.paths import Paths
 
 
 def run(_arguments: argparse.Namespace, paths: Paths) -> int:
@@ -21,12 +21,12 @@ def run(_arguments: argparse.Namespace, paths: Paths) -> int:
 def stop_hook(_arguments: argparse.Namespace, paths: Paths) -> int:
     """Usually the daemon has done the work, so the heavy imports wait until we know that it hasn't."""
     triggered = time.monotonic()
-    standing = Progress(paths).load()
+    standing = Checkpoint(paths).load()
     if standing and standing.trigger is not Trigger.DRAIN and standing.result is not Result.UNFINISHED:
         return 0
     import asyncio
 
-    from k3s_shutdownd.adapters.systemd import Systemd
+    from k3s_shutdownd.host.systemd import Systemd
 
     if not asyncio.run(Systemd().is_stopping()):
         return 0

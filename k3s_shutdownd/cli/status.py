@@ -2,21 +2,21 @@
 
 import argparse
 
-from k3s_shutdownd.adapters.daemon_status import DaemonStatus, read_status
-from k3s_shutdownd.adapters.paths import Paths
-from k3s_shutdownd.adapters.progress import Progress
-from k3s_shutdownd.adapters.reports import Reports
 from k3s_shutdownd.cli.output import Cell, Style, Styled, local_time, print_json, table
 from k3s_shutdownd.model.errors import StoreError
 from k3s_shutdownd.model.report import Result, Trigger
+from k3s_shutdownd.store.checkpoint import Checkpoint
+from k3s_shutdownd.store.daemon_status import DaemonStatus, read_status
+from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.reports import Reports
 
 NOT_PROTECTED = 3
 
 
 def status(arguments: argparse.Namespace, paths: Paths) -> int:
-    daemon, progress = read_status(paths), Progress(paths)
-    progress.load()
-    state, phase, locked = _state(daemon, progress), progress.current_phase(), bool(daemon and daemon.lock_held)
+    daemon, checkpoint = read_status(paths), Checkpoint(paths)
+    checkpoint.load()
+    state, phase, locked = _state(daemon, checkpoint), checkpoint.current_phase(), bool(daemon and daemon.lock_held)
     try:
         last = Reports(paths).latest()
         last_line = f"{last.summary()}, at {local_time(last.started_at)}" if last else "none on record"
@@ -58,12 +58,12 @@ def status(arguments: argparse.Namespace, paths: Paths) -> int:
     return 0 if locked else NOT_PROTECTED
 
 
-def _state(daemon: DaemonStatus | None, progress: Progress) -> str:
-    if standing := progress.report:
+def _state(daemon: DaemonStatus | None, checkpoint: Checkpoint) -> str:
+    if standing := checkpoint.report:
         if standing.trigger is not Trigger.DRAIN:
             return "shutting-down"
         if standing.result is Result.UNFINISHED:
-            return "draining" if progress.current_phase() else "drain-interrupted"
+            return "draining" if checkpoint.current_phase() else "drain-interrupted"
         return "drained"
     if not daemon or not daemon.lock_held:
         return "unprotected"

@@ -4,16 +4,16 @@ import asyncio
 import gc
 import signal
 
-from k3s_shutdownd.adapters.journal import log, use_journal
-from k3s_shutdownd.adapters.logind import Logind
-from k3s_shutdownd.adapters.notify import Notifier
-from k3s_shutdownd.adapters.paths import Paths
-from k3s_shutdownd.adapters.systemd import Systemd
-from k3s_shutdownd.adapters.waiting import first_of
-from k3s_shutdownd.daemon.attendant import Attendant
-from k3s_shutdownd.daemon.guard import Guard
+from k3s_shutdownd.daemon.inhibitor import Inhibitor
 from k3s_shutdownd.daemon.state import State
+from k3s_shutdownd.daemon.supervisor import Supervisor
+from k3s_shutdownd.host.journal import log, use_journal
+from k3s_shutdownd.host.logind import Logind
+from k3s_shutdownd.host.notify import Notifier
+from k3s_shutdownd.host.systemd import Systemd
+from k3s_shutdownd.host.waiting import first_of
 from k3s_shutdownd.model.errors import SystemdError
+from k3s_shutdownd.store.paths import Paths
 
 
 async def serve(paths: Paths) -> None:
@@ -22,8 +22,8 @@ async def serve(paths: Paths) -> None:
     state = State(paths, Notifier())
     state.load_config()
     state.announce_last_shutdown()
-    logind, systemd, attendant = Logind(), Systemd(), Attendant(state)
-    guard = Guard(state, attendant, logind, systemd)
+    logind, systemd, supervisor = Logind(), Systemd(), Supervisor(state)
+    inhibitor = Inhibitor(state, supervisor, logind, systemd)
 
     def reload() -> None:
         if state.shutting_down:
@@ -31,7 +31,7 @@ async def serve(paths: Paths) -> None:
         else:
             log.info("Reloading the configuration")
             state.load_config()
-            guard.reconsider()
+            inhibitor.reconsider()
 
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGHUP, reload)
@@ -43,12 +43,12 @@ async def serve(paths: Paths) -> None:
     except SystemdError as error:
         state.complain("hook", f"The stop hook isn't active: {error}")
     try:
-        await first_of(stop.wait(), guard.run(), attendant.run(), _feed_watchdog(state.notifier))
+        await first_of(stop.wait(), inhibitor.run(), supervisor.run(), _feed_watchdog(state.notifier))
     finally:
         logind.release_lock()
         state.status.lock_held = False
         state.publish()
-        await attendant.close()
+        await supervisor.close()
 
 
 async def _feed_watchdog(notifier: Notifier) -> None:

@@ -2,17 +2,17 @@
 
 import os
 
-from k3s_shutdownd.adapters.config_files import load_config
-from k3s_shutdownd.adapters.daemon_status import DaemonStatus, write_metrics, write_status
-from k3s_shutdownd.adapters.journal import MessageId, log
-from k3s_shutdownd.adapters.notify import Notifier
-from k3s_shutdownd.adapters.paths import Paths
-from k3s_shutdownd.adapters.procfs import identify
-from k3s_shutdownd.adapters.reports import Reports
+from k3s_shutdownd.config.files import load_config
+from k3s_shutdownd.host.journal import MessageId, log
+from k3s_shutdownd.host.notify import Notifier
+from k3s_shutdownd.host.procfs import identify
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.errors import StoreError
 from k3s_shutdownd.model.report import Report, Result
 from k3s_shutdownd.shutdown.context import Observer
+from k3s_shutdownd.store.daemon_status import DaemonStatus, write_metrics, write_status
+from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.reports import Reports
 
 
 class State(Observer):

@@ -1,13 +1,13 @@
 """`k3s-shutdownd stop-hook`: covers a shutdown that skips logind, and a daemon that died midway."""
 
-from k3s_shutdownd.adapters.config_files import load_config
-from k3s_shutdownd.adapters.journal import use_journal
-from k3s_shutdownd.adapters.paths import Paths
-from k3s_shutdownd.adapters.systemd import Systemd
+from k3s_shutdownd.config.files import load_config
+from k3s_shutdownd.host.journal import use_journal
+from k3s_shutdownd.host.systemd import Systemd
 from k3s_shutdownd.model.report import Trigger
 from k3s_shutdownd.shutdown.conduct import Request, conduct
 from k3s_shutdownd.shutdown.context import Observer
 from k3s_shutdownd.shutdown.this_node import this_node
+from k3s_shutdownd.store.paths import Paths
 
 
 async def drain_while_stopping(paths: Paths, at: float) -> None:

@@ -6,9 +6,9 @@ import math
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from k3s_shutdownd.adapters.waiting import first_of, now
+from k3s_shutdownd.host.retrying import retry_until
+from k3s_shutdownd.host.waiting import first_of, now
 from k3s_shutdownd.model.errors import ApiError, ApiUnavailableError
-from k3s_shutdownd.shutdown.retrying import retry_until
 
 T = TypeVar("T")
 

@@ -1,6 +1,6 @@
 """Letting the pods that have yet to stop go ahead of the cleanup after those that have."""
 
-from k3s_shutdownd.adapters.processes import Processes
+from k3s_shutdownd.host.processes import Processes
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.processes import Process
 

@@ -6,9 +6,8 @@ import time
 import uuid
 from dataclasses import dataclass, replace
 
-from k3s_shutdownd.adapters.journal import MessageId, log
-from k3s_shutdownd.adapters.progress import Progress, Urgency
-from k3s_shutdownd.adapters.waiting import in_thread, now, within
+from k3s_shutdownd.host.journal import MessageId, log
+from k3s_shutdownd.host.waiting import in_thread, now, within
 from k3s_shutdownd.model.budget import budget_for
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.errors import Error, StoreError
@@ -19,6 +18,7 @@ from k3s_shutdownd.shutdown.mirror import Mirror
 from k3s_shutdownd.shutdown.recovery import stop_our_containerd
 from k3s_shutdownd.shutdown.runner import run_phase
 from k3s_shutdownd.shutdown.sequence import OBSERVATION, SEQUENCE
+from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
 
 _POLL = 0.2
 _TIME_TO_SAVE = 1.0
@@ -34,45 +34,45 @@ class Request:
 
 async def conduct(request: Request, machine: Machine, config: Config, mirror: Mirror, observer: Observer) -> Report:
     """Runs the sequence, or finishes what another process began. Returns by the deadline, whatever happens."""
-    progress = Progress(machine.paths)
-    await _take_turn(request, config, progress)
+    checkpoint = Checkpoint(machine.paths)
+    await _take_turn(request, config, checkpoint)
     try:
-        earlier = progress.load()
+        earlier = checkpoint.load()
         if earlier and earlier.trigger is not Trigger.DRAIN:
             if request.trigger is Trigger.DRAIN:
                 raise Error("the node is shutting down already")
             if earlier.result is not Result.UNFINISHED:
                 return earlier
-            shutdown = Shutdown(machine, config, progress, mirror, observer)
+            shutdown = Shutdown(machine, config, checkpoint, mirror, observer)
             shutdown.remark("Resumed", f"the first process died; this one was triggered by {request.trigger.value}")
         else:
-            _begin(request, machine, config, progress)
-            shutdown = Shutdown(machine, config, progress, mirror, observer)
+            _begin(request, machine, config, checkpoint)
+            shutdown = Shutdown(machine, config, checkpoint, mirror, observer)
         await _run(shutdown)
         return shutdown.report
     finally:
-        progress.unlock()
+        checkpoint.unlock()
 
 
-async def _take_turn(request: Request, config: Config, progress: Progress) -> None:
+async def _take_turn(request: Request, config: Config, checkpoint: Checkpoint) -> None:
     deadline = request.at + budget_for(config, request.limit).total
-    while not progress.try_lock():
+    while not checkpoint.try_lock():
         if request.trigger is Trigger.DRAIN:
             raise Error("a shutdown or another drain is under way")
         if now() + _POLL >= deadline:
             raise Error("another process is still draining the node")
         try:
-            progress.hurry(Urgency(deadline))  # A drain by hand knows nothing of logind's limit.
+            checkpoint.hurry(Urgency(deadline))  # A drain by hand knows nothing of logind's limit.
         except StoreError as error:
             log.warning(str(error))
         await asyncio.sleep(_POLL)
 
 
-def _begin(request: Request, machine: Machine, config: Config, progress: Progress) -> None:
+def _begin(request: Request, machine: Machine, config: Config, checkpoint: Checkpoint) -> None:
     seconds = budget_for(config, request.limit).total
     node = machine.installation.node_name or ""
     report = Report(uuid.uuid4().hex, node, machine.boot_id, request.trigger, request.action, time.time(), seconds)
-    progress.begin(report, request.at, request.limit)
+    checkpoint.begin(report, request.at, request.limit)
     log.info(
         f"Draining the node for {request.action} within {seconds:.0f} s (trigger: {request.trigger.value})",
         message_id=MessageId.STARTED,
@@ -83,7 +83,7 @@ def _begin(request: Request, machine: Machine, config: Config, progress: Progres
 
 
 async def _run(shutdown: Shutdown) -> None:
-    report, progress = shutdown.report, shutdown.progress
+    report, checkpoint = shutdown.report, shutdown.checkpoint
     observing = shutdown.config.observe_only and report.trigger is not Trigger.DRAIN
     phases = OBSERVATION if observing else SEQUENCE
     saving = asyncio.Lock()
@@ -93,7 +93,7 @@ async def _run(shutdown: Shutdown) -> None:
         shutdown.duties.start(_save_as_it_goes(shutdown, saving))
         for index, phase in enumerate(phases):
             await run_phase(shutdown, phase, phases[index + 1 :], lambda: _end_of_phases(shutdown))
-        progress.end(Result.OBSERVED if observing else Result.UNCLEAN if report.problems else Result.CLEAN)
+        checkpoint.end(Result.OBSERVED if observing else Result.UNCLEAN if report.problems else Result.CLEAN)
         if not await within(min(5 * _TIME_TO_SAVE, shutdown.deadline - now()), _save(shutdown, saving)):
             log.warning("The report isn't on disk yet, and can't be waited for", shutdown_id=report.id)
     finally:
@@ -101,7 +101,7 @@ async def _run(shutdown: Shutdown) -> None:
             tasks.cancel()
         shutdown.machine.mounts.close()
         with shutdown.despite_failure():
-            stop_our_containerd(shutdown.machine, progress)
+            stop_our_containerd(shutdown.machine, checkpoint)
     (log.warning if report.result is Result.UNCLEAN else log.info)(
         f"Finished: {report.summary()}",
         message_id=MessageId.FINISHED,
@@ -116,9 +116,9 @@ def _end_of_phases(shutdown: Shutdown) -> float:
 
 
 def _heed_urgency(shutdown: Shutdown) -> None:
-    urgency = shutdown.progress.urgency()
+    urgency = shutdown.checkpoint.urgency()
     # One that ran out before we began is left from a power-off that never came.
-    if urgency != shutdown.urgency and urgency.deadline > shutdown.progress.started:
+    if urgency != shutdown.urgency and urgency.deadline > shutdown.checkpoint.started:
         shutdown.urgency = urgency
         shutdown.report.deadline = shutdown.budget.total
         scope = ", and the whole cluster is going down" if urgency.cluster else ""

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 
-from k3s_shutdownd.adapters.waiting import all_of, now, within
+from k3s_shutdownd.host.waiting import all_of, now, within
 from k3s_shutdownd.model.errors import CriError
 from k3s_shutdownd.model.plan import Stop
 from k3s_shutdownd.model.pods import Container

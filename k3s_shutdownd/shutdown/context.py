@@ -6,9 +6,8 @@ from collections.abc import Callable, Coroutine, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from k3s_shutdownd.adapters.journal import log, log_entry
-from k3s_shutdownd.adapters.progress import Progress, Step, Urgency
-from k3s_shutdownd.adapters.waiting import Tasks, now
+from k3s_shutdownd.host.journal import log, log_entry
+from k3s_shutdownd.host.waiting import Tasks, now
 from k3s_shutdownd.model.budget import Budget, budget_for
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.errors import ApiError, Error
@@ -19,6 +18,7 @@ from k3s_shutdownd.shutdown.api_session import SILENCE, ApiSession
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.mirror import Mirror
 from k3s_shutdownd.shutdown.stock import Census, Stock, identifiers, take_stock
+from k3s_shutdownd.store.checkpoint import Checkpoint, Step, Urgency
 
 Skipped = str | None
 """What a phase returns: why it had nothing to do, or None if it did its work."""
@@ -36,18 +36,18 @@ class Observer:
 
 class Shutdown:
     def __init__(
-        self, machine: Machine, config: Config, progress: Progress, mirror: Mirror, observer: Observer
+        self, machine: Machine, config: Config, checkpoint: Checkpoint, mirror: Mirror, observer: Observer
     ) -> None:
-        assert progress.report
-        self.machine, self.config, self.progress = machine, config, progress
+        assert checkpoint.report
+        self.machine, self.config, self.checkpoint = machine, config, checkpoint
         self.mirror, self.observer = mirror, observer
-        self.report = progress.report
+        self.report = checkpoint.report
         self.urgency = Urgency()
         self.hurried = asyncio.Event()
         self.phase = ""
         self.phase_end = 0.0
         self.api = ApiSession(min(SILENCE, self.budget.total / 4), self._record_silence)
-        if progress.has(Step.API_ENDED):
+        if checkpoint.has(Step.API_ENDED):
             self.api.ended.set()
         self.stock = Stock({})
         self.census = Census(machine, lambda: self.stock.pods.values())
@@ -72,15 +72,15 @@ class Shutdown:
 
     @property
     def budget(self) -> Budget:
-        return budget_for(self.config, min(self.progress.limit, self.urgency.deadline - self.progress.started))
+        return budget_for(self.config, min(self.checkpoint.limit, self.urgency.deadline - self.checkpoint.started))
 
     @property
     def deadline(self) -> float:
-        return self.progress.started + self.budget.total
+        return self.checkpoint.started + self.budget.total
 
     @property
     def elapsed(self) -> float:
-        return round(now() - self.progress.started, 3)
+        return round(now() - self.checkpoint.started, 3)
 
     @property
     def phase_time_left(self) -> float:
@@ -110,16 +110,16 @@ class Shutdown:
 
         async def run(began: float) -> None:
             await work()
-            self.progress.note(step, began, subject, "finished")
+            self.checkpoint.note(step, began, subject, "finished")
 
-        if not self.progress.has(step, subject):
-            self.progress.note(step, now(), subject)
+        if not self.checkpoint.has(step, subject):
+            self.checkpoint.note(step, now(), subject)
             self._once[step, subject] = self.duties.start(run(now()))
         return self._once.get((step, subject))
 
     def was_cut_off(self, step: Step, subject: str) -> bool:
         """Whether an earlier process began that work and didn't live to finish it."""
-        return (step, subject) not in self._once and self.progress.value(step, subject) is None
+        return (step, subject) not in self._once and self.checkpoint.value(step, subject) is None
 
     def record(
         self,
@@ -134,7 +134,7 @@ class Shutdown:
         self.add(Entry(topic, subject, outcome, self.phase, self.elapsed, duration, detail, facts))
 
     def add(self, entry: Entry) -> None:
-        self.progress.add(entry)
+        self.checkpoint.add(entry)
         log_entry(self.report.id, entry)
         self.observer.recorded(entry)
 
@@ -170,7 +170,7 @@ class Shutdown:
 
     def end_api(self) -> None:
         """Also for whoever takes over."""
-        self.progress.note(Step.API_ENDED, now())
+        self.checkpoint.note(Step.API_ENDED, now())
         self.api.ended.set()
 
     def _record_silence(self, problem: str) -> None:

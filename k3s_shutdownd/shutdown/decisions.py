@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from k3s_shutdownd.adapters.waiting import now, result_within
+from k3s_shutdownd.host.retrying import retry_until
+from k3s_shutdownd.host.waiting import now, result_within
 from k3s_shutdownd.model.config import Config, Switch
 from k3s_shutdownd.model.errors import ApiError, ApiUnavailableError
 from k3s_shutdownd.model.infrastructure import LONGHORN
 from k3s_shutdownd.model.nodes import Node
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.retrying import retry_until
 
 _LOOKUP_TIMEOUT = 3.0
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Collection, Sequence
 
-from k3s_shutdownd.adapters.waiting import all_of
+from k3s_shutdownd.host.waiting import all_of
 from k3s_shutdownd.model.errors import ApiError
 from k3s_shutdownd.model.pod_mounts import owner_of
 from k3s_shutdownd.model.pods import Pod

@@ -3,8 +3,7 @@
 import asyncio
 from dataclasses import replace
 
-from k3s_shutdownd.adapters.progress import Step
-from k3s_shutdownd.adapters.waiting import first_of, now, result_within, within
+from k3s_shutdownd.host.waiting import first_of, now, result_within, within
 from k3s_shutdownd.model.errors import ApiError, DisruptionBudgetError
 from k3s_shutdownd.model.plan import Stop
 from k3s_shutdownd.model.pods import Pod
@@ -12,6 +11,7 @@ from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.shutdown.back_seat import BackSeat
 from k3s_shutdownd.shutdown.containers import exited, kill, record_end
 from k3s_shutdownd.shutdown.context import Shutdown
+from k3s_shutdownd.store.checkpoint import Step
 
 _BUDGET_PAUSE = 0.5
 _KUBELET_EXTENSION = 2.0
@@ -22,7 +22,7 @@ _KUBELET_LAG = 5.0
 class Eviction:
     def __init__(self, shutdown: Shutdown, stop: Stop, back_seat: BackSeat) -> None:
         self._shutdown, self._stop, self._back_seat = shutdown, stop, back_seat
-        self._progress, self._api = shutdown.progress, shutdown.machine.api
+        self._checkpoint, self._api = shutdown.checkpoint, shutdown.machine.api
 
     @property
     def _pod(self) -> Pod:
@@ -31,7 +31,7 @@ class Eviction:
     async def run(self, budget_patience: float) -> None:
         """A pod that this leaves running is stopped in place later."""
         pod = self._pod
-        if not self._progress.has(Step.LEFT_TO_KUBELET, pod.uid):
+        if not self._checkpoint.has(Step.LEFT_TO_KUBELET, pod.uid):
             try:
                 if not pod.terminating:
                     await self._request(budget_patience)
@@ -41,7 +41,7 @@ class Eviction:
                         self._shutdown.remark(str(pod), f"can't be evicted ({error})", Outcome.DEGRADED)
                     return
             grace = pod.grace if pod.terminating else self._stop.grace
-            self._progress.note(Step.LEFT_TO_KUBELET, now(), pod.uid, {"name": str(pod), "grace": grace})
+            self._checkpoint.note(Step.LEFT_TO_KUBELET, now(), pod.uid, {"name": str(pod), "grace": grace})
         containers = await self._shutdown.census.containers_of(pod)
         self._stop = replace(self._stop, pod=replace(pod, containers=containers))
         await self._await_exit()
@@ -73,8 +73,8 @@ class Eviction:
 
     async def _await_exit(self) -> None:
         shutdown, pod, grace = self._shutdown, self._pod, self._stop.grace
-        since = self._progress.time_of(Step.LEFT_TO_KUBELET, pod.uid) or 0
-        kubelets_end = since + self._progress.value(Step.LEFT_TO_KUBELET, pod.uid)["grace"]
+        since = self._checkpoint.time_of(Step.LEFT_TO_KUBELET, pod.uid) or 0
+        kubelets_end = since + self._checkpoint.value(Step.LEFT_TO_KUBELET, pod.uid)["grace"]
         # Shortening a terminating pod's grace through the API wouldn't interrupt kubelet.
         cut_short = kubelets_end > now() + grace + 1
         slack = _KUBELET_EXTENSION + min(_KUBELET_LAG, shutdown.budget.total / 10)
@@ -88,7 +88,7 @@ class Eviction:
             record_end(shutdown, self._stop, "evicted", since, killed)
         elif not await within(0.01, exited(shutdown, pod.containers)):
             # Had kubelet begun, it would have killed the pod by now. So its hook and signal are still due.
-            self._progress.note(Step.MISSED_BY_KUBELET, now(), pod.uid)
+            self._checkpoint.note(Step.MISSED_BY_KUBELET, now(), pod.uid)
             shutdown.remark(str(pod), "kubelet didn't act on the eviction")
 
     async def _never_delivered(self) -> None:

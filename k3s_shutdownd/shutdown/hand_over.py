@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from k3s_shutdownd.adapters.waiting import all_of
+from k3s_shutdownd.host.waiting import all_of
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.shutdown.context import Shutdown
 

@@ -3,22 +3,22 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from k3s_shutdownd.adapters import k3s
-from k3s_shutdownd.adapters.cri.client import Cri
-from k3s_shutdownd.adapters.cri.containerd import Containerd
-from k3s_shutdownd.adapters.hooks import Hooks
-from k3s_shutdownd.adapters.kube.admin_api import AdminApi
-from k3s_shutdownd.adapters.kube.node_api import NodeApi
-from k3s_shutdownd.adapters.mounts import Mounts
-from k3s_shutdownd.adapters.paths import Paths
-from k3s_shutdownd.adapters.processes import Processes
-from k3s_shutdownd.adapters.procfs import boot_id
-from k3s_shutdownd.adapters.reports import Reports
-from k3s_shutdownd.adapters.systemd import Systemd
-from k3s_shutdownd.adapters.volumes import Volumes
-from k3s_shutdownd.adapters.waiting import in_thread, result_within
+from k3s_shutdownd import k3s
+from k3s_shutdownd.cri.client import Cri
+from k3s_shutdownd.cri.containerd import Containerd
+from k3s_shutdownd.host.hooks import Hooks
+from k3s_shutdownd.host.mounts import Mounts
+from k3s_shutdownd.host.processes import Processes
+from k3s_shutdownd.host.procfs import boot_id
+from k3s_shutdownd.host.systemd import Systemd
+from k3s_shutdownd.host.waiting import in_thread, result_within
+from k3s_shutdownd.k3s.volumes import Volumes
+from k3s_shutdownd.kube.admin_api import AdminApi
+from k3s_shutdownd.kube.node_api import NodeApi
 from k3s_shutdownd.model.errors import K3sNotFoundError
 from k3s_shutdownd.model.installation import Installation
+from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.reports import Reports
 
 _DISCOVERY_TIMEOUT = 3.0
 

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from typing import Generic, TypeVar
 
-from k3s_shutdownd.adapters.last_known import load_last_known
+from k3s_shutdownd.host.retrying import retry_forever
 from k3s_shutdownd.model.errors import ApiError
 from k3s_shutdownd.model.nodes import Node
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.retrying import retry_forever
+from k3s_shutdownd.store.last_known import load_last_known
 
 T = TypeVar("T")
 

@@ -4,14 +4,14 @@ import asyncio
 import math
 import signal
 
-from k3s_shutdownd.adapters.progress import Step
-from k3s_shutdownd.adapters.waiting import all_of, first_of, now, within
+from k3s_shutdownd.host.waiting import all_of, first_of, now, within
 from k3s_shutdownd.model.errors import CriError, HookError
 from k3s_shutdownd.model.plan import Stop
 from k3s_shutdownd.model.pods import Container, Json
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.shutdown.containers import exited, kill, record_end
 from k3s_shutdownd.shutdown.context import Shutdown
+from k3s_shutdownd.store.checkpoint import Step
 
 _SIGNAL_DELIVERY = 0.25
 _LEAST_TIME_AFTER_SIGNAL = 2.0
@@ -21,15 +21,15 @@ _LEAST_TIME_AFTER_SIGNAL = 2.0
 class PodStopper:
     def __init__(self, shutdown: Shutdown, stop: Stop) -> None:
         self._shutdown, self._stop, self._pod = shutdown, stop, stop.pod
-        self._machine, self._progress = shutdown.machine, shutdown.progress
+        self._machine, self._checkpoint = shutdown.machine, shutdown.checkpoint
         self._killed: set[str] = set()
         uid = stop.pod.uid
-        self._begun_by_kubelet = self._progress.has(Step.LEFT_TO_KUBELET, uid) and not self._progress.has(
+        self._begun_by_kubelet = self._checkpoint.has(Step.LEFT_TO_KUBELET, uid) and not self._checkpoint.has(
             Step.MISSED_BY_KUBELET, uid
         )
-        if not self._progress.has(Step.STOPPING, uid):
-            self._progress.note(Step.STOPPING, now(), uid, {"name": str(stop.pod)})
-        began = self._progress.time_of(Step.LEFT_TO_KUBELET if self._begun_by_kubelet else Step.STOPPING, uid)
+        if not self._checkpoint.has(Step.STOPPING, uid):
+            self._checkpoint.note(Step.STOPPING, now(), uid, {"name": str(stop.pod)})
+        began = self._checkpoint.time_of(Step.LEFT_TO_KUBELET if self._begun_by_kubelet else Step.STOPPING, uid)
         self._since = now() if began is None else began
         self._grace_end = min(self._since + max(stop.pod.grace, stop.grace), now() + stop.grace)
 
@@ -55,11 +55,11 @@ class PodStopper:
             self._killed.add(container.name)
 
     def _signal_is_due(self, container: Container) -> bool:
-        return not self._begun_by_kubelet and not self._progress.has(Step.SIGNAL, container.id)
+        return not self._begun_by_kubelet and not self._checkpoint.has(Step.SIGNAL, container.id)
 
     def _signal_is_in_doubt(self, container: Container) -> bool:
         """Whether kubelet, or a process of ours, may have died just before the signal went out."""
-        if self._progress.has(Step.SIGNAL, container.id):
+        if self._checkpoint.has(Step.SIGNAL, container.id):
             return self._shutdown.was_cut_off(Step.SIGNAL, container.id)
         # kubelet signals at once, unless a hook or other containers come first.
         return bool(container.pre_stop) or container.name in self._pod.sidecars
@@ -98,7 +98,7 @@ class PodStopper:
             if await first_of(asyncio.shield(hook), gone, timeout=self._grace_end - now()) is None:
                 self._record_hook(container, Outcome.TIMED_OUT, "it used up the pod's grace")
             hook.cancel()
-        elif self._shutdown.was_cut_off(Step.PRE_STOP, container.id) and not self._progress.has(
+        elif self._shutdown.was_cut_off(Step.PRE_STOP, container.id) and not self._checkpoint.has(
             Step.SIGNAL, container.id
         ):
             self._record_hook(container, Outcome.FAILED, "it was cut off when the process that ran it died")

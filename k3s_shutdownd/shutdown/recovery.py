@@ -4,53 +4,53 @@ import contextlib
 import signal
 import time
 
-from k3s_shutdownd.adapters.journal import MessageId, log
-from k3s_shutdownd.adapters.progress import Progress, Step
-from k3s_shutdownd.adapters.waiting import in_thread, now, within
+from k3s_shutdownd.host.journal import MessageId, log
+from k3s_shutdownd.host.waiting import in_thread, now, within
 from k3s_shutdownd.model.errors import ApiError, StoreError
 from k3s_shutdownd.model.nodes import Marks, Node, lift_patch
 from k3s_shutdownd.model.processes import Process
 from k3s_shutdownd.model.report import Entry, Outcome, Report, Result, Topic, Trigger
 from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
 _CONTAINERD_TIMEOUT = 2.0
 _SAVE_TIMEOUT = 2.0
 
 
-def our_containerd(progress: Progress) -> list[Process]:
+def our_containerd(checkpoint: Checkpoint) -> list[Process]:
     """Each that we have started. At most one is alive."""
-    return [Process(int(pid), started) for pid, started in progress.values(Step.CONTAINERD).items()]
+    return [Process(int(pid), started) for pid, started in checkpoint.values(Step.CONTAINERD).items()]
 
 
-def stop_our_containerd(machine: Machine, progress: Progress) -> list[Process]:
+def stop_our_containerd(machine: Machine, checkpoint: Checkpoint) -> list[Process]:
     """KILL, as k3s does it: containerd keeps nothing in memory that it needs."""
-    ours = our_containerd(progress)
+    ours = our_containerd(checkpoint)
     for process in ours:
         machine.processes.signal(process, signal.SIGKILL)
     return ours
 
 
-async def restore_k3s(machine: Machine, progress: Progress) -> None:
-    """Undoes what a shutdown did on the node itself. The caller holds the progress lock."""
-    await within(_CONTAINERD_TIMEOUT, machine.processes.exited(stop_our_containerd(machine, progress)))
-    if progress.has(Step.K3S_STOPPED):
+async def restore_k3s(machine: Machine, checkpoint: Checkpoint) -> None:
+    """Undoes what a shutdown did on the node itself. The caller holds the checkpoint lock."""
+    await within(_CONTAINERD_TIMEOUT, machine.processes.exited(stop_our_containerd(machine, checkpoint)))
+    if checkpoint.has(Step.K3S_STOPPED):
         await machine.systemd.start(machine.installation.unit)
-    if (report := progress.report) and report.trigger is not Trigger.DRAIN:
+    if (report := checkpoint.report) and report.trigger is not Trigger.DRAIN:
         detail = "the shutdown was called off; returning to service"
         log.warning(detail.capitalize(), shutdown_id=report.id, outcome=Result.CALLED_OFF)
         report.result = Result.CALLED_OFF
         report.entries.append(
-            Entry(Topic.NOTE, "Called off", Outcome.NOTED, at=now() - progress.started, detail=detail)
+            Entry(Topic.NOTE, "Called off", Outcome.NOTED, at=now() - checkpoint.started, detail=detail)
         )
         await _save(machine, report)
-    progress.discard()
+    checkpoint.discard()
 
 
 async def return_to_service(machine: Machine, node: Node, *, stay_cordoned: bool = False) -> str | None:
     """Lifts our marks if the time has come. If not, says what we are waiting for."""
     if node.marks is None:
         return None
-    if standing := Progress(machine.paths).load():
+    if standing := Checkpoint(machine.paths).load():
         return "`k3s-shutdownd resume`" if standing.trigger is Trigger.DRAIN else "the shutdown to end"
     # If someone has uncordoned the node, the record goes at once, or it would claim their next cordon as ours.
     if node.cordoned:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from k3s_shutdownd.adapters.waiting import first_of, now
+from k3s_shutdownd.host.waiting import first_of, now
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
 
@@ -21,7 +21,7 @@ class Phase:
 
 async def run_phase(shutdown: Shutdown, phase: Phase, later: Sequence[Phase], end: Callable[[], float]) -> None:
     shutdown.phase = phase.name
-    shutdown.progress.enter_phase(phase.name, now())
+    shutdown.checkpoint.enter_phase(phase.name, now())
     shutdown.observer.phase_began(phase.name)
     began = now()
     try:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Iterable
 
-from k3s_shutdownd.adapters.waiting import Tasks, within
+from k3s_shutdownd.host.waiting import Tasks, within
 from k3s_shutdownd.model.errors import CriError
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.report import Outcome, Trigger

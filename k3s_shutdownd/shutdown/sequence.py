@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from k3s_shutdownd.adapters.progress import Step
 from k3s_shutdownd.model.classes import PodClass
 from k3s_shutdownd.model.plan import plan_within
 from k3s_shutdownd.shutdown.context import Shutdown
@@ -16,6 +15,7 @@ from k3s_shutdownd.shutdown.phases.stop_k3s import stop_k3s
 from k3s_shutdownd.shutdown.phases.sweep import sweep
 from k3s_shutdownd.shutdown.phases.volumes import release_volumes, unmount_volumes
 from k3s_shutdownd.shutdown.runner import Phase
+from k3s_shutdownd.store.checkpoint import Step
 
 Reserve = Callable[[Shutdown], float]
 
@@ -42,7 +42,7 @@ SEQUENCE = (
     # Through the API, so that budgets are asked and replacements start elsewhere.
     Phase("evict", evict, lambda _: 0, stops_pods=True),
     # Only kubelet can let another node have a volume, and only while the volume's driver runs.
-    Phase("release volumes", release_volumes, _cleanup(0.4, lambda s: s.progress.values(Step.VOLUME))),
+    Phase("release volumes", release_volumes, _cleanup(0.4, lambda s: s.checkpoint.values(Step.VOLUME))),
     # Before the residents, or kubelet would restart them.
     Phase("stop k3s", stop_k3s, _cleanup(0.2)),
     Phase("stop residents", stop_residents, _pods(PodClass.RESIDENT), stops_pods=True),

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from k3s_shutdownd.adapters.waiting import now
+from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model.errors import CriError
 from k3s_shutdownd.model.pods import Container, Pod
 from k3s_shutdownd.model.processes import leaders

@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import AsyncIterator
 
-from k3s_shutdownd.adapters.paths import Paths
-from k3s_shutdownd.adapters.waiting import within
+from k3s_shutdownd.host.waiting import within
 from k3s_shutdownd.shutdown.machine import Machine, find_k3s
 from k3s_shutdownd.shutdown.mirror import Mirror
 from k3s_shutdownd.shutdown.stock import Stock, take_stock
+from k3s_shutdownd.store.paths import Paths
 
 _API_TIMEOUT = 4.0
 

@@ -6,8 +6,8 @@ import errno
 import signal
 from collections.abc import Sequence
 
-from k3s_shutdownd.adapters.mounts import Action
-from k3s_shutdownd.adapters.waiting import all_of, now, within
+from k3s_shutdownd.host.mounts import Action
+from k3s_shutdownd.host.waiting import all_of, now, within
 from k3s_shutdownd.model.errors import MountError
 from k3s_shutdownd.model.mountinfo import Mount
 from k3s_shutdownd.model.processes import Process

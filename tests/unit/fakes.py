@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from k3s_shutdownd.adapters.paths import Paths
-from k3s_shutdownd.adapters.systemd import UnitState
-from k3s_shutdownd.adapters.waiting import first_of, now, within
+from k3s_shutdownd.host.systemd import UnitState
+from k3s_shutdownd.host.waiting import first_of, now, within
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.errors import CriError, DisruptionBudgetError, MountError
 from k3s_shutdownd.model.installation import Installation
@@ -25,6 +24,7 @@ from k3s_shutdownd.shutdown.conduct import Request, conduct
 from k3s_shutdownd.shutdown.context import Observer
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.mirror import Mirror
+from k3s_shutdownd.store.paths import Paths
 from tests.unit.simulation import KUBELET_ROOT, SimulatedNode
 
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from k3s_shutdownd.adapters.waiting import now, within
+from k3s_shutdownd.host.waiting import now, within
 from k3s_shutdownd.model.mountinfo import Mount
 from k3s_shutdownd.model.nodes import Node
 from k3s_shutdownd.model.pods import Container, Pod

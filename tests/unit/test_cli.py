@@ -9,14 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from k3s_shutdownd.adapters.daemon_status import DaemonStatus, write_status
-from k3s_shutdownd.adapters.paths import Paths
-from k3s_shutdownd.adapters.procfs import identify
-from k3s_shutdownd.adapters.progress import Progress
-from k3s_shutdownd.adapters.reports import Reports
 from k3s_shutdownd.cli.main import main
+from k3s_shutdownd.host.procfs import identify
 from k3s_shutdownd.model.pods import Json
 from k3s_shutdownd.model.report import Entry, Outcome, Result, Topic, Trigger
+from k3s_shutdownd.store.checkpoint import Checkpoint
+from k3s_shutdownd.store.daemon_status import DaemonStatus, write_status
+from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.reports import Reports
 from tests.unit.samples import HOSTILE, report_numbered
 
 Run = Callable[..., tuple[int, str, str]]
@@ -78,9 +78,9 @@ def test_status(run: Run, paths: Paths, changes: Json, state: str, code: int) ->
 
 def test_status_during_a_drain(run: Run, paths: Paths) -> None:
     """A drain under way shows with its phase."""
-    progress = Progress(paths)
-    progress.begin(replace(report_numbered(1, trigger=Trigger.DRAIN), result=Result.UNFINISHED), 0, 30)
-    progress.enter_phase("evict", 1)
+    checkpoint = Checkpoint(paths)
+    checkpoint.begin(replace(report_numbered(1, trigger=Trigger.DRAIN), result=Result.UNFINISHED), 0, 30)
+    checkpoint.enter_phase("evict", 1)
     assert {"state": "draining", "phase": "evict"}.items() <= json.loads(run("status", "--json")[1]).items()
 
 

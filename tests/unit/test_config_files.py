@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from k3s_shutdownd.adapters.config_files import load_config
-from k3s_shutdownd.adapters.paths import Paths
+from k3s_shutdownd.config.files import load_config
+from k3s_shutdownd.store.paths import Paths
 
 
 @pytest.fixture

@@ -9,9 +9,7 @@ from typing import Any
 
 import pytest
 
-from k3s_shutdownd.adapters.paths import Paths
-from k3s_shutdownd.adapters.progress import Progress, Urgency
-from k3s_shutdownd.adapters.waiting import now, within
+from k3s_shutdownd.host.waiting import now, within
 from k3s_shutdownd.model.budget import budget_for
 from k3s_shutdownd.model.config import Config, Hook
 from k3s_shutdownd.model.errors import (
@@ -26,6 +24,8 @@ from k3s_shutdownd.model.errors import (
 )
 from k3s_shutdownd.model.report import Report, Result
 from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
+from k3s_shutdownd.store.paths import Paths
 from tests.unit.fakes import FakeReports, begin_shutdown, fail, hang, machine_of
 from tests.unit.simulation import NEVER, SimulatedNode
 from tests.unit.virtual_time import in_virtual_time, stall_this_thread
@@ -121,7 +121,7 @@ async def test_any_fault(node: SimulatedNode, machine: Machine, seed: int) -> No
     if chance.random() < 0.3:
         limit = min(limit, 15)
         asyncio.get_running_loop().call_later(
-            3, Progress(machine.paths).hurry, Urgency(now() + 15, chance.random() < 0.5)
+            3, Checkpoint(machine.paths).hurry, Urgency(now() + 15, chance.random() < 0.5)
         )
     assert await within(budget_for(config, limit).total + 0.001, shutdown)
     assert shutdown.result().result is not Result.UNFINISHED
@@ -150,7 +150,7 @@ async def test_report_cannot_be_saved(node: SimulatedNode, machine: Machine, err
 
 @in_virtual_time
 async def test_no_runtime_directory(node: SimulatedNode, tmp_path: Path) -> None:
-    """The drain goes on when the progress file can't be written."""
+    """The drain goes on when the checkpoint file can't be written."""
     (tmp_path / "file").touch()
     node.add_pod("resident", None)
     report = await begin_shutdown(node, machine_of(node, Paths(tmp_path / "config", tmp_path / "file/run", tmp_path)))

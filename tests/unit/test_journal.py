@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from k3s_shutdownd.adapters.journal import MessageId, log_entry, use_journal
+from k3s_shutdownd.host.journal import MessageId, log_entry, use_journal
 from k3s_shutdownd.model.report import Entry, Outcome, Topic
 from tests.unit.samples import HOSTILE
 

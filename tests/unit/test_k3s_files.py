@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from k3s_shutdownd.adapters.k3s import (
+from k3s_shutdownd.k3s import (
     api_servers,
     containerd_command,
     find_installations,

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from k3s_shutdownd.adapters.system_files import CONFIG, system_files
+from k3s_shutdownd.install.system_files import CONFIG, system_files
 
 PROJECT = Path(__file__).resolve().parents[2]
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -86,7 +86,7 @@ def test_the_wheel_carries_what_install_needs(tmp_path: Path) -> None:
         wheel.extractall(tmp_path)
     program = """
 from pathlib import Path
-from k3s_shutdownd.adapters.system_files import SOURCE, system_files
+from k3s_shutdownd.install.system_files import SOURCE, system_files
 assert (SOURCE / "packaging/lifecycle.sh").exists()
 print(system_files(Path("usr"), str))
 """

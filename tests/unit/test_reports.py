@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from k3s_shutdownd.adapters.paths import Paths
-from k3s_shutdownd.adapters.reports import KEPT, Reports
 from k3s_shutdownd.model.errors import StoreError
 from k3s_shutdownd.model.report import Entry, Outcome, Topic
+from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.reports import KEPT, Reports
 from tests.unit.samples import HOSTILE, report_numbered
 
 

@@ -4,8 +4,7 @@ from typing import Any
 
 import pytest
 
-from k3s_shutdownd.adapters.progress import Progress
-from k3s_shutdownd.adapters.waiting import within
+from k3s_shutdownd.host.waiting import within
 from k3s_shutdownd.model.config import Config, Hook
 from k3s_shutdownd.model.errors import (
     Error,
@@ -14,6 +13,7 @@ from k3s_shutdownd.model.nodes import Marks, Node
 from k3s_shutdownd.model.report import Result, Topic, Trigger
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.recovery import restore_k3s, return_to_service
+from k3s_shutdownd.store.checkpoint import Checkpoint
 from tests.unit.fakes import begin_shutdown, machine_of
 from tests.unit.simulation import NEVER, SimulatedNode
 from tests.unit.virtual_time import in_virtual_time
@@ -38,7 +38,7 @@ async def test_taking_over(node: SimulatedNode, machine: Machine, dies_after: fl
     first = begin_shutdown(node, machine, config)
     assert not await within(dies_after, first)
     await asyncio.sleep(0.01)
-    begun = Progress(machine.paths).load()
+    begun = Checkpoint(machine.paths).load()
     report = await begin_shutdown(node, machine_of(node, machine.paths), config, trigger=Trigger.STOP_HOOK)
     assert report.id == begun.id
     assert {entry.topic for entry in report.problems} <= {Topic.HOOK}  # One that was cut off.
@@ -83,11 +83,11 @@ async def test_calling_off(node: SimulatedNode, machine: Machine, k3s_ran: bool)
     if not k3s_ran:
         node.end(node.k3s)
     report = await begin_shutdown(node, machine)
-    progress = Progress(machine.paths)
-    progress.load()
-    await restore_k3s(machine, progress)
+    checkpoint = Checkpoint(machine.paths)
+    checkpoint.load()
+    await restore_k3s(machine, checkpoint)
     assert bool(node.times("start")) is k3s_ran
-    assert machine.reports.find(report.id).result is Result.CALLED_OFF and progress.load() is None
+    assert machine.reports.find(report.id).result is Result.CALLED_OFF and checkpoint.load() is None
 
 
 FENCED = Node("edge", ready=True, boot_id="boot", cordoned=True, marks=Marks("id", "earlier", cordon=True, label=True))
@@ -115,7 +115,7 @@ async def test_returning(
 
 @in_virtual_time
 async def test_no_return_during_a_shutdown(node: SimulatedNode, machine: Machine) -> None:
-    """Nothing is uncordoned while the progress file stands."""
+    """Nothing is uncordoned while the checkpoint file stands."""
     await begin_shutdown(node, machine)
     assert await return_to_service(machine, FENCED)
     assert node.object.cordoned

@@ -4,13 +4,13 @@ from collections.abc import Awaitable, Callable
 
 import pytest
 
-from k3s_shutdownd.adapters.waiting import now
+from k3s_shutdownd.host.retrying import retry_forever, retry_until
+from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model.errors import (
     ApiRefusedError,
     ApiUnavailableError,
 )
 from k3s_shutdownd.shutdown.api_session import SILENCE, ApiSession
-from k3s_shutdownd.shutdown.retrying import retry_forever, retry_until
 from tests.unit.fakes import fail, hang
 from tests.unit.simulation import NEVER
 from tests.unit.virtual_time import in_virtual_time

@@ -4,8 +4,7 @@ from typing import Any
 
 import pytest
 
-from k3s_shutdownd.adapters.progress import Progress
-from k3s_shutdownd.adapters.waiting import now
+from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.errors import (
     CriError,
@@ -15,6 +14,7 @@ from k3s_shutdownd.shutdown.context import Observer, Shutdown
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.mirror import Mirror
 from k3s_shutdownd.shutdown.runner import Phase, run_phase
+from k3s_shutdownd.store.checkpoint import Checkpoint
 from tests.unit.fakes import fail, hang
 from tests.unit.virtual_time import in_virtual_time
 
@@ -24,9 +24,9 @@ def phase(work: Callable[[], Awaitable[Any]] = hang, reserve: float = 0, *, stop
 
 
 async def run(machine: Machine, seconds: float, *phases: Phase) -> list[tuple[Outcome, float | None]]:
-    progress, end = Progress(machine.paths), now() + seconds
-    progress.begin(Report("id", "edge", "boot", Trigger.LOGIND, "poweroff", 0, seconds), now(), seconds)
-    shutdown = Shutdown(machine, Config(), progress, Mirror(machine), Observer())
+    checkpoint, end = Checkpoint(machine.paths), now() + seconds
+    checkpoint.begin(Report("id", "edge", "boot", Trigger.LOGIND, "poweroff", 0, seconds), now(), seconds)
+    shutdown = Shutdown(machine, Config(), checkpoint, Mirror(machine), Observer())
     for index, each in enumerate(phases):
         await run_phase(shutdown, each, phases[index + 1 :], lambda: end)
     return [(entry.outcome, entry.duration) for entry in shutdown.report.about(Topic.PHASE)]

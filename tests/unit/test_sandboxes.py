@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from k3s_shutdownd.adapters.cri import cri_pb2 as wire
-from k3s_shutdownd.adapters.cri.client import Cri, has_local_network
+from k3s_shutdownd.cri import cri_pb2 as wire
+from k3s_shutdownd.cri.client import Cri, has_local_network
 from k3s_shutdownd.model.errors import CriError
 from k3s_shutdownd.model.report import Result, Trigger
 from k3s_shutdownd.shutdown.pod_stopper import PodStopper

@@ -4,8 +4,7 @@ from collections.abc import Awaitable, Callable
 
 import pytest
 
-from k3s_shutdownd.adapters.progress import Progress, Urgency
-from k3s_shutdownd.adapters.waiting import now
+from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model.config import Config, Hook, Switch
 from k3s_shutdownd.model.errors import (
     ApiUnavailableError,
@@ -16,6 +15,7 @@ from k3s_shutdownd.model.errors import (
 )
 from k3s_shutdownd.model.report import Outcome, Report, Result, Topic
 from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
 from tests.unit.fakes import begin_shutdown, fail, hang
 from tests.unit.simulation import NEVER, SimulatedNode
 from tests.unit.virtual_time import in_virtual_time
@@ -241,7 +241,7 @@ async def test_unmount_that_never_returns(node: SimulatedNode, machine: Machine,
     shutdown = begin_shutdown(node, machine)
     if hurried:
         await asyncio.sleep(5)
-        Progress(machine.paths).hurry(Urgency(now() + 20))
+        Checkpoint(machine.paths).hurry(Urgency(now() + 20))
     assert outcomes(await shutdown, Topic.MOUNT) == {node.volume_of("writer"): Outcome.DETACHED}
 
 
@@ -260,7 +260,7 @@ async def test_whole_cluster(node: SimulatedNode, machine: Machine) -> None:
     """When the whole cluster goes, nothing is evicted, and storage stays as long as it can still stop cleanly."""
     node.add_pod("web")
     node.add_pod("engine", "InstanceManager", labels=LONGHORN, exits_after=5)
-    Progress(machine.paths).hurry(Urgency(now() + 60, cluster=True))
+    Checkpoint(machine.paths).hurry(Urgency(now() + 60, cluster=True))
     report = await begin_shutdown(node, machine)
     assert not node.times("evict") and node.when("signal", "web/main") < 1
     assert node.when("signal", "engine/main") > 25
@@ -275,7 +275,7 @@ async def test_urgency_mid_tier(node: SimulatedNode, machine: Machine, controlle
     node.add_pod("later", controller, priority=1)
     shutdown = begin_shutdown(node, machine)
     await asyncio.sleep(10)
-    Progress(machine.paths).hurry(Urgency(now() + 20))
+    Checkpoint(machine.paths).hurry(Urgency(now() + 20))
     assert outcomes(await shutdown) == {"slow": Outcome.KILLED, "later": Outcome.STOPPED}
     assert node.elapsed < 30
     told = [what.removeprefix("kubelet's ") for _, what, whom in node.history if whom == "slow/main"]

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from k3s_shutdownd.adapters.config_files import validate_file
+from k3s_shutdownd.config.files import validate_file
+from k3s_shutdownd.config.settings import describe
 from k3s_shutdownd.model.config import Config, Hook, PriorityGroup, Switch
 from k3s_shutdownd.model.errors import ConfigError
 from k3s_shutdownd.model.infrastructure import Role, Rule
-from k3s_shutdownd.model.settings import describe
 
 REPOSITORY = Path(__file__).parents[2]
 GROUPS = "shutdownGracePeriodByPodPriority: [{priority: -5, shutdownGracePeriodSeconds: 40}]\n"

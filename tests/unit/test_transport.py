@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from k3s_shutdownd.adapters.kube.transport import Transport
+from k3s_shutdownd.kube.transport import Transport
 from k3s_shutdownd.model.errors import ApiError, ApiRefusedError, ApiUnavailableError, DisruptionBudgetError
 
 

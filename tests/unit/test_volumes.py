@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from k3s_shutdownd.adapters.volumes import Volumes
+from k3s_shutdownd.k3s.volumes import Volumes
 
 CSI = "plugins/kubernetes.io/csi"
 MOUNTED = "pods/uid/volumes/kubernetes.io~csi/pv"

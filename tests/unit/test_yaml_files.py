@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from k3s_shutdownd.adapters.yaml_files import read_mapping
+from k3s_shutdownd.host.yaml_files import read_mapping
 from k3s_shutdownd.model.errors import ConfigError
 
 SECRET = "hunter2"

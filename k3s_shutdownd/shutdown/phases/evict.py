@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict
 
-from k3s_shutdownd.adapters.progress import Step
-from k3s_shutdownd.adapters.waiting import all_of, first_of, now, within
+from k3s_shutdownd.host.waiting import all_of, first_of, now, within
 from k3s_shutdownd.model.classes import PodClass, classify
 from k3s_shutdownd.model.plan import Stop
 from k3s_shutdownd.model.pods import Pod
@@ -16,6 +15,7 @@ from k3s_shutdownd.shutdown.context import Shutdown, Skipped
 from k3s_shutdownd.shutdown.decisions import stop_in_place
 from k3s_shutdownd.shutdown.deletions import delete_as_they_exit
 from k3s_shutdownd.shutdown.eviction import Eviction
+from k3s_shutdownd.store.checkpoint import Step
 
 _EXIT_CODE_TIMEOUT = 0.5
 _JOB_STATUS_TIMEOUT = 5.0
@@ -31,7 +31,7 @@ async def evict(shutdown: Shutdown) -> Skipped:
     movable = [pod for pod in shutdown.stock.pods.values() if _is_movable(shutdown, pod)]
     skipped = await _reason_to_stay(shutdown)
     if skipped:  # Those that kubelet is stopping already are still waited for.
-        movable = [p for p in movable if p.terminating or shutdown.progress.has(Step.LEFT_TO_KUBELET, p.uid)]
+        movable = [p for p in movable if p.terminating or shutdown.checkpoint.has(Step.LEFT_TO_KUBELET, p.uid)]
     await _note_volumes(shutdown, movable)
     if await first_of(_evict_all(shutdown, movable), machine.processes.exited([kubelet])) == 1:
         shutdown.remark("k3s", "it exited during the evictions; the remaining pods stop in place")
@@ -59,7 +59,7 @@ async def _note_volumes(shutdown: Shutdown, movable: Sequence[Pod]) -> None:
     """Now, because kubelet removes its notes on a volume as it lets go of it."""
     for pod in movable:
         for volume in await shutdown.machine.volumes.of_pods([pod.uid]) if pod.has_external_volumes else ():
-            shutdown.progress.note(Step.VOLUME, now(), f"{pod.uid} {volume.name}", asdict(volume))
+            shutdown.checkpoint.note(Step.VOLUME, now(), f"{pod.uid} {volume.name}", asdict(volume))
 
 
 async def _evict_all(shutdown: Shutdown, movable: Sequence[Pod]) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from k3s_shutdownd.adapters.waiting import all_of, first_of, within
+from k3s_shutdownd.host.waiting import all_of, first_of, within
 from k3s_shutdownd.model.errors import ApiRefusedError, ApiUnavailableError
 from k3s_shutdownd.model.nodes import fence_patch
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import closing
 
-from k3s_shutdownd.adapters.waiting import all_of, within
+from k3s_shutdownd.host.waiting import all_of, within
 from k3s_shutdownd.model.classes import PodClass
 from k3s_shutdownd.model.infrastructure import Role
 from k3s_shutdownd.model.plan import Stop, Tier

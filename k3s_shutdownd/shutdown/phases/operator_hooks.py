@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Sequence
 
-from k3s_shutdownd.adapters.progress import Step
-from k3s_shutdownd.adapters.waiting import now, within
+from k3s_shutdownd.host.waiting import now, within
 from k3s_shutdownd.model.config import Hook
 from k3s_shutdownd.model.errors import HookError
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
+from k3s_shutdownd.store.checkpoint import Step
 
 
 async def before_drain(shutdown: Shutdown) -> Skipped:
@@ -31,7 +31,7 @@ async def _run_all(shutdown: Shutdown, hooks: Sequence[Hook]) -> Skipped:
 async def _await_hook(shutdown: Shutdown, hook: Hook, key: str) -> None:
     running = shutdown.once(Step.OPERATOR_HOOK, key, lambda: _run(shutdown, hook))
     if running and not running.done():
-        began = shutdown.progress.time_of(Step.OPERATOR_HOOK, key) or 0
+        began = shutdown.checkpoint.time_of(Step.OPERATOR_HOOK, key) or 0
         if not await within(min(began + hook.timeout - now(), 0.9 * shutdown.phase_time_left), asyncio.shield(running)):
             running.cancel()
             shutdown.record(Topic.HOOK, hook.name, Outcome.TIMED_OUT, "it was killed", now() - began)

@@ -2,13 +2,13 @@
 
 import contextlib
 
-from k3s_shutdownd.adapters.progress import Step
-from k3s_shutdownd.adapters.waiting import all_of, within
+from k3s_shutdownd.host.waiting import all_of, within
 from k3s_shutdownd.model.errors import ApiError
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
 from k3s_shutdownd.shutdown.deletions import complete_deletions
 from k3s_shutdownd.shutdown.hand_over import announce_not_ready, ensure_not_ready, withdraw_endpoints
+from k3s_shutdownd.store.checkpoint import Step
 
 _LAST_TRY = 1.0
 
@@ -33,10 +33,10 @@ async def _tell_cluster(shutdown: Shutdown) -> None:
 
 def _record_unwatched_exits(shutdown: Shutdown) -> None:
     """Pods that exited between one process's death and the next one's start."""
-    progress = shutdown.progress
+    checkpoint = shutdown.checkpoint
     recorded = {entry.subject for entry in shutdown.report.about(Topic.POD)}
     for step in (Step.LEFT_TO_KUBELET, Step.STOPPING):
-        for uid, fields in progress.values(step).items():
-            if fields["name"] not in recorded and (progress.time_of(step, uid) or 0) >= progress.started:
+        for uid, fields in checkpoint.values(step).items():
+            if fields["name"] not in recorded and (checkpoint.time_of(step, uid) or 0) >= checkpoint.started:
                 recorded.add(fields["name"])
                 shutdown.record(Topic.POD, fields["name"], Outcome.STOPPED, "told to stop; its exit wasn't observed")

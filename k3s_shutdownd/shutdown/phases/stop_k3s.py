@@ -4,8 +4,8 @@ import asyncio
 import signal
 from collections.abc import Awaitable
 
-from k3s_shutdownd.adapters.progress import Step
-from k3s_shutdownd.adapters.waiting import all_of, first_of, now, result_within, within
+from k3s_shutdownd.host.retrying import retry_until
+from k3s_shutdownd.host.waiting import all_of, first_of, now, result_within, within
 from k3s_shutdownd.model.classes import PodClass, classify
 from k3s_shutdownd.model.errors import CriError, Error, SystemdError
 from k3s_shutdownd.model.processes import Process, k3s_and_runtimes
@@ -14,7 +14,7 @@ from k3s_shutdownd.shutdown.decisions import other_nodes
 from k3s_shutdownd.shutdown.deletions import complete_deletions
 from k3s_shutdownd.shutdown.hand_over import announce_not_ready, excuse_jobs, withdraw_endpoints
 from k3s_shutdownd.shutdown.recovery import our_containerd
-from k3s_shutdownd.shutdown.retrying import retry_until
+from k3s_shutdownd.store.checkpoint import Step
 
 _EXIT_TIMEOUT = 5.0
 _CONTAINERD_TIMEOUT = 15.0
@@ -76,7 +76,7 @@ async def _stop_unit(shutdown: Shutdown) -> None:
         machine.systemd.unit_state(machine.installation.unit), machine.processes.scan()
     )
     if unit.wanted:
-        shutdown.progress.note(Step.K3S_STOPPED, now())
+        shutdown.checkpoint.note(Step.K3S_STOPPED, now())
     main = machine.processes.find(unit.main_pid) if unit.main_pid else None
     k3s, runtimes = k3s_and_runtimes(main, processes) if main else ([], [])
 
@@ -109,13 +109,13 @@ async def _ensure_runtime(shutdown: Shutdown) -> None:
     machine = shutdown.machine
     if not machine.installation.has_embedded_containerd or not await machine.containerd.has_bundles():
         return None
-    ours = our_containerd(shutdown.progress)
+    ours = our_containerd(shutdown.checkpoint)
     if await within(0.01, machine.processes.exited(ours)):
         try:
             return await machine.cri.ping()
         except CriError:
             ours = [await machine.containerd.start()]
-            shutdown.progress.note(Step.CONTAINERD, now(), str(ours[0].pid), ours[0].started)
+            shutdown.checkpoint.note(Step.CONTAINERD, now(), str(ours[0].pid), ours[0].started)
     end = now() + min(_CONTAINERD_TIMEOUT, 0.7 * shutdown.phase_time_left)
     answer = retry_until(end, machine.cri.ping, CriError, longest_pause=_PING_INTERVAL)
     if await first_of(answer, machine.processes.exited(ours), timeout=end - now()) != 0:

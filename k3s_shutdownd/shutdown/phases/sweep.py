@@ -2,7 +2,7 @@
 
 import signal
 
-from k3s_shutdownd.adapters.waiting import within
+from k3s_shutdownd.host.waiting import within
 from k3s_shutdownd.model.mountinfo import Mount
 from k3s_shutdownd.model.pod_mounts import runtime_mounts, volume_mounts
 from k3s_shutdownd.model.processes import Process
@@ -21,7 +21,7 @@ async def sweep(shutdown: Shutdown) -> Skipped:
     shutdown.owned |= identifiers(on_file)
     sandboxes = {sandbox for pod in (*on_file, *shutdown.stock.pods.values()) for sandbox in pod.sandboxes}
     await within(_moment(shutdown), shutdown.endings.finish())  # They need the runtime, for the exit codes.
-    ending = stop_our_containerd(machine, shutdown.progress)
+    ending = stop_our_containerd(machine, shutdown.checkpoint)
 
     for pod in shutdown.stock.running:
         shutdown.record(Topic.POD, str(pod), Outcome.KILLED, "time ran out before it had stopped")

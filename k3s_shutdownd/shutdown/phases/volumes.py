@@ -2,23 +2,25 @@
 
 import asyncio
 
-from k3s_shutdownd.adapters.progress import Step
-from k3s_shutdownd.adapters.volumes import Volume
-from k3s_shutdownd.adapters.waiting import all_of, first_of, now
+from k3s_shutdownd.host.waiting import all_of, first_of, now
+from k3s_shutdownd.k3s.volumes import Volume
 from k3s_shutdownd.model.pod_mounts import volume_mounts
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.shutdown.context import Shutdown, Skipped
 from k3s_shutdownd.shutdown.hand_over import announce_not_ready
 from k3s_shutdownd.shutdown.unmounting import Unmounting
+from k3s_shutdownd.store.checkpoint import Step
 
 _POLL = 0.1
 _STATUS_CYCLE = 10.0
 
 
 async def release_volumes(shutdown: Shutdown) -> Skipped:
-    machine, progress = shutdown.machine, shutdown.progress
-    noted = progress.values(Step.VOLUME)
-    evicted = {uid for uid in progress.values(Step.LEFT_TO_KUBELET) if not progress.has(Step.MISSED_BY_KUBELET, uid)}
+    machine, checkpoint = shutdown.machine, shutdown.checkpoint
+    noted = checkpoint.values(Step.VOLUME)
+    evicted = {
+        uid for uid in checkpoint.values(Step.LEFT_TO_KUBELET) if not checkpoint.has(Step.MISSED_BY_KUBELET, uid)
+    }
     volumes = {fields["name"]: Volume(**fields) for key, fields in noted.items() if key.split()[0] in evicted}
     if not volumes:
         return "no evicted pod had a CSI or attachable volume"

@@ -1,1 +1,0 @@
-"""One adapter per outside system. Each alone imports its library, and raises our own errors."""

@@ -1,0 +1,178 @@
+"""The Container Runtime Interface, over gRPC."""
+
+import asyncio
+import contextlib
+import json
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+from grpclib.client import Channel
+from grpclib.const import Cardinality, Status
+from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
+
+from k3s_shutdownd.cri import cri_pb2 as wire
+from k3s_shutdownd.host.waiting import result_within
+from k3s_shutdownd.model.cni import is_node_local
+from k3s_shutdownd.model.errors import CriError
+from k3s_shutdownd.model.pods import CLASS_ANNOTATION, DEFAULT_GRACE, Container, Pod
+
+Reply = TypeVar("Reply", bound=Message)
+
+_TIMEOUT = 5.0
+_SANDBOX_TIMEOUT = 15.0
+_POLL = 0.02
+
+
+class Cri:
+    def __init__(self, socket: Path) -> None:
+        self._socket = socket
+        self._channel: Channel | None = None
+
+    async def ping(self) -> None:
+        # Unlike Version, this fails until the runtime has found its containers again.
+        await self._call("ListPodSandbox", wire.Empty(), wire.Empty)
+
+    async def pods(self, known: Collection[str]) -> list[Pod]:
+        """Every pod that has a sandbox. For those not `known`, it also asks what they mount and listen on."""
+        sandboxes = await self._call("ListPodSandbox", wire.Empty(), wire.SandboxList)
+        containers = await self._call("ListContainers", wire.Empty(), wire.ContainerList)
+        running = defaultdict(list)
+        for container in containers.items:
+            if container.state in (wire.RUNNING, wire.UNKNOWN):
+                running[container.sandbox_id].append(container)
+        by_pod = defaultdict(list)
+        for sandbox in sandboxes.items:
+            by_pod[sandbox.metadata.uid].append(sandbox)
+        pods = [_pod(own, [c for sandbox in own for c in running[sandbox.id]]) for own in by_pod.values()]
+        return [pod if pod.uid in known or not pod.containers else await self._inspect(pod) for pod in pods]
+
+    async def sandbox_address(self, sandbox: str) -> str:
+        """Empty on the host's network, and once its own has been torn down."""
+        return (await self._sandbox_status(sandbox)).network.ip
+
+    async def execute(self, container: str, command: Sequence[str], timeout: float) -> int:
+        request = wire.ExecSyncRequest(id=container, command=command, timeout=max(1, math.ceil(timeout)))
+        return (await self._call("ExecSync", request, wire.ExecSyncResponse, timeout + _TIMEOUT)).exit_code
+
+    async def stop_container(self, container: str, grace: int) -> None:
+        """Sends the image's stop signal, and KILL after `grace`. Cancelling the call cancels the KILL."""
+        request = wire.StopContainerRequest(id=container, timeout=grace)
+        await self._call("StopContainer", request, wire.Empty, grace + _TIMEOUT)
+
+    async def exit_code(self, container: str) -> int | None:
+        """Waits until the runtime has seen the container exit. None if kubelet has removed it already."""
+        pause = _POLL
+        while True:
+            status = await self._container_status(container)
+            if not status.ByteSize():
+                return None
+            if status.state == wire.EXITED:
+                return status.exit_code
+            await asyncio.sleep(pause)
+            pause = min(pause * 3, 1)
+
+    async def stop_sandbox(self, sandbox: str) -> None:
+        await self._call("StopPodSandbox", wire.Reference(id=sandbox), wire.Empty, _SANDBOX_TIMEOUT)
+
+    async def disposable_sandboxes(self, under_runc: Collection[str]) -> set[str]:
+        """Those that are no more than a process and a network namespace, which a power-off ends just as well."""
+        status = await self._call("Status", wire.StatusRequest(verbose=True), wire.StatusResponse)
+        if not has_local_network(status.info):
+            return set()
+        sandboxes = await self._call("ListPodSandbox", wire.Empty(), wire.SandboxList)
+        plain = (sandbox for sandbox in sandboxes.items if not sandbox.runtime_handler)
+        # The default runtime, too, may be Kata or gVisor.
+        return {sandbox.id for sandbox in plain if sandbox.id in under_runc or sandbox.state != wire.Sandbox.READY}
+
+    def close(self) -> None:
+        if self._channel:
+            self._channel.close()
+            self._channel = None
+
+    async def _inspect(self, pod: Pod) -> Pod:
+        mounts = [mount for c in pod.containers for mount in (await self._container_status(c.id)).mounts]
+        options = (await self._sandbox_status(pod.containers[0].sandbox)).linux.namespaces.options
+        paths = [mount.host_path for mount in mounts]
+        return replace(
+            pod,
+            host_network=options.network == options.NODE,
+            host_paths=paths,
+            shares_mounts=any(mount.propagation == mount.BIDIRECTIONAL for mount in mounts),
+            has_external_volumes=any("/kubernetes.io~csi/" in path for path in paths),
+        )
+
+    async def _container_status(self, container: str) -> wire.ContainerStatusResponse.Status:
+        return (await self._call("ContainerStatus", wire.Reference(id=container), wire.ContainerStatusResponse)).status
+
+    async def _sandbox_status(self, sandbox: str) -> wire.SandboxStatusResponse.Status:
+        return (await self._call("PodSandboxStatus", wire.Reference(id=sandbox), wire.SandboxStatusResponse)).status
+
+    async def _call(self, method: str, request: Message, reply: type[Reply], timeout: float = _TIMEOUT) -> Reply:
+        """What is gone already gives an empty reply: for a shutdown, that is no failure."""
+        silence = CriError(f"the runtime didn't answer {method} within {timeout:.0f} s")
+        try:
+            return await result_within(timeout, self._exchange(method, request, reply), silence)
+        except GRPCError as error:
+            if error.status is Status.NOT_FOUND:
+                return reply()
+            raise CriError(f"{method}: {error.message}") from error
+        except (FileNotFoundError, ConnectionRefusedError) as error:
+            raise CriError(f"nothing listens on {self._socket}") from error
+        except (OSError, StreamTerminatedError, ProtocolError) as error:
+            raise CriError(f"{method}: {error}") from error
+
+    async def _exchange(self, method: str, request: Message, reply: type[Reply]) -> Reply:
+        self._channel = self._channel or Channel(path=str(self._socket))
+        name = f"/runtime.v1.RuntimeService/{method}"
+        async with self._channel.request(name, Cardinality.UNARY_UNARY, type(request), reply) as stream:
+            await stream.send_message(request, end=True)
+            return await stream.recv_message() or reply()
+
+
+def has_local_network(info: Mapping[str, str]) -> bool:
+    """Only containerd shows the CNI configuration that it has loaded."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
+        networks = json.loads(info.get("cniconfig", ""))["Networks"]
+        return is_node_local([json.loads(p["Source"]) for network in networks for p in network["Config"]["Plugins"]])
+    return False
+
+
+def _pod(sandboxes: Sequence[wire.Sandbox], containers: Sequence[wire.Container]) -> Pod:
+    """kubelet leaves on each container what it would need to stop it after losing the pod."""
+    sandbox = sandboxes[0]
+    ports = {c.id: _note(c, "container.ports") or () for c in containers}
+    graces = [grace for c in containers if (grace := _note(c, "pod.terminationGracePeriod")) is not None]
+    return Pod(
+        uid=sandbox.metadata.uid,
+        namespace=sandbox.metadata.namespace,
+        name=sandbox.metadata.name,
+        grace=max(graces, default=DEFAULT_GRACE),
+        labels=dict(sandbox.labels),
+        requested_class=sandbox.annotations.get(CLASS_ANNOTATION),
+        static=sandbox.annotations.get("kubernetes.io/config.source", "api") != "api",
+        ports=[port["containerPort"] for own in ports.values() for port in own],
+        container_names=[c.metadata.name for c in containers],
+        containers=[
+            Container(
+                c.id,
+                c.metadata.name,
+                c.sandbox_id,
+                pre_stop=_note(c, "container.preStopHandler"),
+                named_ports={port["name"]: port["containerPort"] for port in ports[c.id] if "name" in port},
+            )
+            for c in containers
+        ],
+        sandboxes=[sandbox.id for sandbox in sandboxes if sandbox.state == wire.Sandbox.READY],
+        dead_sandboxes=[sandbox.id for sandbox in sandboxes if sandbox.state != wire.Sandbox.READY],
+    )
+
+
+def _note(container: wire.Container, name: str) -> Any:
+    with contextlib.suppress(ValueError):
+        return json.loads(container.annotations.get(f"io.kubernetes.{name}", "null"))
+    return None

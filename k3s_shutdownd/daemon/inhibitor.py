@@ -1,0 +1,137 @@
+"""The daemon's side toward logind: holding the lock, and draining the node when logind asks."""
+
+import asyncio
+import contextlib
+
+from k3s_shutdownd.daemon.state import State
+from k3s_shutdownd.daemon.supervisor import Supervisor
+from k3s_shutdownd.host import logind_conf
+from k3s_shutdownd.host.journal import MessageId, log
+from k3s_shutdownd.host.logind import Logind
+from k3s_shutdownd.host.retrying import retry_forever
+from k3s_shutdownd.host.systemd import Systemd
+from k3s_shutdownd.host.waiting import all_of, first_of, now, within
+from k3s_shutdownd.model.errors import Error
+from k3s_shutdownd.model.report import Trigger
+from k3s_shutdownd.shutdown.conduct import Request, conduct
+from k3s_shutdownd.shutdown.recovery import restore_k3s
+from k3s_shutdownd.store.checkpoint import Checkpoint
+
+_CALL_OFF_POLL = 0.5
+_RELOAD_TRIES = 10
+_REFRESH_TIMEOUT = 1.0
+_DEFAULT_LIMIT = 5.0
+
+
+class Inhibitor:
+    def __init__(self, state: State, supervisor: Supervisor, logind: Logind, systemd: Systemd) -> None:
+        self._state, self._supervisor, self._logind, self._systemd = state, supervisor, logind, systemd
+
+    async def run(self) -> None:
+        while True:
+            self._logind.news.clear()
+            await retry_forever(self._face_logind, self._report_failure)
+            await self._logind.news.wait()
+
+    def reconsider(self) -> None:
+        self._logind.news.set()
+
+    async def _face_logind(self) -> None:
+        asked = now()
+        if await self._logind.preparing_for_shutdown():
+            await self._shut_down(asked)
+        if not self._logind.holds_lock:
+            await self._logind.take_lock()
+            log.info("Holding the delay lock", message_id=MessageId.PROTECTED)
+        self._state.complain("logind", None)
+        self._state.status.lock_held = True
+        await self._undo_abandoned_shutdown()
+        await self._cover_deadline()
+        self._state.publish()
+        self._state.notifier.ready()
+
+    def _report_failure(self, problem: str) -> None:
+        self._state.status.lock_held = self._logind.holds_lock
+        self._state.complain("logind", problem if self._logind.holds_lock else f"No delay lock yet: {problem}")
+        self._state.publish()
+        self._state.notifier.ready()  # Boot must not wait for D-Bus on our account.
+
+    async def _shut_down(self, at: float) -> None:
+        """Returns only if the shutdown is called off."""
+        self._state.shutting_down = True
+        self._state.notifier.ready()
+        try:
+            if await first_of(self._drain(at), self._called_off()) == 0:
+                self._logind.release_lock()
+                self._state.status.lock_held = False
+                self._state.notifier.status("The node is drained, and the lock released")
+                await self._called_off()
+        finally:
+            self._state.shutting_down = False
+
+    async def _drain(self, at: float) -> None:
+        action, limit = None, self._state.status.logind_limit or _DEFAULT_LIMIT
+
+        async def refresh() -> None:
+            nonlocal action, limit
+            with contextlib.suppress(Error):
+                limit = await self._logind.delay_limit()
+                action = await self._logind.shutdown_action()
+
+        # What we knew before will do, if logind or the disk is slow.
+        await within(min(_REFRESH_TIMEOUT, limit / 10), all_of(refresh(), self._supervisor.look_for_k3s()))
+        if self._supervisor.node is None:
+            await within(limit / 2, self._supervisor.look_for_k3s())
+        request = Request(Trigger.LOGIND, action or "shutdown", at, limit)
+        if self._supervisor.node:
+            machine, mirror = self._supervisor.node
+            try:
+                await conduct(request, machine, self._state.config, mirror, self._state)
+            except Error as error:
+                log.error(f"Can't drain the node: {error}")
+
+    async def _called_off(self) -> None:
+        """No signal tells of it. Nor does a silent logind prove it: late in a shutdown, logind is stopped."""
+        while True:
+            await asyncio.sleep(_CALL_OFF_POLL)
+            with contextlib.suppress(Error):
+                if not await self._logind.preparing_for_shutdown() and not await self._systemd.is_stopping():
+                    return
+
+    async def _undo_abandoned_shutdown(self) -> None:
+        checkpoint = Checkpoint(self._state.paths)
+        standing = checkpoint.load()
+        if standing is None or standing.trigger is Trigger.DRAIN or await self._systemd.is_stopping():
+            return
+        await self._supervisor.look_for_k3s()
+        if not checkpoint.try_lock():
+            raise Error("another process is still draining the node")
+        try:
+            if self._supervisor.node:
+                machine, mirror = self._supervisor.node
+                mirror.restart()
+                await restore_k3s(machine, checkpoint)
+        finally:
+            checkpoint.unlock()
+
+    async def _cover_deadline(self) -> None:
+        needed, root, problem = self._state.config.total_seconds, self._state.paths.root, ""
+        limit = await self._logind.delay_limit()
+        try:
+            wanted = logind_conf.request_delay(needed, root)
+            if limit < wanted:
+                await self._systemd.reload_logind()
+                limit = await self._await_limit(wanted)
+        except Error as error:
+            problem = f" ({error})"
+        self._state.status.logind_limit = limit
+        cap = f"logind allows {limit:g} s of the {needed:g} s configured, because of {logind_conf.limiting_file(root)}"
+        self._state.complain("limit", f"{cap}{problem}; a shutdown will fit into that" if limit < needed else None)
+
+    async def _await_limit(self, wanted: float) -> float:
+        """logind reloads in its own time, and tells nobody."""
+        for _ in range(_RELOAD_TRIES):
+            if (limit := await self._logind.delay_limit()) >= wanted or self._logind.news.is_set():
+                break
+            await asyncio.sleep(0.05)
+        return limit

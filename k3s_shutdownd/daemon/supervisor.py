@@ -1,0 +1,115 @@
+"""The daemon's side toward k3s: finding it, following the node, and returning the node to service."""
+
+import asyncio
+import contextlib
+import math
+
+from k3s_shutdownd.daemon.state import State
+from k3s_shutdownd.host.journal import log
+from k3s_shutdownd.host.retrying import retry_forever
+from k3s_shutdownd.host.waiting import Tasks, within
+from k3s_shutdownd.model.errors import ApiError, Error
+from k3s_shutdownd.shutdown.machine import Machine, find_k3s
+from k3s_shutdownd.shutdown.mirror import Mirror
+from k3s_shutdownd.shutdown.recovery import return_to_service
+from k3s_shutdownd.store.last_known import save_last_known
+
+_SEARCH_INTERVAL = 3.0
+_RECHECK_INTERVAL = 30.0
+_WAITING_INTERVAL = 1.0
+_SAVE_INTERVAL = 1.0
+_RIVAL = "kubelet's own graceful shutdown is on, and will race ours: remove shutdownGracePeriod* from {file}"
+
+
+class Supervisor:
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._tasks = Tasks(self._crash)
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._looking = asyncio.Lock()
+        self.node: tuple[Machine, Mirror] | None = None
+
+    async def run(self) -> None:
+        """k3s may be installed, moved or renamed at any time."""
+        while True:
+            if not self._state.shutting_down:
+                await self.look_for_k3s()
+                self._state.publish()
+            await within(
+                _RECHECK_INTERVAL if self._state.status.node else _SEARCH_INTERVAL, asyncio.shield(self._failure)
+            )
+
+    async def look_for_k3s(self) -> None:
+        """If k3s can't be found now, what we knew before stays: its containers may well be running."""
+        async with self._looking:
+            try:
+                found = await find_k3s()
+            except Error as error:
+                self._state.complain("k3s", f"Waiting for k3s: {error}")
+                return
+            self._state.complain("k3s", " ".join(found.unsupported) or None)
+            rival = found.kubelet_shutdown_source
+            self._state.complain("kubelet", rival and _RIVAL.format(file=rival))
+            if self.node is None or self.node[0].installation != found:
+                await self.close()
+                machine = Machine.of(found, self._state.paths)
+                self.node = machine, Mirror(machine)
+                self._attend(*self.node)
+
+    async def close(self) -> None:
+        self._tasks.cancel()
+        if self.node:
+            self.node[1].stop()
+            await self.node[0].close()
+
+    def _attend(self, machine: Machine, mirror: Mirror) -> None:
+        found = machine.installation
+        self._state.status.node = found.node_name
+        log.info(f"Found {found.unit}: {found.role} {found.node_name or '(not joined yet)'}, data in {found.data_dir}")
+        if found.node_name:
+            mirror.restart()
+            self._tasks.start(self._come_back(machine, mirror))
+            self._tasks.start(self._keep_last_known(machine, mirror))
+
+    async def _come_back(self, machine: Machine, mirror: Mirror) -> None:
+        async def attempt() -> str | None:
+            if self._state.shutting_down:
+                return "the shutdown to end"
+            if not mirror.nodes.fresh:
+                return f"the API ({mirror.nodes.problem})" if mirror.nodes.problem else self._state.status.waiting_for
+            if mirror.node is None:
+                return "kubelet to register the node"
+            return await return_to_service(machine, mirror.node, stay_cordoned=self._state.config.stay_cordoned)
+
+        while True:
+            changed = mirror.nodes.changed()
+            waiting_for = await retry_forever(attempt, lambda problem: self._wait_for(f"the API ({problem})"))
+            self._wait_for(waiting_for)
+            await within(_WAITING_INTERVAL if waiting_for else math.inf, changed.wait())
+
+    def _wait_for(self, what: str | None) -> None:
+        status = self._state.status
+        if what != status.waiting_for and not self._state.shutting_down:
+            # With several servers the reason changes at every try. The journal needs to hear it only once.
+            if what and what.partition(" (")[0] != (status.waiting_for or "").partition(" (")[0]:
+                log.info(f"Waiting for {what}")
+            status.waiting_for = what
+            self._state.publish()
+
+    async def _keep_last_known(self, machine: Machine, mirror: Mirror) -> None:
+        while True:
+            await mirror.pods.until(lambda: mirror.pods.fresh)
+            changed = mirror.pods.changed()
+            if machine.installation.is_server:
+                with contextlib.suppress(ApiError):
+                    await machine.api.learn_servers()
+            save_last_known(machine.paths, mirror.pods.items.values(), machine.api.servers)
+            await within(10 * _RECHECK_INTERVAL, changed.wait())
+            await asyncio.sleep(_SAVE_INTERVAL)
+
+    def _crash(self, error: BaseException) -> None:
+        """A bug. systemd will start a fresh daemon, but a shutdown under way is finished first."""
+        if self._state.shutting_down:
+            log.error("Unexpected error; the shutdown goes on", exc_info=error)
+        elif not self._failure.done():
+            self._failure.set_exception(error)

@@ -1,0 +1,77 @@
+"""Finding processes, waiting for them and signalling them, always by identity and never by pid alone."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Iterable
+from pathlib import Path
+
+from k3s_shutdownd.host.pidfds import await_exit, open_pidfd, wait_status
+from k3s_shutdownd.host.procfs import all_processes, holds, identify, is_alive, is_runc_shim, is_shim_of, network_of
+from k3s_shutdownd.host.waiting import in_thread
+from k3s_shutdownd.model.processes import Process
+
+_POLL = 0.05
+
+
+class Processes:
+    def find(self, pid: int) -> Process | None:
+        return identify(pid)
+
+    def is_alive(self, process: Process) -> bool:
+        return is_alive(process)
+
+    def runs_runc(self, shim: Process) -> bool:
+        return is_runc_shim(shim)
+
+    async def scan(self) -> list[Process]:
+        return await in_thread(lambda: list(all_processes()))
+
+    async def shims(self, address: Path) -> list[Process]:
+        return await in_thread(lambda: [p for p in all_processes() if is_shim_of(p, address)])
+
+    async def holders(self, path: str) -> list[Process]:
+        return await in_thread(lambda: [process for process in all_processes() if holds(process, path)])
+
+    async def networks_of(self, processes: Iterable[Process]) -> set[str]:
+        return await in_thread(lambda: set(map(network_of, processes)))
+
+    def signal(self, process: Process, number: signal.Signals) -> None:
+        """Does nothing if the pid now belongs to another process."""
+        with contextlib.suppress(ProcessLookupError), open_pidfd(process) as pidfd:
+            if pidfd is None:
+                os.kill(process.pid, number)
+            else:
+                signal.pidfd_send_signal(pidfd, number)
+
+    def set_niceness(self, leader: Process, niceness: int) -> int | None:
+        """For every thread of the process group that it leads. Returns what it was, or None if nothing changed."""
+        with contextlib.suppress(OSError):
+            if is_alive(leader) and os.getpgid(leader.pid) == leader.pid:
+                before = os.getpriority(os.PRIO_PROCESS, leader.pid)
+                os.setpriority(os.PRIO_PGRP, leader.pid, niceness)
+                return before
+        return None
+
+    async def exited(self, processes: Iterable[Process]) -> None:
+        for process in processes:
+            with contextlib.suppress(ProcessLookupError), open_pidfd(process) as pidfd:
+                if pidfd is not None:
+                    await await_exit(pidfd)
+                    continue
+                while is_alive(process):  # noqa: ASYNC110 - there is nothing to wait on
+                    await asyncio.sleep(_POLL)
+
+    async def exit_code(self, process: Process) -> int | None:
+        """Spelled as a shell would. The kernel tells only those who began to wait while it ran, or else None."""
+        with contextlib.suppress(OSError), open_pidfd(process) as pidfd:
+            if pidfd is not None:
+                wait_status(pidfd)  # An old kernel refuses at once.
+                await await_exit(pidfd)
+                pause = _POLL / 10
+                while (status := wait_status(pidfd)) is None:
+                    await asyncio.sleep(pause)
+                    pause = min(2 * pause, 2 * _POLL)
+                return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+        return None

@@ -1,0 +1,87 @@
+"""PID 1, through systemctl, which reaches it even while D-Bus is down."""
+
+import asyncio
+import contextlib
+import re
+from dataclasses import dataclass
+
+from k3s_shutdownd.host.waiting import result_within
+from k3s_shutdownd.model.errors import SystemdError
+
+DAEMON_UNIT = "k3s-shutdownd.service"
+HOOK_UNIT = "k3s-shutdownd-hook.service"
+_TIMEOUT = 5.0
+_FINAL_TARGET = re.compile(r"\b(poweroff|reboot|halt|kexec|soft-reboot|exit)\.target\s+start\b")
+
+
+@dataclass(frozen=True)
+class UnitState:
+    state: str
+    main_pid: int
+    has_job: bool = False
+
+    @property
+    def active(self) -> bool:
+        return self.state == "active"
+
+    @property
+    def wanted(self) -> bool:
+        """Running, starting, or between two crashes."""
+        return self.state in ("active", "activating", "reloading")
+
+
+class Systemd:
+    async def is_stopping(self) -> bool:
+        return (await self._show("SystemState")).get("SystemState") == "stopping"
+
+    async def shutdown_action(self) -> str | None:
+        match = _FINAL_TARGET.search(await self._run("list-jobs", "--no-legend", "--full"))
+        return match[1] if match else None
+
+    async def unit_state(self, unit: str) -> UnitState:
+        values = await self._show("ActiveState,MainPID,Job", unit)
+        return UnitState(values.get("ActiveState", ""), int(values.get("MainPID", 0)), bool(values.get("Job")))
+
+    async def ordered_after(self, unit: str) -> list[str]:
+        return (await self._show("After", unit)).get("After", "").split()
+
+    async def start(self, unit: str) -> None:
+        await self._run("start", "--no-block", unit)
+
+    async def stop(self, unit: str) -> None:
+        await self._run("stop", "--no-block", unit)
+
+    async def arm_stop_hook(self) -> None:
+        """The hook is ordered after k3s for the sake of stopping. At start it mustn't wait: k3s may never be ready."""
+        await self._run("start", "--no-block", "--job-mode=ignore-dependencies", HOOK_UNIT)
+
+    async def reload_logind(self) -> None:
+        """A restart would end graphical sessions. Newer versions spell the option --kill-whom, and take this too."""
+        await self._run("kill", "--signal=HUP", "--kill-who=main", "systemd-logind.service")
+
+    async def power_off(self) -> None:
+        # A UPS can't wait for block inhibitors or logged-in users. Delay locks still hold.
+        await self._run("poweroff", "--ignore-inhibitors")
+
+    async def _show(self, properties: str, *unit: str) -> dict[str, str]:
+        lines = (await self._run("show", f"--property={properties}", *unit)).splitlines()
+        return {key: value for key, _, value in (line.partition("=") for line in lines)}
+
+    async def _run(self, *arguments: str) -> str:
+        pipe = asyncio.subprocess.PIPE
+        try:
+            child = await asyncio.create_subprocess_exec(
+                "systemctl", "--no-pager", *arguments, stdout=pipe, stderr=pipe
+            )
+        except OSError as error:
+            raise SystemdError(f"can't run systemctl: {error.strerror}") from error
+        try:
+            silence = SystemdError(f"systemctl {arguments[0]} didn't answer within {_TIMEOUT:g} s")
+            output, complaint = await result_within(_TIMEOUT, child.communicate(), silence)
+        finally:
+            if child.returncode is None:
+                with contextlib.suppress(ProcessLookupError):
+                    child.kill()
+        if child.returncode:
+            raise SystemdError(f"systemctl {arguments[0]}: {' '.join(complaint.decode(errors='replace').split())}")
+        return output.decode(errors="replace")

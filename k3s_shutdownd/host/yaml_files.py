@@ -1,0 +1,142 @@
+"""Reading YAML, ours and k3s's.
+
+Errors are ConfigErrors that give file and line but no content, since k3s keeps its token in these files.
+A PermissionError passes through: the file is fine, and the caller needs root.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from k3s_shutdownd.host.text_files import list_directory, read_text
+from k3s_shutdownd.model.document import Node, Pairs
+from k3s_shutdownd.model.errors import ConfigError
+
+MAX_DEPTH = 32
+MAX_VALUES = 20_000
+
+# k3s's parser is a port of libyaml, so this one accepts the same files: a tab after a colon, for one.
+_LOADER = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+_NULLS = {"", "~", "null", "Null", "NULL"}
+_TAGS = {None, *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map"))}
+
+
+def read_documents(path: Path) -> list[Node]:
+    """The file's documents, without the empty ones."""
+    return _parse(path, read_text(path))
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    """The file's first document as plain values of YAML's usual types."""
+    text = read_text(path)
+    documents = _parse(path, text)
+    if not documents or not documents[0].pairs():
+        return {}
+    try:
+        return next(found for found in yaml.load_all(text, _LOADER) if isinstance(found, dict))
+    except (yaml.YAMLError, ValueError, LookupError):
+        raise ConfigError(f"{path}: a value is not of the type that it looks like; put it in quotes") from None
+
+
+def with_drop_ins(path: Path) -> list[Path]:
+    """Those that exist of a file and its `.d` directory's YAML files, in the order in which they apply."""
+    drop_ins = [file for file in list_directory(Path(f"{path}.d")) if file.suffix.lower() in (".yaml", ".yml")]
+    main = [file for file in list_directory(path.parent) if file.name == path.name]
+    # Emacs locks the file that it edits with a dangling link, .#NAME.
+    return main + [file for file in drop_ins if not file.name.startswith(".#") and not file.is_dir()]
+
+
+def _parse(path: Path, text: str) -> list[Node]:
+    # PyYAML's messages quote the offending line, so they are neither shown nor chained.
+    try:
+        return _TreeBuilder(path, yaml.parse(text, _LOADER)).documents()
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        start = error.context_mark.line + 1 if error.context_mark else line
+        since = f", from line {start} on" if start != line else ""
+        raise ConfigError(f"{path}:{line}: not valid YAML; {_advice(text)}{since}") from None
+    except yaml.YAMLError:
+        raise ConfigError(f"{path}: not valid YAML: it holds a control character") from None
+
+
+def _advice(text: str) -> str:
+    """Names the causes that an editor doesn't show."""
+    if "\N{NO-BREAK SPACE}" in text:
+        return "replace the no-break spaces, which come with text pasted from a web page"
+    if "\n\t" in text:
+        return "indent with spaces instead of tabs"
+    return "check the quotes, colons and indentation"
+
+
+class _TreeBuilder:
+    """Builds from the parser's events, because PyYAML's own composer has no limit on depth or on aliases."""
+
+    def __init__(self, path: Path, events: Iterator[yaml.Event]) -> None:
+        self._path = path
+        self._events = events
+        self._anchors: dict[str, tuple[Node, int]] = {}
+        self._size = 0
+
+    def documents(self) -> list[Node]:
+        roots = [self._node(event, "", 0) for event in self._events if isinstance(event, yaml.NodeEvent)]
+        return [root for root in roots if root.value is not None]
+
+    def _node(self, event: yaml.NodeEvent, key: str, depth: int) -> Node:
+        origin = f"{self._path}:{event.start_mark.line + 1 if event.start_mark else 1}"
+        if depth > MAX_DEPTH:
+            raise ConfigError(f"{origin}: nested more than {MAX_DEPTH} levels deep")
+        if getattr(event, "tag", None) not in _TAGS:
+            raise ConfigError(f"{origin}: YAML tags aren't supported; quote a value that begins with !")
+        if isinstance(event, yaml.AliasEvent):
+            # An anchor is known only once its value has ended, which rules out cycles.
+            if event.anchor not in self._anchors:
+                raise ConfigError(f"{origin}: an alias names no earlier value; quote a value that begins with *")
+            node, size = self._anchors[event.anchor]
+            self._grow(size, origin)
+            return replace(node, key=key)
+        size_before = self._size
+        self._grow(1, origin)
+        node = Node(self._value(event, key, depth), origin, key)
+        if event.anchor:
+            self._anchors[event.anchor] = (node, self._size - size_before)
+        return node
+
+    def _value(self, event: yaml.NodeEvent, key: str, depth: int) -> str | tuple[Node, ...] | Pairs | None:
+        if isinstance(event, yaml.ScalarEvent):
+            self._size += len(event.value) // 100  # or many aliases of one long text would pass
+            return None if event.implicit[0] and event.value in _NULLS else str(event.value)
+        if isinstance(event, yaml.SequenceStartEvent):
+            return tuple(self._node(item, key, depth + 1) for item in self._children())
+        entries = []
+        children = self._children()
+        for child in children:
+            name = self._node(child, "", depth + 1)
+            if not isinstance(name.value, str):
+                raise ConfigError(f"{name.origin}: a key must be text; is this a template that wasn't filled in?")
+            entries.append(replace(self._node(next(children), name.value, depth + 1), origin=name.origin))
+        return _merge(entries)
+
+    def _children(self) -> Iterator[yaml.NodeEvent]:
+        while isinstance(event := next(self._events), yaml.NodeEvent):
+            yield event
+
+    def _grow(self, size: int, origin: str) -> None:
+        self._size += size
+        if self._size > MAX_VALUES:
+            raise ConfigError(f"{origin}: more than {MAX_VALUES} values, counting what aliases repeat")
+
+
+def _merge(entries: list[Node]) -> Pairs:
+    """Applies `<<: *anchor`, which fills in the keys that a mapping lacks."""
+    own = [entry for entry in entries if entry.key != "<<"]
+    inherited: dict[str, Node] = {}
+    for merge in (entry for entry in entries if entry.key == "<<"):
+        for source in merge.value if isinstance(merge.value, tuple) else (merge,):
+            for entry in source.pairs():
+                inherited.setdefault(entry.key, entry)
+    for entry in own:
+        inherited.pop(entry.key, None)
+    return Pairs((*inherited.values(), *own))

@@ -1,0 +1,1 @@
+"""Making the program part of a system."""

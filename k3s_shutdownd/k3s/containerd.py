@@ -1,0 +1,75 @@
+"""How k3s starts its containerd, so that we can start it alone once k3s has stopped."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from k3s_shutdownd.k3s.rooted import follow, under
+from k3s_shutdownd.k3s.settings import DEFAULT_DATA_DIR, read_settings
+from k3s_shutdownd.k3s.units import read_unit
+from k3s_shutdownd.model.errors import K3sNotFoundError
+from k3s_shutdownd.model.installation import EMBEDDED_CRI_SOCKET, Installation
+
+_SYSTEMD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: list[str]
+    env: dict[str, str] = field(repr=False)
+    """The whole environment. It may hold a proxy's password."""
+    log: Path
+
+
+def containerd_command(installation: Installation, root: Path = Path("/")) -> Command:
+    data_dir = installation.data_dir
+    unit = read_unit(root, installation.unit)
+    environment = unit.environment if unit else {}
+    # k3s unpacks under K3S_DATA_DIR even if a flag moves its data, and not at all if the default directory has it.
+    unpack_dirs = [data_dir, under(root, DEFAULT_DATA_DIR)]
+    if environment.get("K3S_DATA_DIR"):
+        unpack_dirs.insert(0, under(root, environment["K3S_DATA_DIR"]))
+    binaries = _bundled_binaries(root, unpack_dirs)
+
+    host, auxiliary = environment.get("PATH", _SYSTEMD_PATH), str(binaries / "aux")
+    prefers_bundled = unit is not None and read_settings(root, unit).is_on("prefer-bundled-bin")
+    search_path = [str(binaries.parent.parent / "cni"), str(binaries)]
+    search_path += [auxiliary, host] if prefers_bundled else [host, auxiliary]
+
+    # Recent releases put all but the first in config.toml, with the same values. Older ones need the flags.
+    argv = [
+        str(binaries / "containerd"),
+        *("-c", str(data_dir / "agent/etc/containerd/config.toml")),
+        *("-a", str(EMBEDDED_CRI_SOCKET)),
+        *("--state", str(EMBEDDED_CRI_SOCKET.parent)),
+        *("--root", str(data_dir / "agent/containerd")),
+    ]
+    if level := environment.get("CONTAINERD_LOG_LEVEL"):
+        argv += ["--log-level", level]
+    env = _containerd_environment({**environment, "PATH": ":".join(search_path)})
+    return Command(argv, env, data_dir / "agent/containerd/containerd.log")
+
+
+def _bundled_binaries(root: Path, data_dirs: list[Path]) -> Path:
+    """Never the host's containerd: another version could migrate k3s's database beyond return."""
+    stores = [follow(root, data_dir / "data") for data_dir in data_dirs]
+    current = [store / "current/bin" for store in stores]
+    unpacked = [path for store in stores for path in store.glob("*/bin") if not path.parent.name.endswith("-tmp")]
+    for candidate in current + sorted(unpacked, key=lambda path: path.lstat().st_mtime, reverse=True):
+        # Only the directory is resolved: containerd may be a link to k3s, which goes by the name it is called by.
+        directory = follow(root, candidate)
+        if follow(root, directory / "containerd").is_file():
+            return directory
+    raise K3sNotFoundError(f"can't find k3s's containerd in {' or '.join(dict.fromkeys(map(str, stores)))}")
+
+
+def _containerd_environment(k3s_environment: dict[str, str]) -> dict[str, str]:
+    """k3s's own, in which CONTAINERD_X overrides X. containerd has no use for k3s's token."""
+    inherited, overrides = {}, {}
+    for name, value in k3s_environment.items():
+        if name in ("NOTIFY_SOCKET", "CONTAINERD_LOG_LEVEL") or name.startswith("K3S_"):
+            continue
+        if name.startswith("CONTAINERD_"):
+            overrides[name.removeprefix("CONTAINERD_")] = value
+        else:
+            inherited[name] = value
+    return inherited | overrides

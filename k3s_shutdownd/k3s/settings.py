@@ -1,0 +1,102 @@
+"""k3s's effective flags. It wipes its command line, so they are worked out from its unit and its config files."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from k3s_shutdownd.host.yaml_files import read_documents, with_drop_ins
+from k3s_shutdownd.k3s.rooted import follow, under
+from k3s_shutdownd.k3s.units import Unit
+from k3s_shutdownd.model.document import BOOLEANS, Node
+from k3s_shutdownd.model.errors import ConfigError
+
+DEFAULT_DATA_DIR = "/var/lib/rancher/k3s"
+_DEFAULT_CONFIG = "/etc/rancher/k3s/config.yaml"
+_ALIASES = {"c": "config", "d": "data-dir", "o": "write-kubeconfig"}
+_VARIABLES = {"data-dir": "K3S_DATA_DIR", "write-kubeconfig": "K3S_KUBECONFIG_OUTPUT"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    root: Path
+    unit: Unit
+    flags: list[tuple[str, str]] = field(repr=False)
+    """In rising order of precedence: environment, config files, command line."""
+    problems: list[str]
+    """What is wrong with each config file that was left out."""
+
+    def values(self, name: str) -> list[str]:
+        return [value for flag, value in self.flags if flag == name]
+
+    def value(self, name: str) -> str:
+        return (self.values(name) or [""])[-1]
+
+    def is_on(self, name: str) -> bool:
+        value = self.value(name).lower()
+        return BOOLEANS.get(value, value in ("1", "t", "y"))
+
+    def kubelet_values(self, name: str) -> list[str]:
+        arguments = [argument.lstrip("-").partition("=") for argument in self.values("kubelet-arg")]
+        following = [*self.values("kubelet-arg")[1:], ""]
+        return [
+            value if equals else next_argument
+            for (key, equals, value), next_argument in zip(arguments, following, strict=False)
+            if key.rstrip("+-") == name
+        ]
+
+    def kubelet_value(self, name: str) -> str:
+        return (self.kubelet_values(name) or [""])[-1]
+
+    def path(self, value: str) -> Path:
+        """Where a path that k3s was given really leads."""
+        return follow(self.root, under(self.root, Path(self.unit.working_directory, value)))
+
+
+def read_settings(root: Path, unit: Unit) -> Settings:
+    command_line = list(_command_line_flags(unit.arguments))
+    # Unlike with any other flag, the variable beats the command line, and the first flag beats the last.
+    named = [unit.environment.get("K3S_CONFIG_FILE"), *(value for name, value in command_line if name == "config")]
+    config = under(root, Path(unit.working_directory, next(filter(None, named), _DEFAULT_CONFIG)))
+    from_files, problems = _config_flags(root, config)
+    from_variables = [(flag, unit.environment[name]) for flag, name in _VARIABLES.items() if name in unit.environment]
+    return Settings(root, unit, from_variables + from_files + command_line, problems)
+
+
+def _command_line_flags(arguments: list[str]) -> Iterator[tuple[str, str]]:
+    pending = list(arguments)
+    while pending:
+        word = pending.pop(0)
+        if not word.startswith("-"):
+            continue
+        name, equals, value = word.lstrip("-").partition("=")
+        if not equals:
+            # We don't know every flag's type, but only the value of a `--*-arg` looks like a flag itself.
+            has_value = pending and (name.endswith("-arg") or not pending[0].startswith("-"))
+            value = pending.pop(0) if has_value else "true"
+        yield _ALIASES.get(name, name), value
+
+
+def _config_flags(root: Path, config: Path) -> tuple[list[tuple[str, str]], list[str]]:
+    merged: dict[str, list[str]] = {}
+    problems = []
+    try:
+        files = with_drop_ins(follow(root, config.parent) / config.name) if config != root else []
+    except ConfigError as error:
+        return [], [str(error)]
+    for file in files:
+        try:
+            # k3s reads only a file's first document.
+            entries = [entry for document in read_documents(follow(root, file))[:1] for entry in document.pairs()]
+        except ConfigError as error:
+            problems.append(str(error))
+            continue
+        for entry in entries:
+            key = entry.key.removesuffix("+")
+            name = _ALIASES.get(key, key)
+            merged[name] = (merged.get(name, []) if key != entry.key else []) + _texts(entry)
+    return [(name, value) for name, values in merged.items() for value in values], problems
+
+
+def _texts(node: Node) -> list[str]:
+    items = node.value if isinstance(node.value, tuple) else (node,)
+    return [item.value for item in items if isinstance(item.value, str) and "\0" not in item.value]

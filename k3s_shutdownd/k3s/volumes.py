@@ -1,0 +1,65 @@
+"""kubelet's notes on the volumes that it has set up. They lie beside the mounts, not in them."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from k3s_shutdownd.host.waiting import in_thread
+
+_NOTES = "vol_data.json"
+_IN_TREE_ATTACHABLE = ("iscsi", "fc")
+
+
+@dataclass(frozen=True)
+class Volume:
+    name: str
+    """As in the Node's `volumesInUse`. For an in-tree plugin, the prefix that all its volumes have there."""
+    traces: tuple[str, ...]
+    """Files that kubelet removes once the driver has unpublished and unstaged the volume."""
+
+    def is_among(self, in_use: Collection[str]) -> bool:
+        return any(name.startswith(self.name) for name in in_use) if self.name.endswith("/") else self.name in in_use
+
+
+class Volumes:
+    def __init__(self, kubelet_root: Path) -> None:
+        self._root = kubelet_root
+
+    async def of_pods(self, uids: Collection[str]) -> list[Volume]:
+        """Their CSI and attachable volumes."""
+        return await in_thread(lambda: [volume for uid in uids for volume in self._of_pod(self._root / "pods" / uid)])
+
+    async def is_set_up(self, volume: Volume) -> bool:
+        return await in_thread(lambda: any(Path(trace).exists() for trace in volume.traces))
+
+    def _of_pod(self, pod: Path) -> list[Volume]:
+        plugin = self._root / "plugins/kubernetes.io/csi"
+        files = [
+            pod / "volumes/kubernetes.io~csi" / name / _NOTES for name in _names(pod / "volumes/kubernetes.io~csi")
+        ]
+        blocks = _names(pod / "volumeDevices/kubernetes.io~csi")
+        files += [plugin / "volumeDevices" / name / "data" / _NOTES for name in blocks]
+        volumes = [
+            Volume(f"kubernetes.io/{kind}/", ())
+            for kind in _IN_TREE_ATTACHABLE
+            if _names(pod / f"volumes/kubernetes.io~{kind}") or _names(pod / f"volumeDevices/kubernetes.io~{kind}")
+        ]
+        for file in files:
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                notes = json.loads(file.read_bytes())
+                driver, handle = notes["driverName"], notes["volumeHandle"]
+                staged = plugin / driver / hashlib.sha256(handle.encode()).hexdigest() / _NOTES
+                staged_by_old_kubelet = plugin / "pv" / notes["specVolID"] / _NOTES
+                traces = (str(file), str(staged), str(staged_by_old_kubelet))
+                volumes.append(Volume(f"kubernetes.io/csi/{driver}^{handle}", traces))
+        return volumes
+
+
+def _names(directory: Path) -> list[str]:
+    try:
+        return [entry.name for entry in directory.iterdir()]
+    except OSError:
+        return []

@@ -1,0 +1,150 @@
+"""What a node's own identity may ask of the API."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from datetime import datetime, timezone
+from typing import TypeVar
+
+from k3s_shutdownd.k3s import api_servers
+from k3s_shutdownd.kube.transport import Transport
+from k3s_shutdownd.model.errors import ApiRefusedError
+from k3s_shutdownd.model.installation import Installation
+from k3s_shutdownd.model.nodes import Node, node_from_api
+from k3s_shutdownd.model.pods import Json, Pod, pod_from_api
+
+T = TypeVar("T")
+
+_EVICTION_TIMEOUT = 12.0  # The server retries for 10 s when evictions compete for one budget.
+_BULK_TIMEOUT = 6.0  # For a list, and for requests that come by the dozen and queue in the server.
+_WEBHOOK_TIMEOUT = 35.0  # More than a webhook may take, since a timeout fails our other requests too.
+_REASON = "NodeShutdown"
+_MESSAGE = "k3s-shutdownd is draining the node"
+
+
+class NodeApi:
+    def __init__(self, installation: Installation) -> None:
+        self._installation = installation
+        self._name = installation.node_name or ""
+        self._node_path = f"/api/v1/nodes/{self._name}"
+        self._transport = Transport(installation.node_kubeconfig, self.other_servers)
+        self.servers: list[str] = []
+        """Every API server of the cluster, as last heard. On a server, this one is among them."""
+
+    async def node(self) -> Node:
+        return node_from_api(await self._transport.request("GET", self._node_path))
+
+    async def patch_node(self, patch: Json) -> None:
+        await self._transport.request("PATCH", self._node_path, patch)
+
+    async def set_not_ready(self) -> None:
+        condition = {**_condition("Ready", "False", _REASON), "lastHeartbeatTime": _timestamp()}
+        await self._transport.request("PATCH", f"{self._node_path}/status", {"status": {"conditions": [condition]}})
+
+    async def learn_servers(self) -> None:
+        """k3s lists them for an agent's load balancer, but a server has no such file."""
+        with contextlib.suppress(ApiRefusedError):
+            endpoints = await self._transport.request("GET", "/api/v1/namespaces/default/endpoints/kubernetes")
+            listed = [
+                f"https://[{ip}]:{port}" if ":" in ip else f"https://{ip}:{port}"
+                for subset in endpoints.get("subsets", ())
+                for port in [subset["ports"][0]["port"]]
+                for ip in [address["ip"] for address in subset.get("addresses", ())]
+            ]
+            # While our own server is down the list lacks it, and the one that answered would pass for ours.
+            self.servers = listed if self._transport.uses_own_server else list(dict.fromkeys([*listed, *self.servers]))
+
+    def follow_node(self) -> AsyncIterator[dict[str, Node]]:
+        return self._follow("/api/v1/nodes", f"metadata.name={self._name}", node_from_api)
+
+    def follow_pods(self) -> AsyncIterator[dict[str, Pod]]:
+        return self._follow("/api/v1/pods", f"spec.nodeName={self._name}", pod_from_api)
+
+    async def evict(self, pod: Pod, grace: int) -> None:
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"namespace": pod.namespace, "name": pod.name},
+            "deleteOptions": _delete_options(pod, grace),
+        }
+        await self._change(pod, "POST", "/eviction", eviction, timeout=_EVICTION_TIMEOUT)
+
+    async def delete(self, pod: Pod, grace: int, *, patiently: bool = False) -> None:
+        timeout = _WEBHOOK_TIMEOUT if patiently else _BULK_TIMEOUT
+        await self._change(pod, "DELETE", "", _delete_options(pod, grace), timeout)
+
+    async def mark_disrupted(self, pod: Pod) -> None:
+        # With any other reason, the control plane takes the condition back after two minutes.
+        await self._patch_status(pod, {"conditions": [_condition("DisruptionTarget", "True", "TerminationByKubelet")]})
+
+    async def mark_unready(self, pod: Pod) -> None:
+        await self._patch_status(pod, {"conditions": [_condition("Ready", "False", _REASON)]})
+
+    async def mark_failed(self, pod: Pod) -> None:
+        await self._patch_status(pod, {"phase": "Failed", "reason": _REASON, "message": _MESSAGE})
+
+    async def post_event(self, reason: str, message: str, *, warning: bool = False) -> None:
+        event = {
+            "metadata": {"generateName": f"{self._name}."},
+            # kubelet gives the name as the uid too, and `kubectl describe node` looks for that.
+            "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": self._name, "uid": self._name},
+            "type": "Warning" if warning else "Normal",
+            "reason": reason,
+            "message": message[:1000],
+            "source": {"component": "k3s-shutdownd", "host": self._name},
+            "firstTimestamp": _timestamp(),
+            "lastTimestamp": _timestamp(),
+            "count": 1,
+        }
+        await self._transport.request("POST", "/api/v1/namespaces/default/events", event)
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    def other_servers(self) -> list[str]:
+        return list(dict.fromkeys([*api_servers(self._installation), *self.servers]))
+
+    async def _follow(self, path: str, selector: str, parse: Callable[[Json], T]) -> AsyncIterator[dict[str, T]]:
+        """Yields all the objects by uid, first as listed and then after each change. Ends only by failing."""
+        listed = await self._transport.request("GET", f"{path}?fieldSelector={selector}", timeout=_BULK_TIMEOUT)
+        version = listed["metadata"]["resourceVersion"]
+        things = {item["metadata"]["uid"]: parse(item) for item in listed["items"]}
+        del listed
+        yield things
+        while True:
+            async for event in self._transport.watch(path, selector, version):
+                metadata = event["object"]["metadata"]
+                version = metadata["resourceVersion"]
+                if event["type"] == "BOOKMARK":
+                    continue
+                if event["type"] == "DELETED":
+                    things.pop(metadata["uid"], None)
+                else:
+                    things[metadata["uid"]] = parse(event["object"])
+                yield things
+
+    async def _patch_status(self, pod: Pod, status: Json) -> None:
+        await self._change(pod, "PATCH", "/status", {"metadata": {"uid": pod.object_uid}, "status": status})
+
+    async def _change(
+        self, pod: Pod, method: str, subresource: str, body: Json, timeout: float = _BULK_TIMEOUT
+    ) -> None:
+        """A pod that is gone, or whose name a successor has taken, needs nothing more from us."""
+        path = f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}{subresource}"
+        try:
+            await self._transport.request(method, path, body, timeout)
+        except ApiRefusedError as error:
+            successor = "metadata.uid" in str(error) or "with spec.nodeName set to itself" in str(error)
+            if error.status not in (404, 409) and not successor:
+                raise
+
+
+def _delete_options(pod: Pod, grace: int) -> Json:
+    return {"gracePeriodSeconds": grace, "preconditions": {"uid": pod.object_uid}}
+
+
+def _condition(kind: str, status: str, reason: str) -> Json:
+    return {"type": kind, "status": status, "reason": reason, "message": _MESSAGE, "lastTransitionTime": _timestamp()}
+
+
+def _timestamp() -> str:
+    return datetime.now(timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,0 +1,188 @@
+"""The file under /run that says a shutdown has begun and how far it has come.
+
+It is a log, one JSON object a line, so a step costs one small write and a crash can tear only the last line.
+"""
+
+import contextlib
+import fcntl
+import json
+import math
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+from k3s_shutdownd.host.files import replace_file
+from k3s_shutdownd.host.procfs import identify, is_alive
+from k3s_shutdownd.model.errors import StoreError
+from k3s_shutdownd.model.pods import Json
+from k3s_shutdownd.model.processes import Process
+from k3s_shutdownd.model.report import Entry, Report, Result
+from k3s_shutdownd.store.paths import Paths
+
+_FORMAT_VERSION = 1
+_DAMAGE = (ValueError, KeyError, TypeError, StoreError)
+
+
+class Step(str, Enum):
+    """What must not be done twice, or must be undone. Each is noted for a subject, such as a container."""
+
+    PHASE = "phase"
+    API_ENDED = "api-ended"
+    OPERATOR_HOOK = "operator-hook"
+    STOPPING = "stopping"
+    LEFT_TO_KUBELET = "left-to-kubelet"
+    MISSED_BY_KUBELET = "missed-by-kubelet"
+    VOLUME = "volume"
+    K3S_STOPPED = "k3s-stopped"
+    CONTAINERD = "containerd"
+    PRE_STOP = "pre-stop"
+    SIGNAL = "signal"
+
+
+_OUTLIVE_A_DRAIN = (
+    Step.LEFT_TO_KUBELET,
+    Step.MISSED_BY_KUBELET,
+    Step.K3S_STOPPED,
+    Step.CONTAINERD,
+    Step.PRE_STOP,
+    Step.SIGNAL,
+)
+
+
+@dataclass(frozen=True)
+class Urgency:
+    """A request, from any process, to finish sooner."""
+
+    deadline: float = math.inf
+    cluster: bool = False
+
+
+class Checkpoint:
+    """A failure to write is ignored: the shutdown matters more than the means to resume it."""
+
+    def __init__(self, paths: Paths) -> None:
+        self._paths = paths
+        self._file = paths.runtime / "progress.jsonl"
+        self._urgency = paths.runtime / "urgency.json"
+        self._lock: int | None = None
+        self.report: Report | None = None
+        self.started = 0.0
+        self.limit = math.inf
+        self._steps: dict[Step, dict[str, tuple[float, Any]]] = defaultdict(dict)
+
+    def load(self) -> Report | None:
+        self.report = None
+        self._steps.clear()
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
+            for line in self._file.read_bytes().split(b"\n"):
+                with contextlib.suppress(*_DAMAGE):
+                    self._apply(json.loads(line))
+        return self.report
+
+    def try_lock(self) -> bool:
+        """Only the holder may run the sequence or undo it. The kernel frees the lock when the holder dies."""
+        try:
+            self._paths.runtime.mkdir(exist_ok=True)
+            lock = os.open(self._paths.runtime / "progress.lock", os.O_CREAT | os.O_RDONLY, 0o600)
+        except PermissionError:
+            raise
+        except OSError:
+            return True
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(lock)
+            return False
+        self._lock = lock
+        return True
+
+    def unlock(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def begin(self, report: Report, started: float, limit: float) -> Report:
+        self._log({"begin": report.to_json(), "started": started, "limit": None if limit == math.inf else limit})
+        assert self.report
+        return self.report
+
+    def enter_phase(self, name: str, at: float) -> None:
+        myself = identify(os.getpid())
+        self.note(Step.PHASE, at, value={"name": name, "pid": os.getpid(), "started": myself and myself.started})
+
+    def current_phase(self) -> str | None:
+        """None unless a live process is at work."""
+        phase = self.values(Step.PHASE).get("")
+        unfinished = self.report and self.report.result is Result.UNFINISHED
+        return phase["name"] if phase and unfinished and is_alive(Process(phase["pid"], phase["started"])) else None
+
+    def add(self, entry: Entry) -> None:
+        self._log({"entry": entry.to_json()})
+
+    def end(self, result: Result) -> None:
+        self._log({"end": result.value})
+
+    def note(self, step: Step, at: float, subject: str = "", value: Any = None) -> None:
+        self._log({"step": step.value, "subject": subject, "at": at, "value": value})
+
+    def time_of(self, step: Step, subject: str = "") -> float | None:
+        noted = self._steps[step].get(subject)
+        return noted[0] if noted else None
+
+    def has(self, step: Step, subject: str = "") -> bool:
+        return subject in self._steps[step]
+
+    def value(self, step: Step, subject: str) -> Any:
+        return self._steps[step][subject][1]
+
+    def values(self, step: Step) -> dict[str, Any]:
+        return {subject: value for subject, (_, value) in self._steps[step].items()}
+
+    def urgency(self) -> Urgency:
+        with contextlib.suppress(OSError, *_DAMAGE):
+            fields = json.loads(self._urgency.read_bytes())
+            return Urgency(float(fields["deadline"]), bool(fields["cluster"]))
+        return Urgency()
+
+    def hurry(self, urgency: Urgency) -> None:
+        """Adds to an earlier request, unless that is left from a power-off that never came."""
+        earlier = self.urgency() if Checkpoint(self._paths).load() else Urgency()
+        fields = {"deadline": min(earlier.deadline, urgency.deadline), "cluster": earlier.cluster or urgency.cluster}
+        replace_file(self._urgency, json.dumps({"formatVersion": _FORMAT_VERSION, **fields}))
+
+    def calm(self) -> None:
+        with contextlib.suppress(OSError):
+            self._urgency.unlink()
+
+    def discard(self) -> None:
+        self.calm()
+        with contextlib.suppress(OSError):
+            self._file.unlink()
+        self.report = None
+
+    def _log(self, line: Json) -> None:
+        self._apply(line)
+        with contextlib.suppress(OSError):
+            descriptor = os.open(self._file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+            try:
+                # The line break comes first, so that a torn line spoils only itself.
+                os.write(descriptor, b"\n" + json.dumps(line).encode())
+            finally:
+                os.close(descriptor)
+
+    def _apply(self, line: Json) -> None:
+        if "begin" in line:
+            self.started, self.limit = (
+                float(line["started"]),
+                math.inf if line["limit"] is None else float(line["limit"]),
+            )
+            self.report = Report.from_json(line["begin"])
+            self._steps = defaultdict(dict, {step: self._steps[step] for step in _OUTLIVE_A_DRAIN})
+        elif "step" in line:
+            self._steps[Step(line["step"])][str(line["subject"])] = float(line["at"]), line["value"]
+        elif self.report and "entry" in line:
+            self.report.entries.append(Entry.from_json(line["entry"]))
+        elif self.report:
+            self.report.result = Result(line["end"])

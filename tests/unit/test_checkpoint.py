@@ -1,0 +1,83 @@
+import math
+
+import pytest
+
+from k3s_shutdownd.model.report import Entry, Outcome, Result, Topic, Trigger
+from k3s_shutdownd.store.checkpoint import Checkpoint, Step, Urgency
+from k3s_shutdownd.store.paths import Paths
+from tests.unit.samples import HOSTILE, report_numbered
+
+
+def begun(paths: Paths, trigger: Trigger = Trigger.LOGIND) -> Checkpoint:
+    checkpoint = Checkpoint(paths)
+    checkpoint.begin(report_numbered(1, trigger=trigger), 100, math.inf)
+    return checkpoint
+
+
+def test_another_process_reads_it(paths: Paths) -> None:
+    """The report, the clock and the steps come back as they were written."""
+    writer, reader = begun(paths), Checkpoint(paths)
+    writer.note(Step.SIGNAL, 101, "container", {"grace": 3})
+    writer.add(Entry(Topic.POD, HOSTILE, Outcome.KILLED))
+    writer.end(Result.UNCLEAN)
+    assert reader.load() == writer.report
+    assert (reader.started, reader.limit, reader.time_of(Step.SIGNAL, "container")) == (100, math.inf, 101)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        b'{"step": "sig',
+        b"\0\xff\xfe",
+        b"5",
+        b"[]",
+        b'"begin"',
+        b'{"begin": {}}',
+        b'{"entry": null}',
+        b'{"step": "newer"}',
+        b'{"end": "?"}',
+    ],
+)
+def test_damaged_line(paths: Paths, damage: bytes) -> None:
+    """A torn or corrupt line spoils neither the lines before it nor those after."""
+    writer, reader = begun(paths), Checkpoint(paths)
+    writer.note(Step.SIGNAL, 101, "before")
+    with (paths.runtime / "progress.jsonl").open("ab") as file:
+        file.write(b"\n" + damage)
+    writer.note(Step.SIGNAL, 102, "after")
+    assert reader.load() == writer.report and list(reader.values(Step.SIGNAL)) == ["before", "after"]
+
+
+@pytest.mark.parametrize(
+    ("step", "kept"),
+    [(Step.SIGNAL, True), (Step.K3S_STOPPED, True), (Step.MISSED_BY_KUBELET, True), (Step.API_ENDED, False)],
+)
+def test_shutdown_after_a_drain(paths: Paths, step: Step, kept: bool) -> None:
+    """A shutdown inherits what a drain did and didn't do to containers and k3s, but gives the API a new chance."""
+    checkpoint = begun(paths, Trigger.DRAIN)
+    checkpoint.note(step, 101)
+    checkpoint.begin(report_numbered(2), 200, 30)
+    assert checkpoint.has(step) is kept
+
+
+def test_lock(paths: Paths) -> None:
+    """One holder at a time has the lock."""
+    first, second = Checkpoint(paths), Checkpoint(paths)
+    assert first.try_lock() and not second.try_lock()
+    first.unlock()
+    assert second.try_lock()
+    second.unlock()
+
+
+def test_urgency_only_tightens(paths: Paths) -> None:
+    """During a shutdown, a later request can't lengthen the deadline or take back that the cluster is going."""
+    begun(paths).hurry(Urgency(1e12, cluster=True))
+    Checkpoint(paths).hurry(Urgency())
+    assert Checkpoint(paths).urgency() == Urgency(1e12, cluster=True)
+
+
+def test_stale_urgency(paths: Paths) -> None:
+    """A request left from a power-off that never came doesn't swallow the next one."""
+    Checkpoint(paths).hurry(Urgency(1, cluster=True))
+    Checkpoint(paths).hurry(Urgency(1e12))
+    assert Checkpoint(paths).urgency() == Urgency(1e12)
