@@ -1,13 +1,12 @@
 """Running what others wrote: a pod's HTTP hook, and an operator's command."""
 
-import asyncio
-import contextlib
 import os
-import signal
 from collections.abc import Mapping, Sequence
 
 import aiohttp
 
+from k3s_shutdownd.host.children import Child
+from k3s_shutdownd.host.waiting import in_thread
 from k3s_shutdownd.model.errors import HookError
 
 
@@ -31,21 +30,12 @@ class Hooks:
             raise HookError(f"the HTTP request failed ({type(error).__name__})") from error
 
     async def run(self, argv: Sequence[str], environment: Mapping[str, str]) -> None:
+        child = Child(argv, {**os.environ, **environment})
         try:
-            child = await asyncio.create_subprocess_exec(
-                *argv,
-                env={**os.environ, **environment},
-                cwd="/",
-                stdin=asyncio.subprocess.DEVNULL,
-                start_new_session=True,
-            )
+            code = await in_thread((await child.start()).wait)
         except OSError as error:
             raise HookError(f"can't be run: {error.strerror}") from error
-        try:
-            code = await child.wait()
         finally:
-            if child.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(child.pid, signal.SIGKILL)
+            child.kill()
         if code:
             raise HookError(f"exited with {code}")

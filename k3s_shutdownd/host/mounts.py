@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from k3s_shutdownd.host import unmounter
+from k3s_shutdownd.host.children import Child
 from k3s_shutdownd.host.procfs import shares_mounts_with_init
 from k3s_shutdownd.model.errors import MountError
 from k3s_shutdownd.model.mountinfo import Mount, parse_mountinfo
@@ -23,7 +24,8 @@ _CHILD_PROGRAM = inspect.getsource(unmounter)
 
 class Mounts:
     def __init__(self) -> None:
-        self._child: asyncio.subprocess.Process | None = None
+        self._child: Child | None = None
+        self._requests: asyncio.WriteTransport | None = None
         self._starting = asyncio.Lock()
         self._listener: asyncio.Future[None] | None = None
         self._numbers = itertools.count()
@@ -35,14 +37,18 @@ class Mounts:
     def are_the_hosts(self) -> bool:
         return shares_mounts_with_init(os.getpid())
 
+    async def prepare(self) -> None:
+        """Starts the child now, so that a slow start isn't taken for a frozen mount."""
+        with contextlib.suppress(MountError):
+            await self._running_child()
+
     async def perform(self, action: Action, path: str) -> None:
         """May never return. Cancelling it leaves the call blocked in the child."""
-        child = await self._running_child()
-        assert child.stdin
+        requests = await self._running_child()
         number = next(self._numbers)
         self._answers[number] = asyncio.get_running_loop().create_future()
         try:
-            child.stdin.write(json.dumps([number, action, path]).encode() + b"\n")
+            requests.write(json.dumps([number, action, path]).encode() + b"\n")
             code = await self._answers[number]
         finally:
             del self._answers[number]
@@ -50,37 +56,35 @@ class Mounts:
             raise MountError(f"{action}: {os.strerror(code)}", code)
 
     def close(self) -> None:
-        """Abandons the child. It may not be able to die yet, so nobody waits for it."""
-        if child := self._child:
-            self._child = None
-            with contextlib.suppress(ProcessLookupError):
-                child.kill()
+        """Abandons the child."""
+        if self._child:
+            self._child.kill()
+        if self._requests:
+            self._requests.close()
+        self._child = self._requests = None
 
-    async def _running_child(self) -> asyncio.subprocess.Process:
+    async def _running_child(self) -> asyncio.WriteTransport:
         async with self._starting:
-            if self._child is None:
-                pipe = asyncio.subprocess.PIPE
+            if self._requests is None:
+                self.close()
+                self._child = Child([sys.executable, "-I", "-S", "-c", _CHILD_PROGRAM], piped=True)
                 try:
-                    self._child = await asyncio.create_subprocess_exec(
-                        *(sys.executable, "-I", "-S", "-c", _CHILD_PROGRAM),
-                        stdin=pipe,
-                        stdout=pipe,
-                        cwd="/",
-                        start_new_session=True,
-                    )
+                    process = await self._child.start()
                 except OSError as error:
                     raise MountError(f"can't start the unmounting process: {error.strerror}") from error
-                self._listener = asyncio.ensure_future(self._listen(self._child))
-            return self._child
+                loop, answers = asyncio.get_running_loop(), asyncio.StreamReader()
+                await loop.connect_read_pipe(lambda: asyncio.StreamReaderProtocol(answers), process.stdout)
+                self._requests, _ = await loop.connect_write_pipe(asyncio.Protocol, process.stdin)
+                self._listener = asyncio.ensure_future(self._listen(self._child, answers))
+            return self._requests
 
-    async def _listen(self, child: asyncio.subprocess.Process) -> None:
-        assert child.stdout
-        async for line in child.stdout:
+    async def _listen(self, child: Child, answers: asyncio.StreamReader) -> None:
+        async for line in answers:
             number, code = map(int, line.split())
             if (answer := self._answers.get(number)) and not answer.done():
                 answer.set_result(code)
         if self._child is child:
-            self._child = None
+            self.close()
             for answer in self._answers.values():
                 if not answer.done():
                     answer.set_exception(MountError("the unmounting process died"))

@@ -1,11 +1,10 @@
 """PID 1, through systemctl, which reaches it even while D-Bus is down."""
 
-import asyncio
-import contextlib
 import re
+import subprocess
 from dataclasses import dataclass
 
-from k3s_shutdownd.host.waiting import result_within
+from k3s_shutdownd.host.waiting import in_thread, result_within
 from k3s_shutdownd.model.errors import SystemdError
 
 DAEMON_UNIT = "k3s-shutdownd.service"
@@ -68,20 +67,16 @@ class Systemd:
         return {key: value for key, _, value in (line.partition("=") for line in lines)}
 
     async def _run(self, *arguments: str) -> str:
-        pipe = asyncio.subprocess.PIPE
+        # In a thread, since starting a program reads a disk.
+        argv = ["systemctl", "--no-pager", *arguments]
+        run = in_thread(lambda: subprocess.run(argv, capture_output=True, timeout=_TIMEOUT, check=False))
+        silence = SystemdError(f"systemctl {arguments[0]} didn't answer within {_TIMEOUT:g} s")
         try:
-            child = await asyncio.create_subprocess_exec(
-                "systemctl", "--no-pager", *arguments, stdout=pipe, stderr=pipe
-            )
+            done = await result_within(_TIMEOUT, run, silence)
+        except subprocess.TimeoutExpired:
+            raise silence from None
         except OSError as error:
             raise SystemdError(f"can't run systemctl: {error.strerror}") from error
-        try:
-            silence = SystemdError(f"systemctl {arguments[0]} didn't answer within {_TIMEOUT:g} s")
-            output, complaint = await result_within(_TIMEOUT, child.communicate(), silence)
-        finally:
-            if child.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    child.kill()
-        if child.returncode:
-            raise SystemdError(f"systemctl {arguments[0]}: {' '.join(complaint.decode(errors='replace').split())}")
-        return output.decode(errors="replace")
+        if done.returncode:
+            raise SystemdError(f"systemctl {arguments[0]}: {' '.join(done.stderr.decode(errors='replace').split())}")
+        return done.stdout.decode(errors="replace")
