@@ -6,7 +6,7 @@ import asyncio
 from k3s_shutdownd.cli import check_host, check_k3s
 from k3s_shutdownd.cli.findings import Finding, Level, error
 from k3s_shutdownd.cli.output import Cell, Style, Styled, print_json, say, table
-from k3s_shutdownd.config.files import load_config
+from k3s_shutdownd.config.files import Loaded, load_config
 from k3s_shutdownd.model.errors import K3sNotFoundError
 from k3s_shutdownd.shutdown.this_node import this_node
 from k3s_shutdownd.store.paths import Paths
@@ -15,7 +15,7 @@ _STYLES = {Level.OK: Style.GOOD, Level.WARNING: Style.DOUBTFUL, Level.ERROR: Sty
 
 
 def check(arguments: argparse.Namespace, paths: Paths) -> int:
-    findings = asyncio.run(_examine(paths))
+    findings = asyncio.run(_examine(paths, load_config(paths)))
     safe = all(finding.level is not Level.ERROR for finding in findings)
     if arguments.json:
         print_json("Check", {"safe": safe, "findings": [vars(finding) for finding in findings]})
@@ -35,11 +35,10 @@ def check(arguments: argparse.Namespace, paths: Paths) -> int:
     return 0 if safe else 1
 
 
-async def _examine(paths: Paths) -> list[Finding]:
-    loaded = load_config(paths)
+async def _examine(paths: Paths, loaded: Loaded) -> list[Finding]:
     findings = await check_host.examine(paths, loaded)
     try:
-        async with this_node(paths) as (machine, mirror):
-            return findings + await check_k3s.examine(machine, mirror)
+        async with this_node(paths) as (machine, cache):
+            return findings + await check_k3s.examine(machine, cache)
     except K3sNotFoundError as problem:
         return [*findings, error("k3s", str(problem), "install k3s as a system service; the daemon will find it")]

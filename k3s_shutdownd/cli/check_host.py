@@ -9,6 +9,7 @@ from k3s_shutdownd.host.journal import journal_is_persistent
 from k3s_shutdownd.host.logind import INHIBITOR_NAME, Logind
 from k3s_shutdownd.host.procfs import shares_mounts_with_init
 from k3s_shutdownd.host.systemd import HOOK_UNIT, Systemd
+from k3s_shutdownd.host.waiting import in_thread
 from k3s_shutdownd.model.errors import LogindError, SystemdError
 from k3s_shutdownd.store.daemon_status import DaemonStatus, read_status
 from k3s_shutdownd.store.paths import Paths
@@ -39,7 +40,7 @@ async def _lock(connection: Logind) -> Finding:
 
 
 async def _limit(connection: Logind, needed: float) -> Finding:
-    limit, file = await connection.delay_limit(), logind_conf.limiting_file()
+    limit, file = await connection.delay_limit(), await in_thread(logind_conf.limiting_file)
     if limit >= needed:
         return ok("logind-limit", f"{limit:g} s covers the deadline of {needed:g} s, set by {file}")
     is_foreign = file.startswith("/") and not file.endswith(logind_conf.DROP_IN)

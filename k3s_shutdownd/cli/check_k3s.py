@@ -1,43 +1,45 @@
 """The checks of k3s and its cluster."""
 
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
+from pathlib import Path
 
 from k3s_shutdownd.cli.findings import Finding, error, ok, warning
 from k3s_shutdownd.host.logind import Logind
-from k3s_shutdownd.host.systemd import HOOK_UNIT
+from k3s_shutdownd.host.systemd import HOOK_UNIT, Systemd
 from k3s_shutdownd.kube.admin_api import AdminApi
 from k3s_shutdownd.model.errors import ApiError, LogindError, SystemdError
 from k3s_shutdownd.model.installation import Installation
 from k3s_shutdownd.model.nodes import Node, etcd_without
+from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.mirror import Mirror
 from k3s_shutdownd.shutdown.this_node import survey
 
 
-async def examine(machine: Machine, mirror: Mirror) -> list[Finding]:
+async def examine(machine: Machine, cache: Cache) -> list[Finding]:
     found = machine.installation
     look = f"see `systemctl status {found.unit}`"
-    stock = await survey(machine, mirror)
+    inventory = await survey(machine, cache)
     findings = [
         ok("k3s", f"{found.unit}, {found.role} {found.node_name or '(not joined yet)'}, data in {found.data_dir}"),
         *(error("set-up", reason, "see `Limits` in the README for what is supported") for reason in found.unsupported),
-        *await _stop_order(machine),
+        *await _stop_order(found.unit),
         await _rival(found),
-        error("cri", stock.cri_problem, look) if stock.cri_problem else ok("cri", f"{len(stock.running)} pods run"),
+        error("cri", inventory.cri_problem, look)
+        if inventory.cri_problem
+        else ok("cri", f"{len(inventory.running)} pods run"),
     ]
-    if not mirror.pods.fresh:
-        problem = mirror.pods.problem or ("no answer" if found.node_name else "k3s hasn't joined a cluster")
+    if not cache.pods.fresh:
+        problem = cache.pods.problem or ("no answer" if found.node_name else "k3s hasn't joined a cluster")
         return [*findings, error("credentials", f"the node can't be cordoned: {problem}", look)]
     findings.append(ok("credentials", f"the API accepts {found.node_kubeconfig}"))
     if found.is_server:
-        findings += await _as_admin(machine.admin, found.node_name or "")
+        findings += await _as_admin(found.admin_kubeconfig, found.node_name or "")
     return findings
 
 
-async def _stop_order(machine: Machine) -> list[Finding]:
-    unit = machine.installation.unit
+async def _stop_order(unit: str) -> list[Finding]:
     try:
-        if unit in await machine.systemd.ordered_after(HOOK_UNIT):
+        if unit in await Systemd().ordered_after(HOOK_UNIT):
             return []
     except SystemdError:
         return []  # The check of the hook itself has said so.
@@ -57,11 +59,14 @@ async def _rival(found: Installation) -> Finding:
     return ok("kubelet", "its own graceful shutdown is off")
 
 
-async def _as_admin(admin: AdminApi | None, name: str) -> list[Finding]:
+async def _as_admin(kubeconfig: Path | None, name: str) -> list[Finding]:
     try:
-        if admin is None:
+        if kubeconfig is None:
             raise ApiError("k3s has written no admin kubeconfig")
-        nodes, broken = await admin.nodes(), await admin.broken_owner_chains(name)
+        async with AsyncExitStack() as stack:
+            admin = AdminApi(kubeconfig)
+            stack.push_async_callback(admin.close)
+            nodes, broken = await admin.nodes(), await admin.broken_owner_chains(name)
     except ApiError as problem:
         return [warning("cluster", f"quorum and owners weren't checked: {problem}", "run this on another server")]
     owners = [

@@ -11,14 +11,14 @@ from k3s_shutdownd.cli.output import Style, Styled, confirm, print_json, say, st
 from k3s_shutdownd.config.files import load_config
 from k3s_shutdownd.host.journal import use_journal
 from k3s_shutdownd.host.retrying import retry_until
-from k3s_shutdownd.host.waiting import now
+from k3s_shutdownd.host.waiting import in_thread, now
 from k3s_shutdownd.model.errors import ApiError, Error, K3sNotFoundError
 from k3s_shutdownd.model.nodes import lift_patch
 from k3s_shutdownd.model.report import Entry, Outcome, Report, Topic, Trigger
+from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.conduct import Request, conduct
-from k3s_shutdownd.shutdown.context import Observer
 from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.mirror import Mirror
+from k3s_shutdownd.shutdown.recorder import Observer
 from k3s_shutdownd.shutdown.recovery import restore_k3s, return_to_service
 from k3s_shutdownd.shutdown.this_node import this_node
 from k3s_shutdownd.store.checkpoint import Checkpoint
@@ -43,8 +43,8 @@ class LiveProgress(Observer):
 
 def drain(arguments: argparse.Namespace, paths: Paths) -> int:
     async def run() -> Report:
-        async with this_node(paths) as (machine, mirror):
-            return await drain_node(machine, mirror, Observer() if arguments.json else LiveProgress())
+        async with this_node(paths) as (machine, cache):
+            return await drain_node(machine, cache, Observer() if arguments.json else LiveProgress())
 
     confirm("Stop every pod on this node, and k3s with them?", yes=arguments.yes)
     report = asyncio.run(run())
@@ -63,15 +63,15 @@ def _allow_open_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
-async def drain_node(machine: Machine, mirror: Mirror, observer: Observer) -> Report:
+async def drain_node(machine: Machine, cache: Cache, observer: Observer) -> Report:
     use_journal()
     signal.signal(signal.SIGHUP, lambda *_: None)  # The session may run through a pod that we are about to stop.
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     _allow_open_files()
-    loaded = load_config(machine.paths)
+    loaded = await in_thread(lambda: load_config(machine.paths))
     if loaded.problem:
         print(f"Warning: {loaded.problem}", file=sys.stderr)
-    return await conduct(Request(Trigger.DRAIN, "drain", now()), machine, loaded.config, mirror, observer)
+    return await conduct(Request(Trigger.DRAIN, "drain", now()), machine, loaded.config, cache, observer)
 
 
 def require_nothing_left(report: Report) -> None:

@@ -3,27 +3,41 @@
 import argparse
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
 from k3s_shutdownd.cli.output import Style, Styled, print_json, say, table
-from k3s_shutdownd.config.files import load_config
+from k3s_shutdownd.config.files import Loaded, load_config
 from k3s_shutdownd.host.logind import Logind
-from k3s_shutdownd.model.budget import Budget, budget_for
 from k3s_shutdownd.model.classes import PodClass
+from k3s_shutdownd.model.decisions import Decision, defer_not_ready
 from k3s_shutdownd.model.errors import LogindError
-from k3s_shutdownd.model.plan import Stop, Tier, plan_within
+from k3s_shutdownd.model.plan import Slot, Stop
+from k3s_shutdownd.model.plan import plan as plan_for
 from k3s_shutdownd.model.pods import Json
-from k3s_shutdownd.shutdown.decisions import Decision, defer_not_ready, stop_in_place
+from k3s_shutdownd.model.timing import Timetable
+from k3s_shutdownd.shutdown.other_nodes import decide_on_eviction
 from k3s_shutdownd.shutdown.this_node import survey, this_node
 from k3s_shutdownd.store.paths import Paths
 
 
 @dataclass(frozen=True)
+class _Row:
+    tier: int
+    stop: Stop
+    grace: int
+    method: str
+
+    @property
+    def cut_short(self) -> bool:
+        return self.grace < self.stop.pod.grace
+
+
+@dataclass(frozen=True)
 class _Outlook:
-    tiers: Sequence[Tier]
-    budget: Budget
+    slots: Sequence[Slot]
+    timetable: Timetable
     evicting: bool
     decisions: Sequence[Decision]
     caveats: Sequence[str]
@@ -31,14 +45,16 @@ class _Outlook:
     @property
     def worst_case(self) -> float:
         """For the pods alone, with no wait for a disruption budget."""
-        return sum(tier.limit for tier in self.tiers)
+        return round(max((slot.end for slot in self.slots), default=0), 3)
 
-    def method(self, stop: Stop) -> str:
-        return "evict" if self.evicting and stop.verdict.pod_class is PodClass.MOVABLE else "in place"
+    def rows(self) -> Iterator[_Row]:
+        for number, slot in enumerate(self.slots, 1):
+            method = "evict" if self.evicting and slot.tier.pod_class is PodClass.MOVABLE else "in place"
+            yield from (_Row(number, stop, slot.grace(stop), method) for stop in slot.tier.stops)
 
 
 def plan(arguments: argparse.Namespace, paths: Paths) -> int:
-    outlook = asyncio.run(_look_ahead(paths))
+    outlook = asyncio.run(_look_ahead(paths, load_config(paths)))
     if arguments.json:
         print_json("Plan", _as_json(outlook))
     else:
@@ -46,8 +62,7 @@ def plan(arguments: argparse.Namespace, paths: Paths) -> int:
     return 0
 
 
-async def _look_ahead(paths: Paths) -> _Outlook:
-    loaded = load_config(paths)
+async def _look_ahead(paths: Paths, loaded: Loaded) -> _Outlook:
     config, caveats, limit = loaded.config, [loaded.problem] if loaded.problem else [], math.inf
     try:
         with closing(Logind()) as connection:
@@ -56,70 +71,64 @@ async def _look_ahead(paths: Paths) -> _Outlook:
         caveats.append(f"logind's limit is unknown: {error}")
     if limit < config.total_seconds:
         caveats.append(f"logind allows only {limit:g} s of the {config.total_seconds:g} s configured; see `check`")
-    async with this_node(paths) as (machine, mirror):
-        stock = await survey(machine, mirror)
-        in_place = await stop_in_place(config, machine)
-        kubelet_acts = mirror.pods.fresh and (await machine.systemd.unit_state(machine.installation.unit)).active
+    async with this_node(paths) as (machine, cache):
+        inventory = await survey(machine, cache)
+        in_place = await decide_on_eviction(config, machine)
+        kubelet_acts = cache.pods.fresh and (await machine.systemd.unit_state(machine.installation.unit)).active
     if not kubelet_acts:
         caveats.append("k3s or the API is down, so this goes by the last known pods, and none would be evicted")
-    if stock.cri_problem:
-        caveats.append(f"the runtime doesn't answer ({stock.cri_problem}), so containers were found from its files")
+    if inventory.cri_problem:
+        caveats.append(f"the runtime doesn't answer ({inventory.cri_problem}), so containers were found from its files")
     if config.observe_only:
         caveats.append("observeOnly is set, so a shutdown would only record this plan")
-    budget = budget_for(config, limit)
-    decisions = (in_place, defer_not_ready(config, stock.pods.values()))
-    return _Outlook(
-        plan_within(stock.running, config, budget), budget, kubelet_acts and not in_place.applies, decisions, caveats
-    )
+    timetable = Timetable(config, limit, pods=len(inventory.running))
+    if not (has_time := timetable.last_eviction() > 0):
+        caveats.append("the time is too short for evictions, so the pods would stop in place")
+    decisions = (in_place, defer_not_ready(config, inventory.pods))
+    evicting = kubelet_acts and has_time and not in_place.applies
+    return _Outlook(plan_for(inventory.running, timetable), timetable, evicting, decisions, caveats)
 
 
 def _as_json(outlook: _Outlook) -> Json:
     return {
-        "deadline": outlook.budget.total,
+        "deadline": outlook.timetable.total,
         "worstCase": outlook.worst_case,
-        "decisions": [vars(decision) for decision in outlook.decisions],
+        "decisions": [{"setting": d.setting, "applies": d.applies, "reason": d.reason} for d in outlook.decisions],
         "caveats": outlook.caveats,
         "pods": [
             {
-                "tier": number,
-                "namespace": stop.pod.namespace,
-                "name": stop.pod.name,
-                "class": tier.pod_class.value,
-                "reason": stop.verdict.reason,
-                "method": outlook.method(stop),
-                "priority": stop.pod.priority,
-                "requestedGrace": stop.pod.grace,
-                "grace": stop.grace,
-                "cutShort": stop.cut_short,
+                "tier": row.tier,
+                "namespace": row.stop.pod.namespace,
+                "name": row.stop.pod.name,
+                "class": row.stop.verdict.pod_class.value,
+                "reason": row.stop.verdict.reason,
+                "method": row.method,
+                "priority": row.stop.pod.priority,
+                "requestedGrace": row.stop.pod.grace,
+                "grace": row.grace,
+                "cutShort": row.cut_short,
             }
-            for number, tier in enumerate(outlook.tiers, 1)
-            for stop in tier.stops
+            for row in outlook.rows()
         ],
     }
 
 
+def _cells(row: _Row) -> tuple[str | Styled, ...]:
+    pod, verdict = row.stop.pod, row.stop.verdict
+    grace = Styled(f"{row.grace}s of {pod.grace}s", Style.DOUBTFUL) if row.cut_short else f"{row.grace}s"
+    return str(row.tier), str(pod), str(pod.priority), grace, row.method, verdict.pod_class.value, verdict.reason
+
+
 def _show(outlook: _Outlook) -> None:
-    stops = [(number, stop) for number, tier in enumerate(outlook.tiers, 1) for stop in tier.stops]
-    rows = [
-        (
-            str(number),
-            str(stop.pod),
-            str(stop.pod.priority),
-            Styled(f"{stop.grace}s of {stop.pod.grace}s", Style.DOUBTFUL) if stop.cut_short else f"{stop.grace}s",
-            outlook.method(stop),
-            stop.verdict.pod_class.value,
-            stop.verdict.reason,
-        )
-        for number, stop in stops
-    ]
+    rows = list(outlook.rows())
     if rows:
-        table(("TIER", "POD", "PRIORITY", "GRACE", "HOW", "CLASS", "WHY"), rows)
+        table(("TIER", "POD", "PRIORITY", "GRACE", "HOW", "CLASS", "WHY"), map(_cells, rows))
         say()
     say(f"At worst the pods take {outlook.worst_case:.0f} s." if rows else "No pod runs here.")
-    say(f"Everything ends within {outlook.budget.total:.0f} s.")
-    if cut := sum(stop.cut_short for _, stop in stops):
+    say(f"Everything ends within {outlook.timetable.total:.0f} s.")
+    if cut := sum(row.cut_short for row in rows):
         say(
-            Styled(f"Cut short at worst: {cut} of {len(stops)} pods.", Style.DOUBTFUL),
+            Styled(f"Cut short at worst: {cut} of {len(rows)} pods.", Style.DOUBTFUL),
             " Time that a tier doesn't use passes on.",
         )
     for decision in outlook.decisions:

@@ -33,9 +33,9 @@ def retire(arguments: argparse.Namespace, paths: Paths) -> int:
 
 async def _retire(arguments: argparse.Namespace, paths: Paths) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        machine = mirror = None
+        machine = cache = None
         try:
-            machine, mirror = await stack.enter_async_context(this_node(paths))
+            machine, cache = await stack.enter_async_context(this_node(paths))
         except (K3sNotFoundError, PermissionError):
             if not arguments.node:  # Another node can be retired from anywhere.
                 raise
@@ -51,10 +51,10 @@ async def _retire(arguments: argparse.Namespace, paths: Paths) -> None:
         consequence = "Drain this node and delete it" if name == own_name else f"Delete {name}"
         membership = ", with its etcd membership" if node.is_etcd_member else ""
         await in_thread(lambda: confirm(f"{consequence} from the cluster for good{membership}?", yes=arguments.yes))
-        if machine and mirror and name == own_name:
+        if machine and cache and name == own_name:
             if os.geteuid() != 0:
                 raise PermissionError
-            require_nothing_left(await drain_node(machine, mirror, LiveProgress()))
+            require_nothing_left(await drain_node(machine, cache, LiveProgress()))
         else:
             await _confirm_dead(admin, name)
         await _retirable(admin, name, runs_server)  # The cluster may have changed while we waited.

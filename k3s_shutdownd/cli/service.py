@@ -30,10 +30,11 @@ def stop_hook(_arguments: argparse.Namespace, paths: Paths) -> int:
 
     if not asyncio.run(Systemd().is_stopping()):
         return 0
+    from k3s_shutdownd.config.files import load_config
     from k3s_shutdownd.daemon.stop_hook import drain_while_stopping
 
     try:
-        asyncio.run(drain_while_stopping(paths, triggered))
+        asyncio.run(drain_while_stopping(paths, load_config(paths).config, triggered))
     except K3sNotFoundError as error:
         print(f"Nothing to drain: {error}")
     return 0

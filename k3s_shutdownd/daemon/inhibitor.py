@@ -10,7 +10,8 @@ from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.logind import Logind
 from k3s_shutdownd.host.retrying import retry_forever
 from k3s_shutdownd.host.systemd import Systemd
-from k3s_shutdownd.host.waiting import all_of, first_of, now, within
+from k3s_shutdownd.host.waiting import all_of, first_of, in_thread, now, within
+from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.errors import Error
 from k3s_shutdownd.model.report import Trigger
 from k3s_shutdownd.shutdown.conduct import Request, conduct
@@ -19,7 +20,6 @@ from k3s_shutdownd.store.checkpoint import Checkpoint
 
 _CALL_OFF_POLL = 0.5
 _RELOAD_TRIES = 10
-_REFRESH_TIMEOUT = 1.0
 _DEFAULT_LIMIT = 5.0
 
 
@@ -46,7 +46,8 @@ class Inhibitor:
         self._state.complain("logind", None)
         self._state.status.lock_held = True
         await self._undo_abandoned_shutdown()
-        await self._cover_deadline()
+        # It reads files, and a stalled disk mustn't make us deaf to logind.
+        await first_of(self._cover_deadline(), self._logind.news.wait())
         self._state.publish()
         self._state.notifier.ready()
 
@@ -79,14 +80,14 @@ class Inhibitor:
                 action = await self._logind.shutdown_action()
 
         # What we knew before will do, if logind or the disk is slow.
-        await within(min(_REFRESH_TIMEOUT, limit / 10), all_of(refresh(), self._supervisor.look_for_k3s()))
+        await within(timing.for_a_fresh_look(limit), all_of(refresh(), self._supervisor.look_for_k3s()))
         if self._supervisor.node is None:
-            await within(limit / 2, self._supervisor.look_for_k3s())
+            await within(timing.for_finding_k3s(limit), self._supervisor.look_for_k3s())
         request = Request(Trigger.LOGIND, action or "shutdown", at, limit)
         if self._supervisor.node:
-            machine, mirror = self._supervisor.node
+            machine, cache = self._supervisor.node
             try:
-                await conduct(request, machine, self._state.config, mirror, self._state)
+                await conduct(request, machine, self._state.config, cache, self._state)
             except Error as error:
                 log.error(f"Can't drain the node: {error}")
 
@@ -108,8 +109,8 @@ class Inhibitor:
             raise Error("another process is still draining the node")
         try:
             if self._supervisor.node:
-                machine, mirror = self._supervisor.node
-                mirror.restart()
+                machine, cache = self._supervisor.node
+                cache.restart()
                 await restore_k3s(machine, checkpoint)
         finally:
             checkpoint.unlock()
@@ -118,20 +119,21 @@ class Inhibitor:
         needed, root, problem = self._state.config.total_seconds, self._state.paths.root, ""
         limit = await self._logind.delay_limit()
         try:
-            wanted = logind_conf.request_delay(needed, root)
+            wanted = await in_thread(lambda: logind_conf.request_delay(needed, root))
             if limit < wanted:
                 await self._systemd.reload_logind()
                 limit = await self._await_limit(wanted)
         except Error as error:
             problem = f" ({error})"
         self._state.status.logind_limit = limit
-        cap = f"logind allows {limit:g} s of the {needed:g} s configured, because of {logind_conf.limiting_file(root)}"
+        file = await in_thread(lambda: logind_conf.limiting_file(root))
+        cap = f"logind allows {limit:g} s of the {needed:g} s configured, because of {file}"
         self._state.complain("limit", f"{cap}{problem}; a shutdown will fit into that" if limit < needed else None)
 
     async def _await_limit(self, wanted: float) -> float:
         """logind reloads in its own time, and tells nobody."""
         for _ in range(_RELOAD_TRIES):
-            if (limit := await self._logind.delay_limit()) >= wanted or self._logind.news.is_set():
+            if (limit := await self._logind.delay_limit()) >= wanted:
                 break
             await asyncio.sleep(0.05)
         return limit

@@ -11,47 +11,57 @@ from k3s_shutdownd.host.journal import log, use_journal
 from k3s_shutdownd.host.logind import Logind
 from k3s_shutdownd.host.notify import Notifier
 from k3s_shutdownd.host.systemd import Systemd
-from k3s_shutdownd.host.waiting import first_of
+from k3s_shutdownd.host.waiting import first_of, forever, within
 from k3s_shutdownd.model.errors import SystemdError
 from k3s_shutdownd.store.paths import Paths
+
+_DISK_TIMEOUT = 2.0
 
 
 async def serve(paths: Paths) -> None:
     """Until TERM, which never drains: it is as likely to come from an upgrade as from a shutdown."""
     use_journal()
     state = State(paths, Notifier())
-    state.load_config()
-    state.announce_last_shutdown()
+    await state.load_config()
     logind, systemd, supervisor = Logind(), Systemd(), Supervisor(state)
     inhibitor = Inhibitor(state, supervisor, logind, systemd)
-
-    def reload() -> None:
-        if state.shutting_down:
-            log.warning("Not reloading the configuration during a shutdown")
-        else:
-            log.info("Reloading the configuration")
-            state.load_config()
-            inhibitor.reconsider()
-
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGHUP, reload)
+    stop, reload, loop = asyncio.Event(), asyncio.Event(), asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGHUP, reload.set)
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     loop.add_signal_handler(signal.SIGINT, stop.set)
+    await within(_DISK_TIMEOUT, state.announce_last_shutdown())
     gc.freeze()  # Or a full collection would walk every imported module in the middle of a shutdown.
     try:
         await systemd.arm_stop_hook()
     except SystemdError as error:
         state.complain("hook", f"The stop hook isn't active: {error}")
+    metrics = asyncio.ensure_future(state.keep_metrics_current())
     try:
-        await first_of(stop.wait(), inhibitor.run(), supervisor.run(), _feed_watchdog(state.notifier))
+        await first_of(
+            *(stop.wait(), inhibitor.run(), supervisor.run(), asyncio.shield(metrics)),
+            *(_reload_when_asked(reload, state, inhibitor), _feed_watchdog(state.notifier)),
+        )
     finally:
         logind.release_lock()
         state.status.lock_held = False
         state.publish()
+        await within(_DISK_TIMEOUT, state.write_metrics())  # After any write under way, which says "held".
+        metrics.cancel()
         await supervisor.close()
+
+
+async def _reload_when_asked(asked: asyncio.Event, state: State, inhibitor: Inhibitor) -> None:
+    while await asked.wait():
+        asked.clear()
+        if state.shutting_down:
+            log.warning("Not reloading the configuration during a shutdown")
+        else:
+            log.info("Reloading the configuration")
+            await state.load_config()
+            inhibitor.reconsider()
 
 
 async def _feed_watchdog(notifier: Notifier) -> None:
     while True:
         notifier.alive()
-        await asyncio.sleep(notifier.watchdog_seconds / 3 or 3600)
+        await within(notifier.ping_interval, forever())

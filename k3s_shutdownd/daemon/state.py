@@ -1,15 +1,18 @@
 """The daemon's settings and condition, and the places where it shows them."""
 
+import asyncio
 import os
+from dataclasses import replace
 
 from k3s_shutdownd.config.files import load_config
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.notify import Notifier
 from k3s_shutdownd.host.procfs import identify
+from k3s_shutdownd.host.waiting import in_thread
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.errors import StoreError
 from k3s_shutdownd.model.report import Report, Result
-from k3s_shutdownd.shutdown.context import Observer
+from k3s_shutdownd.shutdown.recorder import Observer
 from k3s_shutdownd.store.daemon_status import DaemonStatus, write_metrics, write_status
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports
@@ -24,9 +27,11 @@ class State(Observer):
         self.config = Config()
         self.shutting_down = False
         self._complaints: dict[str, str | None] = {}
+        self._metrics_are_stale = asyncio.Event()
+        self._writing_metrics = asyncio.Lock()
 
-    def load_config(self) -> None:
-        loaded = load_config(self.paths, remember=True)
+    async def load_config(self) -> None:
+        loaded = await in_thread(lambda: load_config(self.paths, remember=True))
         self.config = loaded.config
         self.status.config_digest = loaded.config.digest
         self.status.config_problem = loaded.problem
@@ -41,8 +46,8 @@ class State(Observer):
             log.warning(problem, message_id=MessageId.AT_RISK)
         self._complaints[about] = problem
 
-    def announce_last_shutdown(self) -> None:
-        if last := self._last_report():
+    async def announce_last_shutdown(self) -> None:
+        if last := await self._last_report():
             write = log.warning if last.result in (Result.UNCLEAN, Result.UNFINISHED) else log.info
             write(f"Last shutdown: {last.summary()}", shutdown_id=last.id, outcome=last.result)
 
@@ -50,13 +55,27 @@ class State(Observer):
         """Writes only what has changed."""
         if not self.shutting_down:
             self.notifier.status(self._summary())
+            self._metrics_are_stale.set()
         try:
             write_status(self.paths, self.status)
-            if not self.shutting_down:  # They may be on a disk, and a disk may stall.
-                write_metrics(self.paths, self.config, self.status, self._last_report())
-            self.complain("publishing", None)
+            self.complain("status", None)
         except StoreError as error:
-            self.complain("publishing", str(error))
+            self.complain("status", str(error))
+
+    async def keep_metrics_current(self) -> None:
+        while await self._metrics_are_stale.wait():
+            await self.write_metrics()
+
+    async def write_metrics(self) -> None:
+        """They may be on a disk, and a disk may stall."""
+        async with self._writing_metrics:
+            self._metrics_are_stale.clear()
+            last, config, status = await self._last_report(), self.config, replace(self.status)
+            try:
+                await in_thread(lambda: write_metrics(self.paths, config, status, last))
+                self.complain("metrics", None)
+            except StoreError as error:
+                self.complain("metrics", str(error))
 
     def phase_began(self, name: str) -> None:
         self.notifier.status(f"Draining the node: {name}")
@@ -72,9 +91,9 @@ class State(Observer):
             parts.append("the configuration is broken")
         return "; ".join(parts)
 
-    def _last_report(self) -> Report | None:
+    async def _last_report(self) -> Report | None:
         try:
-            return Reports(self.paths).latest()
+            return await in_thread(Reports(self.paths).latest)
         except StoreError as error:
             self.complain("report", str(error))
             return None

@@ -9,8 +9,8 @@ from k3s_shutdownd.host.journal import log
 from k3s_shutdownd.host.retrying import retry_forever
 from k3s_shutdownd.host.waiting import Tasks, within
 from k3s_shutdownd.model.errors import ApiError, Error
+from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.machine import Machine, find_k3s
-from k3s_shutdownd.shutdown.mirror import Mirror
 from k3s_shutdownd.shutdown.recovery import return_to_service
 from k3s_shutdownd.store.last_known import save_last_known
 
@@ -18,6 +18,7 @@ _SEARCH_INTERVAL = 3.0
 _RECHECK_INTERVAL = 30.0
 _WAITING_INTERVAL = 1.0
 _SAVE_INTERVAL = 1.0
+_SERVERS_INTERVAL = 300.0
 _RIVAL = "kubelet's own graceful shutdown is on, and will race ours: remove shutdownGracePeriod* from {file}"
 
 
@@ -27,7 +28,7 @@ class Supervisor:
         self._tasks = Tasks(self._crash)
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._looking = asyncio.Lock()
-        self.node: tuple[Machine, Mirror] | None = None
+        self.node: tuple[Machine, Cache] | None = None
 
     async def run(self) -> None:
         """k3s may be installed, moved or renamed at any time."""
@@ -53,7 +54,7 @@ class Supervisor:
             if self.node is None or self.node[0].installation != found:
                 await self.close()
                 machine = Machine.of(found, self._state.paths)
-                self.node = machine, Mirror(machine)
+                self.node = machine, Cache(machine.api, machine.paths)
                 self._attend(*self.node)
 
     async def close(self) -> None:
@@ -62,27 +63,27 @@ class Supervisor:
             self.node[1].stop()
             await self.node[0].close()
 
-    def _attend(self, machine: Machine, mirror: Mirror) -> None:
+    def _attend(self, machine: Machine, cache: Cache) -> None:
         found = machine.installation
         self._state.status.node = found.node_name
         log.info(f"Found {found.unit}: {found.role} {found.node_name or '(not joined yet)'}, data in {found.data_dir}")
         if found.node_name:
-            mirror.restart()
-            self._tasks.start(self._come_back(machine, mirror))
-            self._tasks.start(self._keep_last_known(machine, mirror))
+            cache.restart()
+            self._tasks.start(self._come_back(machine, cache))
+            self._tasks.start(self._keep_last_known(machine, cache))
 
-    async def _come_back(self, machine: Machine, mirror: Mirror) -> None:
+    async def _come_back(self, machine: Machine, cache: Cache) -> None:
         async def attempt() -> str | None:
             if self._state.shutting_down:
                 return "the shutdown to end"
-            if not mirror.nodes.fresh:
-                return f"the API ({mirror.nodes.problem})" if mirror.nodes.problem else self._state.status.waiting_for
-            if mirror.node is None:
+            if not cache.nodes.fresh:
+                return f"the API ({cache.nodes.problem})" if cache.nodes.problem else self._state.status.waiting_for
+            if cache.node is None:
                 return "kubelet to register the node"
-            return await return_to_service(machine, mirror.node, stay_cordoned=self._state.config.stay_cordoned)
+            return await return_to_service(machine, cache.node, stay_cordoned=self._state.config.stay_cordoned)
 
         while True:
-            changed = mirror.nodes.changed()
+            changed = cache.nodes.changed()
             waiting_for = await retry_forever(attempt, lambda problem: self._wait_for(f"the API ({problem})"))
             self._wait_for(waiting_for)
             await within(_WAITING_INTERVAL if waiting_for else math.inf, changed.wait())
@@ -96,15 +97,15 @@ class Supervisor:
             status.waiting_for = what
             self._state.publish()
 
-    async def _keep_last_known(self, machine: Machine, mirror: Mirror) -> None:
+    async def _keep_last_known(self, machine: Machine, cache: Cache) -> None:
         while True:
-            await mirror.pods.until(lambda: mirror.pods.fresh)
-            changed = mirror.pods.changed()
+            await cache.pods.until(lambda: cache.pods.fresh)
+            changed = cache.pods.changed()
             if machine.installation.is_server:
                 with contextlib.suppress(ApiError):
                     await machine.api.learn_servers()
-            save_last_known(machine.paths, mirror.pods.items.values(), machine.api.servers)
-            await within(10 * _RECHECK_INTERVAL, changed.wait())
+            save_last_known(machine.paths, cache.pods.items.values(), machine.api.servers)
+            await within(_SERVERS_INTERVAL, changed.wait())
             await asyncio.sleep(_SAVE_INTERVAL)
 
     def _crash(self, error: BaseException) -> None:

@@ -1,10 +1,13 @@
 """sd_notify(3)."""
 
 import contextlib
+import math
 import os
 import socket
 
 from k3s_shutdownd.model.text import printable
+
+_PINGS_PER_PERIOD = 3
 
 
 class Notifier:
@@ -12,7 +15,7 @@ class Notifier:
         # Taken out of the environment, or containerd and the operator's hooks would speak in our name.
         address = os.environ.pop("NOTIFY_SOCKET", "")
         self._address = "\0" + address[1:] if address.startswith("@") else address
-        self.watchdog_seconds = int(os.environ.pop("WATCHDOG_USEC", "0")) / 1e6
+        self.ping_interval = int(os.environ.pop("WATCHDOG_USEC", "0")) / 1e6 / _PINGS_PER_PERIOD or math.inf
 
     def ready(self) -> None:
         self._send("READY=1")

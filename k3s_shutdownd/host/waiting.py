@@ -48,6 +48,10 @@ async def result_within(timeout: float, awaitable: Awaitable[T], otherwise: Erro
     return task.result()
 
 
+async def forever() -> None:
+    await asyncio.Event().wait()
+
+
 async def all_of(*awaitables: Awaitable[object]) -> None:
     """Lets every one end before it raises the first failure, so that one pod's trouble doesn't strand the rest."""
     for result in await asyncio.gather(*awaitables, return_exceptions=True):
@@ -83,7 +87,7 @@ class Tasks:
         self._on_failure = on_failure
 
     def start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        task = asyncio.ensure_future(work)
+        task = asyncio.create_task(work, name=getattr(work, "__qualname__", None))
         self._running.add(task)
         task.add_done_callback(self._reap)
         return task

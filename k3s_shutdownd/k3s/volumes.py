@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from k3s_shutdownd.host.waiting import in_thread
+from k3s_shutdownd.model.pods import Json
 
 _NOTES = "vol_data.json"
 _IN_TREE_ATTACHABLE = ("iscsi", "fc")
@@ -19,6 +20,13 @@ class Volume:
     """As in the Node's `volumesInUse`. For an in-tree plugin, the prefix that all its volumes have there."""
     traces: tuple[str, ...]
     """Files that kubelet removes once the driver has unpublished and unstaged the volume."""
+
+    def to_json(self) -> Json:
+        return {"name": self.name, "traces": list(self.traces)}
+
+    @classmethod
+    def from_json(cls, fields: Json) -> "Volume":
+        return cls(fields["name"], tuple(fields["traces"]))
 
     def is_among(self, in_use: Collection[str]) -> bool:
         return any(name.startswith(self.name) for name in in_use) if self.name.endswith("/") else self.name in in_use

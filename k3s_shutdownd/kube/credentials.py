@@ -19,7 +19,7 @@ _OPEN_FILES = "/proc/self/fd"
 
 
 def open_client(kubeconfig: Path) -> ApiClient:
-    """Reads every file anew, because k3s reissues its certificates at each start.
+    """Reads every file anew, because k3s reissues its certificates at each start. Call it in a thread.
 
     The library's own loader would copy embedded keys to temporary files, and fail on a full disk.
     """

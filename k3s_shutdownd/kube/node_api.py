@@ -1,22 +1,22 @@
 """What a node's own identity may ask of the API."""
 
 import contextlib
+import re
 from collections.abc import AsyncIterator, Callable
 from datetime import datetime, timezone
 from typing import TypeVar
 
 from k3s_shutdownd.k3s import api_servers
 from k3s_shutdownd.kube.transport import Transport
-from k3s_shutdownd.model.errors import ApiRefusedError
+from k3s_shutdownd.model.errors import ApiRefusedError, ApiUnavailableError
 from k3s_shutdownd.model.installation import Installation
 from k3s_shutdownd.model.nodes import Node, node_from_api
 from k3s_shutdownd.model.pods import Json, Pod, pod_from_api
 
 T = TypeVar("T")
 
-_EVICTION_TIMEOUT = 12.0  # The server retries for 10 s when evictions compete for one budget.
-_BULK_TIMEOUT = 6.0  # For a list, and for requests that come by the dozen and queue in the server.
-_WEBHOOK_TIMEOUT = 35.0  # More than a webhook may take, since a timeout fails our other requests too.
+# How the server says that the name now belongs to another pod: in a deletion, a patch, and on another node.
+_SUCCESSOR = re.compile(r"UID in (the )?precondition|metadata\.uid|with spec\.nodeName set to itself")
 _REASON = "NodeShutdown"
 _MESSAGE = "k3s-shutdownd is draining the node"
 
@@ -29,6 +29,10 @@ class NodeApi:
         self._transport = Transport(installation.node_kubeconfig, self.other_servers)
         self.servers: list[str] = []
         """Every API server of the cluster, as last heard. On a server, this one is among them."""
+
+    @property
+    def heard_at(self) -> float:
+        return self._transport.heard_at
 
     async def node(self) -> Node:
         return node_from_api(await self._transport.request("GET", self._node_path))
@@ -66,11 +70,10 @@ class NodeApi:
             "metadata": {"namespace": pod.namespace, "name": pod.name},
             "deleteOptions": _delete_options(pod, grace),
         }
-        await self._change(pod, "POST", "/eviction", eviction, timeout=_EVICTION_TIMEOUT)
+        await self._change(pod, "POST", "/eviction", eviction)
 
-    async def delete(self, pod: Pod, grace: int, *, patiently: bool = False) -> None:
-        timeout = _WEBHOOK_TIMEOUT if patiently else _BULK_TIMEOUT
-        await self._change(pod, "DELETE", "", _delete_options(pod, grace), timeout)
+    async def delete(self, pod: Pod, grace: int) -> None:
+        await self._change(pod, "DELETE", "", _delete_options(pod, grace))
 
     async def mark_disrupted(self, pod: Pod) -> None:
         # With any other reason, the control plane takes the condition back after two minutes.
@@ -105,7 +108,7 @@ class NodeApi:
 
     async def _follow(self, path: str, selector: str, parse: Callable[[Json], T]) -> AsyncIterator[dict[str, T]]:
         """Yields all the objects by uid, first as listed and then after each change. Ends only by failing."""
-        listed = await self._transport.request("GET", f"{path}?fieldSelector={selector}", timeout=_BULK_TIMEOUT)
+        listed = await self._transport.request("GET", f"{path}?fieldSelector={selector}")
         version = listed["metadata"]["resourceVersion"]
         things = {item["metadata"]["uid"]: parse(item) for item in listed["items"]}
         del listed
@@ -125,17 +128,17 @@ class NodeApi:
     async def _patch_status(self, pod: Pod, status: Json) -> None:
         await self._change(pod, "PATCH", "/status", {"metadata": {"uid": pod.object_uid}, "status": status})
 
-    async def _change(
-        self, pod: Pod, method: str, subresource: str, body: Json, timeout: float = _BULK_TIMEOUT
-    ) -> None:
+    async def _change(self, pod: Pod, method: str, subresource: str, body: Json) -> None:
         """A pod that is gone, or whose name a successor has taken, needs nothing more from us."""
         path = f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}{subresource}"
         try:
-            await self._transport.request(method, path, body, timeout)
+            await self._transport.request(method, path, body)
         except ApiRefusedError as error:
-            successor = "metadata.uid" in str(error) or "with spec.nodeName set to itself" in str(error)
-            if error.status not in (404, 409) and not successor:
-                raise
+            if (error.status == 404 and "webhook" not in str(error)) or _SUCCESSOR.search(str(error)):
+                return
+            if error.status == 409 and "webhook" not in str(error):  # As when evictions compete for one budget.
+                raise ApiUnavailableError(str(error)) from error
+            raise
 
 
 def _delete_options(pod: Pod, grace: int) -> Json:

@@ -3,21 +3,24 @@
 import asyncio
 import contextlib
 import json
+import math
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlencode
 
 import aiohttp
-from kubernetes.aio.client import ApiClient
 
 from k3s_shutdownd import __version__
-from k3s_shutdownd.kube.credentials import last_written, open_client
-from k3s_shutdownd.model.errors import ApiError, ApiRefusedError, ApiUnavailableError, DisruptionBudgetError
+from k3s_shutdownd.host.waiting import in_thread, now, result_within, within
+from k3s_shutdownd.kube.refusals import error_from
+from k3s_shutdownd.kube.session import Session
+from k3s_shutdownd.model.errors import ApiRefusedError, ApiUnavailableError
 from k3s_shutdownd.model.pods import Json
 
-TIMEOUT = 3.0
+_READ_TIMEOUT = 10.0
+_WRITE_TIMEOUT = 35.0  # More than a webhook may take, since a timeout fails our other requests too.
 _WATCH_SECONDS = 120
+_SUSPICION = 1.0
 _USER_AGENT = f"k3s-shutdownd/{__version__}"
 _NETWORK_ERRORS = (aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError)
 _CLOSED_MEANWHILE = (RuntimeError, AssertionError)
@@ -25,22 +28,24 @@ _CLOSED_MEANWHILE = (RuntimeError, AssertionError)
 
 
 class Transport:
-    """Tries the kubeconfig's server first. After a failure it moves on to the next, with fresh credentials."""
+    """Tries the kubeconfig's server first. When a server fails it moves on to the next, with fresh credentials."""
 
     def __init__(self, kubeconfig: Path, other_servers: Callable[[], Sequence[str]] = tuple) -> None:
-        self._kubeconfig = kubeconfig
-        self._other_servers = other_servers
-        self._failures = 0
-        self._client: ApiClient | None = None
-        self._server = ""
-        self._credentials_written = 0
+        self.heard_at = -math.inf
+        """When a server last gave a sign of life, be it only a handshake."""
+        self._kubeconfig, self._other_servers = kubeconfig, other_servers
+        self._choice = 0
+        self._session: Session | None = None
+        self._opening = asyncio.Lock()
+        self._unanswered = 0
+        self._watchdog: asyncio.Task[None] | None = None
 
     @property
     def uses_own_server(self) -> bool:
-        return self._client is not None and self._server == self._client.configuration.host
+        return self._session is not None and self._session.server == self._session.servers[0]
 
-    async def request(self, method: str, path: str, body: Json | None = None, timeout: float = TIMEOUT) -> Json:
-        async with self._response(method, path, body, timeout) as response:
+    async def request(self, method: str, path: str, body: Json | None = None) -> Json:
+        async with self._response(method, path, body, _READ_TIMEOUT if method == "GET" else _WRITE_TIMEOUT) as response:
             answer: Json = json.loads(await response.read())
             return answer
 
@@ -48,7 +53,7 @@ class Transport:
         """Yields events until the server ends the watch, as it does every two minutes."""
         query = {"fieldSelector": selector, "resourceVersion": version, "timeoutSeconds": _WATCH_SECONDS}
         url = f"{path}?watch=1&allowWatchBookmarks=1&{urlencode(query)}"
-        async with self._response("GET", url, None, _WATCH_SECONDS + 10) as response:
+        async with self._response("GET", url, None, _WATCH_SECONDS + _READ_TIMEOUT) as response:
             async for line in response.content:
                 event = json.loads(line)
                 if event["type"] == "ERROR":
@@ -56,49 +61,72 @@ class Transport:
                 yield event
 
     async def close(self) -> None:
-        if client := self._client:
-            self._client = None
-            await client.close()
+        if self._watchdog:
+            self._watchdog.cancel()
+        if self._session:
+            await self._leave(self._session, self._choice)
 
     @contextlib.asynccontextmanager
-    async def _response(self, method: str, path: str, body: Json | None, timeout: float) -> AsyncIterator[Any]:
-        client = self._client or self._connect()
-        server = self._server
+    async def _response(
+        self, method: str, path: str, body: Json | None, timeout: float
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        session = self._session or await self._open()
+        try:
+            async with await self._send(session, method, path, body, timeout) as response:
+                if response.status < 400:
+                    yield response
+                    return
+                error = error_from(response.status, response.headers, await response.read())
+        except (*_NETWORK_ERRORS, *_CLOSED_MEANWHILE) as failure:
+            await self._leave(session, self._choice + 1)
+            raise ApiUnavailableError(f"{session.server}: {str(failure) or 'no answer'}") from failure
+        if response.status == 403 and await session.credentials_were_replaced():
+            error = ApiUnavailableError("our credentials have been replaced")
+        # Being busy, or failing to change one object, is no reason to think that another server would do better.
+        if isinstance(error, ApiUnavailableError) and (
+            response.status in (401, 403, 503) or (method == "GET" and response.status >= 500)
+        ):
+            await self._leave(session, self._choice + 1)
+        raise error
+
+    async def _send(
+        self, session: Session, method: str, path: str, body: Json | None, timeout: float
+    ) -> aiohttp.ClientResponse:
         content_type = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Accept": "application/json", "Content-Type": content_type, "User-Agent": _USER_AGENT}
+        if self._watchdog is None or self._watchdog.done():
+            self._watchdog = asyncio.create_task(self._tell_slow_from_dead())
+        self._unanswered += 1
         try:
-            reply = await client.call_api(method, server + path, headers, body, _request_timeout=timeout)
-            async with reply.response as response:
-                if response.status == 403 and last_written(self._kubeconfig, client) != self._credentials_written:
-                    raise ApiUnavailableError("our credentials have been replaced")
-                if response.status >= 400:
-                    raise _error(response.status, await response.read())
-                yield response
-        except (*_NETWORK_ERRORS, *_CLOSED_MEANWHILE, ApiUnavailableError) as error:
-            if client is self._client:
-                self._failures += 1
-                await self.close()  # Requests that hang on this server fail with it, and can try the next.
-            raise ApiUnavailableError(f"{server}: {str(error) or 'no answer'}") from error
+            response = await session.send(method, path, headers, body, timeout)
+        finally:
+            self._unanswered -= 1
+        self.heard_at = now()
+        return response
 
-    def _connect(self) -> ApiClient:
-        self._client = open_client(self._kubeconfig)
-        self._credentials_written = last_written(self._kubeconfig, self._client)
-        servers = [self._client.configuration.host, *self._other_servers()]
-        self._server = servers[self._failures % len(servers)]
-        return self._client
+    async def _open(self) -> Session:
+        async with self._opening:
+            if self._session is None:
+                reading = in_thread(lambda: Session(self._kubeconfig, self._other_servers(), self._choice))
+                stalled = ApiUnavailableError(f"reading {self._kubeconfig} takes too long; is its disk stalled?")
+                self._session = await result_within(_READ_TIMEOUT, reading, stalled)
+            return self._session
 
+    async def _leave(self, session: Session, choice: int) -> None:
+        """All that waits on this server fails with it, watches too, and can try the next."""
+        if session is self._session:
+            self._session, self._choice = None, choice
+            await session.close()
 
-def _error(status: int, body: bytes) -> ApiError:
-    try:
-        message = str(json.loads(body)["message"])
-    except (ValueError, KeyError, TypeError):
-        message = body[:200].decode(errors="replace").strip()
-    # A webhook may refuse an eviction in the same way, as KubeVirt's does while a machine migrates.
-    if status == 429 and ("disruption budget" in message or "admission webhook" in message):
-        return DisruptionBudgetError(message, permanent=False)
-    if status == 500 and "more than one PodDisruptionBudget" in message:
-        return DisruptionBudgetError(message, permanent=True)
-    # A webhook that is down stops only the requests that it applies to.
-    if (status in (401, 429) or status >= 500) and "failed calling webhook" not in message:
-        return ApiUnavailableError(f"{status} {message}")
-    return ApiRefusedError(status, message)
+    async def _tell_slow_from_dead(self) -> None:
+        """A server that waits for etcd or a webhook still shakes hands."""
+        while True:
+            await asyncio.sleep(_SUSPICION)
+            if not self._unanswered:
+                return
+            if (session := self._session) and now() >= self.heard_at + _SUSPICION:
+                asked, search = now(), asyncio.ensure_future(session.live_server())
+                if await within(_READ_TIMEOUT, search):
+                    was_silent, self.heard_at = self.heard_at < asked, now()
+                    if was_silent and search.result() != session.server:
+                        await self._leave(session, session.servers.index(search.result()))

@@ -44,6 +44,9 @@ class StoreError(Error):
 class ApiError(Error):
     """A request to the Kubernetes API failed."""
 
+    retry_after = 0.0
+    """The seconds for which the server asked to be left alone."""
+
 
 class ApiUnavailableError(ApiError):
     """No server answered, or it asked us to come back later. Worth another try."""

@@ -1,18 +1,15 @@
 """The order in which pods stop and the time that each gets: a pure function of pods, config and time left."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from k3s_shutdownd.model.budget import Budget
 from k3s_shutdownd.model.classes import PodClass, Verdict, classify
 from k3s_shutdownd.model.config import Config, PriorityGroup
 from k3s_shutdownd.model.infrastructure import Role
 from k3s_shutdownd.model.pods import CRITICAL_PRIORITY, Pod
-
-RESERVE = 10.0
-"""What a later tier keeps, however long an earlier one would like. Most pods ask for 30 s and need far less."""
+from k3s_shutdownd.model.timing import Timetable
+from k3s_shutdownd.model.turns import Demand, grace_within, kept_back, latest_start
 
 
 @dataclass(frozen=True)
@@ -20,10 +17,7 @@ class Stop:
     pod: Pod
     verdict: Verdict
     grace: int
-
-    @property
-    def cut_short(self) -> bool:
-        return self.grace < self.pod.grace
+    """The pod's own, within its group's period. The deadline may still cut it short."""
 
 
 @dataclass(frozen=True)
@@ -33,22 +27,51 @@ class Tier:
     pod_class: PodClass
     priority: int
     stops: tuple[Stop, ...]
-    limit: float
-    """How long the slowest pod may take."""
-    window: float
-    """How long the tier could take without harm to later ones. A disruption budget may use the difference."""
-    reserve: float
-    """What earlier work must leave for the tier."""
+    demand: Demand
 
 
 @dataclass(frozen=True)
-class _Batch:
-    """A tier that has no time yet."""
+class Slot:
+    """A tier's place in time, in seconds after the trigger."""
 
-    priority: int
-    group: PriorityGroup
-    members: list[tuple[Pod, Verdict]]
-    wanted: float
+    tier: Tier
+    start: float
+    end: float
+
+    def grace(self, stop: Stop) -> int:
+        return grace_within(stop.grace, self.end - self.start)
+
+
+def plan(pods: Iterable[Pod], timetable: Timetable) -> list[Slot]:
+    """The worst case, in which every pod uses up its grace. A shutdown takes the same turns as they come."""
+    tiers, end = order(pods, timetable.config), timetable.pods_end_with_k3s()
+    demands = [tier.demand for tier in tiers]
+    slots: list[Slot] = []
+    for index, tier in enumerate(tiers):
+        start = timetable.trigger + timetable.elapsed
+        if slots:
+            due = latest_start(demands[index - 1], slots[-1].start, demands[index:], end, timetable)
+            waited_for = [slot.end for slot in slots if tier.demand.waits_for(slot.tier.demand)]
+            start = max([min(due, max(slot.end for slot in slots)), slots[-1].start, *waited_for])
+        own_end = end - kept_back(tier.demand, demands[index + 1 :], timetable)
+        slots.append(Slot(tier, start, max(start, min(start + tier.demand.seconds, own_end))))
+    return [Slot(slot.tier, slot.start - timetable.trigger, slot.end - timetable.trigger) for slot in slots]
+
+
+def order(pods: Iterable[Pod], config: Config) -> list[Tier]:
+    groups = priority_groups(config)
+    members = defaultdict(list)
+    for pod in sorted(pods, key=str):
+        verdict, group = classify(pod, config.infrastructure), group_of(pod.priority, groups)
+        priority = group.priority if config.priority_groups else pod.priority
+        place = _layer(pod, verdict), verdict.pod_class is not PodClass.MOVABLE, priority
+        members[place].append(Stop(pod, verdict, grace_within(pod.grace, group.seconds)))
+    tiers, holds_storage = [], False
+    for (layer, _, priority), stops in sorted(members.items(), reverse=True):
+        holds_storage = bool(layer) and (holds_storage or any(s.verdict.role is not Role.NETWORK for s in stops))
+        demand = Demand(max(stop.grace for stop in stops), group_of(priority, groups), layer, holds_storage)
+        tiers.append(Tier(stops[0].verdict.pod_class, priority, tuple(stops), demand))
+    return tiers[::-1]
 
 
 def priority_groups(config: Config) -> list[PriorityGroup]:
@@ -65,63 +88,10 @@ def group_of(priority: int, groups: Sequence[PriorityGroup]) -> PriorityGroup:
     return next((group for group in reversed(groups) if group.priority <= priority), groups[0])
 
 
-def plan(pods: Iterable[Pod], config: Config, seconds: float, share: float = 1.0) -> list[Tier]:
-    """The worst case, in which every tier uses up its limit. Plan again after each, and unused time passes on.
-
-    `share` is the part of the configured time for pods that the whole shutdown was given.
-    """
-    groups = priority_groups(config)
-    batches = _batches(pods, config, groups)
-    tiers = []
-    seconds = max(0.0, seconds)
-    for index, batch in enumerate(batches):
-        window = _window(batches[index:], seconds, share)
-        limit = min(batch.wanted, window)
-        # Grace 0 would drop the pod object while its containers still run.
-        stops = tuple(Stop(pod, why, max(1, min(pod.grace, math.floor(limit + 1e-6)))) for pod, why in batch.members)
-        reserve = min(limit, RESERVE) if batch.group == groups[0] else limit
-        tiers.append(Tier(stops[0].verdict.pod_class, batch.priority, stops, limit, window, reserve))
-        seconds = max(0.0, seconds - limit)
-    return tiers
-
-
-def plan_within(pods: Iterable[Pod], config: Config, budget: Budget, seconds: float = math.inf) -> list[Tier]:
-    return plan(pods, config, min(budget.pods, seconds), budget.pods / max(1.0, config.pod_seconds))
-
-
-def _batches(pods: Iterable[Pod], config: Config, groups: Sequence[PriorityGroup]) -> list[_Batch]:
-    members = defaultdict(list)
-    for pod in sorted(pods, key=str):
-        verdict = classify(pod, config.infrastructure)
-        priority = group_of(pod.priority, groups).priority if config.priority_groups else pod.priority
-        members[_rank(pod, verdict), priority].append((pod, verdict))
-    batches = []
-    for (_, priority), batch in sorted(members.items()):
-        group = group_of(priority, groups)
-        batches.append(_Batch(priority, group, batch, max(1, min(group.seconds, max(pod.grace for pod, _ in batch)))))
-    return batches
-
-
-def _rank(pod: Pod, verdict: Verdict) -> int:
+def _layer(pod: Pod, verdict: Verdict) -> int:
     if verdict.pod_class is not PodClass.INFRASTRUCTURE:
-        return 0 if verdict.pod_class is PodClass.MOVABLE else 1
+        return 0
     if verdict.role is Role.FILE_SERVER or pod.has_external_volumes:
-        return 2  # It stands on other storage, which must outlive it.
+        return 1  # It stands on other storage, which must outlive it.
     # Tearing down a sandbox on the pod network needs the CNI's agent, which is on the host's.
-    return 4 if pod.host_network else 3
-
-
-def _window(batches: Sequence[_Batch], seconds: float, share: float) -> float:
-    """The first batch's time. Higher groups keep their configured periods; other batches keep a small reserve."""
-    claims: dict[PriorityGroup, float] = defaultdict(float)
-    reserves = []
-    for batch in batches:
-        if batch.group.priority > batches[0].group.priority:
-            claims[batch.group] += batch.wanted
-        else:
-            reserves.append(min(batch.wanted, RESERVE))
-    claimed = sum(min(wanted, group.seconds * share) for group, wanted in claims.items())
-    # Even so, each of the others gets a second while there are seconds to give.
-    available = max(seconds - claimed, min(len(reserves), seconds * len(reserves) / len(batches)))
-    # Most pods need little of their reserve, so however many batches follow, the first gets half.
-    return max(available / 2, available - sum(reserves[1:]))
+    return 3 if pod.host_network else 2

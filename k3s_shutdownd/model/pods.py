@@ -58,6 +58,8 @@ class Pod:
     address: str = ""
     terminating: bool = False
     finished: bool = False
+    reported: Sequence[str] | None = None
+    """The ids of the containers in kubelet's last status, if we have seen that."""
     containers: Sequence[Container] = ()
     sandboxes: Sequence[str] = ()
     dead_sandboxes: Sequence[str] = ()
@@ -77,7 +79,8 @@ def pod_from_api(thing: Json) -> Pod:
     mirrored = annotations.get("kubernetes.io/config.mirror")
     sidecars = [c for c in spec.get("initContainers", ()) if c.get("restartPolicy") == "Always"]
     containers = [*sidecars, *spec["containers"]]
-    volumes = spec.get("volumes", ())
+    volumes, status = spec.get("volumes", ()), thing.get("status", {})
+    statuses = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
     return Pod(
         uid=mirrored or metadata["uid"],
         namespace=metadata["namespace"],
@@ -100,10 +103,11 @@ def pod_from_api(thing: Json) -> Pod:
         ports=[port["containerPort"] for c in containers for port in c.get("ports", ())],
         container_names=[c["name"] for c in containers],
         sidecars=[c["name"] for c in sidecars],
-        address=thing.get("status", {}).get("podIP", ""),
+        address=status.get("podIP", ""),
         # Deleting a mirror pod stops nothing.
         terminating="deletionTimestamp" in metadata and not mirrored,
-        finished=thing.get("status", {}).get("phase") in ("Succeeded", "Failed"),
+        finished=status.get("phase") in ("Succeeded", "Failed"),
+        reported=[each["containerID"].rpartition("/")[2] for each in statuses if "containerID" in each],
     )
 
 

@@ -17,6 +17,7 @@ from k3s_shutdownd.kube.admin_api import AdminApi
 from k3s_shutdownd.kube.node_api import NodeApi
 from k3s_shutdownd.model.errors import K3sNotFoundError
 from k3s_shutdownd.model.installation import Installation
+from k3s_shutdownd.shutdown import seams
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports
 
@@ -28,16 +29,16 @@ class Machine:
     installation: Installation
     paths: Paths
     boot_id: str
-    api: NodeApi
-    admin: AdminApi | None
-    cri: Cri
-    containerd: Containerd
-    hooks: Hooks
-    mounts: Mounts
-    processes: Processes
-    reports: Reports
-    systemd: Systemd
-    volumes: Volumes
+    api: seams.Api
+    admin: seams.NodeLister | None
+    cri: seams.Cri
+    containerd: seams.Containerd
+    hooks: seams.Hooks
+    mounts: seams.Mounts
+    processes: seams.Processes
+    reports: seams.Reports
+    systemd: seams.Systemd
+    volumes: seams.Volumes
     pod_network_dies_on_clean_exit: Callable[[], bool]
 
     @classmethod

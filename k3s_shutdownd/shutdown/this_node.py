@@ -4,28 +4,28 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from k3s_shutdownd.host.waiting import within
+from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.machine import Machine, find_k3s
-from k3s_shutdownd.shutdown.mirror import Mirror
-from k3s_shutdownd.shutdown.stock import Stock, take_stock
+from k3s_shutdownd.shutdown.pods.inventory import Inventory, take_inventory
 from k3s_shutdownd.store.paths import Paths
 
 _API_TIMEOUT = 4.0
 
 
 @contextlib.asynccontextmanager
-async def this_node(paths: Paths) -> AsyncIterator[tuple[Machine, Mirror]]:
+async def this_node(paths: Paths) -> AsyncIterator[tuple[Machine, Cache]]:
     machine = Machine.of(await find_k3s(), paths)
-    mirror = Mirror(machine)
+    cache = Cache(machine.api, machine.paths)
     try:
-        yield machine, mirror
+        yield machine, cache
     finally:
-        mirror.stop()
+        cache.stop()
         await machine.close()
 
 
-async def survey(machine: Machine, mirror: Mirror) -> Stock:
-    """Goes by the last known pods if the API doesn't answer soon. `mirror.pods.fresh` tells which it was."""
+async def survey(machine: Machine, cache: Cache) -> Inventory:
+    """Goes by the last known pods if the API doesn't answer soon. `cache.pods.fresh` tells which it was."""
     if machine.installation.node_name:
-        mirror.pods.restart()
-        await within(_API_TIMEOUT, mirror.pods.until(lambda: mirror.pods.fresh))
-    return await take_stock(machine, mirror.pods.items.values())
+        cache.pods.restart()
+        await within(_API_TIMEOUT, cache.pods.until(lambda: cache.pods.fresh))
+    return await take_inventory(machine, cache.pods.items.values())

@@ -7,28 +7,45 @@ import signal
 from collections.abc import Sequence
 
 from k3s_shutdownd.host.mounts import Action
-from k3s_shutdownd.host.waiting import all_of, now, within
+from k3s_shutdownd.host.waiting import all_of, now
+from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.errors import MountError
 from k3s_shutdownd.model.mountinfo import Mount
 from k3s_shutdownd.model.processes import Process
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.model.unmount_order import Unmount, order_unmounts
-from k3s_shutdownd.shutdown.context import Shutdown
-from k3s_shutdownd.shutdown.stock import identifiers
+from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.pods.inventory import identifiers
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker
+from k3s_shutdownd.shutdown.recorder import Recorder
 
-_BUSY_TIMEOUT = 3.0
 _BUSY_PAUSE = 0.2
-_LAST_RESORT_TIMEOUT = 1.0
+_ABORT_PAUSE = 0.05
 _NOT_MOUNTED = (errno.EINVAL, errno.ENOENT)
 UNANSWERED = "time ran out while its file system didn't answer"
 
 
-class Unmounting:
-    def __init__(self, shutdown: Shutdown, patience: float) -> None:
-        """A slow flush can't be told from a dead server, so both get `patience` seconds."""
-        self._shutdown, self._mounts = shutdown, shutdown.machine.mounts
-        self._patience_end = now() + min(patience, shutdown.config.cleanup_grace_period)
-        self._moment = min(_LAST_RESORT_TIMEOUT, shutdown.phase_time_left / 12)
+class Unmounter:
+    def __init__(self, machine: Machine, tracker: PodTracker, recorder: Recorder) -> None:
+        self.troubles: dict[str, str] = {}
+        """By path, for the sweep to name those that are left."""
+        self._machine, self._tracker, self._recorder = machine, tracker, recorder
+
+    async def unmount(self, table: Sequence[Mount], chosen: Sequence[Mount], deadline: Deadline) -> None:
+        await _Round(self._machine, self._tracker, self._recorder, self.troubles, deadline).run(table, chosen)
+
+
+class _Round:
+    def __init__(
+        self, machine: Machine, tracker: PodTracker, recorder: Recorder, troubles: dict[str, str], deadline: Deadline
+    ) -> None:
+        self._mounts, self._processes = machine.mounts, machine.processes
+        self._tracker, self._recorder, self._troubles, self._deadline = tracker, recorder, troubles, deadline
+        # A slow flush can't be told from a dead server, so both get this long.
+        self._patience = deadline.portion(timing.for_a_slow_mount).within(
+            deadline.timetable.config.cleanup_grace_period
+        )
         self._gone: dict[int, asyncio.Future[bool]] = {}
         self._syncs: dict[str, asyncio.Future[None]] = {}
 
@@ -36,21 +53,23 @@ class Unmounting:
         for step in order_unmounts(table, chosen):
             self._gone[step.mount.id] = asyncio.ensure_future(self._take_down(step))
         try:
-            await all_of(*self._gone.values())
+            await self._deadline.allows(all_of(*self._gone.values()))
         finally:
             for sync in self._syncs.values():
                 sync.cancel()
+            for gone in self._gone.values():
+                gone.cancel()
 
     async def _take_down(self, step: Unmount) -> bool:
-        path, troubles = step.mount.path, self._shutdown.mount_troubles
+        path, troubles = step.mount.path, self._troubles
         if not all([await self._gone[other] for other in step.after]):
             troubles[path] = "another mount is still on top of it"
             return False
-        began, troubles[path] = now(), UNANSWERED
+        began, troubles[path] = now(), UNANSWERED if step.sync else "time ran out"
         try:
             if step.obstacle:
                 raise MountError(step.obstacle)
-            if step.isolate and not await self._in_time("isolate", step.isolate, self._time_left):
+            if step.isolate and not await self._in_time("isolate", step.isolate, self._limit()):
                 raise MountError(f"{step.isolate} doesn't answer, and unmounting would reach beyond it")
             outcome, detail = await self._unmount(step)
         except MountError as error:
@@ -58,23 +77,26 @@ class Unmounting:
             # Propagation or kubelet was quicker. The sweep checks that against the table.
             return error.code in _NOT_MOUNTED
         del troubles[path]
-        self._shutdown.record(Topic.MOUNT, path, outcome, detail, now() - began, fstype=step.mount.fstype)
+        self._recorder.record(Topic.MOUNT, path, outcome, detail, now() - began, fstype=step.mount.fstype)
         return True
 
     async def _unmount(self, step: Unmount) -> tuple[Outcome, str]:
-        if step.sync and not await within(self._time_left, asyncio.shield(self._sync(step.mount))):
+        if step.sync and not await self._limit().allows(asyncio.shield(self._sync(step.mount))):
             return await self._force(step)
-        busy_end = min(now() + _BUSY_TIMEOUT, self._patience_end)
+        busy = self._patience.within(timing.BUSY_MOUNT)
         while True:
             try:
-                if not await self._in_time("unmount", step.mount.path, self._time_left):
+                # With nothing to flush it can't be frozen, and is slow only because the node is.
+                if not step.sync:
+                    await self._mounts.perform("unmount", step.mount.path)
+                elif not await self._in_time("unmount", step.mount.path, self._limit()):
                     return await self._force(step)
                 return Outcome.UNMOUNTED, ""
             except MountError as error:
                 if error.code != errno.EBUSY:
                     raise
             holders = await self._end_holders(step.mount)
-            if now() >= busy_end:
+            if busy.has_passed:
                 names = ", ".join(map(str, holders)) or "something that isn't a process"
                 return await self._detach(step, f"busy, held by {names}")
             await asyncio.sleep(_BUSY_PAUSE)
@@ -87,7 +109,7 @@ class Unmounting:
                 await self._mounts.perform("sync", mount.path)
             except MountError as error:
                 if error.code in (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ENOTCONN, errno.ESTALE):
-                    self._shutdown.remark(mount.path, f"writes may be lost ({error})", Outcome.FAILED)
+                    self._recorder.remark(mount.path, f"writes may be lost ({error})", Outcome.FAILED)
 
         if mount.device not in self._syncs:
             self._syncs[mount.device] = asyncio.ensure_future(sync())
@@ -95,15 +117,16 @@ class Unmounting:
 
     async def _end_holders(self, mount: Mount) -> list[Process]:
         """Kills what is left of stopped pods, and returns the others: the host's processes are never ours to end."""
-        shutdown, others = self._shutdown, []
-        still_running = identifiers(shutdown.stock.running)
-        for process in await shutdown.machine.processes.holders(mount.path):
+        others, still_running = [], identifiers(self._tracker.running)
+        for process in await self._processes.holders(mount.path):
             if process.owners & still_running:
                 raise MountError(f"held by {process}, whose pod has yet to stop")
-            if process.owners & shutdown.owned:
-                shutdown.machine.processes.signal(process, signal.SIGKILL)
-                shutdown.record(Topic.PROCESS, str(process), Outcome.KILLED, f"left by a pod, and holding {mount.path}")
-                await within(self._moment, shutdown.machine.processes.exited([process]))
+            if process.owners & self._tracker.owned:
+                self._processes.signal(process, signal.SIGKILL)
+                self._recorder.record(
+                    Topic.PROCESS, str(process), Outcome.KILLED, f"left by a pod, and holding {mount.path}"
+                )
+                await self._deadline.moment().allows(self._processes.exited([process]))
             else:
                 others.append(process)
         return others
@@ -113,9 +136,9 @@ class Unmounting:
         # The first try aborts the calls that are stuck, our own among them, and they keep it busy for a moment.
         for _ in range(2 if step.may_force else 0):
             with contextlib.suppress(MountError):
-                if await self._in_time("force", step.mount.path, self._moment):
+                if await self._in_time("force", step.mount.path, self._last_resort()):
                     return Outcome.FORCED, why
-            await asyncio.sleep(self._moment / 10)
+            await asyncio.sleep(_ABORT_PAUSE)
         try:
             return await self._detach(step, why)
         except MountError as error:
@@ -125,14 +148,17 @@ class Unmounting:
             return Outcome.DETACHED, why
 
     async def _detach(self, step: Unmount, why: str) -> tuple[Outcome, str]:
-        if not await self._in_time("detach", step.mount.path, self._moment):
+        if not await self._in_time("detach", step.mount.path, self._last_resort()):
             raise MountError(f"{why}; not even a lazy detach returned")
         return Outcome.DETACHED, why
 
-    async def _in_time(self, action: Action, path: str, timeout: float) -> bool:
-        return await within(timeout, self._mounts.perform(action, path))
+    async def _in_time(self, action: Action, path: str, deadline: Deadline) -> bool:
+        return await deadline.allows(self._mounts.perform(action, path))
 
-    @property
-    def _time_left(self) -> float:
+    def _last_resort(self) -> Deadline:
+        return self._deadline.portion(timing.for_others).moment()
+
+    def _limit(self) -> Deadline:
         """A mount that had to wait for a frozen one still gets a moment of its own."""
-        return max(self._patience_end - now(), self._moment)
+        moment = self._deadline.moment()
+        return self._deadline.until(lambda _: max(self._patience.at, moment.at))

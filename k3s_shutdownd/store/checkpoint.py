@@ -9,6 +9,7 @@ import json
 import math
 import os
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -39,6 +40,15 @@ class Step(str, Enum):
     CONTAINERD = "containerd"
     PRE_STOP = "pre-stop"
     SIGNAL = "signal"
+
+
+class Attempt(Enum):
+    """How far a step has come that must not be taken twice."""
+
+    NONE = "none"
+    IN_DOUBT = "in doubt"
+    """Whoever began it may have died first."""
+    FINISHED = "finished"
 
 
 _OUTLIVE_A_DRAIN = (
@@ -126,6 +136,20 @@ class Checkpoint:
 
     def note(self, step: Step, at: float, subject: str = "", value: Any = None) -> None:
         self._log({"step": step.value, "subject": subject, "at": at, "value": value})
+
+    def attempt(self, step: Step, subject: str) -> Attempt:
+        if not self.has(step, subject):
+            return Attempt.NONE
+        return Attempt.IN_DOUBT if self.value(step, subject) is None else Attempt.FINISHED
+
+    def note_attempt(self, step: Step, at: float, subject: str, attempt: Attempt) -> None:
+        self.note(step, at, subject, attempt.value if attempt is Attempt.FINISHED else None)
+
+    @contextlib.contextmanager
+    def attempting(self, step: Step, at: float, subject: str) -> Iterator[None]:
+        self.note_attempt(step, at, subject, Attempt.IN_DOUBT)
+        yield
+        self.note_attempt(step, at, subject, Attempt.FINISHED)
 
     def time_of(self, step: Step, subject: str = "") -> float | None:
         noted = self._steps[step].get(subject)

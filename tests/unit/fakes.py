@@ -12,6 +12,7 @@ from typing import Any
 
 from k3s_shutdownd.host.systemd import UnitState
 from k3s_shutdownd.host.waiting import first_of, now, within
+from k3s_shutdownd.k3s.volumes import Volume
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.errors import CriError, DisruptionBudgetError, MountError
 from k3s_shutdownd.model.installation import Installation
@@ -20,10 +21,10 @@ from k3s_shutdownd.model.nodes import Node
 from k3s_shutdownd.model.pods import Json, Pod
 from k3s_shutdownd.model.processes import Process
 from k3s_shutdownd.model.report import Report, Trigger
+from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.conduct import Request, conduct
-from k3s_shutdownd.shutdown.context import Observer
 from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.mirror import Mirror
+from k3s_shutdownd.shutdown.recorder import Observer
 from k3s_shutdownd.store.paths import Paths
 from tests.unit.simulation import KUBELET_ROOT, SimulatedNode
 
@@ -44,8 +45,19 @@ class _Adapter:
     sim: SimulatedNode
 
 
-class _Api(_Adapter):
+class _Client(_Adapter):
+    async def close(self) -> None: ...
+
+
+class _Api(_Client):
     servers: Sequence[str] = ()
+
+    @property
+    def heard_at(self) -> float:
+        return now() if self.sim.api_shakes_hands else -math.inf
+
+    def other_servers(self) -> list[str]:
+        return []
 
     async def node(self) -> Node:
         return self.sim.object
@@ -72,7 +84,7 @@ class _Api(_Adapter):
         self.sim.note("evict", pod.uid)
         self.sim.delete(pod.uid, grace)
 
-    async def delete(self, pod: Pod, grace: int, *, patiently: bool = False) -> None:
+    async def delete(self, pod: Pod, grace: int) -> None:
         self.sim.note("delete" if grace else "drop", pod.uid)
         self.sim.delete(pod.uid, grace)
 
@@ -94,7 +106,7 @@ class _Api(_Adapter):
             await changed.wait()
 
 
-class _Admin(_Adapter):
+class _Admin(_Client):
     async def nodes(self) -> list[Node]:
         return [self.sim.object, *self.sim.other_nodes]
 
@@ -126,7 +138,10 @@ class _Cri(_Adapter):
             self.sim.signal(container)
         await first_of(program.gone.wait(), self.sim.containerd.gone.wait(), timeout=grace)
         await self.ping()
-        self.sim.end(program)
+        self.sim.kill(program)
+        await program.gone.wait()
+
+    def close(self) -> None: ...
 
     async def exit_code(self, container: str) -> int | None:
         await self.ping()
@@ -137,7 +152,8 @@ class _Cri(_Adapter):
         await self.ping()
         self.sim.note("teardown", sandbox)
         for container in self.sim.sandboxes[sandbox.removeprefix("sandbox of ")].containers:
-            self.sim.end(self.sim.programs[container.id])
+            self.sim.kill(self.sim.programs[container.id])
+        await asyncio.sleep(0.01)
 
     async def sandbox_address(self, sandbox: str) -> str:
         await self.ping()
@@ -164,6 +180,9 @@ class _Containerd(_Adapter):
 
 
 class _Hooks(_Adapter):
+    async def http_get(self, url: str, headers: Sequence[tuple[str, str]]) -> None:
+        self.sim.note("GET", url)
+
     async def run(self, argv: Sequence[str], environment: Mapping[str, str]) -> None:
         """The command is a name and a number of seconds."""
         self.sim.note("operator's hook", argv[0])
@@ -177,12 +196,18 @@ class _Mounts(_Adapter):
     def are_the_hosts(self) -> bool:
         return True
 
+    async def prepare(self) -> None: ...
+
     async def perform(self, action: str, path: str) -> None:
         if all(mount.path != path for mount in self.sim.mounts):
             raise MountError("not mounted", errno.EINVAL)
         if path in self.sim.frozen and action in ("sync", "unmount"):
             await hang()
+        if action in ("unmount", "force") and any(each.code is None for each in self.sim.holders.get(path, ())):
+            raise MountError("busy", errno.EBUSY)
         self.sim.note(action, path)
+        if action == "force":
+            self.sim.abort(path)
         if action not in ("sync", "isolate"):
             self.sim.mounts = [mount for mount in self.sim.mounts if mount.path != path]
             if path in self.sim.serverless:
@@ -219,7 +244,7 @@ class _Processes(_Adapter):
         return [process for process in await self.scan() if self.runs_runc(process)]
 
     async def holders(self, path: str) -> list[Process]:
-        return []
+        return [program.process for program in self.sim.holders.get(path, ()) if program.code is None]
 
     async def networks_of(self, processes: Iterable[Process]) -> set[str]:
         return set()
@@ -227,7 +252,7 @@ class _Processes(_Adapter):
     def signal(self, process: Process, number: int) -> None:
         if found := self.find(process.pid):
             if number == signal.SIGKILL:
-                self.sim.end(self.sim.programs[found.name])
+                self.sim.kill(self.sim.programs[found.name])
             else:
                 self.sim.signal(found.name)
 
@@ -254,8 +279,11 @@ class _Systemd(_Adapter):
 
 
 class _Volumes(_Adapter):
-    async def of_pods(self, uids: Collection[str]) -> list[Any]:
-        return []
+    async def of_pods(self, uids: Collection[str]) -> list[Volume]:
+        return [Volume(uid, ()) for uid in uids if uid in self.sim.csi_volumes]
+
+    async def is_set_up(self, volume: Volume) -> bool:
+        return volume.name in self.sim.csi_volumes
 
 
 class FakeReports:
@@ -321,4 +349,6 @@ def begin_shutdown(
     if not node.triggered:
         node.start()
     request = Request(trigger, "poweroff", now(), limit)
-    return asyncio.ensure_future(conduct(request, machine, config or Config(), Mirror(machine), Observer()))
+    return asyncio.ensure_future(
+        conduct(request, machine, config or Config(), Cache(machine.api, machine.paths), Observer())
+    )

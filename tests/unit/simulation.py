@@ -12,9 +12,15 @@ from k3s_shutdownd.model.mountinfo import Mount
 from k3s_shutdownd.model.nodes import Node
 from k3s_shutdownd.model.pods import Container, Pod
 from k3s_shutdownd.model.processes import Process
+from k3s_shutdownd.model.report import Topic
 
 KUBELET_ROOT = "/simulated/kubelet"
 NEVER = math.inf
+LONGHORN = {"longhorn.io/component": "instance-manager"}
+
+
+def outcomes(report, topic=Topic.POD):
+    return {entry.subject.removeprefix("default/"): entry.outcome for entry in report.about(topic)}
 
 
 @dataclass
@@ -25,6 +31,9 @@ class Program:
     exits_after: float = 0.1
     hook_takes: float = 0
     niceness: int = 0
+    stuck_in: str | None = None
+    """A mount whose freezing keeps even KILL from it."""
+    is_doomed: bool = False
     code: int | None = None
     gone: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -48,6 +57,15 @@ class SimulatedNode:
         self.disposable: set[str] = set()
         """The sandboxes that a power-off needn't tear down."""
         self.addresses: dict[str, str] = {}
+        self.api_shakes_hands = False
+        """Whether it shows signs of life while its requests fail."""
+        self.csi_volumes: set[str] = set()
+        """The pods whose volume a driver has staged."""
+        self.unstaging_takes = 1.0
+        self.holders: dict[str, list[Program]] = {}
+        """By mount. It is busy while one of them lives."""
+        self.starting: dict[str, asyncio.Event] = {}
+        """kubelet stops a pod only once it has finished starting it."""
         self.frozen: set[str] = set()
         self.serverless: set[str] = set()
         """Mounts that leave the table when unmounted, though the call never returns, as with a dead NFS server."""
@@ -68,19 +86,46 @@ class SimulatedNode:
         exits_after: float = 1,
         hook_takes: float | None = None,
         volume: bool = False,
+        csi: bool = False,
         **fields: Any,
     ) -> None:
-        pod = self.objects[name] = Pod(name, "default", name, name, controller=controller, **fields)
+        names = [*fields.get("sidecars", ()), "main"]
         hook = None if hook_takes is None else {"exec": {"command": ["hook"]}}
-        containers = [Container(f"{name}/{each}", each, name, hook) for each in (*pod.sidecars, "main")]
+        containers = [Container(f"{name}/{each}", each, f"sandbox of {name}", hook) for each in names]
+        fields = {
+            "container_names": names,
+            "reported": [c.id for c in containers],
+            "has_external_volumes": csi,
+            **fields,
+        }
+        pod = self.objects[name] = Pod(name, "default", name, name, controller=controller, **fields)
         self.sandboxes[name] = replace(pod, containers=containers, sandboxes=[f"sandbox of {name}"])
         shim = self.spawn(f"shim of {name}").process
         for container in containers:
             program = self.spawn(container.id, shim.pid, owners=(name, container.id))
             program.exits_after, program.hook_takes = exits_after, hook_takes or 0
-        if volume:
+        if csi:
+            self.csi_volumes.add(name)
+            self.object = replace(self.object, volumes_in_use=frozenset(self.csi_volumes))
+        if volume or csi:
             number = next(self._numbers)
             self.mounts.append(Mount(number, 1, f"9:{number}", "/", self.volume_of(name), "ext4"))
+
+    def add_starting_pod(self, name: str, runs_after: float, post_start_takes: float = 0, **options: Any) -> None:
+        """Call it as the shutdown begins."""
+        self.add_pod(name, reported=[], **options)
+        whole, program = self.sandboxes[name], self.programs.pop(f"{name}/main")
+        self.sandboxes[name], self.starting[name] = replace(whole, containers=[]), asyncio.Event()
+
+        async def start() -> None:
+            await asyncio.sleep(runs_after)
+            self.sandboxes[name], self.programs[f"{name}/main"] = whole, program
+            self.note("started", f"{name}/main")
+            await within(post_start_takes, program.gone.wait())
+            self._report_containers(name)
+            self.starting[name].set()
+
+        self._kubelet.append(asyncio.ensure_future(start()))
 
     def restart(self, pod: str) -> None:
         """Its one container crashes, and comes back as `pod/again`."""
@@ -88,6 +133,7 @@ class SimulatedNode:
         self.end(self.programs[old.id], 1)
         self.sandboxes[pod] = replace(self.sandboxes[pod], containers=[replace(old, id=f"{pod}/again")])
         self.spawn(f"{pod}/again", owners=(pod, f"{pod}/again")).exits_after = self.programs[old.id].exits_after
+        self._report_containers(pod)
 
     def volume_of(self, pod: str) -> str:
         return f"{KUBELET_ROOT}/pods/{pod}/volumes/data"
@@ -119,6 +165,10 @@ class SimulatedNode:
     def order(self, *events: tuple[str, str]) -> list[tuple[str, str]]:
         return [(what, subject) for _, what, subject in self.history if (what, subject) in events]
 
+    def story(self, pod: str) -> list[str]:
+        """What its main container went through, at kubelet's hands or ours."""
+        return [what.removeprefix("kubelet's ") for _, what, whom in self.history if whom == f"{pod}/main"]
+
     def signal(self, name: str, what: str = "signal") -> None:
         program = self.programs[name]
         if program.code is None:
@@ -126,12 +176,25 @@ class SimulatedNode:
             if program.exits_after != NEVER:
                 asyncio.get_running_loop().call_later(program.exits_after, self.end, program, 0)
 
+    def kill(self, program: Program) -> None:
+        """It takes a moment, and a process that waits for a frozen mount dies only when that is aborted."""
+        program.is_doomed = True
+        if program.stuck_in not in self.frozen:
+            asyncio.get_running_loop().call_later(0.002, self.end, program)
+
+    def abort(self, path: str) -> None:
+        self.frozen.discard(path)
+        for program in [each for each in self.programs.values() if each.is_doomed]:
+            self.kill(program)
+
     def end(self, program: Program, code: int = 137) -> None:
         if program.code is None:
             program.code = code
             program.gone.set()
             if not program.process.name.startswith("shim of "):
                 self.note("killed" if code else "exited", program.process.name)
+            if hook := self.programs.get(f"hook in {program.process.name}"):
+                hook.code = 0
             if program is self.k3s:
                 self.end(self.containerd, 0)
                 for task in self._kubelet:
@@ -153,23 +216,36 @@ class SimulatedNode:
     async def _terminate(self, uid: str, grace: int) -> None:
         async def stop(container: Container) -> None:
             program, end = self.programs[container.id], now() + grace
-            if container.pre_stop:
+            if container.pre_stop and program.code is None:
                 self.note("kubelet's hook", container.id)
-                await asyncio.sleep(min(program.hook_takes, grace))
+                hook = self.spawn(f"hook in {container.id}", program.process.parent, (uid, container.id))
+                seconds = min(program.hook_takes, grace)
+                asyncio.get_running_loop().call_later(seconds, setattr, hook, "code", 0)
+                await asyncio.sleep(seconds)
             self.signal(container.id, "kubelet's signal")
             await within(max(2, end - now()), program.gone.wait())
-            self.end(program)
+            self.kill(program)
 
+        if uid in self.starting:
+            await self.starting[uid].wait()
         await asyncio.gather(*map(stop, self.sandboxes[uid].containers))
-        await asyncio.sleep(4)
+        await asyncio.sleep(self.unstaging_takes if uid in self.csi_volumes else 4)
         self.mounts = [mount for mount in self.mounts if mount.path != self.volume_of(uid)]
+        if uid in self.csi_volumes:
+            self.csi_volumes.remove(uid)
+            self.note("unstaged", uid)
         self.delete(uid, 0)
+
+    def _report_containers(self, uid: str) -> None:
+        if uid in self.objects:
+            self.objects[uid] = replace(self.objects[uid], reported=[c.id for c in self.sandboxes[uid].containers])
+            self._announce()
 
     async def _report_ready(self) -> None:
         while True:
             await asyncio.sleep(10)
             self.note("ready")
-            self.update_node(ready=True)
+            self.update_node(ready=True, volumes_in_use=frozenset(self.csi_volumes))
 
     def _announce(self) -> None:
         self.changed.set()

@@ -4,9 +4,8 @@ import asyncio
 
 import pytest
 
-from k3s_shutdownd.model.errors import ApiUnavailableError
-from k3s_shutdownd.model.report import Result, Topic
-from tests.unit.fakes import begin_shutdown, fail, hang
+from k3s_shutdownd.model.report import Topic
+from tests.unit.fakes import begin_shutdown, hang
 from tests.unit.virtual_time import in_virtual_time
 
 
@@ -21,7 +20,7 @@ async def test_exit_codes_need_no_runtime(node, machine, from_kernel, ending):
 
 
 @in_virtual_time
-async def test_back_seat(node, machine):
+async def test_shim_priority(node, machine):
     """A shim yields from its pod's exit until the evictions end, and then is as it was."""
     node.add_pod("low")
     node.add_pod("high", priority=10, exits_after=3)
@@ -34,7 +33,7 @@ async def test_back_seat(node, machine):
 
 
 @in_virtual_time
-async def test_back_seat_when_k3s_dies(node, machine):
+async def test_shim_priority_when_k3s_dies(node, machine):
     """The shims get their priority back however the evictions end."""
     node.add_pod("low")
     node.add_pod("high", priority=10, exits_after=3)
@@ -71,44 +70,6 @@ async def test_deletion_beside_a_sandbox(node, machine, under_runc, early):
     node.spawn("sandbox", node.programs["shim of db"].process.pid if under_runc else 1, ["db", "sandbox of db"])
     await begin_shutdown(node, machine)
     assert (node.when("drop", "db") < node.when("killed", "sandbox")) is early
-
-
-@in_virtual_time
-async def test_deletions_while_kubelet_runs(node, machine):
-    """Only a ReplicaSet's stateless pods are taken out of its hands, and only once they have exited."""
-    node.add_pod("web")
-    node.add_pod("slow", exits_after=3)
-    node.add_pod("cache", has_external_volumes=True)
-    node.add_pod("db", "StatefulSet")
-    node.add_pod("batch", "Job")
-    node.add_pod("last", priority=10, exits_after=2)
-    await begin_shutdown(node, machine)
-    assert [whom for at, what, whom in node.history if what == "drop" and at < 4.5] == ["web", "slow"]
-    assert node.when("exited", "slow/main") <= node.when("drop", "slow")
-
-
-@in_virtual_time
-async def test_slow_deletions_hold_up_no_eviction(node, machine):
-    for number in range(100):
-        node.add_pod(f"web{number}")
-    node.add_pod("slow", exits_after=3)
-    node.add_pod("db", priority=10)
-    node.faults["api.delete"] = lambda: asyncio.sleep(2)
-    await begin_shutdown(node, machine)
-    assert node.when("evict", "db") == pytest.approx(node.when("exited", "slow/main"), abs=0.01)
-
-
-@pytest.mark.parametrize("fault", [hang, fail(ApiUnavailableError())], ids=["hangs", "fails"])
-@in_virtual_time
-async def test_trouble_with_early_deletions(node, machine, fault):
-    """A webhook on DELETE that doesn't answer costs no later tier its eviction."""
-    node.add_pod("web")
-    node.add_pod("slow", exits_after=15)
-    node.add_pod("db", priority=10)
-    node.faults["api.delete"] = fault
-    asyncio.get_running_loop().call_later(15.5, node.faults.clear)
-    report = await begin_shutdown(node, machine)
-    assert node.times("evict", "db") and (report.result, node.objects) == (Result.CLEAN, {})
 
 
 @pytest.mark.parametrize(("lag", "wait"), [(0.3, 0.3), (10, 0.5)])

@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+import itertools
 import random
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -10,7 +11,7 @@ from typing import Any
 import pytest
 
 from k3s_shutdownd.host.waiting import now, within
-from k3s_shutdownd.model.budget import budget_for
+from k3s_shutdownd.model.classes import PodClass
 from k3s_shutdownd.model.config import Config, Hook
 from k3s_shutdownd.model.errors import (
     ApiRefusedError,
@@ -22,7 +23,9 @@ from k3s_shutdownd.model.errors import (
     StoreError,
     SystemdError,
 )
-from k3s_shutdownd.model.report import Report, Result
+from k3s_shutdownd.model.plan import order
+from k3s_shutdownd.model.report import Outcome, Report, Result, Topic
+from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
 from k3s_shutdownd.store.paths import Paths
@@ -88,11 +91,11 @@ def populate(chance: random.Random, node: SimulatedNode) -> None:
             exits_after=chance.choice([0.1, 3, NEVER]),
             hook_takes=chance.choice([None, 1, NEVER]),
             volume=chance.random() < 0.5,
+            csi=chance.random() < 0.2,
             priority=chance.choice([0, 1, 2_000_000_000]),
             grace=chance.choice([0, 5, 30, 1800]),
             sidecars=chance.choice([[], ["proxy"]]),
             shares_mounts=chance.random() < 0.2,
-            has_external_volumes=chance.random() < 0.3,
         )
         node.budgets[f"pod{number}"] = chance.choice([0, 0, 3, NEVER])
 
@@ -123,9 +126,53 @@ async def test_any_fault(node: SimulatedNode, machine: Machine, seed: int) -> No
         asyncio.get_running_loop().call_later(
             3, Checkpoint(machine.paths).hurry, Urgency(now() + 15, chance.random() < 0.5)
         )
-    assert await within(budget_for(config, limit).total + 0.001, shutdown)
+    assert await within(Timetable(config, limit).total + 0.001, shutdown)
     assert shutdown.result().result is not Result.UNFINISHED
     assert repeats(node) == []
+
+
+@pytest.mark.parametrize("seed", range(100))
+@in_virtual_time
+async def test_grace_and_order(node, machine, seed):
+    """With or without the API, judged by what the containers went through."""
+    chance, config = random.Random(seed), Config(disruption_budget_timeout=0)
+    for number in range(chance.randint(2, 6)):
+        node.add_pod(
+            f"pod{number}",
+            chance.choice(["ReplicaSet", "StatefulSet", "DaemonSet", None]),
+            exits_after=chance.choice([0.1, 3, 12, NEVER]),
+            hook_takes=chance.choice([None, 1]),
+            csi=chance.random() < 0.4,
+            priority=chance.choice([0, 1, 2]),
+            grace=chance.choice([5, 30, 60, 1800]),
+            shares_mounts=chance.random() < 0.2,
+        )
+    if chance.random() < 0.3:
+        node.faults["api"] = hang
+    tiers = order(node.objects.values(), config)
+    report = await begin_shutdown(node, machine, config)
+
+    lives = {}
+    for tier, pod in ((each, stop.pod) for each in tiers for stop in each.stops):
+        program = node.programs[f"{pod.name}/main"]
+        story = [(at, what.removeprefix("kubelet's ")) for at, what, whom in node.history if whom == f"{pod.name}/main"]
+        (told, _), (ended, ending) = story[0], story[-1]
+        assert [what for _, what in story[:-1]] == (["hook", "signal"] if program.hook_takes else ["signal"]), pod
+        (entry,) = [each for each in report.about(Topic.POD) if each.subject == str(pod)]
+        assert (entry.outcome is Outcome.KILLED) is (ending == "killed")
+        is_storage = tier.pod_class is PodClass.INFRASTRUCTURE
+        if ending == "killed" and not is_storage:  # At its own grace, or else at the pods' deadline.
+            assert ended - told >= pod.grace - 0.5 or (ended > 105 and ended - told > 100 / len(tiers) - 2), pod
+        elif ending == "killed":
+            assert ended - told >= min(pod.grace, 5) - 0.5, pod
+        lives[pod.name] = tiers.index(tier), told, ended, is_storage
+    fits = sum(tier.demand.seconds for tier in tiers) < 80
+    for (rank, told, ended, serves), (later_rank, later_told, _, is_storage) in itertools.permutations(
+        lives.values(), 2
+    ):
+        if rank < later_rank:
+            overstayed = later_told - told >= 2 and not fits and (serves or not is_storage)
+            assert later_told >= ended or overstayed, lives
 
 
 class BrokenDisk(FakeReports):

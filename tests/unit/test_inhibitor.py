@@ -10,8 +10,8 @@ from k3s_shutdownd.host.notify import Notifier
 from k3s_shutdownd.model.errors import (
     LogindError,
 )
+from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.mirror import Mirror
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from tests.unit.fakes import fail, hang
 from tests.unit.simulation import NEVER, SimulatedNode
@@ -57,7 +57,8 @@ async def start_inhibitor(node: SimulatedNode, machine: Machine) -> FakeLogind:
     logind, faults = FakeLogind(node), node.faults
     node.faults = {}
     supervisor = SimpleNamespace(
-        node=(machine, Mirror(machine)), look_for_k3s=lambda: node.faults.get("discovery", lambda: asyncio.sleep(0))()
+        node=(machine, Cache(machine.api, machine.paths)),
+        look_for_k3s=lambda: node.faults.get("discovery", lambda: asyncio.sleep(0))(),
     )
     logind.inhibitor = asyncio.ensure_future(
         Inhibitor(State(machine.paths, Notifier()), supervisor, logind, machine.systemd).run()

@@ -1,31 +1,32 @@
 import itertools
 import math
 from dataclasses import replace
-from typing import Any
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from k3s_shutdownd.model.budget import budget_for
 from k3s_shutdownd.model.classes import PodClass
 from k3s_shutdownd.model.config import Config, PriorityGroup
-from k3s_shutdownd.model.plan import Tier, plan, plan_within
+from k3s_shutdownd.model.plan import order, plan
 from k3s_shutdownd.model.pods import CRITICAL_PRIORITY, Pod
+from k3s_shutdownd.model.timing import Timetable
 
 KUBELET = Config(grace_period=30, critical_grace_period=10)
+STORAGE = {"controller": "DaemonSet", "shares_mounts": True}
+NETWORK = {"controller": "DaemonSet", "labels": {"k8s-app": "cilium"}}
 
 
-def pod(priority: int = 0, grace: int = 1000, controller: str = "ReplicaSet", **fields: Any) -> Pod:
+def pod(priority=0, grace=1000, controller="ReplicaSet", **fields):
     return Pod("uid", "default", "pod", "uid", priority, grace, controller, **fields)
 
 
-def listed(*groups: tuple[int, float]) -> Config:
+def listed(*groups):
     return Config(priority_groups=tuple(PriorityGroup(*group) for group in groups))
 
 
-def planned(config: Config, *pods: Pod) -> list[Tier]:
-    return plan_within(pods, config, budget_for(config))
+def planned(config, *pods):
+    return plan(pods, Timetable(config))
 
 
 @pytest.mark.parametrize(
@@ -40,26 +41,50 @@ def planned(config: Config, *pods: Pod) -> list[Tier]:
         pytest.param(listed((0, 0), (10, 20)), [pod(), pod(10, 5)], [1, 5], id="a group of 0 s"),
         pytest.param(listed((100, 7), (0, 3), (10, 5)), [pod(100), pod(10), pod()], [3, 5, 7], id="unsorted"),
         pytest.param(listed((10, 5), (20, 9)), [pod(-5)], [5], id="below every threshold"),
-        pytest.param(Config(), [pod(), pod(1), pod(2, 4)], [106, 10, 4], id="later tiers keep a reserve"),
-        pytest.param(Config(15), [pod(), pod(1), pod(2)], [7, 3, 3], id="reserves take at most half"),
     ],
 )
-def test_graces(config: Config, pods: list[Pod], graces: list[int]) -> None:
-    """Pods get the grace that kubelet's rules and the later tiers' reserves allow, but never 0."""
-    assert [stop.grace for tier in planned(config, *pods) for stop in tier.stops] == graces
+def test_graces(config, pods, graces):
+    """Periods that were configured by priority keep kubelet's meaning, but no grace is 0."""
+    assert [slot.grace(stop) for slot in planned(config, *pods) for stop in slot.tier.stops] == graces
+
+
+@pytest.mark.parametrize(
+    ("pods", "turns"),
+    [
+        pytest.param([pod(0, 30), pod(1, 30), pod(2, 30)], [(0, 30), (30, 60), (60, 90)], id="enough for all"),
+        pytest.param([pod(0, 3600), pod(1, 60)], [(0, 120), (60, 120)], id="beside one that overstays"),
+        pytest.param([pod(0, 30), pod(1, 100)], [(0, 30), (20, 120)], id="order gives way before grace"),
+        pytest.param([pod(0, 30), pod(1, 1800)], [(0, 30), (30, 120)], id="a modest tier keeps its place"),
+        pytest.param([pod(0), pod(1), pod(2)], [(0, 120), (40, 120), (80, 120)], id="fair shares"),
+        pytest.param([pod(0), pod(1, 2), pod(2, 60)], [(0, 120), (58, 60), (60, 120)], id="the next but one"),
+        pytest.param(
+            [pod(0), pod(1, 60), pod(2, 30), pod(3, 30)],
+            [(0, 120), (60, 120), (80, 110), (90, 120)],
+            id="followers keep their own order",
+        ),
+        pytest.param([pod(0), pod(grace=30, **STORAGE)], [(0, 110), (110, 120)], id="storage waits"),
+        pytest.param([pod(0), pod(grace=4, **STORAGE)], [(0, 116), (116, 120)], id="no more than it asks for"),
+        pytest.param([pod(0), pod(grace=30, **NETWORK)], [(0, 120), (90, 120)], id="the network doesn't"),
+        pytest.param(
+            [pod(0), pod(ports=[2049]), pod(**STORAGE)], [(0, 100), (100, 110), (110, 120)], id="storage on storage"
+        ),
+    ],
+)
+def test_turns(pods, turns):
+    assert [(slot.start, slot.end) for slot in planned(Config(), *pods)] == turns
 
 
 @pytest.mark.parametrize(
     ("config", "groups"),
     [(listed((1, 5), (2, 5), (3, 5), (4, 5)), [{0, 1}, {2}, {3}, {4, 5}]), (Config(), [{0}, {1}, {2}, {3}, {4}, {5}])],
 )
-def test_grouping(config: Config, groups: list[set[int]]) -> None:
+def test_grouping(config, groups):
     """A pod joins the highest threshold not above its priority; without the list, each priority is a tier."""
-    tiers = planned(config, *map(pod, (5, 3, 1, 0, 2, 4)))
+    tiers = order(map(pod, (5, 3, 1, 0, 2, 4)), config)
     assert [{stop.pod.priority for stop in tier.stops} for tier in tiers] == groups
 
 
-def test_class_before_priority() -> None:
+def test_class_before_priority():
     """Movable pods go first, then residents, file servers, and infrastructure on the pod network and the host's."""
     pods = [
         pod(5),
@@ -68,22 +93,19 @@ def test_class_before_priority() -> None:
         pod(2, shares_mounts=True),
         pod(1, shares_mounts=True, host_network=True),
     ]
-    assert [tier.priority for tier in planned(Config(), *reversed(pods))] == [5, 4, 3, 2, 1]
+    assert [tier.priority for tier in order(reversed(pods), Config())] == [5, 4, 3, 2, 1]
 
 
-def test_short_time_keeps_proportions() -> None:
-    """With half the configured time, the critical pods keep half of theirs."""
-    assert [tier.limit for tier in plan([pod(), pod(CRITICAL_PRIORITY)], KUBELET, 15, share=0.5)] == [10, 5]
+def test_short_time_keeps_proportions():
+    """The critical pods keep their third of whatever there is."""
+    ordinary, critical = plan([pod(), pod(CRITICAL_PRIORITY)], Timetable(KUBELET, 30))
+    assert critical.start == ordinary.end == pytest.approx(critical.end * 2 / 3) and critical.end < 20
 
 
-@pytest.mark.parametrize(
-    ("limit", "total", "pods"),
-    [(math.inf, 149, 120), (600, 149, 120), (100, 99, 70), (30, 29, 18), (5, 4.5, 3), (0, 0, 0), (-3, 0, 0)],
-)
-def test_budget(limit: float, total: float, pods: float) -> None:
-    """The budget fits the limit less a margin, and the pods' time shrinks before the clean-up's."""
-    budget = budget_for(Config(), limit)
-    assert (budget.total, budget.pods) == pytest.approx((total, pods))
+@pytest.mark.parametrize(("limit", "total"), [(math.inf, 149), (600, 149), (100, 99), (5, 4.5), (0, 0), (-3, 0)])
+def test_total(limit, total):
+    """The deadline fits the limit, less a margin."""
+    assert Timetable(Config(), limit).total == pytest.approx(total)
 
 
 priorities = st.sampled_from([-10, 0, 1, 2, 1000, CRITICAL_PRIORITY, CRITICAL_PRIORITY + 1000])
@@ -94,18 +116,34 @@ any_config = st.one_of(
     st.builds(lambda rest, critical: Config(rest + critical, critical), st.integers(1, 300), st.integers(0, 300)),
     st.dictionaries(priorities, st.integers(0, 100), min_size=1).map(lambda groups: listed(*groups.items())),
 )
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=100)
+@seeded
+@given(any_config, st.floats(0, 700), st.floats(0, 1), st.integers(0, 250))
+def test_any_timetable(config, limit, spent, pods):
+    """However late the limit becomes known, every part has some of what is left, in order."""
+    elapsed = spent * Timetable(config, limit).total
+    times = Timetable(config, limit, 0, elapsed, pods)
+    ends = [
+        *(elapsed, times.pods_end_with_k3s(), times.pods_end(), times.infrastructure_end(), times.sweep_end()),
+        *(times.hooks_end(), times.seal_end(), times.phases_end(), times.end()),
+    ]
+    assert all(earlier <= later + 1e-6 for earlier, later in itertools.pairwise(ends)) and ends[-1] <= limit
+
+
+@seeded
 @given(st.lists(any_pod, max_size=12), any_config, st.floats(0, 700))
-def test_any_plan(pods: list[Pod], config: Config, limit: float) -> None:
+def test_any_plan(pods, config, limit):
     """Every pod is planned once, in order of class and priority, within the deadline and never with grace 0."""
     pods = [replace(each, uid=f"{number:02}") for number, each in enumerate(pods)]
-    budget = budget_for(config, limit)
-    tiers = plan_within(pods, config, budget)
-    assert sorted(stop.pod.uid for tier in tiers for stop in tier.stops) == [each.uid for each in pods]
-    assert sum(tier.limit for tier in tiers) - 1e-6 <= budget.pods <= budget.total <= limit
-    for tier in tiers:
-        assert all(1 <= stop.grace <= max(1, min(stop.pod.grace, tier.limit + 1e-6)) for stop in tier.stops)
-    ranks = [[(list(PodClass).index(s.verdict.pod_class), s.pod.priority) for s in tier.stops] for tier in tiers]
+    slots = plan(pods, Timetable(config, limit))
+    assert sorted(stop.pod.uid for slot in slots for stop in slot.tier.stops) == [each.uid for each in pods]
+    for slot in slots:
+        assert 0 <= slot.start <= slot.end <= min(limit, config.pod_seconds) + 1e-6
+        assert all(1 <= slot.grace(stop) <= max(1, stop.pod.grace) for stop in slot.tier.stops)
+    for earlier, later in itertools.combinations(slots, 2):
+        is_storage_of = later.tier.pod_class is PodClass.INFRASTRUCTURE is not earlier.tier.pod_class
+        assert later.start >= (earlier.end if is_storage_of else earlier.start)
+    ranks = [[(list(PodClass).index(s.verdict.pod_class), s.pod.priority) for s in slot.tier.stops] for slot in slots]
     assert all(max(earlier) < min(later) for earlier, later in itertools.pairwise(ranks))

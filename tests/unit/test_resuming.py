@@ -43,8 +43,7 @@ async def test_taking_over(node: SimulatedNode, machine: Machine, dies_after: fl
     assert report.id == begun.id
     assert {entry.topic for entry in report.problems} <= {Topic.HOOK}  # One that was cut off.
     for pod in ("movable", "resident", "driver"):
-        told = [what.removeprefix("kubelet's ") for _, what, whom in node.history if whom == f"{pod}/main"]
-        assert told == ["hook", "signal", "exited"]
+        assert node.story(pod) == ["hook", "signal", "exited"]
     assert len(node.times("operator's hook")) == 2
     assert len(report.about(Topic.POD)) == 3
 

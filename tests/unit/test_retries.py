@@ -1,17 +1,17 @@
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable
+import math
+from functools import partial
 
 import pytest
 
 from k3s_shutdownd.host.retrying import retry_forever, retry_until
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model.errors import (
+    ApiError,
     ApiRefusedError,
     ApiUnavailableError,
 )
-from k3s_shutdownd.shutdown.api_session import SILENCE, ApiSession
-from tests.unit.fakes import fail, hang
 from tests.unit.simulation import NEVER
 from tests.unit.virtual_time import in_virtual_time
 
@@ -82,40 +82,12 @@ async def test_retry_forever_does_not_hide_bugs() -> None:
         await retry_forever(Flaky(1, KeyError()), str)
 
 
-@pytest.mark.parametrize("request_", [hang, fail(ApiUnavailableError("refused"))], ids=["drops", "refuses"])
+@pytest.mark.parametrize(
+    "retry", [partial(retry_forever, on_failure=str), lambda call: retry_until(math.inf, call, ApiError)]
+)
 @in_virtual_time
-async def test_silence_is_paid_for_once(request_: Callable[[], Awaitable[None]]) -> None:
-    """However many calls meet a silent API, together they cost under 10 s, and it is reported once."""
-    told, began = [], now()
-    session = ApiSession(SILENCE, told.append)
-    for _ in range(3):
-        with pytest.raises(ApiUnavailableError):
-            await session.call(request_)
-    assert 5 < now() - began < 10
-    assert len(told) == 1 and not session.is_open
-
-
-@in_virtual_time
-async def test_refusal_is_not_silence() -> None:
-    """A server that says no has answered, so the session stays open."""
-    session = ApiSession(SILENCE, str)
-    with pytest.raises(ApiRefusedError):
-        await session.call(fail(ApiRefusedError(403, "no")))
-    assert session.is_open
-
-
-@in_virtual_time
-async def test_slow_request_outlasts_patience() -> None:
-    """An eviction may take 10 s while the API answers the probe."""
-    session = ApiSession(SILENCE, str)
-    probe = asyncio.ensure_future(session.probe(Flaky(0)))
-    assert await session.call(lambda: asyncio.sleep(10, "evicted"), slow=True) == "evicted"
-    probe.cancel()
-
-
-@in_virtual_time
-async def test_probe_ends_a_slow_request() -> None:
-    """A slow request to a silent API ends within 10 s as well."""
-    session, began = ApiSession(SILENCE, str), now()
-    outcomes = await asyncio.gather(session.call(hang, slow=True), session.probe(hang), return_exceptions=True)
-    assert isinstance(outcomes[0], ApiUnavailableError) and now() - began < 10
+async def test_retry_after(retry):
+    error = ApiUnavailableError("429")
+    error.retry_after = 3
+    await retry(call := Flaky(2, error))
+    assert all(3 <= pause < 4 for pause in call.pauses) and len(call.pauses) == 2

@@ -1,67 +1,78 @@
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Any
 
 import pytest
 
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.errors import (
-    CriError,
-)
+from k3s_shutdownd.model.errors import CriError
 from k3s_shutdownd.model.report import Outcome, Report, Topic, Trigger
-from k3s_shutdownd.shutdown.context import Observer, Shutdown
-from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.mirror import Mirror
-from k3s_shutdownd.shutdown.runner import Phase, run_phase
+from k3s_shutdownd.model.timing import Timetable
+from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.recorder import Observer, Recorder
+from k3s_shutdownd.shutdown.runner import Phase, run_phases
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from tests.unit.fakes import fail, hang
 from tests.unit.virtual_time import in_virtual_time
 
 
-def phase(work: Callable[[], Awaitable[Any]] = hang, reserve: float = 0, *, stops_pods: bool = False) -> Phase:
-    return Phase("phase", lambda _: work(), lambda _: reserve, stops_pods)
+def phase(work=hang, due=100, skip_if=None):
+    return Phase("phase", lambda _: work(), lambda timetable: timetable.trigger + due, skip_if)
 
 
-async def run(machine: Machine, seconds: float, *phases: Phase) -> list[tuple[Outcome, float | None]]:
-    checkpoint, end = Checkpoint(machine.paths), now() + seconds
-    checkpoint.begin(Report("id", "edge", "boot", Trigger.LOGIND, "poweroff", 0, seconds), now(), seconds)
-    shutdown = Shutdown(machine, Config(), checkpoint, Mirror(machine), Observer())
-    for index, each in enumerate(phases):
-        await run_phase(shutdown, each, phases[index + 1 :], lambda: end)
-    return [(entry.outcome, entry.duration) for entry in shutdown.report.about(Topic.PHASE)]
+def whole():
+    return Deadline.of(Timetable(Config(), trigger=now()))
+
+
+async def run(machine, *phases, deadline=None):
+    checkpoint = Checkpoint(machine.paths)
+    checkpoint.begin(Report("id", "edge", "boot", Trigger.LOGIND, "poweroff", 0, 149), now(), 150)
+    await run_phases(phases, deadline or whole(), Recorder(checkpoint, machine.reports, Observer()))
+    return [(entry.outcome, entry.duration) for entry in checkpoint.report.about(Topic.PHASE)]
 
 
 @in_virtual_time
-async def test_outcomes(machine: Machine) -> None:
+async def test_outcomes(machine):
     """Each phase gets its outcome and duration, and neither a failure nor a bug keeps the next from running."""
-    works = fail(CriError("no")), fail(KeyError()), lambda: asyncio.sleep(0, "why"), lambda: asyncio.sleep(2), hang
-    assert await run(machine, 10, *map(phase, works)) == [
+    assert await run(
+        machine,
+        phase(fail(CriError("no"))),
+        phase(fail(KeyError())),
+        phase(skip_if=lambda: asyncio.sleep(0, "why")),
+        phase(lambda: asyncio.sleep(2), skip_if=lambda: asyncio.sleep(0)),
+        phase(due=10),
+        phase(due=20, skip_if=hang),
+    ) == [
         (Outcome.FAILED, 0),
         (Outcome.FAILED, 0),
         (Outcome.SKIPPED, 0),
         (Outcome.DONE, 2),
-        (Outcome.TIMED_OUT, 8),
+        (Outcome.TIMED_OUT, 10),
+        (Outcome.TIMED_OUT, 10),
     ]
 
 
-@pytest.mark.parametrize(("seconds", "durations"), [(100, [70, 10, 20]), (40, [10, 10, 20]), (4, [1, 1, 2])])
 @in_virtual_time
-async def test_reserves(machine: Machine, seconds: float, durations: list[float]) -> None:
-    """A phase that hangs leaves the later ones their reserves, which shrink alike when time is short."""
-    ran = await run(machine, seconds, *(phase(reserve=reserve) for reserve in (10, 10, 20)))
-    assert [took for _, took in ran] == durations
-
-
-@in_virtual_time
-async def test_unused_time_passes_on(machine: Machine) -> None:
-    """What a quick phase leaves, the next one may use."""
-    ran = await run(machine, 100, phase(lambda: asyncio.sleep(1), 50), phase(reserve=5), phase(reserve=5))
-    assert [took for _, took in ran] == [1, 94, 5]
+async def test_late_phase(machine):
+    """It still gets a moment, unless that would break the deadline."""
+    assert [took for _, took in await run(machine, phase(due=10), phase(due=5), phase(due=999), phase())] == [
+        12,
+        2,
+        134,
+        0,
+    ]
 
 
 @in_virtual_time
-async def test_pod_phases_share_their_time(machine: Machine) -> None:
-    """A phase that stops pods sees the other such phases' time too, because the plan divides it."""
-    ran = await run(machine, 100, phase(stops_pods=True), phase(reserve=30, stops_pods=True), phase(reserve=5))
-    assert ran[0] == (Outcome.TIMED_OUT, 95)
+async def test_shortening_moves_a_wait_under_way():
+    deadline, began = whole(), now()
+    half = deadline.portion(lambda left: left / 2).within(60)
+    asyncio.get_running_loop().call_later(5, deadline.shorten, began + 21)
+    asyncio.get_running_loop().call_later(6, deadline.shorten, began + 100)
+    assert not await half.allows(hang())
+    assert (now() - began, deadline.at - began) == pytest.approx((10, 20))
+
+
+@in_virtual_time
+async def test_derived_deadline_is_never_later():
+    deadline = whole().within(5)
+    assert deadline.within(60).left == deadline.until(Timetable.end).left == pytest.approx(5)

@@ -10,7 +10,7 @@ from k3s_shutdownd.cri import cri_pb2 as wire
 from k3s_shutdownd.cri.client import Cri, has_local_network
 from k3s_shutdownd.model.errors import CriError
 from k3s_shutdownd.model.report import Result, Trigger
-from k3s_shutdownd.shutdown.pod_stopper import PodStopper
+from k3s_shutdownd.shutdown.pods.stopper import PodStopper
 from tests.unit.fakes import begin_shutdown, fail
 from tests.unit.virtual_time import in_virtual_time
 
@@ -107,7 +107,7 @@ async def test_pod_that_we_failed_to_stop(node, machine, monkeypatch):
     """Its sandbox is torn down after all, so that it doesn't write while its volumes go."""
     node.add_pod("writer", None, volume=True)
     node.disposable = {"sandbox of writer"}
-    monkeypatch.setattr(PodStopper, "run", lambda _: fail(CriError())())
+    monkeypatch.setattr(PodStopper, "_stop_container", lambda *_: fail(CriError())())
     await begin_shutdown(node, machine)
     expected = [("teardown", "sandbox of writer"), ("killed", "writer/main"), ("unmount", node.volume_of("writer"))]
     assert node.order(*expected) == expected

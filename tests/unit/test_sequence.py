@@ -13,18 +13,12 @@ from k3s_shutdownd.model.errors import (
     K3sNotFoundError,
     SystemdError,
 )
-from k3s_shutdownd.model.report import Outcome, Report, Result, Topic
+from k3s_shutdownd.model.report import Outcome, Result, Topic
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
 from tests.unit.fakes import begin_shutdown, fail, hang
-from tests.unit.simulation import NEVER, SimulatedNode
+from tests.unit.simulation import LONGHORN, NEVER, SimulatedNode, outcomes
 from tests.unit.virtual_time import in_virtual_time
-
-LONGHORN = {"longhorn.io/component": "instance-manager"}
-
-
-def outcomes(report: Report, topic: Topic = Topic.POD) -> dict[str, Outcome]:
-    return {entry.subject.removeprefix("default/"): entry.outcome for entry in report.about(topic)}
 
 
 @in_virtual_time
@@ -114,7 +108,7 @@ async def test_budget_that_yields(node: SimulatedNode, machine: Machine) -> None
     assert 5 <= node.when("evict", "web") < 6 and report.result is Result.CLEAN
 
 
-@pytest.mark.parametrize(("limit", "earliest", "latest"), [(math.inf, 19, 20), (60, 1, 19), (45, 0, 10)])
+@pytest.mark.parametrize(("limit", "earliest", "latest"), [(math.inf, 19, 20), (60, 19, 20), (45, 1, 10)])
 @in_virtual_time
 async def test_budget_that_never_yields(
     node: SimulatedNode, machine: Machine, limit: float, earliest: float, latest: float
@@ -278,8 +272,7 @@ async def test_urgency_mid_tier(node: SimulatedNode, machine: Machine, controlle
     Checkpoint(machine.paths).hurry(Urgency(now() + 20))
     assert outcomes(await shutdown) == {"slow": Outcome.KILLED, "later": Outcome.STOPPED}
     assert node.elapsed < 30
-    told = [what.removeprefix("kubelet's ") for _, what, whom in node.history if whom == "slow/main"]
-    assert told == ["hook", "signal", "killed"]
+    assert node.story("slow") == ["hook", "signal", "killed"]
 
 
 @in_virtual_time

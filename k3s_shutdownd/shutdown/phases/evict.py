@@ -1,105 +1,129 @@
 """Moving pods away through the API, tier after tier, while kubelet does the stopping."""
 
-import math
 from collections.abc import Sequence
-from contextlib import closing
-from dataclasses import asdict
+from dataclasses import dataclass, field
+from functools import partial
 
-from k3s_shutdownd.host.waiting import all_of, first_of, now, within
+from k3s_shutdownd.host.waiting import all_of
+from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.classes import PodClass, classify
-from k3s_shutdownd.model.plan import Stop
+from k3s_shutdownd.model.config import Config
+from k3s_shutdownd.model.plan import Tier, order
 from k3s_shutdownd.model.pods import Pod
-from k3s_shutdownd.shutdown.back_seat import BackSeat
-from k3s_shutdownd.shutdown.containers import exits_on_file
-from k3s_shutdownd.shutdown.context import Shutdown, Skipped
-from k3s_shutdownd.shutdown.decisions import stop_in_place
-from k3s_shutdownd.shutdown.deletions import delete_as_they_exit
-from k3s_shutdownd.shutdown.eviction import Eviction
-from k3s_shutdownd.store.checkpoint import Step
-
-_EXIT_CODE_TIMEOUT = 0.5
-_JOB_STATUS_TIMEOUT = 5.0
-
-
-async def evict(shutdown: Shutdown) -> Skipped:
-    machine = shutdown.machine
-    unit = await machine.systemd.unit_state(machine.installation.unit)
-    kubelet = machine.processes.find(unit.main_pid) if unit.active else None
-    if kubelet is None:
-        return "k3s isn't running, so kubelet would stop nothing"
-    # The list is made once, so no controller can keep us evicting.
-    movable = [pod for pod in shutdown.stock.pods.values() if _is_movable(shutdown, pod)]
-    skipped = await _reason_to_stay(shutdown)
-    if skipped:  # Those that kubelet is stopping already are still waited for.
-        movable = [p for p in movable if p.terminating or shutdown.checkpoint.has(Step.LEFT_TO_KUBELET, p.uid)]
-    await _note_volumes(shutdown, movable)
-    if await first_of(_evict_all(shutdown, movable), machine.processes.exited([kubelet])) == 1:
-        shutdown.remark("k3s", "it exited during the evictions; the remaining pods stop in place")
-    return skipped
+from k3s_shutdownd.model.processes import Process
+from k3s_shutdownd.model.timing import Timetable
+from k3s_shutdownd.shutdown.cluster import Cluster
+from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.k3s_process import K3sProcess
+from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.other_nodes import decide_on_eviction
+from k3s_shutdownd.shutdown.pods.mover import PodMover
+from k3s_shutdownd.shutdown.pods.sandboxes import exits_on_file
+from k3s_shutdownd.shutdown.pods.schedule import Schedule
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker
+from k3s_shutdownd.shutdown.recorder import Recorder
 
 
-def _is_movable(shutdown: Shutdown, pod: Pod) -> bool:
-    return not pod.finished and classify(pod, shutdown.config.infrastructure).pod_class is PodClass.MOVABLE
+@dataclass
+class Evict:
+    machine: Machine
+    config: Config
+    k3s: K3sProcess
+    cluster: Cluster
+    tracker: PodTracker
+    schedule: Schedule
+    mover: PodMover
+    recorder: Recorder
+    deadline: Deadline
+    _reason_to_stay: str | None = None
+    _kubelet: Process | None = None
+    _untried: set[str] = field(default_factory=set)
 
+    async def nothing_to_evict(self) -> str | None:
+        """Pods that kubelet is stopping already are waited for in any case."""
+        self._kubelet = await self.k3s.with_kubelet()
+        if self._kubelet is None:
+            return "k3s isn't running, so kubelet would stop nothing"
+        if not self._obstacle():
+            spare = self.deadline.until(Timetable.api_end).portion(timing.for_others).left
+            decision = await decide_on_eviction(self.config, self.machine, spare)
+            self._reason_to_stay = decision.reason if self.recorder.heed(decision) else None
+        return None if any(map(self._is_leaving, self._movable())) else self._obstacle()
 
-async def _reason_to_stay(shutdown: Shutdown) -> Skipped:
-    if shutdown.urgency.cluster:
-        return "the whole cluster is going down"
-    if not shutdown.api.is_open:
-        return "the API is out of reach"
-    if not shutdown.stock.is_complete:
-        return "the runtime doesn't say what runs"
-    decision = await stop_in_place(shutdown.config, shutdown.machine)
-    if decision.applies:
-        shutdown.remark(decision.setting, decision.reason)
-    return decision.reason if decision.applies else None
+    async def run(self, deadline: Deadline) -> None:
+        assert self._kubelet
+        deadline, movable = deadline.until(Timetable.api_end), self._movable()
+        # The list is made once, so no controller can keep us evicting.
+        self._untried = {pod.uid for pod in movable}
+        try:
+            k3s_exits = self.machine.processes.exited([self._kubelet])
+            if await deadline.first_of(self._evict_all(movable, deadline), k3s_exits) == 1:
+                self.recorder.remark("k3s", "it exited during the evictions; the remaining pods stop in place")
+        finally:
+            self.schedule.close()
+            self.mover.close()
 
+    def _obstacle(self) -> str | None:
+        for applies, reason in (
+            (self.cluster.is_going_down, "the whole cluster is going down"),
+            (self.cluster.was_lost, "the API is out of reach"),
+            (not self.cluster.is_cordoned, "the node isn't cordoned, so the pods could come straight back"),
+            (self.deadline.until(Timetable.last_eviction).has_passed, "the time is needed to stop the pods in place"),
+            (not self.tracker.inventory.is_complete, "the runtime doesn't say what runs"),
+        ):
+            if applies:
+                return reason
+        return self._reason_to_stay
 
-async def _note_volumes(shutdown: Shutdown, movable: Sequence[Pod]) -> None:
-    """Now, because kubelet removes its notes on a volume as it lets go of it."""
-    for pod in movable:
-        for volume in await shutdown.machine.volumes.of_pods([pod.uid]) if pod.has_external_volumes else ():
-            shutdown.checkpoint.note(Step.VOLUME, now(), f"{pod.uid} {volume.name}", asdict(volume))
+    def _movable(self) -> list[Pod]:
+        pods = (
+            each.pod for each in self.tracker.tracked if each.running or self.cluster.cache.latest(each.description)
+        )
+        rules = self.config.infrastructure
+        return [pod for pod in pods if not pod.finished and classify(pod, rules).pod_class is PodClass.MOVABLE]
 
+    def _is_leaving(self, pod: Pod) -> bool:
+        return pod.terminating or self.tracker.was_evicted(pod)
 
-async def _evict_all(shutdown: Shutdown, movable: Sequence[Pod]) -> None:
-    # A pod with nothing running has no turn to wait for, and must not start in the meantime.
-    idle = [stop for tier in shutdown.plan(p for p in movable if not p.containers) for stop in tier.stops]
-    running = {pod.uid for pod in movable if pod.containers}
-    deleting = shutdown.duties.start(delete_as_they_exit(shutdown, movable))
-    try:
-        with closing(BackSeat(shutdown.machine.processes)) as back_seat:
-            await all_of(_evict_tier(shutdown, idle, 0, back_seat), _evict_in_order(shutdown, running, back_seat))
-    finally:
-        deleting.cancel()
-    await first_of(_jobs_reported(shutdown, movable), shutdown.api.ended.wait(), timeout=_JOB_STATUS_TIMEOUT)
-    patience = min(_EXIT_CODE_TIMEOUT, shutdown.phase_time_left / 2)
-    ended = [each for pod in movable if not shutdown.stock.pods[pod.uid].containers for each in pod.containers]
-    await all_of(within(patience, shutdown.endings.finish()), exits_on_file(shutdown, ended, patience))
-    shutdown.endings.cancel()  # From here on, the runtime's answer could be one that it has made up.
+    def _is_due(self, pod: Pod) -> bool:
+        return pod.uid in self._untried and (self._is_leaving(pod) or not self._obstacle())
 
+    def _idle(self, pods: Sequence[Pod]) -> list[Pod]:
+        return [self.tracker[pod].pod for pod in pods if self._is_due(pod) and not self.tracker[pod].running]
 
-async def _evict_in_order(shutdown: Shutdown, waiting: set[str], back_seat: BackSeat) -> None:
-    while waiting:
-        tier = next(t for t in shutdown.plan(shutdown.stock.running) if any(s.pod.uid in waiting for s in t.stops))
-        stops = [stop for stop in tier.stops if stop.pod.uid in waiting]
-        waiting -= {stop.pod.uid for stop in stops}
-        await _evict_tier(shutdown, stops, tier.window, back_seat)
-        # The later tiers keep their place behind a pod that has to be stopped in place.
-        if any(shutdown.stock.pods[stop.pod.uid].containers for stop in stops):
-            return
+    def _queue(self) -> list[Tier]:
+        return [*self.schedule.waiting(self._is_due), *self.schedule.waiting(lambda pod: not self._is_due(pod))]
 
+    def _begin(self, queue: Sequence[Tier], budget_timeout: float, *, holds_order: bool = True) -> None:
+        self._untried -= {stop.pod.uid for stop in queue[0].stops}
+        move = partial(self.mover.move, budget_timeout=budget_timeout)
+        self.schedule.begin(queue, move, Timetable.pods_end, holds_order=holds_order)
 
-async def _evict_tier(shutdown: Shutdown, stops: Sequence[Stop], window: float, back_seat: BackSeat) -> None:
-    def patience(stop: Stop) -> float:
-        return max(0, min(shutdown.config.disruption_budget_timeout, math.floor(window - stop.grace)))
+    async def _evict_all(self, movable: Sequence[Pod], deadline: Deadline) -> None:
+        schedule = self.schedule
+        await self.mover.note_volumes([pod for pod in movable if self._is_due(pod)])
+        while any(map(self._is_due, movable)):
+            # A pod with nothing running has no turn to wait for, and must not start in the meantime.
+            for tier in order(self._idle(movable), self.config):
+                self._begin([tier, *self._queue()], 0, holds_order=False)
+            if schedule.waiting(self._is_due):
+                self._begin(self._queue(), self.config.disruption_budget_timeout)
+            if any(map(self._is_due, movable)):
+                await schedule.await_turn(self._queue)
+            if self._idle(movable):  # kubelet may have restarted it since.
+                await self.tracker.refresh()
+        await schedule.await_latest_start(self._queue)
+        await deadline.until(lambda timetable: self.mover.last_request + timetable.kubelet_lag).allows(
+            schedule.finish()
+        )
+        await schedule.spare(timing.STATUS_WAIT).first_of(self._jobs_reported(movable), self.cluster.lost())
+        exited = [run.container for pod in movable for run in self.tracker[pod].told_runs if not run.is_running]
+        on_file = exits_on_file(self.machine.cri, exited)
+        await deadline.within(timing.LAST_WORD).allows(all_of(self.tracker.all_recorded(), on_file))
 
-    await all_of(*(Eviction(shutdown, stop, back_seat).run(patience(stop)) for stop in stops))
-
-
-async def _jobs_reported(shutdown: Shutdown, evicted: Sequence[Pod]) -> None:
-    """A Job's failure policy goes by the exit codes, which only kubelet can report."""
-    mirror = shutdown.mirror
-    for job in (pod for pod in evicted if pod.controller == "Job"):
-        while (latest := mirror.latest(job)) and latest.terminating and not latest.finished:
-            await mirror.pods.changed().wait()
+    async def _jobs_reported(self, evicted: Sequence[Pod]) -> None:
+        """A Job's failure policy goes by the exit codes, which only kubelet can report."""
+        cache = self.cluster.cache
+        for job in (pod for pod in evicted if pod.controller == "Job" and not self.tracker[pod].running):
+            while (latest := cache.latest(job)) and latest.terminating and not latest.finished:
+                await cache.pods.changed().wait()

@@ -1,48 +1,61 @@
 """The operator's own commands, before and after the drain."""
 
-import asyncio
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-from k3s_shutdownd.host.waiting import now, within
-from k3s_shutdownd.model.config import Hook
+from k3s_shutdownd.host.waiting import now
+from k3s_shutdownd.model.config import Config, Hook
 from k3s_shutdownd.model.errors import HookError
 from k3s_shutdownd.model.report import Outcome, Topic
-from k3s_shutdownd.shutdown.context import Shutdown, Skipped
-from k3s_shutdownd.store.checkpoint import Step
+from k3s_shutdownd.model.timing import Timetable
+from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.pods.schedule import Schedule
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker
+from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.seams import Hooks
+from k3s_shutdownd.store.checkpoint import Checkpoint, Step
+
+_NONE = "no hook is configured"
 
 
-async def before_drain(shutdown: Shutdown) -> Skipped:
-    if skipped := await _run_all(shutdown, shutdown.config.before_drain):
-        return skipped
-    await shutdown.take_stock()
-    return None
+@dataclass(frozen=True)
+class OperatorHooks:
+    hooks: Hooks
+    config: Config
+    tracker: PodTracker
+    schedule: Schedule
+    checkpoint: Checkpoint
+    recorder: Recorder
 
+    async def none_before(self) -> str | None:
+        return None if self.config.before_drain else _NONE
 
-async def after_drain(shutdown: Shutdown) -> Skipped:
-    return await _run_all(shutdown, shutdown.config.after_drain)
+    async def none_after(self) -> str | None:
+        return None if self.config.after_drain else _NONE
 
+    async def before_drain(self, deadline: Deadline) -> None:
+        hooks = self.config.before_drain
+        await self._run_all(hooks, self.schedule.spare(sum(hook.timeout for hook in hooks)).until(Timetable.api_end))
+        await deadline.until(Timetable.api_end).allows(self.tracker.refresh())
 
-async def _run_all(shutdown: Shutdown, hooks: Sequence[Hook]) -> Skipped:
-    for index, hook in enumerate(hooks):
-        await _await_hook(shutdown, hook, f"{shutdown.phase} {index}")
-    return None if hooks else "no hook is configured"
+    async def after_drain(self, deadline: Deadline) -> None:
+        await self._run_all(self.config.after_drain, deadline.until(Timetable.hooks_end))
 
+    async def _run_all(self, hooks: Sequence[Hook], deadline: Deadline) -> None:
+        for index, hook in enumerate(hooks):
+            key, began = f"{self.recorder.phase} {index}", now()
+            if not self.checkpoint.has(Step.OPERATOR_HOOK, key):
+                with self.checkpoint.attempting(Step.OPERATOR_HOOK, began, key):
+                    outcome, detail = await self._run(hook, deadline.within(hook.timeout))
+                self.recorder.record(Topic.HOOK, hook.name, outcome, detail, now() - began)
 
-async def _await_hook(shutdown: Shutdown, hook: Hook, key: str) -> None:
-    running = shutdown.once(Step.OPERATOR_HOOK, key, lambda: _run(shutdown, hook))
-    if running and not running.done():
-        began = shutdown.checkpoint.time_of(Step.OPERATOR_HOOK, key) or 0
-        if not await within(min(began + hook.timeout - now(), 0.9 * shutdown.phase_time_left), asyncio.shield(running)):
-            running.cancel()
-            shutdown.record(Topic.HOOK, hook.name, Outcome.TIMED_OUT, "it was killed", now() - began)
-
-
-async def _run(shutdown: Shutdown, hook: Hook) -> None:
-    report, began = shutdown.report, now()
-    environment = {"SHUTDOWN_ID": report.id, "SHUTDOWN_ACTION": report.action, "NODE_NAME": report.node}
-    try:
-        await shutdown.machine.hooks.run(hook.argv, environment)
-    except HookError as error:
-        shutdown.record(Topic.HOOK, hook.name, Outcome.FAILED, str(error), now() - began)
-    else:
-        shutdown.record(Topic.HOOK, hook.name, Outcome.DONE, "", now() - began)
+    async def _run(self, hook: Hook, deadline: Deadline) -> tuple[Outcome, str]:
+        if deadline.has_passed:
+            return Outcome.TIMED_OUT, "no time was left to start it"
+        report = self.recorder.report
+        environment = {"SHUTDOWN_ID": report.id, "SHUTDOWN_ACTION": report.action, "NODE_NAME": report.node}
+        try:
+            in_time = await deadline.allows(self.hooks.run(hook.argv, environment))
+        except HookError as error:
+            return Outcome.FAILED, str(error)
+        return (Outcome.DONE, "") if in_time else (Outcome.TIMED_OUT, "it was killed")

@@ -1,42 +1,33 @@
-"""The last words to the cluster, and the last lines of the record."""
+"""The last words to the cluster."""
 
-import contextlib
+from dataclasses import dataclass
 
 from k3s_shutdownd.host.waiting import all_of, within
-from k3s_shutdownd.model.errors import ApiError
-from k3s_shutdownd.model.report import Outcome, Topic
-from k3s_shutdownd.shutdown.context import Shutdown, Skipped
-from k3s_shutdownd.shutdown.deletions import complete_deletions
-from k3s_shutdownd.shutdown.hand_over import announce_not_ready, ensure_not_ready, withdraw_endpoints
-from k3s_shutdownd.store.checkpoint import Step
-
-_LAST_TRY = 1.0
+from k3s_shutdownd.model import timing
+from k3s_shutdownd.model.timing import Timetable
+from k3s_shutdownd.shutdown.cluster import Cluster
+from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.pods.deletions import Deletions
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 
 
-async def seal(shutdown: Shutdown) -> Skipped:
-    await within(shutdown.phase_time_left / 4, shutdown.endings.finish())
-    _record_unwatched_exits(shutdown)
-    if not shutdown.api.is_open and not shutdown.machine.is_only_server:
-        with contextlib.suppress(ApiError):
-            if await within(min(_LAST_TRY, shutdown.phase_time_left / 2), ensure_not_ready(shutdown)):
-                shutdown.api.reopen()  # It is back, and nobody else would withdraw our endpoints.
-    if shutdown.api.is_open:
-        await within(0.9 * shutdown.phase_time_left, _tell_cluster(shutdown))
-    return None
+@dataclass(frozen=True)
+class Seal:
+    cluster: Cluster
+    deletions: Deletions
+    tracker: PodTracker
 
+    async def run(self, deadline: Deadline) -> None:
+        cluster, deadline = self.cluster, deadline.until(Timetable.seal_end)
+        self.tracker.record_the_rest()  # In case the sweep didn't get that far.
+        # It may be back, and nobody else would withdraw our endpoints.
+        await deadline.portion(timing.for_others).within(timing.LAST_TRY).allows(cluster.try_again())
+        if cluster.is_reachable and not await deadline.allows(self._tell_the_rest()):
+            cluster.give_up("time ran out before it had heard everything")
 
-async def _tell_cluster(shutdown: Shutdown) -> None:
-    await shutdown.errands.finish()
-    await announce_not_ready(shutdown)
-    await all_of(withdraw_endpoints(shutdown, list(shutdown.mirror.pods.items.values())), complete_deletions(shutdown))
-
-
-def _record_unwatched_exits(shutdown: Shutdown) -> None:
-    """Pods that exited between one process's death and the next one's start."""
-    checkpoint = shutdown.checkpoint
-    recorded = {entry.subject for entry in shutdown.report.about(Topic.POD)}
-    for step in (Step.LEFT_TO_KUBELET, Step.STOPPING):
-        for uid, fields in checkpoint.values(step).items():
-            if fields["name"] not in recorded and (checkpoint.time_of(step, uid) or 0) >= checkpoint.started:
-                recorded.add(fields["name"])
-                shutdown.record(Topic.POD, fields["name"], Outcome.STOPPED, "told to stop; its exit wasn't observed")
+    async def _tell_the_rest(self) -> None:
+        cluster = self.cluster
+        if not await within(timing.API_PATIENCE, cluster.all_told()):
+            cluster.give_up("it didn't take what it was told")
+        await cluster.announce_not_ready()
+        await all_of(cluster.withdraw_endpoints(list(cluster.cache.pods.items.values())), self.deletions.complete())

@@ -1,22 +1,18 @@
 """What really runs on the node: the runtime's list, the processes in /proc, and what the API adds to them."""
 
-import asyncio
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model.errors import CriError
 from k3s_shutdownd.model.pods import Container, Pod
 from k3s_shutdownd.model.processes import leaders
 from k3s_shutdownd.shutdown.machine import Machine
 
-_CENSUS_LIFETIME = 0.25
-
 
 @dataclass(frozen=True)
-class Stock:
-    pods: dict[str, Pod]
+class Inventory:
+    pods: Sequence[Pod] = ()
     cri_problem: str | None = None
     is_complete: bool = False
     """Whether every container that runs is accounted for."""
@@ -25,11 +21,10 @@ class Stock:
 
     @property
     def running(self) -> list[Pod]:
-        return [pod for pod in self.pods.values() if pod.containers]
+        return [pod for pod in self.pods if pod.containers]
 
 
-async def take_stock(machine: Machine, known: Iterable[Pod], ended: Collection[str] = ()) -> Stock:
-    """A busy runtime goes on listing containers for seconds after they have `ended`."""
+async def take_inventory(machine: Machine, known: Iterable[Pod]) -> Inventory:
     pods = {pod.uid: pod for pod in known}
     try:
         found, problem = await machine.cri.pods(pods), None
@@ -46,33 +41,17 @@ async def take_stock(machine: Machine, known: Iterable[Pod], ended: Collection[s
         own = leaders(members[container.id])
         return replace(container, processes=own, shim=shims.get(own[0].parent) if own else None)
 
+    def runs(container: Container) -> bool:
+        """A bundle outlasts its container, and so does a busy runtime's list. Only a virtual machine hides one."""
+        return bool(container.processes) or not (problem or container.sandbox in under_runc)
+
     for pod in found:
-        containers = [with_processes(container) for container in pod.containers if container.id not in ended]
-        if problem:  # A bundle outlasts its container.
-            containers = [container for container in containers if container.processes]
+        containers = list(filter(runs, map(with_processes, pod.containers)))
         pods[pod.uid] = replace(
             pods.get(pod.uid, pod), containers=containers, sandboxes=pod.sandboxes, dead_sandboxes=pod.dead_sandboxes
         )
-    return Stock(pods, problem, not problem or machine.installation.has_embedded_containerd, under_runc)
-
-
-class Census:
-    """Keeps up with kubelet, which restarts containers for as long as it runs."""
-
-    def __init__(self, machine: Machine, known: Callable[[], Iterable[Pod]]) -> None:
-        self._machine, self._known = machine, known
-        self._latest: asyncio.Future[Stock] | None = None
-        self._taken = 0.0
-
-    async def containers_of(self, pod: Pod) -> Sequence[Container]:
-        """Asks the runtime only if some container isn't known to be running, and once for many pods."""
-        alive = {c.name for c in pod.containers if any(map(self._machine.processes.is_alive, c.processes))}
-        if len(alive) == len(pod.containers) and alive >= set(pod.container_names):
-            return pod.containers
-        if self._latest is None or (self._latest.done() and now() > self._taken + _CENSUS_LIFETIME):
-            self._latest, self._taken = asyncio.ensure_future(take_stock(self._machine, self._known())), now()
-        found = (await asyncio.shield(self._latest)).pods.get(pod.uid)
-        return list({c.name: c for c in (*pod.containers, *(found.containers if found else ()))}.values())
+    is_complete = not problem or machine.installation.has_embedded_containerd
+    return Inventory(list(pods.values()), problem, is_complete, under_runc)
 
 
 def identifiers(pods: Iterable[Pod]) -> set[str]:

@@ -1,4 +1,4 @@
-"""A live copy of what the API says of this node and its pods. It keeps the last word when the API goes."""
+"""A live copy of some objects. It keeps the last word when the API goes."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -6,17 +6,13 @@ from typing import Generic, TypeVar
 
 from k3s_shutdownd.host.retrying import retry_forever
 from k3s_shutdownd.model.errors import ApiError
-from k3s_shutdownd.model.nodes import Node
-from k3s_shutdownd.model.pods import Pod
-from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.store.last_known import load_last_known
 
 T = TypeVar("T")
 
 _SHORTEST_WATCH = 0.2
 
 
-class Followed(Generic[T]):
+class Informer(Generic[T]):
     def __init__(self, follow: Callable[[], AsyncIterator[dict[str, T]]], items: dict[str, T]) -> None:
         self.items = items
         self.fresh = False
@@ -65,25 +61,3 @@ class Followed(Generic[T]):
     def _announce(self) -> None:
         self._change.set()
         self._change = asyncio.Event()
-
-
-class Mirror:
-    def __init__(self, machine: Machine) -> None:
-        pods, machine.api.servers = load_last_known(machine.paths)
-        self.pods = Followed[Pod](machine.api.follow_pods, {pod.object_uid or "": pod for pod in pods})
-        self.nodes = Followed[Node](machine.api.follow_node, {})
-
-    @property
-    def node(self) -> Node | None:
-        return next(iter(self.nodes.items.values()), None)
-
-    def latest(self, pod: Pod) -> Pod | None:
-        return self.pods.items.get(pod.object_uid or "")
-
-    def restart(self) -> None:
-        self.pods.restart()
-        self.nodes.restart()
-
-    def stop(self) -> None:
-        self.pods.stop()
-        self.nodes.stop()

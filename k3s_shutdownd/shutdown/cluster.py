@@ -1,0 +1,194 @@
+"""The owner of the API: whether it can be reached, and all that we tell it."""
+
+import asyncio
+import contextlib
+import math
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from typing import Any
+
+from k3s_shutdownd.host.waiting import Tasks, all_of, first_of, now, within
+from k3s_shutdownd.model.errors import ApiError, ApiRefusedError, ApiUnavailableError
+from k3s_shutdownd.model.nodes import fence_patch
+from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.report import Outcome, Topic
+from k3s_shutdownd.model.timing import API_PATIENCE
+from k3s_shutdownd.shutdown.api_health import ApiHealth
+from k3s_shutdownd.shutdown.cache import Cache
+from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.seams import Api
+from k3s_shutdownd.store.checkpoint import Checkpoint, Step
+
+_POD_REQUESTS_AT_ONCE = 32
+"""A connection for every pod would cost more in handshakes than it saves."""
+_PAUSE = 1.0
+
+
+class Cluster:
+    def __init__(self, api: Api, cache: Cache, checkpoint: Checkpoint, recorder: Recorder) -> None:
+        self.cache = cache
+        self.is_cordoned = False
+        self.is_going_down = False
+        """Every node is."""
+        self._api, self._checkpoint, self._recorder = api, checkpoint, recorder
+        self._health = ApiHealth(api, self._record_loss)
+        self._watchers, self._messages = Tasks(recorder.record_failure), Tasks(recorder.record_failure)
+        self._pod_requests = asyncio.Semaphore(_POD_REQUESTS_AT_ONCE)
+        self._withdrawn: set[str] = set()
+        self._has_ended = False
+        if self.was_lost:
+            self._health.mark_lost()
+
+    @property
+    def is_reachable(self) -> bool:
+        return self._health.reachable.is_set()
+
+    @property
+    def was_lost(self) -> bool:
+        """At any time, also for a process before this one."""
+        return self._checkpoint.has(Step.API_ENDED)
+
+    @property
+    def has_withdrawn_pods(self) -> bool:
+        return bool(self._withdrawn)
+
+    async def lost(self) -> None:
+        await self._health.lost.wait()
+
+    def open(self) -> None:
+        self._watchers.start(self._health.monitor())
+
+    def give_up(self, problem: str) -> None:
+        """Until it answers again."""
+        self._health.give_up(problem)
+
+    async def try_again(self) -> None:
+        if not (self.is_reachable or self._has_ended):
+            await self._health.probe()
+
+    def end(self) -> None:
+        """The API goes with k3s, which is no fault."""
+        self._has_ended = True
+        self._checkpoint.note(Step.API_ENDED, now())
+        self.close()
+
+    def close(self) -> None:
+        self._health.mark_lost()
+        self._watchers.cancel()
+        self._messages.cancel()
+
+    def tell(self, message: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """In the background. The seal waits for it."""
+        return self._messages.start(message)
+
+    async def all_told(self) -> None:
+        await first_of(self._messages.finish(), self.lost())
+
+    async def insist(self, message: Callable[[], Awaitable[None]]) -> None:
+        """Through any outage, for as long as the shutdown lasts."""
+        while True:
+            await self._health.reachable.wait()
+            with contextlib.suppress(ApiUnavailableError):
+                return await message()
+            await asyncio.sleep(_PAUSE)
+
+    async def cordon(self, boot_id: str) -> None:
+        async def cordon() -> None:
+            try:
+                await self._api.patch_node(fence_patch(await self._api.node(), self._recorder.report.id, boot_id))
+            except ApiRefusedError as error:
+                raise ApiUnavailableError(str(error)) if error.status == 409 else error from None
+
+        try:
+            await self._health.call(cordon)
+            self.is_cordoned = True
+        except ApiRefusedError as error:
+            self._recorder.remark("Cordon", f"refused ({error}); the pods stop in place", Outcome.DEGRADED)
+
+    async def list_pods(self) -> None:
+        """Anew, since a watch may have died without a sign."""
+        pods = self.cache.pods
+        pods.restart()
+        if await first_of(pods.until(lambda: pods.fresh), self.lost(), timeout=API_PATIENCE) != 0:
+            raise ApiUnavailableError(pods.problem or "it lists no pods")
+
+    async def learn_servers(self) -> None:
+        with self.despite_failure():
+            await self._health.call(self._api.learn_servers)
+
+    async def hold_not_ready(self) -> None:
+        """kubelet writes Ready=True over ours every 10 s."""
+        with self.despite_failure():
+            await self._health.call(self._api.set_not_ready)
+        self._watchers.start(self._keep_not_ready())
+
+    async def announce_not_ready(self) -> None:
+        """Leaves a Ready=False that stands as it is, with its transition time."""
+        with self.despite_failure():
+            if (await self._health.call(self._api.node)).ready:
+                await self._health.call(self._api.set_not_ready)
+
+    async def withdraw_endpoints(self, pods: Iterable[Pod]) -> None:
+        """Once Ready=False has come from outside, the control plane never marks the node's pods unready by itself."""
+
+        async def withdraw(pod: Pod) -> None:
+            with self.despite_failure():
+                await self._for_pod(lambda: self._api.mark_unready(pod))
+                self._withdrawn.add(pod.uid)
+
+        current = filter(None, map(self.cache.latest, pods))
+        await all_of(*(withdraw(p) for p in current if not (p.terminating or p.finished or p.uid in self._withdrawn)))
+
+    async def mark_disrupted(self, pod: Pod) -> None:
+        """So that a Job's failure policy can tell a shutdown from a fault, as it can after an eviction."""
+        with self.despite_failure():
+            await self._for_pod(lambda: self._api.mark_disrupted(pod))
+
+    async def evict(self, pod: Pod, grace: Callable[[], int]) -> None:
+        """The grace is worked out as the request leaves. The caller bounds the wait."""
+        await self._for_pod(lambda: self._api.evict(pod, grace()), math.inf)
+
+    async def delete(self, pod: Pod, grace: Callable[[], int]) -> None:
+        await self._for_pod(lambda: self._api.delete(pod, grace()))
+
+    async def remove_object(self, pod: Pod) -> None:
+        if pod.controller == "Job" and not pod.finished:  # Its controller waits for a final phase.
+            await self._for_pod(lambda: self._api.mark_failed(pod))
+        await self._for_pod(lambda: self._api.delete(pod, 0))
+
+    def post_event(self, reason: str, message: str, *, warning: bool = False) -> None:
+        async def post() -> None:
+            with contextlib.suppress(ApiError):
+                await self._for_pod(lambda: self._api.post_event(reason, message, warning=warning))
+
+        self.tell(post())
+
+    @contextlib.contextmanager
+    def despite_failure(self) -> Iterator[None]:
+        with self._recorder.despite_failure():
+            try:
+                yield
+            except ApiError:
+                if self.is_reachable:  # Else its loss is on the record already.
+                    raise
+
+    async def _for_pod(self, request: Callable[[], Awaitable[None]], patience: float = API_PATIENCE) -> None:
+        async with self._pod_requests:
+            await self._health.call(request, patience)
+
+    async def _keep_not_ready(self) -> None:
+        nodes = self.cache.nodes
+
+        def is_ready() -> bool:
+            return bool(nodes.fresh and self.cache.node and self.cache.node.ready)
+
+        while True:
+            await nodes.until(is_ready)
+            with self.despite_failure():
+                await self.insist(lambda: self._health.call(self._api.set_not_ready))
+            await within(_PAUSE, nodes.until(lambda: not is_ready()))
+
+    def _record_loss(self, problem: str) -> None:
+        self._checkpoint.note(Step.API_ENDED, now())
+        if not self._recorder.has(Topic.NOTE, "API"):
+            detail = f"out of reach ({problem}); the remaining pods stop in place"
+            self._recorder.remark("API", detail, Outcome.DEGRADED)

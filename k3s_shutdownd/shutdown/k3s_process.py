@@ -1,0 +1,91 @@
+"""Stopping k3s so that nothing is restarted, and getting the runtime back without it."""
+
+import asyncio
+import contextlib
+import signal
+from collections.abc import Awaitable, Callable
+
+from k3s_shutdownd.host.waiting import Tasks, first_of, now
+from k3s_shutdownd.model import timing
+from k3s_shutdownd.model.errors import CriError
+from k3s_shutdownd.model.processes import Process, k3s_and_runtimes
+from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.recovery import our_containerd
+from k3s_shutdownd.store.checkpoint import Checkpoint, Step
+
+_FIRST_PING_INTERVAL = 0.02
+_LAST_PING_INTERVAL = 0.25
+_PING_BACKOFF = 1.05
+
+
+class K3sProcess:
+    def __init__(self, machine: Machine, checkpoint: Checkpoint, recorder: Recorder, tasks: Tasks) -> None:
+        self._machine, self._checkpoint, self._recorder, self._tasks = machine, checkpoint, recorder, tasks
+        self._unit = machine.installation.unit
+
+    async def with_kubelet(self) -> Process | None:
+        """Its main process, if it has come as far as running kubelet."""
+        unit = await self._machine.systemd.unit_state(self._unit)
+        return self._machine.processes.find(unit.main_pid) if unit.active else None
+
+    async def stop(self, deadline: Deadline, while_kubelet_runs: Callable[[list[Process]], None]) -> None:
+        """`while_kubelet_runs` gets a last look at the processes, unless kubelet has gone already."""
+        machine = self._machine
+        # Side by side, since PID 1 is at its busiest now.
+        stopping = self._tasks.start(machine.systemd.is_stopping())
+        unit, processes = await asyncio.gather(machine.systemd.unit_state(self._unit), machine.processes.scan())
+        if unit.wanted:
+            self._checkpoint.note(Step.K3S_STOPPED, now())
+        main = machine.processes.find(unit.main_pid) if unit.main_pid else None
+        k3s, runtimes = k3s_and_runtimes(main, processes) if main else ([], [])
+        if main and unit.active:
+            while_kubelet_runs(processes)
+
+        def kill(reason: str) -> None:
+            self._recorder.remark("k3s", f"killed, because {reason}")
+            for process in k3s:
+                machine.processes.signal(process, signal.SIGKILL)
+
+        def patience() -> Deadline:
+            return deadline.portion(timing.for_others).within(timing.K3S_EXIT)
+
+        if main and machine.pod_network_dies_on_clean_exit():
+            kill("a clean exit would take down flannel's WireGuard device")
+        await patience().allows(asyncio.wait([self._tasks.start(self._ask_to_exit(main, stopping))]))
+        if k3s and not await patience().allows(machine.processes.exited(k3s)):
+            kill("it didn't exit in time")
+        await patience().allows(machine.processes.exited(runtimes))
+
+    async def start_runtime_alone(self) -> None:
+        """Hooks and stop signals need it, and so does a container that logs: without a reader, its output blocks.
+
+        Returns when it answers, however long that takes.
+        """
+        machine = self._machine
+        if not await machine.containerd.has_bundles():
+            return
+        ours = list(filter(machine.processes.is_alive, our_containerd(self._checkpoint)))
+        if not ours:
+            with contextlib.suppress(CriError):
+                await machine.cri.ping()
+                return
+            ours = [await machine.containerd.start()]
+            self._checkpoint.note(Step.CONTAINERD, now(), str(ours[0].pid), ours[0].started)
+        if await first_of(self._answer(), machine.processes.exited(ours)) != 0:
+            raise CriError("it exited; see its log")
+
+    async def _ask_to_exit(self, main: Process | None, system_is_stopping: Awaitable[bool]) -> None:
+        if not await system_is_stopping:
+            await self._machine.systemd.stop(self._unit)
+        elif main:  # Its stop job is queued behind ours, which also keeps it from being restarted.
+            self._machine.processes.signal(main, signal.SIGTERM)
+
+    async def _answer(self) -> None:
+        pause = _FIRST_PING_INTERVAL
+        while True:
+            with contextlib.suppress(CriError):
+                return await self._machine.cri.ping()
+            await asyncio.sleep(pause)
+            pause = min(pause * _PING_BACKOFF, _LAST_PING_INTERVAL)

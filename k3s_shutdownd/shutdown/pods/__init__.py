@@ -1,0 +1,1 @@
+"""Following the pods, and stopping them."""

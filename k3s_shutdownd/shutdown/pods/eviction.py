@@ -1,0 +1,83 @@
+"""Asking the API to take one pod away, and insisting if it won't."""
+
+from collections.abc import Callable
+
+from k3s_shutdownd.host.waiting import now
+from k3s_shutdownd.model import timing
+from k3s_shutdownd.model.errors import ApiError, DisruptionBudgetError
+from k3s_shutdownd.model.report import Outcome, Topic
+from k3s_shutdownd.shutdown.cluster import Cluster
+from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.pods.schedule import Turn
+from k3s_shutdownd.shutdown.recorder import Recorder
+
+_BUDGET_PAUSE = 0.5
+
+
+class Eviction:
+    def __init__(self, turn: Turn, cluster: Cluster, recorder: Recorder) -> None:
+        self._turn, self._pod, self._cluster, self._recorder = turn, turn.stop.pod, cluster, recorder
+        self._began = now()
+        self.sent_at, self.grace = self._began, turn.grace()
+        """Of the last request."""
+
+    async def request(self, budget_timeout: float) -> bool:
+        """Whether the pod is terminating now."""
+        try:
+            if not await self._evict(budget_timeout):
+                await self._cluster.mark_disrupted(self._pod)
+                await self._cluster.delete(self._pod, self._grace_from_now)
+        except ApiError as error:
+            if not self._cluster.cache.shows_deletion(self._pod):  # Else only the answer was lost.
+                if self._cluster.is_reachable:
+                    self._remark(f"can't be deleted ({error}), so it stops in place")
+                return False
+        return True
+
+    async def _evict(self, budget_timeout: float) -> bool:
+        """If not, the reason is on the record. That comes first, since a deletion can land unheard."""
+        grace = self._turn.stop.grace
+        budget = self._wait(lambda left, turn: min(budget_timeout, timing.for_a_budget(left, turn, grace)))
+        lag, objection = self._turn.end.timetable.kubelet_lag, None
+        while True:
+            try:
+                # An answer is worth waiting for even when the budget isn't.
+                answer = self._wait(lambda left, turn: timing.for_an_answer(left, turn, lag))
+                if await answer.allows(self._cluster.evict(self._pod, self._grace_from_now)):
+                    return True
+                break
+            except DisruptionBudgetError as error:
+                objection = error
+                if error.permanent or budget.has_passed:
+                    break
+                await budget.within(max(_BUDGET_PAUSE, error.retry_after)).reached()
+            except ApiError as error:
+                if not self._cluster.is_reachable:
+                    raise
+                self._remark(f"can't be evicted ({error}), so it is deleted")
+                return False
+        if self._cluster.cache.shows_deletion(self._pod):
+            return True
+        if objection:
+            self._record_override(str(objection))
+        else:
+            self._remark(f"its eviction wasn't answered in {now() - self._began:.0f} s, so it is deleted")
+        return False
+
+    def _wait(self, share: Callable[[float, float], float]) -> Deadline:
+        turn, began = self._turn, now()
+        return turn.end.until(lambda _: began + share(turn.end.at - began, turn.next_tier.at - began))
+
+    def _grace_from_now(self) -> int:
+        self.sent_at, self.grace = now(), self._turn.grace()
+        return self.grace
+
+    def _record_override(self, objection: str) -> None:
+        pod, waited = self._pod, now() - self._began
+        if not self._recorder.has(Topic.OVERRIDE, str(pod)):
+            self._recorder.record(Topic.OVERRIDE, str(pod), Outcome.OVERRIDDEN, objection, waited)
+            message = f"Stopping {pod} against its disruption budget after {waited:.0f} s: {objection}"
+            self._cluster.post_event("DisruptionBudgetOverridden", message, warning=True)
+
+    def _remark(self, detail: str) -> None:
+        self._recorder.remark(str(self._pod), detail, Outcome.DEGRADED)

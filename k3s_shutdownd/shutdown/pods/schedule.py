@@ -1,0 +1,127 @@
+"""Giving the tiers their turns."""
+
+import asyncio
+import math
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from k3s_shutdownd.host.waiting import Tasks, now
+from k3s_shutdownd.model.plan import Stop, Tier, order, priority_groups
+from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.timing import Timetable
+from k3s_shutdownd.model.turns import Demand, grace_within, kept_back, latest_start
+from k3s_shutdownd.shutdown.deadline import Deadline, Milestone
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker
+
+Queue = Callable[[], Sequence[Tier]]
+
+_SECOND_LOOK = 1.0
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One pod's."""
+
+    stop: Stop
+    end: Deadline
+    """Whatever its grace."""
+    next_tier: Deadline
+
+    def grace(self) -> int:
+        return grace_within(self.stop.grace, self.end.left)
+
+
+Action = Callable[[Turn], Coroutine[Any, Any, None]]
+
+
+@dataclass(frozen=True)
+class _Begun:
+    demand: Demand
+    since: float
+    tasks: list["asyncio.Task[None]"]
+    holds_order: bool
+
+
+class Schedule:
+    """A tier's pods go on stopping when the next tier, or the next phase, starts beside them."""
+
+    def __init__(self, tracker: PodTracker, deadline: Deadline, pods_end: Milestone, tasks: Tasks) -> None:
+        """`pods_end` is what the turns are counted back from."""
+        self._tracker, self._deadline, self._pods_end, self._tasks = tracker, deadline, pods_end, tasks
+        self._begun: list[_Begun] = []
+        self._busy: set[str] = set()
+
+    def waiting(self, chosen: Callable[[Pod], bool] = lambda _: True) -> list[Tier]:
+        return self._order(pod for pod in self._tracker.running if pod.uid not in self._busy and chosen(pod))
+
+    def begin(self, queue: Sequence[Tier], act: Action, end: Milestone, *, holds_order: bool = True) -> None:
+        """Starts the first of the queue, whose pods must be gone by `end` less what the others keep."""
+        tier, later, began = queue[0], [each.demand for each in queue[1:]], now()
+
+        def own_end(timetable: Timetable) -> float:
+            """A tier that is late still gets its signals."""
+            return max(end(timetable) - kept_back(tier.demand, later, timetable), began + timetable.moment)
+
+        since = self._told_at(tier) or began
+        own, next_tier = self._deadline.until(own_end), self._due(tier.demand, since, queue[1:])
+        tasks = [self._start(stop.pod, act(Turn(stop, own, next_tier))) for stop in tier.stops]
+        self._begun.append(_Begun(tier.demand, since, tasks, holds_order))
+
+    async def await_turn(self, queue: Queue) -> None:
+        """Until the first of the queue may begin or, if it is empty, until the tiers that have begun are gone."""
+        in_order = [begun for begun in self._begun if begun.holds_order]
+        await self._await_gone_or_due(in_order, queue)
+        if tiers := queue():
+            await _all_gone([begun for begun in in_order if tiers[0].demand.waits_for(begun.demand)])
+
+    async def await_latest_start(self, queue: Queue) -> None:
+        """For work that must come before the first of the queue, and can't wait for its turn."""
+        await self._await_gone_or_due(self._begun, queue)
+
+    def spare(self, seconds: float = math.inf) -> Deadline:
+        """For other work that asks for so long. It ranks with a tier, ahead of those that have yet to be told."""
+        tiers = self._order(self._tracker.running)
+        untold = [tier for tier in tiers if not self._told_at(tier)]
+        lowest = priority_groups(self._deadline.timetable.config)[0]
+        ahead = [(tier.demand, at) for tier in tiers if (at := self._told_at(tier))][-1:]
+        dues = [self._due(demand, since, untold) for demand, since in (*ahead, (Demand(seconds, lowest), now()))]
+        return self._deadline.within(seconds).until(lambda _: min(due.at for due in dues))
+
+    async def finish(self) -> None:
+        await self._tasks.finish()
+
+    def close(self) -> None:
+        self._tasks.cancel()
+
+    def _order(self, pods: Iterable[Pod]) -> list[Tier]:
+        return order(pods, self._deadline.timetable.config)
+
+    def _start(self, pod: Pod, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        self._busy.add(pod.uid)
+        task = self._tasks.start(work)
+        task.add_done_callback(lambda _: self._busy.discard(pod.uid))
+        return task
+
+    async def _await_gone_or_due(self, begun: Sequence[_Begun], queue: Queue) -> None:
+        while any(not task.done() for tier in begun for task in tier.tasks):
+            tiers = queue()
+            due = self._due(begun[-1].demand, begun[-1].since, tiers) if tiers else self._deadline
+            if due.has_passed or (tiers and self._told_at(tiers[0])):
+                return
+            # The queue grows when an eviction fails or a container turns up.
+            await due.within(_SECOND_LOOK).allows(_all_gone(begun))
+
+    def _due(self, running: Demand, since: float, queue: Sequence[Tier]) -> Deadline:
+        demands = [tier.demand for tier in queue]
+        return self._deadline.until(lambda t: latest_start(running, since, demands, self._pods_end(t), t))
+
+    def _told_at(self, tier: Tier) -> float | None:
+        """If all its pods are stopping already, its turn came when they were told."""
+        times = [self._tracker.told_at(stop.pod) for stop in tier.stops]
+        return None if None in times else min(at or 0 for at in times)
+
+
+async def _all_gone(tiers: Sequence[_Begun]) -> None:
+    if tasks := [task for tier in tiers for task in tier.tasks if not task.done()]:
+        await asyncio.wait(tasks)

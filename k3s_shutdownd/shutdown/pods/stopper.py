@@ -1,0 +1,112 @@
+"""Stopping a pod where it is, as kubelet would."""
+
+import asyncio
+import math
+import signal
+
+from k3s_shutdownd.host.waiting import Tasks, all_of, now, within
+from k3s_shutdownd.model import timing
+from k3s_shutdownd.model.errors import CriError
+from k3s_shutdownd.model.pods import Container, Pod
+from k3s_shutdownd.model.report import Outcome
+from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.pods.pre_stop import PreStopHooks
+from k3s_shutdownd.shutdown.pods.runs import Run
+from k3s_shutdownd.shutdown.pods.schedule import Turn
+from k3s_shutdownd.shutdown.pods.tracked import Method, Notice
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker
+from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.store.checkpoint import Attempt, Checkpoint, Step
+
+
+class PodStopper:
+    def __init__(
+        self, machine: Machine, tracker: PodTracker, checkpoint: Checkpoint, recorder: Recorder, deadline: Deadline
+    ) -> None:
+        self._cri, self._processes = machine.cri, machine.processes
+        self._tracker, self._checkpoint, self._recorder, self._deadline = tracker, checkpoint, recorder, deadline
+        self._hooks = PreStopHooks(machine.cri, machine.hooks, checkpoint, recorder)
+        self._calls = Tasks(recorder.record_failure)
+
+    async def stop(self, turn: Turn, *, for_good: bool) -> None:
+        """`for_good` says that kubelet has gone, so that nothing of the pod can start again."""
+        pod, tracker = turn.stop.pod, self._tracker
+        try:
+            unknown = (tracker.is_unknown_to_kubelet(run, pod) for run in tracker[pod].running)
+            if tracker.kubelet_began(pod) and any(unknown):
+                tracker.note_missed(pod)
+            since = tracker.told_at(pod) or now()
+            if began := tracker.kubelet_began(pod):
+                notice = Notice(Method.EVICTED, turn.stop.verdict, *began)
+            else:
+                method = Method.BY_SIGNALS if tracker.inventory.cri_problem else Method.IN_PLACE
+                notice = Notice(method, turn.stop.verdict, since, turn.grace())
+            tracker.begin(pod, notice)
+            grace = turn.end.until(lambda _: since + turn.stop.grace)
+            await all_of(*(self._stop_container(pod, run, grace, turn.end) for run in tracker[pod].running))
+            tracker.finish(pod, for_good=for_good)
+        except Exception as error:  # noqa: BLE001 - one pod's trouble must not upset the order of the others
+            tracker.fail(pod, self._recorder.explain(error))
+
+    def close(self) -> None:
+        self._calls.cancel()
+
+    async def _stop_container(self, pod: Pod, run: Run, grace: Deadline, end: Deadline) -> None:
+        before_signal = end.portion(timing.for_a_pre_stop_hook).until(lambda _: grace.at)
+        if not self._tracker.kubelet_began(pod):
+            await self._run_hook(pod, run, before_signal)
+        if predecessors := self._predecessors(pod, run.container):
+            await before_signal.allows(all_of(*(each.exited() for each in predecessors)))
+        attempt, extended = self._signal_so_far(pod, run.container), now() + timing.KUBELET_EXTENSION
+        limit = end.until(lambda _: grace.at if attempt is Attempt.FINISHED else max(grace.at, extended))
+        if attempt is Attempt.IN_DOUBT:
+            await limit.portion(timing.for_a_signal_in_doubt).allows(run.exited())
+        if attempt is not Attempt.FINISHED and run.is_running:
+            self._calls.start(self._signal(run, limit))
+        if not await limit.allows(run.exited()):
+            await run.kill(self._deadline)
+
+    async def _run_hook(self, pod: Pod, run: Run, deadline: Deadline) -> None:
+        problem = self._tracker.inventory.cri_problem
+        if problem and "exec" in (run.container.pre_stop or ()):
+            self._record_lack_of_runtime(problem)
+        else:
+            await self._hooks.run(pod, run, deadline)
+
+    def _signal_so_far(self, pod: Pod, container: Container) -> Attempt:
+        attempt = self._checkpoint.attempt(Step.SIGNAL, container.id)
+        if attempt is Attempt.NONE and self._tracker.kubelet_began(pod):
+            # kubelet signals at once, unless a hook or other containers come first.
+            return Attempt.IN_DOUBT if container.pre_stop or container.name in pod.sidecars else Attempt.FINISHED
+        return attempt
+
+    def _predecessors(self, pod: Pod, container: Container) -> list[Run]:
+        """A sidecar outlives the main containers, and the sidecars that started after it."""
+        sidecars = list(pod.sidecars)
+        if container.name not in sidecars:
+            return []
+        outliving = sidecars[: sidecars.index(container.name) + 1]
+        return [run for run in self._tracker[pod].running if run.container.name not in outliving]
+
+    async def _signal(self, run: Run, limit: Deadline) -> None:
+        """Ends once the signal must have gone out. The runtime's call goes on until the container has exited."""
+        with self._checkpoint.attempting(Step.SIGNAL, now(), run.container.id):
+            await within(timing.SIGNAL_DELIVERY, asyncio.shield(self._calls.start(self._send_signal(run, limit))))
+
+    async def _send_signal(self, run: Run, limit: Deadline) -> None:
+        problem, sent = self._tracker.inventory.cri_problem, now()
+        if not problem:
+            try:
+                # The runtime's own KILL comes after ours, so we know who was killed.
+                await self._cri.stop_container(run.container.id, math.ceil(limit.left) + 1)
+            except CriError as error:
+                # A runtime that fails later on has sent the signal first.
+                problem = str(error) if now() - sent < timing.SIGNAL_DELIVERY else None
+        if problem and any(map(self._processes.is_alive, run.container.processes[:1])):
+            self._record_lack_of_runtime(problem)
+            self._processes.signal(run.container.processes[0], signal.SIGTERM)
+
+    def _record_lack_of_runtime(self, problem: str) -> None:
+        detail = f"no CRI ({problem}); containers get TERM, a wait and KILL, and may miss their preStop hook"
+        self._recorder.remark("Runtime", detail, Outcome.DEGRADED)

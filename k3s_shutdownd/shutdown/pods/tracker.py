@@ -1,0 +1,177 @@
+"""The owner of every pod's state, from first seen to its one entry in the report."""
+
+import asyncio
+from dataclasses import replace
+
+from k3s_shutdownd.host.waiting import Tasks, now
+from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.report import Outcome, Topic
+from k3s_shutdownd.shutdown.cache import Cache
+from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.pods.inventory import Inventory, identifiers, take_inventory
+from k3s_shutdownd.shutdown.pods.runs import Run
+from k3s_shutdownd.shutdown.pods.tracked import Method, Notice, State, TrackedPod
+from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.store.checkpoint import Checkpoint, Step
+
+
+class PodTracker:
+    def __init__(
+        self, machine: Machine, cache: Cache, checkpoint: Checkpoint, recorder: Recorder, deadline: Deadline
+    ) -> None:
+        self.inventory = Inventory()
+        """The latest."""
+        self.owned: set[str] = set()
+        """The ids of every pod, sandbox and container seen so far. We signal only processes that carry one."""
+        self._machine, self._cache, self._checkpoint = machine, cache, checkpoint
+        self._recorder, self._deadline = recorder, deadline
+        self._pods: dict[str, TrackedPod] = {}
+        self._watchers, self._entries = Tasks(recorder.record_failure), Tasks(recorder.record_failure)
+        self._inventories = Tasks(recorder.record_failure)
+        self._taking = asyncio.Lock()
+        self._next: asyncio.Task[None] | None = None
+
+    def __getitem__(self, pod: Pod) -> TrackedPod:
+        return self._pods[pod.uid]
+
+    @property
+    def tracked(self) -> list[TrackedPod]:
+        return list(self._pods.values())
+
+    @property
+    def known(self) -> list[Pod]:
+        """To the API or to the runtime, even before the first inventory."""
+        return [*self._cache.pods.items.values(), *(each.description for each in self.tracked)]
+
+    @property
+    def running(self) -> list[Pod]:
+        return [each.pod for each in self.tracked if each.running]
+
+    async def refresh(self) -> None:
+        """Takes an inventory, one for all who ask at once. It goes on if the caller stops waiting."""
+        self._next = self._next or self._inventories.start(self._take_inventory())
+        await asyncio.wait([self._next])
+
+    async def is_current(self) -> None:
+        await self._inventories.finish()
+
+    def lose_runtime(self, problem: str) -> None:
+        """Until the next inventory. A runtime that was killed makes up the exit codes that it hadn't filed."""
+        self.inventory = replace(self.inventory, cri_problem=problem)
+        for run in (run for each in self.tracked for run in each.runs.values() if not run.is_running):
+            run.watcher.cancel()
+
+    def kubelet_began(self, pod: Pod) -> tuple[float, int] | None:
+        """When, and with what grace. None if its hooks and signals are still due."""
+        at = self._checkpoint.time_of(Step.LEFT_TO_KUBELET, pod.uid)
+        if at is None or self._checkpoint.has(Step.MISSED_BY_KUBELET, pod.uid):
+            return None
+        return at, self._checkpoint.value(Step.LEFT_TO_KUBELET, pod.uid)["grace"]
+
+    def is_unknown_to_kubelet(self, run: Run, pod: Pod) -> bool:
+        """Its first step in stopping a pod is to report the containers."""
+        reported = (self._cache.latest(pod) or self[pod].description).reported
+        return reported is not None and run.container.id not in reported
+
+    def told_at(self, pod: Pod) -> float | None:
+        """By kubelet or by us, in this process or an earlier one."""
+        began = self.kubelet_began(pod)
+        return began[0] if began else self._checkpoint.time_of(Step.STOPPING, pod.uid)
+
+    def was_evicted(self, pod: Pod) -> bool:
+        return self._checkpoint.has(Step.LEFT_TO_KUBELET, pod.uid)
+
+    def note_evicted(self, pod: Pod, at: float, grace: int) -> None:
+        self._checkpoint.note(Step.LEFT_TO_KUBELET, at, pod.uid, {"name": str(pod), "grace": grace})
+
+    def note_missed(self, pod: Pod) -> None:
+        self._checkpoint.note(Step.MISSED_BY_KUBELET, now(), pod.uid)
+        self._recorder.remark(str(pod), "kubelet didn't act on the eviction")
+
+    def begin(self, pod: Pod, notice: Notice) -> None:
+        tracked = self[pod]
+        if self.told_at(pod) is None:
+            self._checkpoint.note(Step.STOPPING, notice.at, pod.uid, {"name": str(pod)})
+        tracked.state = State.EVICTED if notice.method is Method.EVICTED else State.STOPPING
+        tracked.notice = notice
+
+    def finish(self, pod: Pod, *, for_good: bool) -> None:
+        """Exit codes are known a little later, and the next tier needn't wait for them."""
+        tracked = self[pod]
+        if tracked.state in (State.EVICTED, State.STOPPING):
+            tracked.state, tracked.stopped_in = State.STOPPED, self._recorder.phase
+        if for_good:
+            self._entries.start(self._record_with_exit_codes(tracked))
+
+    def fail(self, pod: Pod, detail: str, outcome: Outcome = Outcome.FAILED) -> None:
+        """What is left of it is the sweep's."""
+        tracked = self[pod]
+        for run in tracked.running:
+            run.abandon()
+        tracked.state = State.RECORDED
+        self._recorder.record(self._topic_for(str(pod)), str(pod), outcome, detail)
+
+    def finish_all_that_exited(self) -> None:
+        """For when kubelet has gone, and no container can start."""
+        for each in self.tracked:
+            if each.state in (State.EVICTED, State.STOPPED) and not each.running:
+                self.finish(each.description, for_good=True)
+
+    async def all_recorded(self) -> None:
+        await self._entries.finish()
+
+    def record_the_rest(self) -> None:
+        for each in self.tracked:
+            if each.running:
+                self.fail(each.pod, "time ran out before it had stopped", Outcome.KILLED)
+            elif each.state is not State.UNTOLD:
+                self.finish(each.description, for_good=False)
+                self._record(each)
+        # Those that exited between one process's death and the next one's start.
+        for step in (Step.LEFT_TO_KUBELET, Step.STOPPING):
+            for uid, fields in self._checkpoint.values(step).items():
+                in_this_shutdown = (self._checkpoint.time_of(step, uid) or 0) >= self._checkpoint.started
+                if in_this_shutdown and not self._recorder.has(Topic.POD, fields["name"]):
+                    detail = "told to stop; its exit wasn't observed"
+                    self._recorder.record(Topic.POD, fields["name"], Outcome.STOPPED, detail)
+
+    def close(self) -> None:
+        for tasks in (self._inventories, self._entries, self._watchers):
+            tasks.cancel()
+
+    async def _take_inventory(self) -> None:
+        async with self._taking:
+            self._next = None
+            # kubelet removes the object of a pod that we still follow.
+            told = [each.description for each in self.tracked if each.notice and each.description.object_uid]
+            known = [replace(pod, containers=(), sandboxes=(), dead_sandboxes=()) for pod in told]
+            self.inventory = await take_inventory(self._machine, [*known, *self._cache.pods.items.values()])
+        for pod in self.inventory.pods:
+            self._update(self._pods.setdefault(pod.uid, TrackedPod(pod)), pod)
+        self.owned |= identifiers(self.inventory.pods)
+        self._deadline.provide_for(len(self.inventory.running))
+
+    def _update(self, tracked: TrackedPod, found: Pod) -> None:
+        if not self.inventory.cri_problem:  # The runtime's files tell less than it did itself.
+            tracked.description = found
+        for container in found.containers:
+            if (run := tracked.runs.get(container.id)) is None:
+                tracked.runs[container.id] = Run(container, self._machine.processes, self._machine.cri, self._watchers)
+            elif not self.inventory.cri_problem:
+                run.container = replace(container, processes=run.container.processes, shim=run.container.shim)
+
+    async def _record_with_exit_codes(self, tracked: TrackedPod) -> None:
+        if watchers := [run.watcher for run in tracked.told_runs]:
+            await asyncio.wait(watchers)
+        self._record(tracked)
+
+    def _record(self, tracked: TrackedPod) -> None:
+        if tracked.state is State.STOPPED and not tracked.running:
+            tracked.state = State.RECORDED
+            entry, ended = tracked.entry(now())
+            self._recorder.add(replace(entry, topic=self._topic_for(entry.subject)), ended)
+
+    def _topic_for(self, name: str) -> Topic:
+        """A container that turns up after its pod's entry was written gets a note."""
+        return Topic.NOTE if self._recorder.has(Topic.POD, name) else Topic.POD

@@ -1,0 +1,121 @@
+"""The owner of the report and the journal."""
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from k3s_shutdownd.host.journal import MessageId, log, log_entry
+from k3s_shutdownd.host.waiting import in_thread, now
+from k3s_shutdownd.model.decisions import Decision
+from k3s_shutdownd.model.errors import Error
+from k3s_shutdownd.model.report import Entry, Outcome, Result, Topic
+from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.seams import Reports
+from k3s_shutdownd.store.checkpoint import Checkpoint
+
+_SAVE_INTERVAL = 2.0
+
+
+class Observer:
+    """Follows a shutdown as it happens."""
+
+    def phase_began(self, name: str) -> None: ...
+
+    def recorded(self, entry: Entry) -> None: ...
+
+
+class Recorder:
+    def __init__(self, checkpoint: Checkpoint, reports: Reports, observer: Observer) -> None:
+        assert checkpoint.report
+        self.report, self.phase = checkpoint.report, ""
+        self._checkpoint, self._reports, self._observer = checkpoint, reports, observer
+        self._saving = asyncio.Lock()
+
+    def enter_phase(self, name: str) -> None:
+        self.phase = name
+        self._checkpoint.enter_phase(name, now())
+        self._observer.phase_began(name)
+
+    def record(
+        self,
+        topic: Topic,
+        subject: str,
+        outcome: Outcome,
+        detail: str = "",
+        took: float | None = None,
+        **facts: str | int,
+    ) -> None:
+        self.add(Entry(topic, subject, outcome, self.phase, 0, took, detail, facts), now())
+
+    def add(self, entry: Entry, ended: float) -> None:
+        """For something that ended a while ago."""
+        duration = None if entry.duration is None else round(entry.duration, 3)
+        entry = replace(entry, at=round(ended - self._checkpoint.started, 3), duration=duration)
+        self._checkpoint.add(entry)
+        log_entry(self.report.id, entry)
+        self._observer.recorded(entry)
+
+    def has(self, topic: Topic, subject: str) -> bool:
+        return any(entry.subject == subject for entry in self.report.about(topic))
+
+    def remark(self, subject: str, detail: str, outcome: Outcome = Outcome.NOTED) -> None:
+        """Records a note, unless the report has it already."""
+        if not any((note.subject, note.detail) == (subject, detail) for note in self.report.about(Topic.NOTE)):
+            self.record(Topic.NOTE, subject, outcome, detail)
+
+    def heed(self, decision: Decision) -> bool:
+        """Whether it applies, in which case that is noted."""
+        if decision.applies:
+            self.remark(decision.setting, decision.reason)
+        return decision.applies
+
+    def record_failure(self, error: BaseException) -> None:
+        self.remark("Failure", self.explain(error), Outcome.FAILED)
+
+    def explain(self, error: BaseException) -> str:
+        if isinstance(error, Error):
+            return str(error)
+        log.error("Unexpected error; the shutdown goes on", shutdown_id=self.report.id, exc_info=error)
+        return f"unexpected {type(error).__name__}: {error}"
+
+    @contextlib.contextmanager
+    def despite_failure(self) -> Iterator[None]:
+        """For a step that the rest of its phase can do without."""
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001 - recorded, and with its traceback if it is a bug
+            self.record_failure(error)
+
+    async def keep_saving(self) -> None:
+        """So that after a power cut the report tells how far we had come."""
+        saved = None
+        while True:
+            if saved != len(self.report.entries):
+                saved = len(self.report.entries)
+                if not await self._save():
+                    return
+            await asyncio.sleep(_SAVE_INTERVAL)
+
+    async def conclude(self, deadline: Deadline, *, observed: bool) -> None:
+        report = self.report
+        self._checkpoint.end(Result.OBSERVED if observed else Result.UNCLEAN if report.problems else Result.CLEAN)
+        if not await deadline.allows(self._save()):
+            log.warning("The report isn't on disk yet, and can't be waited for", shutdown_id=report.id)
+        (log.warning if report.result is Result.UNCLEAN else log.info)(
+            f"Finished: {report.summary()}",
+            message_id=MessageId.FINISHED,
+            shutdown_id=report.id,
+            outcome=report.result,
+            duration=report.duration,
+        )
+
+    async def _save(self) -> bool:
+        async with self._saving:
+            snapshot = replace(self.report, entries=list(self.report.entries))
+            try:
+                await in_thread(lambda: self._reports.save(snapshot))
+            except Exception as error:  # noqa: BLE001 - the drain goes on without its report
+                log.warning(f"The report is in the journal only: {self.explain(error)}", shutdown_id=snapshot.id)
+                return False
+            return True

@@ -1,0 +1,83 @@
+"""Giving each phase what it uses. Nothing else knows all the parts."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from k3s_shutdownd.host.waiting import Tasks
+from k3s_shutdownd.model.timing import Timetable
+from k3s_shutdownd.shutdown.cluster import Cluster
+from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.k3s_process import K3sProcess
+from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.phases.evict import Evict
+from k3s_shutdownd.shutdown.phases.fence import Fence
+from k3s_shutdownd.shutdown.phases.in_place import InPlace
+from k3s_shutdownd.shutdown.phases.observe import Observe
+from k3s_shutdownd.shutdown.phases.operator_hooks import OperatorHooks
+from k3s_shutdownd.shutdown.phases.release_volumes import ReleaseVolumes
+from k3s_shutdownd.shutdown.phases.seal import Seal
+from k3s_shutdownd.shutdown.phases.stop_k3s import StopK3s
+from k3s_shutdownd.shutdown.phases.sweep import Sweep
+from k3s_shutdownd.shutdown.phases.unmount_volumes import UnmountVolumes
+from k3s_shutdownd.shutdown.pods.deletions import Deletions
+from k3s_shutdownd.shutdown.pods.kubelet import Kubelet
+from k3s_shutdownd.shutdown.pods.mover import PodMover
+from k3s_shutdownd.shutdown.pods.sandboxes import Sandboxes
+from k3s_shutdownd.shutdown.pods.schedule import Schedule
+from k3s_shutdownd.shutdown.pods.stopper import PodStopper
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker
+from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.unmounting import Unmounter
+from k3s_shutdownd.store.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class Phases:
+    fence: Fence
+    hooks: OperatorHooks
+    evict: Evict
+    release_volumes: ReleaseVolumes
+    stop_k3s: StopK3s
+    in_place: InPlace
+    unmount_volumes: UnmountVolumes
+    sweep: Sweep
+    seal: Seal
+    observe: Observe
+
+
+@contextlib.contextmanager
+def wire(
+    machine: Machine,
+    deadline: Deadline,
+    cluster: Cluster,
+    tracker: PodTracker,
+    checkpoint: Checkpoint,
+    recorder: Recorder,
+) -> Iterator[Phases]:
+    """Whatever the phases leave running in the background ends with the block."""
+    config, background = deadline.timetable.config, Tasks(recorder.record_failure)
+    with_k3s = Schedule(tracker, deadline, Timetable.pods_end_with_k3s, Tasks(recorder.record_failure))
+    without_k3s = Schedule(tracker, deadline, Timetable.pods_end, background)
+    k3s = K3sProcess(machine, checkpoint, recorder, background)
+    kubelet = Kubelet(tracker, cluster, checkpoint, deadline)
+    stopper = PodStopper(machine, tracker, checkpoint, recorder, deadline)
+    mover = PodMover(machine, cluster, tracker, kubelet, stopper, checkpoint, recorder)
+    sandboxes, deletions = Sandboxes(machine, tracker, cluster, recorder), Deletions(machine, tracker, cluster)
+    unmounter = Unmounter(machine, tracker, recorder)
+    volumes = UnmountVolumes(machine, cluster, tracker, without_k3s, unmounter)
+    with contextlib.ExitStack() as runtime_users:
+        for close in (with_k3s.close, background.cancel, stopper.close, sandboxes.close):
+            runtime_users.callback(close)
+        yield Phases(
+            Fence(machine, config, cluster, tracker, recorder),
+            OperatorHooks(machine.hooks, config, tracker, with_k3s, checkpoint, recorder),
+            Evict(machine, config, k3s, cluster, tracker, with_k3s, mover, recorder, deadline),
+            ReleaseVolumes(machine.volumes, k3s, cluster, tracker, with_k3s, checkpoint, recorder),
+            StopK3s(machine, config, k3s, kubelet, cluster, deletions, tracker, without_k3s, recorder, background),
+            InPlace(cluster, deletions, tracker, without_k3s, stopper, sandboxes, volumes, recorder),
+            volumes,
+            Sweep(machine, tracker, unmounter, checkpoint, recorder, runtime_users.close),
+            Seal(cluster, deletions, tracker),
+            Observe(machine, tracker, recorder),
+        )

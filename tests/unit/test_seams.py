@@ -1,0 +1,42 @@
+"""What keeps the shape: fakes that fit the real interfaces, and time that has one owner."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import pytest
+
+import k3s_shutdownd
+from k3s_shutdownd.shutdown import seams
+from tests.unit import fakes
+
+PACKAGE = Path(k3s_shutdownd.__file__).parent
+FAKES = {"NodeLister": "_Admin", "Reports": "FakeReports"}
+SEAMS = [seam for seam in vars(seams).values() if inspect.isclass(seam) and seam.__module__ == seams.__name__]
+
+
+def shape(member):
+    if isinstance(member, property):
+        return property
+    parameters = [(each.name, each.kind, each.default) for each in inspect.signature(member).parameters.values()]
+    return inspect.iscoroutinefunction(member), parameters
+
+
+@pytest.mark.parametrize("seam", SEAMS, ids=lambda seam: seam.__name__)
+def test_fake_fits_its_seam(seam):
+    fake = getattr(fakes, FAKES.get(seam.__name__, f"_{seam.__name__}"))
+    members = {name: member for name, member in vars(seam).items() if not name.startswith("_")}
+    assert members and {name: shape(getattr(fake, name)) for name in members} == {
+        name: shape(member) for name, member in members.items()
+    }
+
+
+def test_only_the_timetable_divides_time():
+    def is_fraction(node):
+        operands = (node.left, node.right) if isinstance(node, ast.BinOp) else ()
+        numbers = [each for each in operands if isinstance(each, ast.Constant) and isinstance(each.value, int | float)]
+        return numbers and isinstance(node.op, ast.Div | ast.Mult)
+
+    files = [*PACKAGE.glob("shutdown/**/*.py"), *PACKAGE.glob("daemon/*.py"), PACKAGE / "model/timing.py"]
+    dividing = {file.name for file in files if any(map(is_fraction, ast.walk(ast.parse(file.read_text()))))}
+    assert dividing == {"timing.py"}

@@ -1,0 +1,56 @@
+"""Volumes and the processes that hold them."""
+
+import pytest
+
+from k3s_shutdownd.model.report import Outcome, Topic
+from tests.unit.fakes import begin_shutdown
+from tests.unit.simulation import NEVER, outcomes
+from tests.unit.virtual_time import in_virtual_time
+
+
+@pytest.mark.parametrize(("takes", "outcome", "wait"), [(5, Outcome.RELEASED, 10), (999, Outcome.TIMED_OUT, 41)])
+@in_virtual_time
+async def test_release(node, machine, takes, outcome, wait):
+    """k3s stays until kubelet has unstaged an evicted pod's volume and said so, but not for good."""
+    node.add_pod("database", csi=True)
+    node.add_pod("driver", None, shares_mounts=True)
+    node.unstaging_takes = takes
+    report = await begin_shutdown(node, machine)
+    assert outcomes(report, Topic.VOLUME) == {"database": outcome}
+    assert node.when("stop", "k3s") == pytest.approx(wait, abs=0.5)
+
+
+@in_virtual_time
+async def test_volume_of_a_pod_that_outlasts_k3s(node, machine):
+    """It can't be handed back, which is on the record, and it is unmounted before its driver stops."""
+    node.add_pod("database", csi=True, grace=1800, exits_after=100)
+    node.add_pod("logs", None)
+    node.add_pod("driver", None, shares_mounts=True)
+    report = await begin_shutdown(node, machine)
+    assert [(entry.topic, entry.subject) for entry in report.problems] == [(Topic.VOLUME, "database")]
+    expected = [("exited", "database/main"), ("unmount", node.volume_of("database")), ("signal", "driver/main")]
+    assert node.order(*expected) == expected
+
+
+@pytest.mark.parametrize(("owners", "outcome"), [(["writer"], Outcome.UNMOUNTED), ([], Outcome.DETACHED)])
+@in_virtual_time
+async def test_holder(node, machine, owners, outcome):
+    """What a pod left behind is killed. A process of the host is only named."""
+    node.add_pod("writer", None, volume=True)
+    holder = node.spawn("holder", owners=owners)
+    node.holders[node.volume_of("writer")] = [holder]
+    report = await begin_shutdown(node, machine)
+    assert list(outcomes(report, Topic.MOUNT).values()) == [outcome] and (holder.code is None) is not bool(owners)
+    assert "holder[" in str(report.problems)
+
+
+@in_virtual_time
+async def test_writer_that_cannot_die(node, machine):
+    """It holds up neither the next tier nor the deadline, and goes when its mount is aborted."""
+    node.add_pod("writer", None, volume=True, exits_after=NEVER, grace=5)
+    node.add_pod("later", None, priority=1)
+    node.programs["writer/main"].stuck_in = node.volume_of("writer")
+    node.frozen.add(node.volume_of("writer"))
+    report = await begin_shutdown(node, machine)
+    assert node.when("signal", "later/main") < 8 < node.when("force") <= node.when("killed", "writer/main")
+    assert [*outcomes(report).values(), *outcomes(report, Topic.MOUNT).values()] == ["killed", "stopped", "forced"]
