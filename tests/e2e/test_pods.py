@@ -125,7 +125,7 @@ def test_a_pod_that_overstays_is_killed_at_its_limit_and_later_tiers_keep_their_
     shutdown = shut_down(agent)
 
     report = shutdown.report
-    for name, limit in {"deafa": 3, "deafb": 3, "hunga": 3, "hungb": 3, "greedy": 7}.items():
+    for name, limit in {"deafa": 3, "deafb": 3, "hunga": 3, "hungb": 3, "greedy": 10}.items():
         entry = report.pod(name)
         assert (entry["outcome"], entry["facts"]["grace"]) == ("killed", limit)
         assert limit <= entry["duration"] < limit + 6

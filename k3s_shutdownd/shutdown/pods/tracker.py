@@ -94,7 +94,8 @@ class PodTracker:
         if self.told_at(pod) is None:
             self._checkpoint.note(Step.STOPPING, notice.at, pod.uid, {"name": str(pod)})
         tracked.state = State.EVICTED if notice.method is Method.EVICTED else State.STOPPING
-        tracked.notice = notice
+        # Our own eviction mustn't become the reason for it.
+        tracked.notice = replace(notice, verdict=tracked.notice.verdict) if tracked.notice else notice
 
     def finish(self, pod: Pod, *, for_good: bool) -> None:
         """Exit codes are known a little later, and the next tier needn't wait for them."""
