@@ -1,6 +1,5 @@
 """Reading small files that people edit. Failures are ConfigErrors, except that a PermissionError passes through."""
 
-import codecs
 import os
 import stat
 from pathlib import Path
@@ -9,28 +8,11 @@ from k3s_shutdownd.model.errors import ConfigError
 
 MAX_BYTES = 1024 * 1024
 
-# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
-_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
-
-
-def read_text(path: Path, *, errors: str = "strict") -> str:
-    """The text without its byte order mark, and with Unix line ends."""
-    content = _read_bytes(path)
-    encoding = next((name for marks, name in _ENCODINGS if content.startswith(marks)), "utf-8-sig")
-    try:
-        return content.decode(encoding, errors).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{path}:{line}: not valid text; save the file as UTF-8") from None
-
 
 def read_text_or_nothing(path: Path) -> str:
     """For a file that may be missing or damaged, where whatever can be read is better than an error."""
     try:
-        return read_text(path, errors="replace").replace("\0", "")  # a power cut can leave runs of NULs
+        return read_bytes(path).decode(errors="replace").replace("\0", "")  # a power cut can leave runs of NULs
     except ConfigError:
         return ""
 
@@ -47,7 +29,7 @@ def list_directory(path: Path) -> list[Path]:
         raise ConfigError(f"{path}: {error.strerror}") from error
 
 
-def _read_bytes(path: Path) -> bytes:
+def read_bytes(path: Path) -> bytes:
     try:
         # Opening a FIFO would wait for a writer, and opening a device can have effects of its own.
         if not stat.S_ISREG(path.stat().st_mode):

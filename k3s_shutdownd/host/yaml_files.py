@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from k3s_shutdownd.host.text_files import list_directory, read_text
+from k3s_shutdownd.host.text_files import list_directory, read_bytes
 from k3s_shutdownd.model.document import Node, Pairs
 from k3s_shutdownd.model.errors import ConfigError
 
@@ -26,17 +26,17 @@ _TAGS = {None, *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float",
 
 def read_documents(path: Path) -> list[Node]:
     """The file's documents, without the empty ones."""
-    return _parse(path, read_text(path))
+    return _parse(path, read_bytes(path))
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
     """The file's first document as plain values of YAML's usual types."""
-    text = read_text(path)
-    documents = _parse(path, text)
+    content = read_bytes(path)
+    documents = _parse(path, content)
     if not documents or not documents[0].pairs():
         return {}
     try:
-        return next(found for found in yaml.load_all(text, _LOADER) if isinstance(found, dict))
+        return next(found for found in yaml.load_all(content, _LOADER) if isinstance(found, dict))
     except (yaml.YAMLError, ValueError, LookupError):
         raise ConfigError(f"{path}: a value is not of the type that it looks like; put it in quotes") from None
 
@@ -49,24 +49,25 @@ def with_drop_ins(path: Path) -> list[Path]:
     return main + [file for file in drop_ins if not file.name.startswith(".#") and not file.is_dir()]
 
 
-def _parse(path: Path, text: str) -> list[Node]:
+def _parse(path: Path, content: bytes) -> list[Node]:
     # PyYAML's messages quote the offending line, so they are neither shown nor chained.
     try:
-        return _TreeBuilder(path, yaml.parse(text, _LOADER)).documents()
+        return _TreeBuilder(path, yaml.parse(content, _LOADER)).documents()
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         start = error.context_mark.line + 1 if error.context_mark else line
         since = f", from line {start} on" if start != line else ""
-        raise ConfigError(f"{path}:{line}: not valid YAML; {_advice(text)}{since}") from None
-    except yaml.YAMLError:
-        raise ConfigError(f"{path}: not valid YAML: it holds a control character") from None
+        raise ConfigError(f"{path}:{line}: not valid YAML; {_advice(content)}{since}") from None
+    except yaml.reader.ReaderError as error:
+        line = content.count(b"\n", 0, error.position) + 1
+        raise ConfigError(f"{path}:{line}: not valid text, or a control character; save the file as UTF-8") from None
 
 
-def _advice(text: str) -> str:
+def _advice(content: bytes) -> str:
     """Names the causes that an editor doesn't show."""
-    if "\N{NO-BREAK SPACE}" in text:
+    if "\N{NO-BREAK SPACE}".encode() in content:
         return "replace the no-break spaces, which come with text pasted from a web page"
-    if "\n\t" in text:
+    if b"\n\t" in content:
         return "indent with spaces instead of tabs"
     return "check the quotes, colons and indentation"
 

@@ -16,10 +16,18 @@ def read(directory: Path, text: str, encoding: str = "utf-8") -> object:
     return read_mapping(directory / "file.yaml")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_windows_files(tmp_path: Path, encoding: str) -> None:
     """A byte order mark, CRLF, comments and document markers change nothing."""
-    assert read(tmp_path, "# é\r\n---\r\na: [1, true] # b\r\n---\r\n", encoding) == {"a": [1, True]}
+    text = "\ufeffa: [1, true] # b\r\nc: |\r\n  é\r\n  f\r\n---\r\n"
+    assert read(tmp_path, text, encoding) == {"a": [1, True], "c": "é\nf\n"}
+
+
+@pytest.mark.parametrize(("encoding", "line"), [("cp1252", 2), ("utf-16-le", 1), ("utf-32", 1)])
+def test_other_encodings(tmp_path: Path, encoding: str, line: int) -> None:
+    """What YAML's parser can't decode is refused with the line and the remedy."""
+    with pytest.raises(ConfigError, match=rf"file\.yaml:{line}: .*save the file as UTF-8"):
+        read(tmp_path, "a: b\nc: café au lait\n", encoding)
 
 
 @pytest.mark.parametrize("text", ["", "\n", "# nothing\n", "---\n", "{}"])
