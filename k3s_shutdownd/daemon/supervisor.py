@@ -8,13 +8,14 @@ from k3s_shutdownd.daemon.state import State
 from k3s_shutdownd.host.journal import log
 from k3s_shutdownd.host.retrying import retry_forever
 from k3s_shutdownd.host.waiting import Tasks, within
+from k3s_shutdownd.k3s import find_k3s
 from k3s_shutdownd.model.errors import ApiError, Error
 from k3s_shutdownd.shutdown.cache import Cache
-from k3s_shutdownd.shutdown.machine import Machine, find_k3s
+from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.recovery import return_to_service
 from k3s_shutdownd.store.last_known import save_last_known
 
-_SEARCH_INTERVAL = 3.0
+_SEARCH_INTERVAL = 10.0
 _RECHECK_INTERVAL = 30.0
 _WAITING_INTERVAL = 1.0
 _SAVE_INTERVAL = 1.0

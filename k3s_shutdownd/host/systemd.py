@@ -4,6 +4,7 @@ import re
 import subprocess
 from dataclasses import dataclass
 
+from k3s_shutdownd.host.services import PROPERTIES, Service, parse_services
 from k3s_shutdownd.host.waiting import in_thread, result_within
 from k3s_shutdownd.model.errors import SystemdError
 
@@ -40,6 +41,10 @@ class Systemd:
     async def unit_state(self, unit: str) -> UnitState:
         values = await self._show("ActiveState,MainPID,Job", unit)
         return UnitState(values.get("ActiveState", ""), int(values.get("MainPID", 0)), bool(values.get("Job")))
+
+    async def services(self, *patterns: str) -> list[Service]:
+        """A glob matches only the units that systemd has in memory. A plain name makes it load the unit."""
+        return parse_services(await self._run("show", "--all", f"--property={','.join(PROPERTIES)}", "--", *patterns))
 
     async def ordered_after(self, unit: str) -> list[str]:
         return (await self._show("After", unit)).get("After", "").split()

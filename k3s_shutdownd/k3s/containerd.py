@@ -4,10 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from k3s_shutdownd.k3s.rooted import follow, under
-from k3s_shutdownd.k3s.settings import DEFAULT_DATA_DIR, read_settings
-from k3s_shutdownd.k3s.units import read_unit
+from k3s_shutdownd.k3s.settings import DEFAULT_DATA_DIR, Settings
 from k3s_shutdownd.model.errors import K3sNotFoundError
-from k3s_shutdownd.model.installation import EMBEDDED_CRI_SOCKET, Installation
+from k3s_shutdownd.model.installation import EMBEDDED_CRI_SOCKET, ContainerdSettings, Installation
 
 _SYSTEMD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -20,20 +19,27 @@ class Command:
     log: Path
 
 
+def containerd_settings(settings: Settings) -> ContainerdSettings:
+    """Taken when k3s is found, so that a shutdown needn't ask systemd again. containerd has no use for the token."""
+    environment = settings.unit.environment
+    unpack_dir = environment.get("K3S_DATA_DIR")
+    return ContainerdSettings(
+        tuple((name, value) for name, value in environment.items() if not name.startswith("K3S_")),
+        under(settings.root, unpack_dir) if unpack_dir else None,
+        settings.is_on("prefer-bundled-bin"),
+    )
+
+
 def containerd_command(installation: Installation, root: Path = Path("/")) -> Command:
-    data_dir = installation.data_dir
-    unit = read_unit(root, installation.unit)
-    environment = unit.environment if unit else {}
-    # k3s unpacks under K3S_DATA_DIR even if a flag moves its data, and not at all if the default directory has it.
-    unpack_dirs = [data_dir, under(root, DEFAULT_DATA_DIR)]
-    if environment.get("K3S_DATA_DIR"):
-        unpack_dirs.insert(0, under(root, environment["K3S_DATA_DIR"]))
-    binaries = _bundled_binaries(root, unpack_dirs)
+    data_dir, settings = installation.data_dir, installation.containerd
+    environment = dict(settings.environment)
+    # k3s doesn't unpack at all if the default directory has its release.
+    unpack_dirs = [settings.unpack_dir, data_dir, under(root, DEFAULT_DATA_DIR)]
+    binaries = _bundled_binaries(root, [directory for directory in unpack_dirs if directory])
 
     host, auxiliary = environment.get("PATH", _SYSTEMD_PATH), str(binaries / "aux")
-    prefers_bundled = unit is not None and read_settings(root, unit).is_on("prefer-bundled-bin")
     search_path = [str(binaries.parent.parent / "cni"), str(binaries)]
-    search_path += [auxiliary, host] if prefers_bundled else [host, auxiliary]
+    search_path += [auxiliary, host] if settings.prefers_bundled else [host, auxiliary]
 
     # Recent releases put all but the first in config.toml, with the same values. Older ones need the flags.
     argv = [
@@ -63,10 +69,10 @@ def _bundled_binaries(root: Path, data_dirs: list[Path]) -> Path:
 
 
 def _containerd_environment(k3s_environment: dict[str, str]) -> dict[str, str]:
-    """k3s's own, in which CONTAINERD_X overrides X. containerd has no use for k3s's token."""
+    """k3s's own, in which CONTAINERD_X overrides X."""
     inherited, overrides = {}, {}
     for name, value in k3s_environment.items():
-        if name in ("NOTIFY_SOCKET", "CONTAINERD_LOG_LEVEL") or name.startswith("K3S_"):
+        if name in ("NOTIFY_SOCKET", "CONTAINERD_LOG_LEVEL"):
             continue
         if name.startswith("CONTAINERD_"):
             overrides[name.removeprefix("CONTAINERD_")] = value

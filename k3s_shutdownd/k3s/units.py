@@ -1,113 +1,80 @@
-"""k3s's systemd units, found and merged as systemd.unit(5) describes."""
+"""Which of systemd's services runs k3s."""
 
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
-from k3s_shutdownd.host.text_files import read_text_or_nothing
-from k3s_shutdownd.k3s import unit_syntax
+from k3s_shutdownd.host.services import Service
+from k3s_shutdownd.host.systemd import UnitState
+from k3s_shutdownd.k3s.command_line import k3s_invocation
+from k3s_shutdownd.k3s.environment import read_environment
 from k3s_shutdownd.k3s.rooted import follow, under
+from k3s_shutdownd.model.errors import K3sNotFoundError
 
-UNIT_DIRECTORIES = (
-    "etc/systemd/system.control",
-    "run/systemd/system.control",
-    "run/systemd/transient",
-    "run/systemd/generator.early",
-    "etc/systemd/system",
-    "etc/systemd/system.attached",
-    "run/systemd/system",
-    "run/systemd/system.attached",
-    "run/systemd/generator",
-    "usr/local/lib/systemd/system",
-    "usr/lib/systemd/system",
-    "lib/systemd/system",
-    "run/systemd/generator.late",
-)
+_OURS = "k3s-shutdownd"
+_INSTALLER_DIRECTORY = "etc/systemd/system"
+_USER_UNIT_DIRECTORIES = ("etc/systemd/user", "usr/lib/systemd/user", "home/*/.config/systemd/user")
 
 
 @dataclass(frozen=True)
 class Unit:
     name: str
     is_server: bool
+    is_active: bool
     arguments: list[str] = field(repr=False)
     """k3s's flags, without the subcommand. Like the environment, they may hold its token."""
     environment: dict[str, str] = field(repr=False)
     working_directory: str
 
 
-def find_units(root: Path) -> list[Unit]:
-    """The units that run k3s, enabled ones first."""
-    enabled = _names(root, "*.wants/k3s*.service") | _names(root, "*.requires/k3s*.service")
-    names = sorted(enabled | _names(root, "k3s*.service"), key=lambda name: (name not in enabled, PurePath(name).stem))
-    candidates = [name for name in names if not name.startswith("k3s-shutdownd") and not name.endswith("@.service")]
-    return [unit for name in candidates if (unit := read_unit(root, name))]
+def unit_patterns(root: Path) -> list[str]:
+    """What to ask systemd for. It forgets a unit that is disabled and stopped, so the likely ones are named."""
+    installed = {file.name for file in (root / _INSTALLER_DIRECTORY).glob("k3s*.service")}
+    names = [name for name in installed if not name.startswith(_OURS) and not name.endswith("@.service")]
+    return ["k3s*.service", "rke2-*.service", *sorted(names or ("k3s.service", "k3s-agent.service"))]
 
 
-def read_unit(root: Path, name: str) -> Unit | None:
-    """None if the unit is missing, masked, an alias, or runs something else."""
-    directives: dict[str, list[str]] = {}
-    for file in _files(root, name):
-        for key, value in unit_syntax.service_directives(read_text_or_nothing(file)):
-            # An empty assignment resets a list.
-            directives[key] = [*directives.get(key, []), unit_syntax.expand_specifiers(value, name)] if value else []
-    environment = _environment(root, directives)
-    working_directory = (directives.get("WorkingDirectory") or ["/"])[-1].removeprefix("-")
-    for exec_start in directives.get("ExecStart", []):
-        if invocation := _k3s_invocation(unit_syntax.command_line(exec_start, environment), environment):
-            subcommand, arguments = invocation
-            return Unit(name, subcommand == "server", arguments, environment, working_directory)
-    return None
+def choose_unit(services: list[Service], root: Path) -> Unit:
+    """One that runs, or else an enabled one."""
+    others = [service for service in services if not service.name.startswith(_OURS)]
+    for service in sorted(others, key=_rank):
+        # Without its quotes, a helper's `logger "k3s server is up"` looks like k3s itself.
+        if not service.is_oneshot and not service.name.startswith("rke2-") and (unit := _unit(service, root)):
+            return unit
+    raise K3sNotFoundError(_why_none(others, root))
 
 
-def _directories(root: Path) -> list[Path]:
-    return [follow(root, root / directory) for directory in UNIT_DIRECTORIES]
+def _rank(service: Service) -> tuple[bool, bool, str]:
+    return not UnitState(service.active_state, 0).wanted, not service.is_enabled, PurePath(service.name).stem
 
 
-def _names(root: Path, pattern: str) -> set[str]:
-    return {file.name for directory in _directories(root) for file in directory.glob(pattern)}
+def _unit(service: Service, root: Path) -> Unit | None:
+    def exists(path: str) -> bool:
+        # k3s reads a config file's drop-ins even if the file is missing.
+        return any(_exists(root, Path(service.working_directory, each)) for each in (path, f"{path}.d"))
+
+    environment = read_environment(root, service)
+    if not (invocation := k3s_invocation(service, environment, exists)):
+        return None
+    subcommand, arguments = invocation
+    is_active = service.active_state == "active"
+    return Unit(service.name, subcommand == "server", is_active, arguments, environment, service.working_directory)
 
 
-def _files(root: Path, name: str) -> list[Path]:
-    """The unit file and then its drop-ins, in the order in which they apply."""
-    directories = _directories(root)
-    prefix, at, _ = name.removesuffix(".service").partition("@")
-    names = [name, f"{prefix}@.service"] if at else [name]
-    candidates = [directory / each for each in names for directory in directories]
-    main = next((follow(root, file) for file in candidates if file.is_symlink() or file.exists()), None)
-    if main is None or not main.is_file() or main.stat().st_size == 0:
-        return []
-    if main.name not in names and main.name.startswith("k3s") and main.parent in directories:
-        return []  # an alias of a unit that is found under its own name
-    names += [f"{prefix[: end + 1]}.service" for end in reversed(range(len(prefix))) if prefix[end] == "-"]
-    drop_in_directories = [directory / f"{each}.d" for directory in directories for each in names]
-    drop_ins: dict[str, Path] = {}
-    for directory in drop_in_directories + [directory / "service.d" for directory in directories]:
-        for file in follow(root, directory).glob("[!.]*.conf"):
-            drop_ins.setdefault(file.name, follow(root, file))
-    return [main, *(drop_ins[file_name] for file_name in sorted(drop_ins))]
+def _exists(root: Path, path: Path) -> bool:
+    try:
+        return follow(root, under(root, path)).exists()
+    except PermissionError:
+        raise
+    except OSError:  # With many words joined to it, a name can be too long.
+        return False
 
 
-def _environment(root: Path, directives: dict[str, list[str]]) -> dict[str, str]:
-    """Files override `Environment=`, wherever they stand in the unit."""
-    words = [word for line in directives.get("Environment", []) for word in unit_syntax.split_words(line)]
-    environment = dict(word.split("=", 1) for word in words if "=" in word)
-    for pattern in directives.get("EnvironmentFile", []):
-        path = under(root, pattern.removeprefix("-"))
-        directory = follow(root, path.parent) if path != root else root
-        for file in sorted(directory.glob(path.name)) if "*" in path.name else [directory / path.name]:
-            environment |= unit_syntax.environment_file(read_text_or_nothing(follow(root, file)))
-    return environment
-
-
-def _k3s_invocation(words: list[str], environment: dict[str, str]) -> tuple[str, list[str]] | None:
-    """The subcommand and flags of `k3s [flags] server|agent [flags]`, also behind `env`, `nice` or `sh -c`."""
-    if PurePath(words[0]).name in ("sh", "bash", "dash") and len(words) > 2:
-        words = unit_syntax.command_line(words[2], environment)
-    for start in (index for index, word in enumerate(words) if "k3s" in PurePath(word).name):
-        rest = words[start + 1 :]
-        for index, word in enumerate(rest):
-            if word in ("server", "agent"):
-                return word, rest[:index] + rest[index + 1 :]
-            is_value = index > 0 and rest[index - 1] in ("-d", "--data-dir", "-c", "--config")
-            if not word.startswith("-") and not is_value:
-                break
-    return None
+def _why_none(services: list[Service], root: Path) -> str:
+    for service in services:
+        if service.name.startswith("rke2-") and service.load_state == "loaded":
+            return "this machine runs RKE2, and k3s-shutdownd supports only k3s"
+        if service.load_state in ("bad-setting", "error"):
+            return f"systemd can't load {service.name}; see `systemctl status {service.name}`"
+    if any(any(root.glob(f"{directory}/k3s*.service")) for directory in _USER_UNIT_DIRECTORIES):
+        return "this machine runs rootless k3s as a user's unit, which k3s-shutdownd doesn't support"
+    return "k3s isn't installed: no k3s*.service that isn't masked runs `k3s server` or `k3s agent`"

@@ -1,9 +1,20 @@
 """How k3s is set up on this node."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 EMBEDDED_CRI_SOCKET = Path("/run/k3s/containerd/containerd.sock")
+
+
+@dataclass(frozen=True)
+class ContainerdSettings:
+    """What k3s's unit and flags decide about its embedded containerd."""
+
+    environment: tuple[tuple[str, str], ...] = field(default=(), repr=False)
+    """k3s's, without its own variables. It may hold a proxy's password."""
+    unpack_dir: Path | None = None
+    """k3s unpacks its binaries under K3S_DATA_DIR, even if a flag moves its data."""
+    prefers_bundled: bool = False
 
 
 @dataclass(frozen=True)
@@ -21,6 +32,7 @@ class Installation:
     """The file that turns on kubelet's own graceful shutdown, if one does."""
     unsupported: tuple[str, ...] = ()
     """Why this set-up can't be drained fully, a sentence each."""
+    containerd: ContainerdSettings = field(default=ContainerdSettings(), repr=False)
 
     @property
     def role(self) -> str:

@@ -11,17 +11,13 @@ from k3s_shutdownd.host.mounts import Mounts
 from k3s_shutdownd.host.processes import Processes
 from k3s_shutdownd.host.procfs import boot_id
 from k3s_shutdownd.host.systemd import Systemd
-from k3s_shutdownd.host.waiting import in_thread, result_within
 from k3s_shutdownd.k3s.volumes import Volumes
 from k3s_shutdownd.kube.admin_api import AdminApi
 from k3s_shutdownd.kube.node_api import NodeApi
-from k3s_shutdownd.model.errors import K3sNotFoundError
 from k3s_shutdownd.model.installation import Installation
 from k3s_shutdownd.shutdown import seams
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports
-
-_DISCOVERY_TIMEOUT = 3.0
 
 
 @dataclass
@@ -70,13 +66,3 @@ class Machine:
         await self.api.close()
         if self.admin:
             await self.admin.close()
-
-
-async def find_k3s() -> Installation:
-    """Of several k3s units, the one that runs."""
-    stalled = K3sNotFoundError("reading k3s's files takes too long; is its disk stalled?")
-    installations = await result_within(_DISCOVERY_TIMEOUT, in_thread(k3s.find_installations), stalled)
-    for installation in installations if len(installations) > 1 else ():
-        if (await Systemd().unit_state(installation.unit)).wanted:
-            return installation
-    return installations[0]

@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from k3s_shutdownd.host.waiting import within
+from k3s_shutdownd.k3s import find_k3s
 from k3s_shutdownd.shutdown.cache import Cache
-from k3s_shutdownd.shutdown.machine import Machine, find_k3s
+from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.pods.inventory import Inventory, take_inventory
 from k3s_shutdownd.store.paths import Paths
 

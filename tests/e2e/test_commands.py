@@ -68,7 +68,7 @@ def test_check_passes_on_a_sound_node_and_finds_each_fault(lab, server, agent):
         "/run/systemd/system/k3s-agent.service.d/docker.conf",
         "[Service]\nExecStart=\nExecStart=/usr/local/bin/k3s agent --docker\n",
     )
-    agent.sh("systemctl stop k3s-shutdownd k3s-shutdownd-hook k3s-agent")
+    agent.sh("systemctl daemon-reload; systemctl stop k3s-shutdownd k3s-shutdownd-hook k3s-agent")
     assert cli(agent, "check")[0] == 1
     errors = {check for check, level in faults(agent).items() if level == "error"}
     assert errors >= {"lock", "stop-hook", "config", "set-up", "cri"}

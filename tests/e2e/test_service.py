@@ -48,6 +48,22 @@ def test_it_may_be_installed_before_k3s(lab, agent):
     shut_down(agent).assert_in_order(*TIERS)
 
 
+def test_k3s_is_found_as_systemd_has_loaded_it_even_without_the_bus(agent):
+    def data_dir():
+        (found,) = [finding for finding in cli_json(agent, "check")["findings"] if finding["check"] == "k3s"]
+        return found["message"].partition(", data in ")[2]
+
+    command = """/usr/local/bin/k3s agent --token "it's a" --data-dir '/run/my data' --debug"""
+    agent.sh("mkdir -p /run/my '/run/my data/agent'")
+    agent.put("/run/systemd/system/k3s-agent.service.d/edit.conf", f"[Service]\nExecStart=\nExecStart={command}\n")
+    assert data_dir() == agent.data_dir
+
+    agent.sh("systemctl daemon-reload; systemctl stop dbus.socket dbus systemd-logind")
+
+    assert data_dir() == "/run/my data"
+    assert cli(agent, "retire --yes", user="nobody")[0] == 4
+
+
 def test_a_cordon_and_a_label_that_someone_else_set_stay(lab, agent):
     lab.cordon("agent")
     lab.kubectl("label", "node", "agent", f"{EXCLUDE}=theirs")

@@ -3,14 +3,10 @@ from pathlib import Path
 
 import pytest
 
-from k3s_shutdownd.k3s import (
-    api_servers,
-    containerd_command,
-    find_installations,
-    pod_network_dies_on_clean_exit,
-)
+from k3s_shutdownd.k3s import api_servers, containerd_command, pod_network_dies_on_clean_exit
 from k3s_shutdownd.model.errors import K3sNotFoundError
 from k3s_shutdownd.model.installation import Installation
+from tests.unit.k3s_samples import install, link, put
 
 UNITS = "etc/systemd/system"
 CONFIG = "etc/rancher/k3s/config.yaml"
@@ -44,30 +40,6 @@ j5Iy9mlHpN4=
 """
 
 
-def put(root: Path, path: str, text: str = "") -> Path:
-    (root / path).parent.mkdir(parents=True, exist_ok=True)
-    (root / path).write_bytes(text.encode())
-    return root / path
-
-
-def link(root: Path, path: str, target: str) -> None:
-    (root / path).parent.mkdir(parents=True, exist_ok=True)
-    (root / path).symlink_to(target)
-
-
-def install(root: Path, *arguments: str, role: str = "server", name: str = "k3s") -> Installation:
-    """Writes a unit in the installer's form, where even the last argument is followed by a backslash."""
-    quoted = "".join("\t'" + argument.replace("'", "'\\''") + "' \\\n" for argument in arguments)
-    put(
-        root,
-        f"{UNITS}/{name}.service",
-        f"[Service]\nEnvironmentFile=-/etc/default/%N\nEnvironmentFile=-/{UNITS}/{name}.service.env\n"
-        f"ExecStartPre=-/sbin/modprobe overlay\nExecStart=/usr/local/bin/k3s \\\n    {role} \\\n{quoted}\n"
-        "Restart=always\n",
-    )
-    return find_installations(root)[0]
-
-
 def test_defaults(tmp_path: Path) -> None:
     """A fresh install that has never run has the default directories and no name yet."""
     assert install(tmp_path) == Installation("k3s.service", True, tmp_path / DATA, tmp_path / "var/lib/kubelet", None)
@@ -80,66 +52,12 @@ def test_role(tmp_path: Path) -> None:
 
 
 @pytest.mark.parametrize(
-    "service",
-    [
-        "ExecStart=/bin/k3s server --data-dir=/d",
-        "ExecStart = -/bin/k3s --debug -d /d server",
-        "ExecStart=@/bin/k3s name server -d /d",
-        "ExecStart=/bin/k3s server \\\r\n# -d /old \\\r\n  --token 'it'\\''s' --selinux -d \"/d\"\r\n",
-        'Environment="ARGS=--debug -d /d" B=c\nExecStart=/bin/k3s server $ARGS $UNSET',
-        "Environment=DIR=d\nExecStart=/bin/k3s server --data-dir=/${DIR}",
-        "Environment=K3S_DATA_DIR=/d\nExecStart=/usr/bin/env A=b k3s server",
-        "ExecStart=/bin/sh -c 'exec /bin/k3s server -d /d'",
-        "WorkingDirectory=/d/e\nExecStart=/bin/k3s server -d ..",
-        "ExecStart=/bin/k3s server -d '/d' --token 'unclosed",
-    ],
+    "value", ["'/my data'", '"/my data"', "/my data  ", "/my \\\ndata", "'/my'\" \"'data'\r", "/my data\r"]
 )
-def test_edited_units(tmp_path: Path, service: str) -> None:
-    """ExecStart is read as systemd reads it."""
-    put(tmp_path, "usr/lib/systemd/system/k3s.service", f"[Service]\n{service}")
-    assert find_installations(tmp_path)[0].data_dir == tmp_path / "d"
-
-
-@pytest.mark.parametrize("value", ["'/my data'", '"/my data"', "/my data  ", "/my \\\ndata", "'/my'\" \"'data'\r"])
 def test_environment_files(tmp_path: Path, value: str) -> None:
     """An environment file's value may be quoted as any shell would write it."""
     put(tmp_path, "etc/default/k3s", f"# it's here\nK3S_TOKEN=a'b\nK3S_DATA_DIR={value}\n#K3S_DATA_DIR=/old\n")
     assert install(tmp_path).data_dir == tmp_path / "my data"
-
-
-def test_unit_drop_ins(tmp_path: Path) -> None:
-    """A drop-in can replace ExecStart, and one in /etc hides its namesake in /usr."""
-    override = "[Service]\nExecStart=\nExecStart=/bin/k3s agent -d {}\n"
-    put(tmp_path, f"{UNITS}/k3s-.service.d/a.conf", override.format("/%N"))
-    put(tmp_path, "usr/lib/systemd/system/k3s-a.service.d/a.conf", override.format("/hidden"))
-    assert install(tmp_path, name="k3s-a").data_dir == tmp_path / "k3s-a"
-
-
-def test_which_units(tmp_path: Path) -> None:
-    """Enabled units come first; masked ones, aliases, our own and those that run something else don't count."""
-    for name in ("k3s", "k3s-agent", "k3s-shutdownd", "k3s-masked"):
-        put(tmp_path, f"usr/lib/systemd/system/{name}.service", "[Service]\nExecStart=/bin/k3s agent")
-    put(tmp_path, f"{UNITS}/k3s-backup.service", "[Service]\nExecStart=/bin/k3s etcd-snapshot save --name server")
-    put(tmp_path, f"{UNITS}/k3s-secrets.service", "[Service]\nExecStart=/bin/vault agent")
-    link(tmp_path, f"{UNITS}/k3s-masked.service", "/dev/null")
-    for path in ("k3s-alias.service", "multi-user.target.wants/k3s-agent.service"):
-        link(tmp_path, f"{UNITS}/{path}", "/usr/lib/systemd/system/k3s-agent.service")
-    assert [found.unit for found in find_installations(tmp_path)] == ["k3s-agent.service", "k3s.service"]
-
-
-@pytest.mark.parametrize(
-    ("path", "reason"),
-    [
-        (f"{UNITS}/other.service", "isn't installed"),
-        ("usr/local/lib/systemd/system/rke2-server.service", "RKE2"),
-        ("home/me/.config/systemd/user/k3s-rootless.service", "rootless"),
-    ],
-)
-def test_not_found(tmp_path: Path, path: str, reason: str) -> None:
-    """Without a k3s unit, the error says what is there instead."""
-    put(tmp_path, path)
-    with pytest.raises(K3sNotFoundError, match=reason):
-        find_installations(tmp_path)
 
 
 def test_precedence(tmp_path: Path) -> None:
@@ -264,10 +182,24 @@ def test_containerd_command(tmp_path: Path) -> None:
     link(tmp_path, f"{DATA}/data/abc/bin/containerd", "k3s")
     link(tmp_path, f"{DATA}/data/current", f"/{DATA}/data/abc")
     put(tmp_path, f"{DATA}/data/newer/bin/containerd")
-    put(tmp_path, "etc/default/k3s", "CONTAINERD_A=1\nA=2\nCONTAINERD_LOG_LEVEL=debug\nK3S_TOKEN=t\nPATH=/host")
-    command = containerd_command(install(tmp_path), tmp_path)
+    put(tmp_path, "etc/default/k3s", "CONTAINERD_A=1\nA=2\nCONTAINERD_LOG_LEVEL=debug\nK3S_TOKEN=hunter2\nPATH=/host")
+    installation = install(tmp_path)
+    command = containerd_command(installation, tmp_path)
     assert command.argv[0] == f"{binaries}/containerd" and command.argv[-2:] == ["--log-level", "debug"]
+    assert "hunter2" not in f"{installation} {installation.containerd.environment} {command}"
     assert command.env == {"A": "1", "PATH": f"{tmp_path / DATA}/data/cni:{binaries}:/host:{binaries}/aux"}
+
+
+def test_containerd_settings(tmp_path: Path) -> None:
+    """They are kept from when k3s was found, never shown, and a change in them makes another Installation."""
+    binaries = put(tmp_path, "unpacked/data/abc/bin/containerd").parent
+    file = put(tmp_path, "etc/default/k3s", "K3S_DATA_DIR=/unpacked\nHTTP_PROXY=me:hunter2@proxy\nPATH=/host")
+    installation = install(tmp_path, "-d", "/d", "--prefer-bundled-bin")
+    file.write_text(file.read_text().replace("me:", "you:"))
+    command = containerd_command(installation, tmp_path)
+    assert command.env["HTTP_PROXY"] == "me:hunter2@proxy" and command.env["PATH"].endswith(f"{binaries}/aux:/host")
+    assert "hunter2" not in f"{installation} {installation.containerd} {command}"
+    assert installation != install(tmp_path, "-d", "/d", "--prefer-bundled-bin")
 
 
 @pytest.mark.parametrize("directory", [f"{DATA}/data/current", "d/data/abc"])

@@ -1,0 +1,76 @@
+"""Services as `systemctl show` prints them: drop-ins merged and specifiers expanded, but not variables."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+PROPERTIES = (
+    *("Id", "LoadState", "ActiveState", "UnitFileState", "Type"),
+    *("ExecStartEx", "Environment", "EnvironmentFiles", "WorkingDirectory"),
+)
+
+# An argument's line ends are printed as they are, so only a known name begins a property.
+_NEXT_PROPERTY = rf"(?=(?:{'|'.join(PROPERTIES)})=)"
+_COMMAND = re.compile(r"\{ path=(.*?) ; argv\[\]=(.*) ; flags=([^;]*) ; start_time=", re.DOTALL)
+_ASSIGNMENT = re.compile(r'"((?:\\.|[^"\\])*)"|([^ ]+)')
+_ESCAPES = dict(zip("abfnrtv", "\a\b\f\n\r\t\v", strict=True))
+
+
+@dataclass(frozen=True)
+class Service:
+    name: str
+    load_state: str
+    active_state: str
+    is_enabled: bool
+    is_oneshot: bool
+    program: str
+    arguments: str = field(repr=False)
+    """Joined by spaces, with no quotes to tell where each ends. Like the environment, they may hold secrets."""
+    expands_variables: bool
+    environment: dict[str, str] = field(repr=False)
+    """Without what the files add."""
+    environment_files: list[str]
+    working_directory: str
+
+
+def parse_services(output: str) -> list[Service]:
+    """Each once, though systemctl prints a unit for every name and pattern that leads to it."""
+    services = [_service(block) for block in re.split(rf"\n\n{_NEXT_PROPERTY}", output.strip("\n")) if block]
+    return list({service.name: service for service in services}.values())
+
+
+def _service(block: str) -> Service:
+    values: dict[str, str] = defaultdict(str)
+    files = []
+    for line in re.split(rf"\n{_NEXT_PROPERTY}", block):
+        name, _, value = line.partition("=")
+        values[name] = value
+        if name == "EnvironmentFiles" and value:
+            files.append(value.rpartition(" (ignore_errors=")[0])
+    command = _COMMAND.match(values["ExecStartEx"])
+    program, argv, flags = command.groups() if command else ("", "", "")
+    # argv begins with the program's path, or with another name to run under.
+    arguments = argv[len(program) + 1 :] if argv.startswith(f"{program} ") else argv.partition(" ")[2]
+    return Service(
+        name=values["Id"],
+        load_state=values["LoadState"],
+        active_state=values["ActiveState"],
+        is_enabled=values["UnitFileState"].startswith("enabled"),
+        is_oneshot=values["Type"] == "oneshot",
+        program=program,
+        arguments=arguments,
+        expands_variables="no-env-expand" not in flags,
+        environment=_environment(values["Environment"]),
+        environment_files=files,
+        working_directory=values["WorkingDirectory"].removeprefix("!") or "/",  # "!" says that it may be missing
+    )
+
+
+def _environment(text: str) -> dict[str, str]:
+    """The quoting looks like a shell's, but has C's escapes too, which shlex would leave in."""
+    words = [bare or re.sub(r"\\([0-7]{3}|.)", _unescape, quoted) for quoted, bare in _ASSIGNMENT.findall(text)]
+    return {name: value for name, _, value in (word.partition("=") for word in words)}
+
+
+def _unescape(escape: re.Match[str]) -> str:
+    return chr(int(escape[1], 8)) if len(escape[1]) > 1 else _ESCAPES.get(escape[1], escape[1])
