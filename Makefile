@@ -1,13 +1,16 @@
-# Each target installs what it needs. Only the lab needs root, which it gets through sudo.
+# Each target installs what it needs. The lab and missing system packages need root, which they get through sudo.
 PYTHON ?= python3
 BIN := .venv/bin
 ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 # As root, so nothing may be written into the work tree.
 IN_LAB := $(if $(ROOT),sudo --preserve-env=CI$(shell printf ',%s' LAB_CACHE LAB_SUITE LAB_KUBERNETES)) env PYTHONDONTWRITEBYTECODE=1 $(BIN)/python
 
-.PHONY: test lint unit lab demo soak bench proof deb rpm lock proto clean lab-tools package-tools lab-packages
+.PHONY: test check lint unit packaging lab demo soak bench proof deb rpm lock proto clean lab-tools package-tools lab-packages
 
-test: lint unit lab
+test: check packaging lab
+
+# Once .venv exists, this needs neither the network nor root.
+check: lint unit
 
 lint: $(BIN)/.installed
 	$(BIN)/ruff check .
@@ -15,8 +18,11 @@ lint: $(BIN)/.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-unit: $(BIN)/.installed package-tools
-	$(BIN)/pytest -q tests/unit
+unit: $(BIN)/.installed
+	$(BIN)/pytest -q tests/unit --cov
+
+packaging: $(BIN)/.installed package-tools
+	$(BIN)/pytest -q tests/packaging
 
 lab: lab-packages
 	$(IN_LAB) -m pytest -v -p no:cacheprovider tests/e2e -m 'not variant' $(ARGS)
@@ -51,6 +57,7 @@ clean:
 
 $(BIN)/.installed: requirements.lock
 	@$(PYTHON) -c 'import ensurepip' 2>/dev/null || packaging/apt-install python3-venv
+	@command -v openssl >/dev/null || packaging/apt-install openssl
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q --require-hashes --no-deps -r requirements.lock
 	@touch $@
