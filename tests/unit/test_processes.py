@@ -65,7 +65,8 @@ async def test_exit_code(script: str, code: int) -> None:
     await asyncio.sleep(0)
     await shell.communicate(b"\n")
     kernel = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
-    assert await asyncio.wait_for(watch, 30) in ([code] if kernel >= (6, 15) else [code, None])
+    is_told = kernel >= (6, 15) and hasattr(os, "pidfd_open")
+    assert await asyncio.wait_for(watch, 30) in ([code] if is_told else [code, None])
 
 
 @pytest.mark.parametrize("leads", [True, False])
