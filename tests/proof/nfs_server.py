@@ -1,5 +1,7 @@
 """A machine beside the cluster that serves NFS 4 from user space, so that the host's kernel needs no nfsd."""
 
+import contextlib
+
 from tests.lab import wait
 from tests.lab.disk import Disk
 from tests.lab.machine import Machine
@@ -35,8 +37,13 @@ class NfsServer(Machine):
         self.sh("mkdir -p /run/ganesha; systemd-run -q -u ganesha ganesha.nfsd -F -L /var/log/ganesha.log")
         wait(lambda: "NFS SERVER INITIALIZED" in self.sh("cat /var/log/ganesha.log", check=False), 60, "NFS server")
 
-    def fall_silent(self):
+    @contextlib.contextmanager
+    def silent(self):
         self.netns.ip("link set eth0 down")
+        try:
+            yield
+        finally:
+            self.netns.ip("link set eth0 up")
 
 
 def nfs_claim(name):

@@ -1,6 +1,8 @@
-"""An agent on Debian's own kernel, powered off twice by its ACPI button: in good health, then with NFS dead."""
+"""An agent on Debian's own kernel, powered off by its ACPI button: in good health, with NFS dead, and starved too."""
 
+import contextlib
 import re
+import subprocess
 import types
 
 import pytest
@@ -138,15 +140,26 @@ class TestInGoodHealth:
         assert "reboot: Power down" in healthy.console
 
 
-@pytest.fixture(scope="module")
-def nfs_dead(vm, nfs, healthy):
+@contextlib.contextmanager
+def busy_loops(count):
+    loops = [subprocess.Popen(["setpriv", "--pdeathsig=KILL", "sh", "-c", "while :; do :; done"]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for loop in loops:
+            loop.kill()
+            loop.wait()
+
+
+@pytest.fixture(scope="module", params=[0, 6], ids=["quiet", "starved"])
+def nfs_dead(vm, nfs, healthy, request):
     start(vm, *RESIDENTS)
     configure(vm, **SHORT_TIMES)
-    nfs.fall_silent()
 
-    shutdown, pressed = Shutdown(vm, vm.uptime()), now()
-    vm.press_power_button()
-    vm.wait_off(2 * PATIENCE)
+    with nfs.silent(), busy_loops(request.param):
+        shutdown, pressed = Shutdown(vm, vm.uptime()), now()
+        vm.press_power_button()
+        vm.wait_off(2 * PATIENCE)
 
     print(*said(vm, 0, "-p", "info"), sep="\n")
     return types.SimpleNamespace(shutdown=shutdown, report=shutdown.report, off_after=now() - pressed)
