@@ -4,11 +4,22 @@ import asyncio
 import contextlib
 import os
 import signal
+import time
 from collections.abc import Iterable
+from ipaddress import ip_address
 from pathlib import Path
 
 from k3s_shutdownd.host.pidfds import await_exit, open_pidfd, wait_status
-from k3s_shutdownd.host.procfs import all_processes, holds, identify, is_alive, is_runc_shim, is_shim_of, network_of
+from k3s_shutdownd.host.procfs import (
+    all_processes,
+    holds,
+    identify,
+    is_alive,
+    is_runc_shim,
+    is_shim_of,
+    network_of,
+    tcp_peers,
+)
 from k3s_shutdownd.host.waiting import in_thread
 from k3s_shutdownd.model.processes import Process
 
@@ -21,6 +32,13 @@ class Processes:
 
     def is_alive(self, process: Process) -> bool:
         return is_alive(process)
+
+    def age(self, process: Process) -> float:
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - process.started / os.sysconf("SC_CLK_TCK")
+
+    def is_connected(self, address: str, port: int) -> bool:
+        """Whether a process on the host's network has a TCP connection open to there."""
+        return (ip_address(address), port) in tcp_peers()
 
     def runs_runc(self, shim: Process) -> bool:
         return is_runc_shim(shim)

@@ -3,13 +3,16 @@
 import contextlib
 import itertools
 import os
+import struct
 from collections.abc import Iterator
+from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 
 from k3s_shutdownd.model.mountinfo import is_below
 from k3s_shutdownd.model.processes import Process, owners_in
 
 _KERNEL_THREAD = 0x00200000
+_ESTABLISHED = "01"
 
 
 def boot_id() -> str:
@@ -75,6 +78,18 @@ def holds(process: Process, path: str) -> bool:
 def network_of(process: Process) -> str:
     """Its network namespace, spelled as in mountinfo."""
     return _link(f"/proc/{process.pid}/ns/net")
+
+
+def tcp_peers() -> Iterator[tuple[IPv4Address | IPv6Address, int]]:
+    """The far ends of the established connections in our own network namespace."""
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        with contextlib.suppress(FileNotFoundError):
+            for _, _, peer, state, *_ in map(str.split, _read(table).splitlines()[1:]):
+                if state == _ESTABLISHED:
+                    address, port = peer.split(":")
+                    # Each 32 bits of the address are printed as a number of this machine's.
+                    words = struct.iter_unpack("=I", bytes.fromhex(address))
+                    yield ip_address(b"".join(struct.pack(">I", word) for (word,) in words)), int(port, 16)
 
 
 def _link(path: str) -> str:

@@ -9,7 +9,7 @@ from k3s_shutdownd.model.config import Config, PriorityGroup
 from k3s_shutdownd.model.infrastructure import Role
 from k3s_shutdownd.model.pods import CRITICAL_PRIORITY, Pod
 from k3s_shutdownd.model.timing import Timetable
-from k3s_shutdownd.model.turns import Demand, grace_within, kept_back, latest_start
+from k3s_shutdownd.model.turns import Demand, grace_within, latest_start, own_end
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ def plan(pods: Iterable[Pod], timetable: Timetable) -> list[Slot]:
             due = latest_start(demands[index - 1], slots[-1].start, demands[index:], end, timetable)
             waited_for = [slot.end for slot in slots if tier.demand.waits_for(slot.tier.demand)]
             start = max([min(due, max(slot.end for slot in slots)), slots[-1].start, *waited_for])
-        own_end = end - kept_back(tier.demand, demands[index + 1 :], timetable)
-        slots.append(Slot(tier, start, max(start, min(start + tier.demand.seconds, own_end))))
+        killed_at = own_end(tier.demand, start, demands[index + 1 :], end, timetable)
+        slots.append(Slot(tier, start, max(start, min(start + tier.demand.seconds, killed_at))))
     return [Slot(slot.tier, slot.start - timetable.trigger, slot.end - timetable.trigger) for slot in slots]
 
 

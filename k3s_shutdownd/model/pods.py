@@ -13,6 +13,7 @@ CRITICAL_PRIORITY = 2_000_000_000
 DEFAULT_GRACE = 30
 _BUILT_IN_PRIORITIES = {"system-cluster-critical": CRITICAL_PRIORITY, "system-node-critical": CRITICAL_PRIORITY + 1000}
 _CORDON_TAINT = "node.kubernetes.io/unschedulable"
+_CONTAINER_STATUSES = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
 _LOCAL_VOLUMES = {"name", "configMap", "downwardAPI", "emptyDir", "hostPath", "image", "projected", "secret"}
 
 
@@ -65,6 +66,13 @@ class Pod:
     dead_sandboxes: Sequence[str] = ()
     """Their process has gone, but their network may still be up."""
 
+    def stopping_before(self, sidecar: str) -> list[str]:
+        """A sidecar outlives the main containers, and the sidecars that started after it."""
+        if sidecar not in self.sidecars:
+            return []
+        earlier = self.sidecars[: self.sidecars.index(sidecar) + 1]
+        return [container.name for container in self.containers if container.name not in earlier]
+
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
 
@@ -80,7 +88,7 @@ def pod_from_api(thing: Json) -> Pod:
     sidecars = [c for c in spec.get("initContainers", ()) if c.get("restartPolicy") == "Always"]
     containers = [*sidecars, *spec["containers"]]
     volumes, status = spec.get("volumes", ()), thing.get("status", {})
-    statuses = [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
+    statuses = [each for kind in _CONTAINER_STATUSES for each in status.get(kind, ())]
     return Pod(
         uid=mirrored or metadata["uid"],
         namespace=metadata["namespace"],

@@ -35,6 +35,7 @@ EXIT_WAIT = 2.0
 """For a process that was killed."""
 BUSY_MOUNT = 3.0
 SAVE_WAIT = 5.0
+_RUNTIME_START = 20.0
 LOOKUP = 3.0
 """For something that we can do without, such as the list of the other nodes."""
 
@@ -66,13 +67,13 @@ class Timetable:
         return self.phases_end() - self.moment / 10
 
     def hooks_end(self) -> float:
-        return self.phases_end() - self._reserve(least=0.5, share=0.05)
+        return self.phases_end() - self._set_aside(least=0.5, share=0.05)
 
     def sweep_end(self) -> float:
-        return self.hooks_end() - (self._reserve(least=0, share=0.2) if self.config.after_drain else 0)
+        return self.hooks_end() - (self._set_aside(least=0, share=0.2) if self.config.after_drain else 0)
 
     def infrastructure_end(self) -> float:
-        return self.sweep_end() - self._reserve(least=1 + 0.02 * self.pods, share=0.2)
+        return self.sweep_end() - self._set_aside(least=1 + 0.02 * self.pods, share=0.2)
 
     def pods_end(self) -> float:
         """The pods' deadline. Stopping k3s falls into their time, but isn't paid from it."""
@@ -112,8 +113,8 @@ class Timetable:
         return max(0.0, self.pods_end_with_k3s() - self._now)
 
     @property
-    def storage_reserve(self) -> float:
-        """What its users leave for one layer of storage. Most pods ask for 30 s and need far less."""
+    def reserve(self) -> float:
+        """What a layer of storage, or a tier that starts late, is sure of. Most pods need far less than they ask."""
         return min(10.0, max(0.0, self.pods_end() - self._now) / 8)
 
     def period_kept(self, configured: float) -> float:
@@ -143,9 +144,9 @@ class Timetable:
 
     @property
     def _unmounting_begins(self) -> float:
-        return self.infrastructure_end() - self._reserve(least=0.5, share=0.2)
+        return self.infrastructure_end() - self._set_aside(least=0.5, share=0.2)
 
-    def _reserve(self, least: float, share: float) -> float:
+    def _set_aside(self, least: float, share: float) -> float:
         """A share of `cleanupGracePeriod`. Clean-up doesn't get cheaper when time is short, so it has a floor."""
         return max(share * min(self._cleanup, self._span), min(least, self._span / 8))
 
@@ -165,9 +166,9 @@ def for_others(left: float) -> float:
     return left / 4
 
 
-def for_the_runtime(left: float) -> float:
-    """Without it there is no hook, and perhaps the wrong signal."""
-    return left * 2 / 3
+def for_the_runtime(left: float, spare: float) -> float:
+    """Without it there is no hook, and perhaps the wrong signal. So it is worth some of the pods' grace."""
+    return min(left * 2 / 3, max(spare, _RUNTIME_START))
 
 
 def for_other_nodes(left: float) -> float:

@@ -30,7 +30,7 @@ class Demand:
         return self.holds_storage and self.layer > earlier.layer
 
 
-def kept_back(tier: Demand, later: Sequence[Demand], timetable: Timetable) -> float:
+def _kept_back(tier: Demand, later: Sequence[Demand], timetable: Timetable) -> float:
     """The seconds that a tier must leave for those that wait for it."""
 
     def periods(demands: Sequence[Demand]) -> float:
@@ -41,14 +41,19 @@ def kept_back(tier: Demand, later: Sequence[Demand], timetable: Timetable) -> fl
 
     higher = [demand for demand in later if demand.group.priority > tier.group.priority]
     storage = storage_reserves([demand for demand in later if demand.serves(tier)], timetable)
-    kept = max(periods(higher), periods([demand for demand in higher if not demand.serves(tier)]) + storage)
-    return min(kept, timetable.window - fair_share(1, [math.inf], timetable.window))
+    return max(periods(higher), periods([demand for demand in higher if not demand.serves(tier)]) + storage)
+
+
+def own_end(tier: Demand, since: float, later: Sequence[Demand], end: float, timetable: Timetable) -> float:
+    """When a tier's pods are killed, whatever their grace. One that starts late is still sure of a reserve."""
+    share = fair_share(min(tier.seconds, timetable.reserve), [each.seconds for each in later], max(0.0, end - since))
+    return max(end - _kept_back(tier, later, timetable), since + share)
 
 
 def storage_reserves(storage: Sequence[Demand], timetable: Timetable) -> float:
     layers: dict[int, float] = defaultdict(float)
     for demand in storage:
-        layers[demand.layer] = max(layers[demand.layer], min(demand.seconds, timetable.storage_reserve))
+        layers[demand.layer] = max(layers[demand.layer], min(demand.seconds, timetable.reserve))
     return sum(layers.values())
 
 
@@ -58,15 +63,15 @@ def latest_start(running: Demand, since: float, queue: Sequence[Demand], end: fl
     That is the last moment that gives every tier of the queue its own grace. If that would leave the running tier
     no head start, they all ask for more than there is, and it keeps its fair share instead.
     """
-    own_end = end - kept_back(running, queue, timetable)
+    killed_at = own_end(running, since, queue, end, timetable)
     if not queue or queue[0].waits_for(running):
-        return own_end
+        return killed_at
     rivals = {index: demand for index, demand in enumerate(queue) if not demand.waits_for(running)}
-    share = fair_share(running.seconds, [demand.seconds for demand in rivals.values()], max(0.0, own_end - since))
+    share = fair_share(running.seconds, [demand.seconds for demand in rivals.values()], max(0.0, killed_at - since))
     starts = []
     for index, demand in rivals.items():
         ahead = sum(min(each.seconds, STAGGER) for each in queue[:index])
-        start = end - kept_back(demand, queue[index + 1 :], timetable) - demand.seconds - ahead
+        start = end - _kept_back(demand, queue[index + 1 :], timetable) - demand.seconds - ahead
         starts.append(start if start >= since + min(share, HEAD_START) else since + share)
     return min(starts)
 

@@ -13,7 +13,7 @@ def sequence(phases: Phases) -> list[Phase]:
         # While the cluster still works: a snapshot needs etcd, and a switchover needs its database.
         Phase("before drain", hooks.before_drain, Timetable.api_end, skip_if=hooks.none_before),
         # Through the API, so that budgets are asked and replacements start elsewhere.
-        Phase("evict", evict.run, Timetable.api_end, skip_if=evict.nothing_to_evict),
+        Phase("evict", evict.run, Timetable.pods_end_with_k3s, skip_if=evict.nothing_to_evict),
         # Only kubelet can let another node have a volume, and only while the volume's driver runs.
         Phase("release volumes", release.run, Timetable.api_end, skip_if=release.nothing_to_release),
         # Before the residents, or kubelet would restart them.

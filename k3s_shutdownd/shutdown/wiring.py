@@ -60,7 +60,7 @@ def wire(
     with_k3s = Schedule(tracker, deadline, Timetable.pods_end_with_k3s, Tasks(recorder.record_failure))
     without_k3s = Schedule(tracker, deadline, Timetable.pods_end, background)
     k3s = K3sProcess(machine, checkpoint, recorder, background)
-    kubelet = Kubelet(tracker, cluster, checkpoint, deadline)
+    kubelet = Kubelet(tracker, cluster, machine.processes, checkpoint, deadline)
     stopper = PodStopper(machine, tracker, checkpoint, recorder, deadline)
     mover = PodMover(machine, cluster, tracker, kubelet, stopper, checkpoint, recorder)
     sandboxes, deletions = Sandboxes(machine, tracker, cluster, recorder), Deletions(machine, tracker, cluster)

@@ -26,7 +26,7 @@ from k3s_shutdownd.shutdown.conduct import Request, conduct
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.recorder import Observer
 from k3s_shutdownd.store.paths import Paths
-from tests.unit.simulation import KUBELET_ROOT, SimulatedNode
+from tests.unit.simulation import KUBELET_ROOT, TICKS, SimulatedNode
 
 
 async def hang() -> None:
@@ -222,6 +222,12 @@ class _Processes(_Adapter):
 
     def is_alive(self, process: Process) -> bool:
         return self.find(process.pid) is not None
+
+    def age(self, process: Process) -> float:
+        return now() - process.started / TICKS
+
+    def is_connected(self, address: str, port: int) -> bool:
+        return (address, port) in self.sim.open_requests
 
     def runs_runc(self, shim: Process) -> bool:
         return shim.name.startswith("shim of ")

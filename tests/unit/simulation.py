@@ -16,6 +16,7 @@ from k3s_shutdownd.model.report import Topic
 
 KUBELET_ROOT = "/simulated/kubelet"
 NEVER = math.inf
+TICKS = 100
 LONGHORN = {"longhorn.io/component": "instance-manager"}
 
 
@@ -66,6 +67,9 @@ class SimulatedNode:
         """By mount. It is busy while one of them lives."""
         self.starting: dict[str, asyncio.Event] = {}
         """kubelet stops a pod only once it has finished starting it."""
+        self.kubelet_lag = 0.0
+        self.open_requests: set[tuple[str, int]] = set()
+        """Of kubelet's httpGet hooks."""
         self.frozen: set[str] = set()
         self.serverless: set[str] = set()
         """Mounts that leave the table when unmounted, though the call never returns, as with a dead NFS server."""
@@ -87,10 +91,11 @@ class SimulatedNode:
         hook_takes: float | None = None,
         volume: bool = False,
         csi: bool = False,
+        hook: dict[str, Any] | None = None,
         **fields: Any,
     ) -> None:
         names = [*fields.get("sidecars", ()), "main"]
-        hook = None if hook_takes is None else {"exec": {"command": ["hook"]}}
+        hook = None if hook_takes is None else hook or {"exec": {"command": ["hook"]}}
         containers = [Container(f"{name}/{each}", each, f"sandbox of {name}", hook) for each in names]
         fields = {
             "container_names": names,
@@ -119,6 +124,7 @@ class SimulatedNode:
 
         async def start() -> None:
             await asyncio.sleep(runs_after)
+            program.process = replace(program.process, started=round(now() * TICKS))
             self.sandboxes[name], self.programs[f"{name}/main"] = whole, program
             self.note("started", f"{name}/main")
             await within(post_start_takes, program.gone.wait())
@@ -139,7 +145,8 @@ class SimulatedNode:
         return f"{KUBELET_ROOT}/pods/{pod}/volumes/data"
 
     def spawn(self, name: str, parent: int = 1, owners: Sequence[str] = ()) -> Program:
-        self.programs[name] = Program(Process(next(self._numbers), 0, name, parent, frozenset(owners)))
+        started = round(now() * TICKS) if self.triggered else 0
+        self.programs[name] = Program(Process(next(self._numbers), started, name, parent, frozenset(owners)))
         return self.programs[name]
 
     def start(self) -> None:
@@ -191,10 +198,10 @@ class SimulatedNode:
         if program.code is None:
             program.code = code
             program.gone.set()
-            if not program.process.name.startswith("shim of "):
+            if not program.process.name.startswith(("shim of ", "hook in ")):
                 self.note("killed" if code else "exited", program.process.name)
             if hook := self.programs.get(f"hook in {program.process.name}"):
-                hook.code = 0
+                self.end(hook, 0)
             if program is self.k3s:
                 self.end(self.containerd, 0)
                 for task in self._kubelet:
@@ -218,14 +225,22 @@ class SimulatedNode:
             program, end = self.programs[container.id], now() + grace
             if container.pre_stop and program.code is None:
                 self.note("kubelet's hook", container.id)
-                hook = self.spawn(f"hook in {container.id}", program.process.parent, (uid, container.id))
-                seconds = min(program.hook_takes, grace)
-                asyncio.get_running_loop().call_later(seconds, setattr, hook, "code", 0)
+                seconds, loop = min(program.hook_takes, grace), asyncio.get_running_loop()
+                if "exec" in container.pre_stop:
+                    hook = self.spawn(f"hook in {container.id}", program.process.parent, (uid, container.id))
+                    loop.call_later(program.hook_takes if program.hook_takes < grace else 9999, self.end, hook, 0)
+                elif request := container.pre_stop.get("httpGet"):
+                    self.open_requests.add(peer := (self.sandboxes[uid].address, request["port"]))
+                    loop.call_later(seconds, self.open_requests.discard, peer)
                 await asyncio.sleep(seconds)
+            pod = self.sandboxes[uid]
+            for name in pod.stopping_before(container.name):
+                await within(end - now(), self.programs[f"{uid}/{name}"].gone.wait())
             self.signal(container.id, "kubelet's signal")
             await within(max(2, end - now()), program.gone.wait())
             self.kill(program)
 
+        await asyncio.sleep(self.kubelet_lag)
         if uid in self.starting:
             await self.starting[uid].wait()
         await asyncio.gather(*map(stop, self.sandboxes[uid].containers))

@@ -46,12 +46,21 @@ async def test_database_behind_a_pod_that_overstays(node, machine, hog, database
 
 
 @in_virtual_time
-async def test_hook_that_kubelet_left_unfinished(node, machine):
-    """k3s had to stop for a resident's sake, so the signal falls to us."""
-    node.add_pod("slow", grace=3600, hook_takes=NEVER)
-    node.add_pod("resident", None)
+async def test_resident_between_two_critical_tiers(node, machine):
+    """The critical pods' period mustn't leave it nothing."""
+    node.add_pod("app", grace=90, exits_after=85)
+    node.add_pod("ingress", priority=CRITICAL_PRIORITY, exits_after=15)
+    node.add_pod("database", None, exits_after=6, hook_takes=1)
+    node.add_pod("balancer", "DaemonSet", priority=CRITICAL_PRIORITY)
+    assert (await begin_shutdown(node, machine, Config(120, 30))).problems == []
+
+
+@in_virtual_time
+async def test_containerd_that_never_answers(node, machine):
+    node.add_pod("database", None, grace=90, exits_after=85)
+    node.faults["containerd.start"] = hang
     await begin_shutdown(node, machine)
-    assert node.story("slow") == GRACEFUL and node.when("stop", "k3s") < node.when("signal", "slow/main")
+    assert node.story("database") == ["signal", "exited"]
 
 
 @pytest.mark.parametrize("limit", [5, 10, 20])

@@ -52,7 +52,7 @@ class Evict:
 
     async def run(self, deadline: Deadline) -> None:
         assert self._kubelet
-        deadline, movable = deadline.until(Timetable.api_end), self._movable()
+        deadline, movable = deadline.until(self._end), self._movable()
         # The list is made once, so no controller can keep us evicting.
         self._untried = {pod.uid for pod in movable}
         try:
@@ -62,6 +62,13 @@ class Evict:
         finally:
             self.schedule.close()
             self.mover.close()
+
+    def _end(self, timetable: Timetable) -> float:
+        """Once a pod is evicted, only kubelet can give it its hook, even if the deadline is shortened then."""
+        return max(timetable.api_end(), min(self._kubelet_has_acted(timetable), timetable.pods_end_with_k3s()))
+
+    def _kubelet_has_acted(self, timetable: Timetable) -> float:
+        return self.mover.last_request + timetable.kubelet_lag
 
     def _obstacle(self) -> str | None:
         for applies, reason in (
@@ -86,7 +93,7 @@ class Evict:
         return pod.terminating or self.tracker.was_evicted(pod)
 
     def _is_due(self, pod: Pod) -> bool:
-        return pod.uid in self._untried and (self._is_leaving(pod) or not self._obstacle())
+        return pod.uid in self._untried and (self._is_leaving(self.tracker[pod].description) or not self._obstacle())
 
     def _idle(self, pods: Sequence[Pod]) -> list[Pod]:
         return [self.tracker[pod].pod for pod in pods if self._is_due(pod) and not self.tracker[pod].running]
@@ -113,9 +120,7 @@ class Evict:
             if self._idle(movable):  # kubelet may have restarted it since.
                 await self.tracker.refresh()
         await schedule.await_latest_start(self._queue)
-        await deadline.until(lambda timetable: self.mover.last_request + timetable.kubelet_lag).allows(
-            schedule.finish()
-        )
+        await deadline.until(self._kubelet_has_acted).allows(schedule.finish())
         await schedule.spare(timing.STATUS_WAIT).first_of(self._jobs_reported(movable), self.cluster.lost())
         exited = [run.container for pod in movable for run in self.tracker[pod].told_runs if not run.is_running]
         on_file = exits_on_file(self.machine.cri, exited)

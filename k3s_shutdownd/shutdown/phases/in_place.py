@@ -53,7 +53,7 @@ class InPlace:
                 await deadline.moment().within(timing.LAST_WORD).allows(asyncio.wait([withdrawal]))
             if queue := self.schedule.waiting():
                 self.schedule.begin(queue, self._stop, Timetable.infrastructure_end)
-                has_volumes = any(stop.pod.has_external_volumes for stop in queue[0].stops)
+                has_volumes |= any(stop.pod.has_external_volumes for stop in queue[0].stops)
         await deadline.until(Timetable.infrastructure_end).allows(self.sandboxes.finish())
 
     async def _next_turn(self) -> list[Tier]:

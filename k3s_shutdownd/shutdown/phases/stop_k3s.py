@@ -1,14 +1,16 @@
 """Going on without k3s: the cluster hears what kubelet can no longer say, and containerd runs alone."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from k3s_shutdownd.host.waiting import Tasks, all_of
+from k3s_shutdownd.host.waiting import Tasks, all_of, now
 from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.classes import PodClass, classify
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.decisions import defer_not_ready
 from k3s_shutdownd.model.errors import Error
+from k3s_shutdownd.model.processes import Process
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
@@ -42,9 +44,10 @@ class StopK3s:
             if cluster.is_reachable:
                 await (patience := self._patience_for_api(deadline)).allows(self._last_words(patience))
             cluster.end()
-        for_runtime = deadline.portion(timing.for_the_runtime)
+        spare, began = self.schedule.spare(), now()
+        for_runtime = deadline.portion(lambda left: timing.for_the_runtime(left, spare.at - began))
         self.background.start(self.machine.mounts.prepare())
-        stopping = self.background.start(self.k3s.stop(deadline, self.kubelet.note_its_signals))
+        stopping = self.background.start(self.k3s.stop(deadline, self._last_look))
         starting = self.background.start(self._start_runtime_after(stopping))
         await for_runtime.allows(asyncio.wait([stopping]))
         announcing, for_api = cluster.tell(self._announce(withdraw=True)), self._patience_for_api(deadline)
@@ -54,6 +57,11 @@ class StopK3s:
             self.background.start(self.tracker.refresh())
         # Traffic should leave the residents before they stop, but not at the price of their grace.
         await for_api.allows(asyncio.wait([announcing]))
+
+    def _last_look(self, processes: Sequence[Process]) -> None:
+        self.kubelet.adopt_deleted_pods()
+        for pod in self.tracker.running:
+            self.kubelet.take_over(pod, processes)
 
     def _patience_for_api(self, deadline: Deadline) -> Deadline:
         spare = self.schedule.spare(timing.API_PATIENCE)

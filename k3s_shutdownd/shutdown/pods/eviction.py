@@ -6,6 +6,7 @@ from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.errors import ApiError, DisruptionBudgetError
 from k3s_shutdownd.model.report import Outcome, Topic
+from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.pods.schedule import Turn
@@ -38,6 +39,7 @@ class Eviction:
         """If not, the reason is on the record. That comes first, since a deletion can land unheard."""
         grace = self._turn.stop.grace
         budget = self._wait(lambda left, turn: min(budget_timeout, timing.for_a_budget(left, turn, grace)))
+        budget = budget.until(Timetable.last_eviction)
         lag, objection = self._turn.end.timetable.kubelet_lag, None
         while True:
             try:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import signal
+from collections.abc import Awaitable, Callable
 
 from k3s_shutdownd.host.waiting import Tasks, now, within
 from k3s_shutdownd.model.errors import CriError
@@ -19,10 +20,12 @@ _RUNTIME_RETRY = 0.25
 class Run:
     def __init__(self, container: Container, processes: Processes, cri: Cri, tasks: Tasks) -> None:
         self.container = container
-        self.seen_at = now()
+        self.started_at = now() - (processes.age(container.processes[0]) if container.processes else 0)
         self.ended_at: float | None = None
         self.exit_code: int | None = None
         self.was_sent_kill = False
+        self.rest_of_hook: Callable[[], Awaitable[object]] | None = None
+        """Set where kubelet has certainly not sent the signal, which is then due after this."""
         self._processes, self._cri = processes, cri
         self._ended = asyncio.Event()
         # Begun now, since the kernel tells only those who asked while the process ran.

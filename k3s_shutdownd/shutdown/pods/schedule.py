@@ -10,7 +10,7 @@ from k3s_shutdownd.host.waiting import Tasks, now
 from k3s_shutdownd.model.plan import Stop, Tier, order, priority_groups
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.timing import Timetable
-from k3s_shutdownd.model.turns import Demand, grace_within, kept_back, latest_start
+from k3s_shutdownd.model.turns import Demand, grace_within, latest_start, own_end
 from k3s_shutdownd.shutdown.deadline import Deadline, Milestone
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 
@@ -59,12 +59,12 @@ class Schedule:
         """Starts the first of the queue, whose pods must be gone by `end` less what the others keep."""
         tier, later, began = queue[0], [each.demand for each in queue[1:]], now()
 
-        def own_end(timetable: Timetable) -> float:
-            """A tier that is late still gets its signals."""
-            return max(end(timetable) - kept_back(tier.demand, later, timetable), began + timetable.moment)
+        def killed_at(timetable: Timetable) -> float:
+            """Even past the pods' deadline, a tier gets a moment for its signals."""
+            return max(own_end(tier.demand, began, later, end(timetable), timetable), began + timetable.moment)
 
         since = self._told_at(tier) or began
-        own, next_tier = self._deadline.until(own_end), self._due(tier.demand, since, queue[1:])
+        own, next_tier = self._deadline.until(killed_at), self._due(tier.demand, since, queue[1:])
         tasks = [self._start(stop.pod, act(Turn(stop, own, next_tier))) for stop in tier.stops]
         self._begun.append(_Begun(tier.demand, since, tasks, holds_order))
 

@@ -7,7 +7,7 @@ import signal
 from k3s_shutdownd.host.waiting import Tasks, all_of, now, within
 from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.errors import CriError
-from k3s_shutdownd.model.pods import Container, Pod
+from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.report import Outcome
 from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.machine import Machine
@@ -56,12 +56,15 @@ class PodStopper:
         before_signal = end.portion(timing.for_a_pre_stop_hook).until(lambda _: grace.at)
         if not self._tracker.kubelet_began(pod):
             await self._run_hook(pod, run, before_signal)
-        if predecessors := self._predecessors(pod, run.container):
-            await before_signal.allows(all_of(*(each.exited() for each in predecessors)))
-        attempt, extended = self._signal_so_far(pod, run.container), now() + timing.KUBELET_EXTENSION
+        elif run.rest_of_hook:
+            await before_signal.allows(run.rest_of_hook())
+        if names := pod.stopping_before(run.container.name):
+            earlier = (each for each in self._tracker[pod].running if each.container.name in names)
+            await before_signal.allows(all_of(*(each.exited() for each in earlier)))
+        attempt, extended = self._signal_so_far(pod, run), now() + timing.KUBELET_EXTENSION
         limit = end.until(lambda _: grace.at if attempt is Attempt.FINISHED else max(grace.at, extended))
-        if attempt is Attempt.IN_DOUBT:
-            await limit.portion(timing.for_a_signal_in_doubt).allows(run.exited())
+        if attempt is Attempt.IN_DOUBT and not await limit.portion(timing.for_a_signal_in_doubt).allows(run.exited()):
+            self._recorder.remark(str(pod), f"{run.container.name} may have missed its signal, and gets one now")
         if attempt is not Attempt.FINISHED and run.is_running:
             self._calls.start(self._signal(run, limit))
         if not await limit.allows(run.exited()):
@@ -74,20 +77,13 @@ class PodStopper:
         else:
             await self._hooks.run(pod, run, deadline)
 
-    def _signal_so_far(self, pod: Pod, container: Container) -> Attempt:
+    def _signal_so_far(self, pod: Pod, run: Run) -> Attempt:
+        container = run.container
         attempt = self._checkpoint.attempt(Step.SIGNAL, container.id)
-        if attempt is Attempt.NONE and self._tracker.kubelet_began(pod):
-            # kubelet signals at once, unless a hook or other containers come first.
+        if attempt is Attempt.NONE and self._tracker.kubelet_began(pod) and not run.rest_of_hook:
+            # It went before we could look. It signals at once, unless a hook or other containers come first.
             return Attempt.IN_DOUBT if container.pre_stop or container.name in pod.sidecars else Attempt.FINISHED
         return attempt
-
-    def _predecessors(self, pod: Pod, container: Container) -> list[Run]:
-        """A sidecar outlives the main containers, and the sidecars that started after it."""
-        sidecars = list(pod.sidecars)
-        if container.name not in sidecars:
-            return []
-        outliving = sidecars[: sidecars.index(container.name) + 1]
-        return [run for run in self._tracker[pod].running if run.container.name not in outliving]
 
     async def _signal(self, run: Run, limit: Deadline) -> None:
         """Ends once the signal must have gone out. The runtime's call goes on until the container has exited."""

@@ -92,7 +92,7 @@ def _was_killed(run: Run, notice: Notice) -> bool:
     if run.exit_code is not None:
         return run.exit_code == KILLED_BY_SIGKILL
     # Where kubelet did the killing and has removed the container since, only the clock can tell.
-    overstayed = (run.ended_at or 0) >= max(notice.at, run.seen_at) + notice.grace
+    overstayed = (run.ended_at or 0) >= max(notice.at, run.started_at) + notice.grace
     return run.was_sent_kill or (notice.method is Method.EVICTED and overstayed)
 
 

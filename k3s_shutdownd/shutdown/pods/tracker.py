@@ -171,7 +171,8 @@ class PodTracker:
         if tracked.state is State.STOPPED and not tracked.running:
             tracked.state = State.RECORDED
             entry, ended = tracked.entry(now())
-            self._recorder.add(replace(entry, topic=self._topic_for(entry.subject)), ended)
+            if (topic := self._topic_for(entry.subject)) is Topic.POD or tracked.told_runs:
+                self._recorder.add(replace(entry, topic=topic), ended)
 
     def _topic_for(self, name: str) -> Topic:
         """A container that turns up after its pod's entry was written gets a note."""

@@ -1,0 +1,117 @@
+"""k3s may have to stop while kubelet is stopping a pod. Each container still gets one signal."""
+
+import asyncio
+import socket
+from dataclasses import replace
+
+import pytest
+
+from k3s_shutdownd.host.processes import Processes
+from k3s_shutdownd.host.waiting import now, within
+from k3s_shutdownd.model.config import Config, Switch
+from k3s_shutdownd.model.pods import CRITICAL_PRIORITY, pod_from_api
+from k3s_shutdownd.model.report import Outcome, Topic, Trigger
+from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
+from tests.unit.fakes import begin_shutdown, machine_of
+from tests.unit.simulation import NEVER, outcomes
+from tests.unit.virtual_time import in_virtual_time
+
+GRACEFUL = ["hook", "signal", "exited"]
+
+
+def hook_of(kind, seconds):
+    handlers = {"exec": {"command": ["hook"]}, "sleep": {"seconds": seconds}, "httpGet": {"port": 80}}
+    return {"hook": {kind: handlers[kind]}, "hook_takes": seconds, "address": "10.42.0.2"}
+
+
+@pytest.mark.parametrize("kind", ["exec", "sleep", "httpGet"])
+@in_virtual_time
+async def test_hook_that_was_over(node, machine, kind):
+    node.add_pod("slow", grace=120, exits_after=110, **hook_of(kind, 1))
+    node.add_pod("resident", None, grace=60)
+    report = await begin_shutdown(node, machine)
+    assert node.story("slow") == GRACEFUL and node.when("stop", "k3s") < 61 and not report.about(Topic.NOTE)
+
+
+@pytest.mark.parametrize(("kind", "signal"), [("exec", 62), ("sleep", 62), ("httpGet", 90)])
+@in_virtual_time
+async def test_hook_that_outlasts_k3s(node, machine, kind, signal):
+    """The signal follows as it ends, or after half the rest where we can't see that."""
+    node.add_pod("slow", grace=120, **hook_of(kind, 62))
+    node.add_pod("resident", None, grace=60)
+    await begin_shutdown(node, machine)
+    assert node.story("slow") == GRACEFUL and node.when("signal", "slow/main") == pytest.approx(signal, abs=0.2)
+
+
+@in_virtual_time
+async def test_hook_that_the_runtime_hides(node, machine):
+    node.add_pod("machine", grace=120, hook_takes=65)
+    node.add_pod("resident", None, grace=60)
+    node.programs["machine/main"].process = replace(node.programs["machine/main"].process, owners=frozenset())
+    spawn = node.spawn
+    node.spawn = lambda name, parent=1, owners=(): spawn(name, parent)
+    await begin_shutdown(node, machine)
+    assert node.story("machine") == GRACEFUL
+
+
+@in_virtual_time
+async def test_sidecar(node, machine):
+    node.add_pod("app", exits_after=22, grace=60, sidecars=["proxy"])
+    node.add_pod("resident", None)
+    report = await begin_shutdown(node, machine, limit=60)
+    assert node.when("stop", "k3s") < node.when("exited", "app/main") == node.when("signal", "app/proxy")
+    assert not report.problems
+
+
+@pytest.mark.parametrize("hook_takes", [None, 1])
+@in_virtual_time
+async def test_hurry_before_kubelet_has_acted(node, machine, hook_takes):
+    for number in range(40):
+        node.add_pod(f"web{number}", hook_takes=hook_takes)
+    node.kubelet_lag = 4
+    asyncio.get_running_loop().call_later(0.5, lambda: Checkpoint(machine.paths).hurry(Urgency(now() + 15)))
+    report = await begin_shutdown(node, machine)
+    assert node.story("web0") == GRACEFUL[not hook_takes :] and not report.problems
+
+
+@in_virtual_time
+async def test_hook_that_would_outlast_the_pod(node, machine):
+    """kubelet can't be hurried, so the signal before our KILL is ours."""
+    node.add_pod("slow", grace=90, hook_takes=NEVER)
+    node.add_pod("critical", priority=CRITICAL_PRIORITY)
+    asyncio.get_running_loop().call_later(1, lambda: Checkpoint(machine.paths).hurry(Urgency(now() + 40)))
+    await begin_shutdown(node, machine, Config(120, 30))
+    assert node.story("slow") == GRACEFUL
+
+
+@in_virtual_time
+async def test_kill_without_an_exit_code_after_a_takeover(node, machine):
+    node.add_pod("deaf", grace=10, exits_after=NEVER)
+    node.faults["cri.exit_code"] = lambda: asyncio.sleep(99)
+    await within(3, begin_shutdown(node, machine))
+    await asyncio.sleep(0.01)
+    report = await begin_shutdown(node, machine_of(node, machine.paths), trigger=Trigger.STOP_HOOK)
+    assert outcomes(report) == {"deaf": Outcome.KILLED}
+
+
+@in_virtual_time
+async def test_terminating_pod_whose_object_goes(node, machine):
+    node.add_pod("first", terminating=True, exits_after=NEVER, grace=5, container_names=["main", "unborn"])
+    node.add_pod("second", terminating=True, priority=1)
+    asyncio.get_running_loop().call_later(1, node.delete, "second", 0)
+    await begin_shutdown(node, machine, Config(stop_in_place=Switch.ALWAYS))
+    assert node.story("second") == ["signal", "exited"]
+
+
+def test_kubelet_reports_every_kind_of_container():
+    kinds = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
+    status = {kind: [{"containerID": f"containerd://{kind}"}, {"name": "waiting"}] for kind in kinds}
+    thing = {"metadata": {"uid": "a", "namespace": "a", "name": "a"}, "spec": {"containers": []}, "status": status}
+    assert pod_from_api(thing).reported == list(kinds)
+
+
+def test_open_connection():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        assert not Processes().is_connected(*server.getsockname())
+        with socket.create_connection(server.getsockname()):
+            assert Processes().is_connected(*server.getsockname())
