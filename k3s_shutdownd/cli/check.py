@@ -8,6 +8,7 @@ from k3s_shutdownd.cli.findings import Finding, Level, error
 from k3s_shutdownd.cli.output import Cell, Style, Styled, print_json, say, table
 from k3s_shutdownd.config.files import Loaded, load_config
 from k3s_shutdownd.model.errors import K3sNotFoundError
+from k3s_shutdownd.model.pods import Json
 from k3s_shutdownd.shutdown.this_node import this_node
 from k3s_shutdownd.store.paths import Paths
 
@@ -18,7 +19,7 @@ def check(arguments: argparse.Namespace, paths: Paths) -> int:
     findings = asyncio.run(_examine(paths, load_config(paths)))
     safe = all(finding.level is not Level.ERROR for finding in findings)
     if arguments.json:
-        print_json("Check", {"safe": safe, "findings": [vars(finding) for finding in findings]})
+        print_json("Check", {"safe": safe, "findings": [_as_json(finding) for finding in findings]})
     else:
         rows: list[tuple[Cell, ...]] = []
         for finding in findings:
@@ -33,6 +34,10 @@ def check(arguments: argparse.Namespace, paths: Paths) -> int:
             else Styled("The next reboot is not safe.", Style.BAD)
         )
     return 0 if safe else 1
+
+
+def _as_json(finding: Finding) -> Json:
+    return {"check": finding.check, "level": finding.level.value, "message": finding.message, "fix": finding.fix}
 
 
 async def _examine(paths: Paths, loaded: Loaded) -> list[Finding]:

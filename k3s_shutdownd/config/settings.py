@@ -83,7 +83,14 @@ def describe(config: Config, *, with_commands: bool = False) -> dict[str, Any]:
         "stopInPlace": config.stop_in_place.value,
         "deferNotReady": config.defer_not_ready.value,
         "infrastructure": [
-            {**vars(rule), "role": rule.role.value, "labels": dict(rule.labels)} for rule in config.infrastructure
+            {
+                "name": rule.name,
+                "role": rule.role.value,
+                "labels": dict(rule.labels),
+                "container": rule.container,
+                "namespace": rule.namespace,
+            }
+            for rule in config.infrastructure
         ],
         "hooks": {
             "beforeDrain": [hook(each) for each in config.before_drain],

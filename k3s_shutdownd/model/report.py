@@ -80,7 +80,16 @@ class Entry:
         return f"{self.topic.value.capitalize()} {self.subject} {self.outcome.value.replace('-', ' ')}{took}{detail}"
 
     def to_json(self) -> Json:
-        return {**vars(self), "topic": self.topic.value, "outcome": self.outcome.value}
+        return {
+            "topic": self.topic.value,
+            "subject": self.subject,
+            "outcome": self.outcome.value,
+            "phase": self.phase,
+            "at": self.at,
+            "duration": self.duration,
+            "detail": self.detail,
+            "facts": dict(self.facts),
+        }
 
     @classmethod
     def from_json(cls, fields: Json) -> "Entry":

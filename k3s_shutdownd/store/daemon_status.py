@@ -32,15 +32,38 @@ class DaemonStatus:
 
 
 def write_status(paths: Paths, status: DaemonStatus) -> None:
-    replace_file(paths.runtime / "daemon.json", json.dumps({"formatVersion": _FORMAT_VERSION, **vars(status)}))
+    fields = {
+        "formatVersion": _FORMAT_VERSION,
+        "pid": status.pid,
+        "started": status.started,
+        "lock_held": status.lock_held,
+        "deadline": status.deadline,
+        "logind_limit": status.logind_limit,
+        "node": status.node,
+        "waiting_for": status.waiting_for,
+        "config_digest": status.config_digest,
+        "config_problem": status.config_problem,
+        "observe_only": status.observe_only,
+    }
+    replace_file(paths.runtime / "daemon.json", json.dumps(fields))
 
 
 def read_status(paths: Paths) -> DaemonStatus | None:
-    """None unless the daemon that wrote it still runs."""
+    """None unless the daemon that wrote it still runs. That may be another version, with more keys or fewer."""
     with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError):
         fields = json.loads((paths.runtime / "daemon.json").read_bytes())
-        del fields["formatVersion"]
-        status = DaemonStatus(**fields)
+        status = DaemonStatus(
+            pid=fields["pid"],
+            started=fields["started"],
+            lock_held=fields.get("lock_held", False),
+            deadline=fields.get("deadline", 0),
+            logind_limit=fields.get("logind_limit"),
+            node=fields.get("node"),
+            waiting_for=fields.get("waiting_for"),
+            config_digest=fields.get("config_digest", ""),
+            config_problem=fields.get("config_problem"),
+            observe_only=fields.get("observe_only", False),
+        )
         return status if is_alive(Process(status.pid, status.started)) else None
     return None
 
