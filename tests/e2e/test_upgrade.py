@@ -1,0 +1,103 @@
+"""From the released package to the work tree's, and what the work tree's puts out on a node."""
+
+import time
+
+import pytest
+
+from tests.e2e.conftest import server_and_agent
+from tests.e2e.product import (
+    assert_stopped_in_order,
+    cli,
+    cli_json,
+    come_back,
+    package,
+    reports,
+    wait_protected,
+)
+from tests.e2e.releases import MARKS, frozen_midway, install_afresh, progress, released_package, tour
+from tests.e2e.scenes import TIERS, small_workload
+from tests.lab import now, wait
+from tests.released import lost_fields, lost_journal_fields, lost_values, parse, phases, sample
+
+EXCLUDE = "node.kubernetes.io/exclude-from-external-load-balancers"
+
+
+def make_lab():
+    return server_and_agent()[0], []
+
+
+def daemon_and_files(node):
+    """Both packages may have the same version number, so this is how to tell that an upgrade took."""
+    return node.sh("systemctl show -P MainPID k3s-shutdownd"), node.read("/var/lib/dpkg/info/k3s-shutdownd.md5sums")
+
+
+def assert_marks_are_lifted(lab):
+    lab.wait_schedulable("agent", 10)
+    metadata = lab.node("agent")["metadata"]
+    assert MARKS not in metadata["annotations"] and EXCLUDE not in metadata["labels"]
+
+
+def test_a_node_that_the_release_drained_is_upgraded_and_resumed(lab, agent):
+    install_afresh(agent, released_package(lab.suite))
+    small_workload(lab, agent, flush=0.1)
+    began, old = now(), daemon_and_files(agent)
+    drained = cli_json(agent, "drain --yes")
+
+    agent.install(package(lab.suite))
+
+    wait_protected(agent)
+    assert not set(old) & set(daemon_and_files(agent))
+    wait(lambda: "resume" in (cli_json(agent, "status")["waitingFor"] or ""), 10, "wait for `resume`", 0.2)
+    status = cli_json(agent, "status")
+    assert (status["state"], status["lastShutdown"]["id"]) == ("drained", drained["id"])
+    assert lost_values(drained, cli_json(agent, "report")) == [] and "default/db-0" in cli(agent, "report")[1]
+    assert lab.node("agent")["spec"]["unschedulable"]
+    assert_stopped_in_order(agent, began, *TIERS)
+
+    resumed = now()
+    assert cli(agent, "resume")[0] == 0
+
+    assert_marks_are_lifted(lab)
+    assert cli_json(agent, "status")["state"] == "protected"
+
+    def residents_are_back():
+        started = {who for _, who, what in agent.evidence(resumed) if what == "start"}
+        return {pod.split("-")[0] for pod in started & set(lab.ready_endpoints("agent"))} >= {"net", "cni"}
+
+    lab.wait(residents_are_back, 60, "return of the residents")
+
+
+def test_what_a_node_puts_out_has_every_released_field(lab, agent):
+    install_afresh(agent, package(lab.suite))
+
+    seen = {name: parse(name, text) for name, text in tour(lab, agent).items()}
+
+    assert lost_journal_fields(sample("journal.jsonl"), seen.pop("journal.jsonl")) == []
+    assert {name: lost for name, new in seen.items() if (lost := lost_fields(sample(name), new))} == {}
+    for name in ("drain.json", "report-observed.json"):
+        released = phases(sample(name))
+        assert [phase for phase in phases(seen[name]) if phase in released] == released
+
+
+@pytest.mark.variant
+def test_a_shutdown_that_the_release_began_is_finished_with_nothing_repeated(lab, agent):
+    def entries_into(phase):
+        return sum(line.get("step") == "phase" and line["value"]["name"] == phase for line in progress(agent))
+
+    install_afresh(agent, released_package(lab.suite))
+    agent.put("/root/new.deb", package(lab.suite).read_bytes())
+    with frozen_midway(lab, agent) as shutdown:
+        old, begun = daemon_and_files(agent), progress(agent)[0]["begin"]
+        # Configuring the package would restart the daemon, and wake it to do so.
+        agent.sh("dpkg --unpack /root/new.deb && systemctl kill --kill-who=main -s KILL k3s-shutdownd")
+        wait(lambda: entries_into("stop residents") > 1, 30, "takeover")
+        assert not set(old) & set(daemon_and_files(agent))
+        time.sleep(2)  # In which a second hook or signal would reach the resident.
+
+    shutdown.assert_in_order("web", "net", "cni")
+    (report,) = reports(agent)
+    assert (report["id"], report["result"], shutdown.leftovers) == (begun["id"], "clean", [])
+    assert [entry["outcome"] for entry in report["entries"] if entry["topic"] == "pod"] == ["stopped"] * 3
+    assert (lab.san / "hook").read_text() == "ran\n"
+    come_back(lab)
+    assert_marks_are_lifted(lab)
