@@ -24,6 +24,7 @@ CLUSTER_WIDE = {
     "apis/scheduling.k8s.io/v1": "PriorityClass",
     "apis/storage.k8s.io/v1": "CSIDriver CSINode StorageClass VolumeAttachment",
     "apis/flowcontrol.apiserver.k8s.io/v1": "FlowSchema PriorityLevelConfiguration",
+    "apis/admissionregistration.k8s.io/v1": "ValidatingWebhookConfiguration",
 }
 
 
