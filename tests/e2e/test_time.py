@@ -1,0 +1,223 @@
+"""Who gets the time when there is too little of it."""
+
+import contextlib
+import math
+import time
+
+import pytest
+
+from tests.e2e.conftest import SharedCluster
+from tests.e2e.product import GRACEFUL, cli_json, configure, only_on, place, shut_down, shutting_down, wait_for_pod_list
+from tests.e2e.scenes import TIERS, reach, small_workload, variant, watch_for_phase
+from tests.e2e.verdicts import (
+    assert_all_graceful,
+    assert_entries_are_true,
+    assert_fenced,
+    assert_nothing_else_is_blamed,
+    evicted,
+    pod_names,
+    requests,
+)
+from tests.lab import Lab, drop_api, now
+from tests.lab.slowness import delay_containerd, keep_busy
+from tests.lab.webhook import hang_evictions
+from tests.lab.workloads import SAN, budget, host_path, mount, pod_spec, priority_class, workload
+
+# In a file for each pod, since a replacement on the other node has a heartbeat too.
+HEARTBEAT = "(while :; do cut -d' ' -f1 /proc/uptime >>/san/$POD; sleep 0.5; done) &"
+
+
+def within(seconds):
+    return f"k3s-shutdownd poweroff --within {seconds}s"
+
+
+def assert_kept_to(shutdown, seconds):
+    """The command's own start and our polling are on this clock too."""
+    assert shutdown.released_after < seconds + 5
+
+
+def one_server():
+    lab = Lab()
+    lab.add("server")
+    return lab, ["server"]
+
+
+class TestOnTheOnlyNode:
+    @pytest.fixture
+    def cluster(self, cluster):
+        cluster.discard()  # One lab at a time.
+        own = SharedCluster(one_server)
+        yield own
+        own.discard()
+
+    def test_a_slow_pod_gets_the_time_that_later_tiers_do_not_need(self, lab, server):
+        place(
+            lab,
+            server,
+            4,
+            workload("Deployment", "app", pod_spec(12)),
+            workload("Deployment", "dns", pod_spec(0.2, priorityClassName="system-cluster-critical")),
+            workload("DaemonSet", "logs", pod_spec(0.2)),
+            workload("DaemonSet", "net", pod_spec(0.2, priorityClassName="system-node-critical")),
+        )
+        wait_for_pod_list(server, 4)
+        pods = pod_names(server)
+
+        shutdown = shut_down(server, within(20))
+
+        assert_all_graceful(shutdown, pods)
+        assert shutdown.times("app", "signal")[0] < min(shutdown.times(("dns", "net"), "prestop"))
+        assert (shutdown.report.problems, shutdown.leftovers) == ([], [])
+        assert_kept_to(shutdown, 20)
+
+
+def deaf_pod_before_a_database(lab, node, asks, needs):
+    deaf = mount(pod_spec(grace=3600, ignore=True, setup=HEARTBEAT), "/san", host_path(SAN))
+    db = pod_spec(needs, grace=asks, priorityClassName="db")
+    place(
+        lab,
+        node,
+        2,
+        priority_class("db", 1000),
+        workload("Deployment", "deaf", deaf),
+        workload("StatefulSet", "db", db),
+    )
+    wait_for_pod_list(node, 2)
+
+
+def test_the_plan_gives_a_database_its_grace_behind_a_pod_that_asks_for_an_hour(lab, agent):
+    deaf_pod_before_a_database(lab, agent, asks=60, needs=0)
+
+    deaf, db = cli_json(agent, "plan")["pods"]
+
+    assert (db["name"], db["grace"], db["cutShort"]) == ("db-0", 60, False)
+    assert deaf["tier"] < db["tier"] and deaf["cutShort"]
+
+
+@pytest.mark.parametrize(("period", "asks", "needs"), [(30, 15, 13), variant(120, 60, 55)])
+def test_a_database_starts_beside_a_pod_that_overstays_and_gets_its_grace(lab, agent, period, asks, needs):
+    # With more time for the clean-up, what is left over of that would save the database.
+    configure(agent, shutdownGracePeriod=f"{period}s", cleanupGracePeriod="10s")
+    deaf_pod_before_a_database(lab, agent, asks, needs)
+    (deaf,) = pod_names(agent) - {"db-0"}
+
+    shutdown = shut_down(agent)
+
+    assert shutdown.stories == {deaf: ["prestop", "signal"], "db-0": GRACEFUL}
+    (db_began,) = shutdown.times("db", "prestop")
+    assert db_began - shutdown.times("deaf", "signal")[0] > (period - asks) / 3
+    assert float((lab.san / deaf).read_text().split()[-1]) > db_began + asks / 3
+    assert_entries_are_true(shutdown)
+    assert_nothing_else_is_blamed(shutdown)
+    assert_kept_to(shutdown, period + 10)
+
+
+def test_a_silent_api_does_not_use_up_a_short_deadline(lab, agent):
+    place(
+        lab,
+        agent,
+        3,
+        priority_class("db", 1000),
+        workload("Deployment", "web", pod_spec(0.2)),
+        workload("StatefulSet", "db", pod_spec(1.5, stop_signal="INT", priorityClassName="db")),
+        workload("DaemonSet", "net", pod_spec(0.2, priorityClassName="system-node-critical", **only_on(agent))),
+    )
+    wait_for_pod_list(agent, 3)
+    pods = pod_names(agent)
+
+    with drop_api(agent):
+        shutdown = shut_down(agent, within(10))
+
+    assert_all_graceful(shutdown, pods)
+    assert ("note", "API", "degraded") in shutdown.report.problems
+    assert_nothing_else_is_blamed(shutdown)
+    assert_kept_to(shutdown, 10)
+
+
+def test_ready_false_still_waits_on_a_longhorn_node_whose_api_missed_the_fence(lab, agent):
+    engine = workload("Pod", "engine", pod_spec(0.2), labels={"longhorn.io/component": "instance-manager"})
+    place(lab, agent, 2, engine, workload("Pod", "user", pod_spec(2)))
+    wait_for_pod_list(agent, 2)
+    end_of_fence = watch_for_phase(agent, "before drain")
+
+    with contextlib.ExitStack() as silence:
+        silence.enter_context(drop_api(agent))
+        with shutting_down(agent, within(10)) as shutdown:
+            reach(end_of_fence)
+            silence.close()
+
+    written = [at for at, who, what in agent.evidence(shutdown.began) if (who, what) == ("user", "clean")]
+    not_ready = [event["at"] for event in requests(shutdown, "/nodes/agent/status")]
+    assert [at for at in not_ready if at < min(written, default=math.inf)] == []
+    assert_all_graceful(shutdown, {"user", "engine"})
+
+
+def test_a_webhook_that_hangs_leaves_the_local_path_its_time(lab, agent):
+    small_workload(lab, agent, flush=0.2)
+    pods = pod_names(agent)
+
+    # On an idle machine, containerd would come up in whatever moment was left for it.
+    with hang_evictions(lab) as webhook, delay_containerd(agent, 1):
+        shutdown = shut_down(agent, within(20))
+
+    assert webhook.objected_to and not evicted(shutdown)
+    assert_all_graceful(shutdown, pods)
+    assert_nothing_else_is_blamed(shutdown)
+    assert_fenced(shutdown)
+    assert_kept_to(shutdown, 20)
+
+
+@pytest.mark.variant
+def test_a_busy_node_leaves_the_local_path_its_time(lab, agent):
+    small_workload(lab, agent, flush=0.2)
+    place(
+        lab,
+        agent,
+        9,
+        workload("DaemonSet", "logs", pod_spec(0.2, **only_on(agent))),
+        workload("Deployment", "more", pod_spec(0.2), 3),
+    )
+    wait_for_pod_list(agent, 9)
+    pods = pod_names(agent)
+
+    with keep_busy(agent, 4):
+        shutdown = shut_down(agent, within(10))
+
+    assert_all_graceful(shutdown, pods)
+    assert_nothing_else_is_blamed(shutdown)
+    assert_kept_to(shutdown, 10)
+
+
+@pytest.mark.parametrize(
+    ("late", "command"),
+    [pytest.param(4, within(20), id="4 s of 20"), variant(25, "systemctl poweroff", id="25 s of 150")],
+)
+def test_a_containerd_that_comes_late_still_runs_the_hooks(lab, agent, late, command):
+    small_workload(lab, agent, flush=0.2)
+    pods = pod_names(agent)
+
+    with delay_containerd(agent, late):
+        shutdown = shut_down(agent, command)
+
+    assert_all_graceful(shutdown, pods)
+    assert shutdown.times("cni", "prestop")[0] - shutdown.began > late
+    assert_nothing_else_is_blamed(shutdown)
+    if late > 20:  # Under the short deadline, order may give way.
+        shutdown.assert_in_order(*TIERS)
+
+
+def test_a_budget_is_waited_for_out_of_a_grace_that_is_cut_anyway(lab, agent):
+    place(lab, agent, 1, workload("StatefulSet", "db", pod_spec(0.5, grace=1800)))
+    lab.apply(budget("db", "db", minAvailable=1))
+    lab.wait(lambda: lab.get("poddisruptionbudget", "db")["status"]["currentHealthy"], 30, "budget")
+
+    with shutting_down(agent) as shutdown:
+        time.sleep(8)
+        yielded = now()
+        lab.apply(budget("db", "db", minAvailable=0))
+
+    assert shutdown.times("db", "prestop")[0] > yielded - 0.01
+    answers = [event["responseStatus"]["code"] for event in requests(shutdown, "/db-0/eviction")]
+    assert (answers[0], evicted(shutdown)) == (429, {"db-0"})
+    assert_all_graceful(shutdown, {"db-0"})
+    assert (shutdown.report.problems, shutdown.leftovers) == ([], [])
