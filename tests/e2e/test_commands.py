@@ -84,13 +84,13 @@ def test_plan_touches_nothing_and_agrees_with_the_shutdown(lab, agent):
         "requestObject" in e for e in lab.audit(began) if "shutdownd" in e["userAgent"]
     )
     assert [(p["name"].split("-")[0], p["tier"], p["class"], p["grace"], p["cutShort"]) for p in plan["pods"]] == [
-        ("web", 1, "movable", 25, True),
-        ("web", 1, "movable", 25, True),
-        ("db", 2, "movable", 12, True),
-        ("net", 3, "resident", 6, True),
-        ("cni", 4, "infrastructure", 6, True),
+        ("web", 1, "movable", 30, False),
+        ("web", 1, "movable", 30, False),
+        ("db", 2, "movable", 30, False),
+        ("net", 3, "resident", 30, False),
+        ("cni", 4, "infrastructure", 15, True),
     ]
-    assert (code, plan["worstCase"], plan["deadline"]) == (0, 50, 79) and "25s of 30s" in table and "\x1b" not in table
+    assert (code, plan["worstCase"], plan["deadline"]) == (0, 50, 79) and "15s of 30s" in table and "\x1b" not in table
     assert "\x1b[" in agent.sh("TERM=xterm script -qec 'k3s-shutdownd plan' /dev/null")
     graces = {name: entry["facts"]["grace"] for name, entry in shut_down(agent).report.about("pod").items()}
     assert all(graces[f"default/{pod['name']}"] >= pod["grace"] for pod in plan["pods"])
