@@ -183,5 +183,5 @@ def test_pods_that_are_starting_get_their_signal_and_one_true_entry_each(lab, ag
     told = shutdown.stories
     assert told and {who: story for who, story in told.items() if story.count("signal") != 1} == {}
     assert_entries_are_true(shutdown)
-    assert [who for who in told if "nothing was running" in shutdown.report.pod(who)["detail"]] == []
+    assert [who for who in told if "; app " not in shutdown.report.pod(who)["detail"]] == []
     assert shutdown.leftovers == []

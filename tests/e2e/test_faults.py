@@ -91,7 +91,7 @@ def test_pods_stop_in_order_without_the_api(lab, agent, fault, when):
     report = shutdown.report
     assert (report.problems, shutdown.leftovers) == ([("note", "API", "degraded")], [])
     waiting_for_pods = sum(report.pod(name)["duration"] for name in TIERS[1:]) + 2
-    assert report["duration"] - waiting_for_pods < 10
+    assert report["duration"] - waiting_for_pods < (18 if fault == "throttles" else 10)  # That one is slow, not dead.
     come_back(lab)
 
 

@@ -112,6 +112,26 @@ def test_a_database_starts_beside_a_pod_that_overstays_and_gets_its_grace(lab, a
     assert_kept_to(shutdown, period + 10)
 
 
+def test_evicted_pods_that_outlast_k3s_get_one_signal_each(lab, agent):
+    """k3s stops after 10 s for the resident's sake, when kubelet has signalled some and not others."""
+    configure(agent, shutdownGracePeriod="30s", cleanupGracePeriod="10s")
+    http = pod_spec(26, prestop=False, setup="httpd -p 8080")
+    http["containers"][0]["lifecycle"] = {"preStop": {"httpGet": {"port": 8080}}}
+    specs = {"signalled": pod_spec(26), "http": http, "hooked": pod_spec(8, prestop="sleep 15")}
+    resident = workload("Pod", "resident", pod_spec(0.2, grace=20))
+    place(lab, agent, 4, resident, *(workload("StatefulSet", name, spec) for name, spec in specs.items()))
+
+    shutdown = shut_down(agent)
+
+    assert shutdown.stories == {
+        "http-0": GRACEFUL[1:],
+        **dict.fromkeys(("signalled-0", "hooked-0", "resident"), GRACEFUL),
+    }
+    assert shutdown.times("resident", "clean")[0] < shutdown.times("signalled", "clean")[0]
+    assert shutdown.report.about("phase")["stop k3s"]["at"] < shutdown.times("hooked", "signal")[0] - shutdown.began
+    assert (shutdown.report.problems, shutdown.leftovers) == ([], [])
+
+
 def test_a_silent_api_does_not_use_up_a_short_deadline(lab, agent):
     place(
         lab,
