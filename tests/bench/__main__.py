@@ -5,10 +5,12 @@ import itertools
 import shutil
 import statistics
 import sys
+from functools import partial
 
 from tests.bench import footprint, mounts, processor
 from tests.bench.peers import PEERS, REPLACEMENTS, shut_down
-from tests.e2e.product import install
+from tests.e2e.product import install, package
+from tests.e2e.releases import released_package
 from tests.lab import Lab, preflight
 
 
@@ -51,6 +53,37 @@ def compare(lab, agent, options):
         row(*case, *latencies, *(f"{median[f'phase {name}']:.1f} s" for name in phases))
 
 
+def release(lab, agent, options):
+    """The work tree against the last release, taking turns."""
+    packages = {"release": released_package(lab.suite), "work tree": package(lab.suite)}
+
+    def with_package(name, measure):
+        lab.start()
+        agent.install(packages[name])
+        return measure()
+
+    heading("pods", "replacements", "version", "median", "runs", "signal to fence", "graceful pods", "dead pod objects")
+    for pods, replacements in itertools.product(options.pods, options.replacements):
+        samples = {name: [] for name in packages}
+        for run in range(options.runs):
+            for name in sorted(packages, reverse=run % 2):
+                samples[name].append(with_package(name, partial(shut_down, lab, agent, PEERS[0], pods, replacements)))
+        for name, own in samples.items():
+            seconds, fence = ([sample[key] for sample in own] for key in ("seconds", "fence"))
+            row(
+                *(pods, replacements, name, f"{statistics.median(seconds):.1f} s"),
+                ", ".join(f"{each:.1f}" for each in seconds),
+                f"{1000 * statistics.median(fence):.0f} ms",
+                *(min(sample["graceful"] for sample in own), max(sample["dead objects"] for sample in own)),
+            )
+    heading("version", "idle with 110 pods")
+    for name in packages:
+        resident, share = with_package(name, partial(footprint.idle, lab, agent))
+        row(name, f"{resident:.1f} MB, {share:.2%} of a core")
+        agent.cut_power()
+        lab.clear()
+
+
 def profile(lab, agent, options):
     if not shutil.which("perf"):
         print("The profile is skipped: it needs perf.", file=sys.stderr)
@@ -90,7 +123,7 @@ def scale(lab, agent, _options):
 
 
 def main():
-    parts = {part.__name__: part for part in (compare, profile, costs, scale)}
+    parts = {part.__name__: part for part in (compare, release, profile, costs, scale)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
