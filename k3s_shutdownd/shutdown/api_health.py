@@ -21,6 +21,7 @@ class ApiHealth:
     def __init__(self, api: Api, on_loss: Callable[[str], None]) -> None:
         self.lost, self.reachable = asyncio.Event(), asyncio.Event()
         self.reachable.set()
+        self.patience = API_PATIENCE
         self._api, self._on_loss = api, on_loss
         self._served_at = now()
         self._problem: str | None = None
@@ -80,7 +81,7 @@ class ApiHealth:
 
     async def _keep_judging(self) -> None:
         def verdict() -> float:
-            return min(max(self._api.heard_at, self._served_at) + API_SILENCE, self._served_at + API_PATIENCE)
+            return min(max(self._api.heard_at, self._served_at) + API_SILENCE, self._served_at + self.patience)
 
         while await self.reachable.wait():
             due = verdict()

@@ -11,7 +11,7 @@ from k3s_shutdownd.model.errors import ApiError, ApiRefusedError, ApiUnavailable
 from k3s_shutdownd.model.nodes import fence_patch
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.report import Outcome, Topic
-from k3s_shutdownd.model.timing import API_PATIENCE
+from k3s_shutdownd.model.timing import API_PATIENCE, API_SILENCE
 from k3s_shutdownd.shutdown.api_health import ApiHealth
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.recorder import Recorder
@@ -28,7 +28,6 @@ class Cluster:
         self.cache = cache
         self.is_cordoned = False
         self.is_going_down = False
-        """Every node is."""
         self._api, self._checkpoint, self._recorder = api, checkpoint, recorder
         self._health = ApiHealth(api, self._record_loss)
         self._watchers, self._messages = Tasks(recorder.record_failure), Tasks(recorder.record_failure)
@@ -56,6 +55,10 @@ class Cluster:
 
     def open(self) -> None:
         self._watchers.start(self._health.monitor())
+
+    def expect_every_node_to_go(self) -> None:
+        """An API that stalls then has lost its quorum, and holds no election."""
+        self.is_going_down, self._health.patience = True, API_SILENCE
 
     def give_up(self, problem: str) -> None:
         """Until it answers again."""

@@ -122,7 +122,9 @@ class _UrgencyListener:
         urgency = self.checkpoint.urgency()
         # One that ran out before we began is left from a power-off that never came.
         if urgency != self._heeded and urgency.deadline > self.checkpoint.started:
-            self._heeded, self.cluster.is_going_down = urgency, urgency.cluster
+            self._heeded = urgency
+            if urgency.cluster:
+                self.cluster.expect_every_node_to_go()
             self.deadline.shorten(urgency.deadline)
             total = self.recorder.report.deadline = self.deadline.timetable.total
             scope = ", and the whole cluster is going down" if urgency.cluster else ""

@@ -51,7 +51,7 @@ class Recorder:
     def add(self, entry: Entry, ended: float) -> None:
         """For something that ended a while ago."""
         duration = None if entry.duration is None else round(entry.duration, 3)
-        entry = replace(entry, at=round(ended - self._checkpoint.started, 3), duration=duration)
+        entry = replace(entry, at=round(max(0.0, ended - self._checkpoint.started), 3), duration=duration)
         self._checkpoint.add(entry)
         log_entry(self.report.id, entry)
         self._observer.recorded(entry)

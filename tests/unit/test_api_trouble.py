@@ -6,6 +6,7 @@ import pytest
 
 from k3s_shutdownd.model.errors import ApiRefusedError, ApiUnavailableError, DisruptionBudgetError
 from k3s_shutdownd.model.report import Outcome, Result, Topic
+from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
 from tests.unit.fakes import begin_shutdown, fail, hang
 from tests.unit.simulation import NEVER, outcomes
 from tests.unit.virtual_time import in_virtual_time
@@ -71,13 +72,14 @@ async def test_slow_api(node, machine, trouble):
     assert node.object.cordoned and not node.object.ready and node.times("unready", "resident")
 
 
-@pytest.mark.parametrize(("shakes_hands", "wait"), [(False, 7), (True, 15)])
+@pytest.mark.parametrize(("shakes_hands", "all_going", "wait"), [(False, False, 7), (True, False, 15), (True, True, 7)])
 @in_virtual_time
-async def test_api_that_never_answers(node, machine, shakes_hands, wait):
+async def test_api_that_never_answers(node, machine, shakes_hands, all_going, wait):
     """It is paid for once, and reported once."""
     node.add_pod("web")
     node.add_pod("database", priority=1)
     node.api_shakes_hands, node.faults["api"] = shakes_hands, hang
+    Checkpoint(machine.paths).hurry(Urgency(cluster=all_going))
     report = await begin_shutdown(node, machine)
     assert node.when("signal", "web/main") == pytest.approx(wait, abs=0.5) and node.elapsed < wait + 4
     assert [entry.subject for entry in report.problems] == ["API"]

@@ -36,13 +36,13 @@ class Kubelet:
         self._tracker.begin(pod, Notice(Method.EVICTED, turn.stop.verdict, since, grace))
         # Had kubelet begun, it would have killed the pod by then.
         overdue = self._deadline.until(lambda times: since + grace + timing.KUBELET_EXTENSION + times.kubelet_lag)
-        too_slow = asyncio.ensure_future(self._would_take_too_long(turn, since + grace))
+        too_slow = self._would_take_too_long(turn, since + grace)
         signs_of_a_miss = self._never_delivered(pod), self._is_stuck(tracked, since)
-        await overdue.first_of(self._has_ended(tracked, since), too_slow, *signs_of_a_miss)
+        is_too_slow = await overdue.first_of(too_slow, self._has_ended(tracked, since), *signs_of_a_miss) == 0
         if not tracked.running:
             self._tracker.finish(pod, for_good=tracked.has_started_fully)
             return True
-        if too_slow.done():
+        if is_too_slow:
             self.take_over(tracked.pod, await self._processes.scan())
         else:
             self._tracker.note_missed(pod)
