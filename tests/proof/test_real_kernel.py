@@ -7,7 +7,7 @@ import types
 
 import pytest
 
-from tests.e2e.product import GRACEFUL, Shutdown, configure, leftovers, locks, only_on, said
+from tests.e2e.product import GRACEFUL, Shutdown, cli_json, configure, leftovers, locks, only_on, said
 from tests.lab import now, run, wait
 from tests.lab.storage.csi import volume_and_claim
 from tests.lab.workloads import EVIDENCE, claim, mount, pod_spec, priority_class, workload
@@ -154,7 +154,8 @@ def busy_loops(count):
 @pytest.fixture(scope="module", params=[0, 6], ids=["quiet", "starved"])
 def nfs_dead(vm, nfs, healthy, request):
     start(vm, *RESIDENTS)
-    configure(vm, **SHORT_TIMES)
+    if cli_json(vm, "status")["deadline"] != SHORT_LIMIT:
+        configure(vm, **SHORT_TIMES)
 
     with nfs.silent(), busy_loops(request.param):
         shutdown, pressed = Shutdown(vm, vm.uptime()), now()

@@ -54,3 +54,15 @@ async def test_writer_that_cannot_die(node, machine):
     report = await begin_shutdown(node, machine)
     assert node.when("signal", "later/main") < 8 < node.when("force") <= node.when("killed", "writer/main")
     assert [*outcomes(report).values(), *outcomes(report, Topic.MOUNT).values()] == ["killed", "stopped", "forced"]
+
+
+@in_virtual_time
+async def test_volume_of_a_pod_that_outlasts_the_network(node, machine):
+    """The sweep would give a slow flush much less time."""
+    node.add_pod("writer", None, csi=True, grace=120, exits_after=110)
+    node.add_pod("network", None, labels={"k8s-app": "cilium"})
+    report = await begin_shutdown(node, machine)
+    assert node.when("exited", "network/main") < node.when("exited", "writer/main")
+    assert [(entry.phase, entry.outcome) for entry in report.about(Topic.MOUNT)] == [
+        ("stop infrastructure", "unmounted")
+    ]

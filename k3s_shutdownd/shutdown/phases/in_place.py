@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
+from k3s_shutdownd.host.waiting import all_of
 from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.classes import PodClass
 from k3s_shutdownd.model.infrastructure import Role
@@ -43,7 +44,8 @@ class InPlace:
 
     async def stop_infrastructure(self, deadline: Deadline) -> None:
         await self._linger_for_other_nodes(deadline)
-        has_volumes = False
+        # Of pods that overstay, at first.
+        has_volumes = any(pod.has_external_volumes and self.tracker.told_at(pod) for pod in self.tracker.running)
         while await self._next_turn():
             await self.schedule.spare().allows(self.sandboxes.finish())
             if has_volumes:
@@ -54,7 +56,8 @@ class InPlace:
             if queue := self.schedule.waiting():
                 self.schedule.begin(queue, self._stop, Timetable.infrastructure_end)
                 has_volumes |= any(stop.pod.has_external_volumes for stop in queue[0].stops)
-        await deadline.until(Timetable.infrastructure_end).allows(self.sandboxes.finish())
+        teardown = deadline.until(Timetable.infrastructure_end).allows(self.sandboxes.finish())
+        await all_of(teardown, *([self.volumes.of_stopped_pods(deadline)] if has_volumes else ()))
 
     async def _next_turn(self) -> list[Tier]:
         """The tiers that wait, once the first of them may begin."""
