@@ -19,7 +19,7 @@ lint: $(BIN)/.installed
 	$(BIN)/lint-imports --no-cache
 
 unit: $(BIN)/.installed
-	$(BIN)/pytest -q tests/unit --cov
+	$(BIN)/pytest -q tests/unit --cov --numprocesses=auto
 
 packaging: $(BIN)/.installed package-tools
 	$(BIN)/pytest -q tests/packaging

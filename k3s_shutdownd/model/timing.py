@@ -35,7 +35,7 @@ EXIT_WAIT = 2.0
 """For a process that was killed."""
 BUSY_MOUNT = 3.0
 SAVE_WAIT = 5.0
-_RUNTIME_START = 20.0
+_RUNTIME_START = 40.0
 LOOKUP = 3.0
 """For something that we can do without, such as the list of the other nodes."""
 
@@ -169,6 +169,11 @@ def for_others(left: float) -> float:
 def for_the_runtime(left: float, spare: float) -> float:
     """Without it there is no hook, and perhaps the wrong signal. So it is worth some of the pods' grace."""
     return min(left * 2 / 3, max(spare, _RUNTIME_START))
+
+
+def between_pings(waited: float) -> float:
+    """On a slow node, asking often would take the processor from the runtime that we are waiting for."""
+    return min(max(0.02, waited / 10), 0.5)
 
 
 def for_other_nodes(left: float) -> float:

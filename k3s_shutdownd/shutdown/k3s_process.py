@@ -15,10 +15,6 @@ from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.recovery import our_containerd
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
-_FIRST_PING_INTERVAL = 0.02
-_LAST_PING_INTERVAL = 0.25
-_PING_BACKOFF = 1.05
-
 
 class K3sProcess:
     def __init__(self, machine: Machine, checkpoint: Checkpoint, recorder: Recorder, tasks: Tasks) -> None:
@@ -83,9 +79,8 @@ class K3sProcess:
             self._machine.processes.signal(main, signal.SIGTERM)
 
     async def _answer(self) -> None:
-        pause = _FIRST_PING_INTERVAL
+        began = now()
         while True:
             with contextlib.suppress(CriError):
                 return await self._machine.cri.ping()
-            await asyncio.sleep(pause)
-            pause = min(pause * _PING_BACKOFF, _LAST_PING_INTERVAL)
+            await asyncio.sleep(timing.between_pings(now() - began))

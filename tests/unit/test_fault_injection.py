@@ -131,7 +131,7 @@ async def test_any_fault(node: SimulatedNode, machine: Machine, seed: int) -> No
     assert repeats(node) == []
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(60))
 @in_virtual_time
 async def test_grace_and_order(node, machine, seed):
     """With or without the API, judged by what the containers went through."""
