@@ -15,6 +15,8 @@ UNUSED = [
     "kubernetes/client/models/[!_]*.py",
     "kubernetes/aio/client/api/[!_]*.py",
     "kubernetes/aio/client/models/[!_]*.py",
+    # All it does is import the synchronous client, which would stay in the daemon's memory.
+    "kubernetes/__init__.py",
     # A fallback for dateutil's named time zones, in 600 files that dpkg would sync one by one.
     "tzdata*/**/*",
     "websocket/tests/**/*",

@@ -193,5 +193,5 @@ class Cluster:
     def _record_loss(self, problem: str) -> None:
         self._checkpoint.note(Step.API_ENDED, now())
         if not self._recorder.has(Topic.NOTE, "API"):
-            detail = f"out of reach ({problem}); the remaining pods stop in place"
+            detail = f"out of reach ({problem}); any pod that is left stops in place"
             self._recorder.remark("API", detail, Outcome.DEGRADED)
