@@ -18,6 +18,8 @@ API_SILENCE = 7.0
 """An API that doesn't even take a connection for this long is dead."""
 API_PATIENCE = 15.0
 """For one that takes connections and serves nothing. Under k3s, an etcd election begins after 5 to 10 s."""
+REQUEST_PATIENCE = API_PATIENCE + 5
+"""Longer, so that a request is blamed only while others are served."""
 KUBELET_EXTENSION = 2.0
 """What kubelet adds to a grace that a hook has used up."""
 KUBELET_STATUS_CYCLE = 10.0

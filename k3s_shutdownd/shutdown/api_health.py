@@ -1,13 +1,14 @@
 """Whether the API can be reached. One request's trouble never decides that."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from k3s_shutdownd.host.retrying import retry_until
 from k3s_shutdownd.host.waiting import first_of, now
 from k3s_shutdownd.model.errors import ApiError, ApiUnavailableError
-from k3s_shutdownd.model.timing import API_PATIENCE, API_SILENCE
+from k3s_shutdownd.model.timing import API_PATIENCE, API_SILENCE, REQUEST_PATIENCE
 from k3s_shutdownd.shutdown.seams import Api
 
 T = TypeVar("T")
@@ -26,13 +27,13 @@ class ApiHealth:
         self._served_at = now()
         self._problem: str | None = None
 
-    async def call(self, request: Callable[[], Awaitable[T]], patience: float = API_PATIENCE) -> T:
+    async def call(self, request: Callable[[], Awaitable[T]], patience: float = REQUEST_PATIENCE) -> T:
         """Tries again until it is served or refused, or the API is lost."""
         if self.lost.is_set():
             raise ApiUnavailableError("the API is out of reach")
-        answer = asyncio.ensure_future(retry_until(now() + patience, lambda: self._try(request), ApiUnavailableError))
+        answer = asyncio.ensure_future(retry_until(math.inf, lambda: self._try(request), ApiUnavailableError))
         if await first_of(answer, self.lost.wait(), timeout=patience) != 0:
-            raise ApiUnavailableError("the API didn't answer in time")
+            raise ApiUnavailableError(f"the API didn't serve a request in time ({self._problem or 'no answer'})")
         return answer.result()
 
     async def monitor(self) -> None:

@@ -11,7 +11,7 @@ from k3s_shutdownd.model.errors import ApiError, ApiRefusedError, ApiUnavailable
 from k3s_shutdownd.model.nodes import fence_patch
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.report import Outcome, Topic
-from k3s_shutdownd.model.timing import API_PATIENCE, API_SILENCE
+from k3s_shutdownd.model.timing import API_PATIENCE, API_SILENCE, REQUEST_PATIENCE
 from k3s_shutdownd.shutdown.api_health import ApiHealth
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.recorder import Recorder
@@ -174,7 +174,7 @@ class Cluster:
                 if self.is_reachable:  # Else its loss is on the record already.
                     raise
 
-    async def _for_pod(self, request: Callable[[], Awaitable[None]], patience: float = API_PATIENCE) -> None:
+    async def _for_pod(self, request: Callable[[], Awaitable[None]], patience: float = REQUEST_PATIENCE) -> None:
         async with self._pod_requests:
             await self._health.call(request, patience)
 

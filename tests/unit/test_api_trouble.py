@@ -85,6 +85,19 @@ async def test_api_that_never_answers(node, machine, shakes_hands, all_going, wa
     assert [entry.subject for entry in report.problems] == ["API"]
 
 
+@pytest.mark.parametrize("retry_after", [0, 1, 8, 60])
+@in_virtual_time
+async def test_throttling_that_begins_midway(node, machine, retry_after):
+    """The API is blamed, and not each request that met it."""
+    error = ApiUnavailableError("429")
+    error.retry_after = retry_after
+    node.add_pod("web")
+    node.add_pod("resident", None)
+    node.api_shakes_hands = True
+    asyncio.get_running_loop().call_later(0.5, node.faults.update, {"api": fail(error)})
+    assert [entry.subject for entry in (await begin_shutdown(node, machine)).problems] == ["API"]
+
+
 @in_virtual_time
 async def test_late_fence(node, machine):
     """An API that was given up for dead still gets the cordon when it returns."""
