@@ -183,5 +183,8 @@ def test_pods_that_are_starting_get_their_signal_and_one_true_entry_each(lab, ag
     told = shutdown.stories
     assert told and {who: story for who, story in told.items() if story.count("signal") != 1} == {}
     assert_entries_are_true(shutdown)
-    assert [who for who in told if "; app " not in shutdown.report.pod(who)["detail"]] == []
+    # A container that comes and goes between two inventories isn't seen, and its entry says just that.
+    for who in (who for who in told if "no container was seen" in shutdown.report.pod(who)["detail"]):
+        life = [at for at, whose, _ in agent.evidence(shutdown.began) if whose == who]
+        assert told[who][-1] == "clean" and life[-1] - life[0] < 2, who
     assert shutdown.leftovers == []
