@@ -25,7 +25,7 @@ def test_pods_stop_in_place_in_the_same_order_and_start_again(lab, server):
     shutdown.assert_in_order(*TIERS)
     report = shutdown.report
     assert (report.problems, shutdown.leftovers) == ([], []) and "stopInPlace" in report.about("note")
-    assert sum(path.startswith("/var/lib/rancher/real/pods/") for path in report.about("mount")) == 5
+    assert sum(path.startswith("/var/lib/rancher/real/pods/") for path in report.about("mount")) == 10
     booted = now()
     come_back(lab)
     wait(lambda: sum(what == "start" for *_, what in server.evidence(booted)) == 5, 60, "restart of every pod")

@@ -1,4 +1,4 @@
-"""A real etcd quorum, on systemd 257."""
+"""A real etcd quorum, on systemd 257. Server two is an older k3s, which doesn't wait for etcd when it exits."""
 
 import time
 
@@ -17,8 +17,8 @@ from tests.e2e.product import (
     wait_for_pod_list,
     wait_protected,
 )
-from tests.e2e.scenes import TIERS, reach, small_workload, variant, watch_for_phase
-from tests.lab import Lab, is_ready, now, wait
+from tests.e2e.scenes import TIERS, reach, small_workload, stop_k3s, variant, watch_for_phase
+from tests.lab import Lab, etcd, is_ready, now, wait
 from tests.lab.workloads import pod_spec, priority_class, workload
 
 NAMES = ("one", "two", "three")
@@ -27,7 +27,7 @@ NAMES = ("one", "two", "three")
 def make_lab():
     lab = Lab("trixie")
     for name in NAMES:
-        lab.add(name, "server")
+        lab.add(name, "server", waits_for_etcd=name != "two")
     return lab, NAMES
 
 
@@ -101,6 +101,14 @@ def test_a_shutdown_that_is_called_off_is_undone_and_the_next_is_protected(lab, 
     shutdown.assert_in_order(*TIERS)
     assert (shutdown.report["action"], shutdown.report.problems, shutdown.leftovers) == ("poweroff", [], [])
     lab.wait(lambda: not lab.ready_endpoints(node.name), 30, "withdrawal of the endpoints")
+
+
+@pytest.mark.parametrize(("name", "passes_on"), [("one", True), variant("two", False)], ids=["newer", "older"])
+def test_only_the_newer_k3s_passes_on_the_lead_of_etcd_when_it_exits(lab, name, passes_on):
+    """Of the lab's stand-in. An election would take 5 s."""
+    etcd.make_leader(lab.nodes[name])
+    stop_k3s(lab.nodes[name])
+    assert (etcd.leader(lab) is not None) == passes_on
 
 
 def test_check_and_retire_guard_the_quorum(lab, servers):

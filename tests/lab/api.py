@@ -12,19 +12,23 @@ from typing import Any
 from .network import Netns
 
 NAMESPACED = {
-    "api/v1": "Pod Service Endpoints PersistentVolumeClaim ConfigMap Secret Event",
+    "api/v1": "Pod Service Endpoints PersistentVolumeClaim ConfigMap Secret Event ServiceAccount",
     "apis/apps/v1": "Deployment ReplicaSet StatefulSet DaemonSet",
     "apis/batch/v1": "Job",
     "apis/policy/v1": "PodDisruptionBudget",
     "apis/discovery.k8s.io/v1": "EndpointSlice",
     "apis/coordination.k8s.io/v1": "Lease",
+    "apis/networking.k8s.io/v1": "Ingress",
+    "apis/rbac.authorization.k8s.io/v1": "Role RoleBinding",
 }
 CLUSTER_WIDE = {
     "api/v1": "Node Namespace PersistentVolume",
+    "apis/networking.k8s.io/v1": "IngressClass",
+    "apis/rbac.authorization.k8s.io/v1": "ClusterRole ClusterRoleBinding",
     "apis/scheduling.k8s.io/v1": "PriorityClass",
     "apis/storage.k8s.io/v1": "CSIDriver CSINode StorageClass VolumeAttachment",
     "apis/flowcontrol.apiserver.k8s.io/v1": "FlowSchema PriorityLevelConfiguration",
-    "apis/admissionregistration.k8s.io/v1": "ValidatingWebhookConfiguration",
+    "apis/admissionregistration.k8s.io/v1": "MutatingWebhookConfiguration ValidatingWebhookConfiguration",
 }
 
 

@@ -18,11 +18,12 @@ POLICY = {
     "omitStages": ["RequestReceived"],
     "rules": [
         {"level": "None", "resources": [{"group": "coordination.k8s.io"}, {"group": "authentication.k8s.io"}]},
+        {"level": "None", "resources": [{"group": "", "resources": ["serviceaccounts/token"]}]},
         {"level": "Request", "verbs": WRITES, "userGroups": ["system:nodes"]},
         {"level": "Request", "verbs": WRITES, "users": ["system:admin", LAB_USER]},
         # A policy can't select by user agent, so the others' reads are dropped when the log is read.
         {"level": "Metadata", "userGroups": ["system:nodes"]},
-        {"level": "Metadata", "users": ["system:admin"]},
+        {"level": "Metadata", "users": ["system:admin", "system:kube-proxy"]},
     ],
 }
 

@@ -62,14 +62,19 @@ class Lab:
         args: Sequence[str] = (),
         kubelet: dict[str, Any] | None = None,
         kind: type[Node] = Node,
+        waits_for_etcd: bool = True,
     ) -> Node:
-        """Returns a node that is still off. The first is a server, and later ones are agents by default."""
+        """Returns a node that is still off. The first is a server, and later ones are agents by default.
+
+        On TERM, k3s lets etcd pass on its leadership. Without `waits_for_etcd` it exits at once, as before autumn 2025.
+        """
         role = role or ("agent" if self.nodes else "server")
         if name in self.nodes or role not in ("server", "agent") or (role == "agent" and not self.servers):
             raise ValueError(f"can't add {name} as {role}: names are unique, and a server comes first")
         if role == "server" and any(server.boot_id for server in self.servers):
             raise ValueError("etcd's members are fixed once a server has booted")
         node = self.nodes[name] = kind(self, name, role, unit, args)
+        node.waits_for_etcd = waits_for_etcd
         self.on_exit.callback(node.netns.close)
         self.on_exit.callback(node.cut_power)
         k3s.install(node, kubelet or {})
@@ -82,6 +87,8 @@ class Lab:
             node.boot()
         for node in off:
             self.wait_schedulable(node.name)
+        if off:  # No pod is admitted without it.
+            self.wait(lambda: self.get("serviceaccount", "default"), 60, "default service account")
 
     def api(self, method: str, path: str, body: Any = None, content_type: str = "") -> Any:
         """As an admin, on any server that answers. PATCH means a merge patch by default."""

@@ -7,17 +7,20 @@ from typing import TYPE_CHECKING
 
 from . import audit
 from .pki import kubeconfig
+from .pod_network import API_SERVICE, SERVICES
 
 if TYPE_CHECKING:
     from .node import Node
 
 # The controllers reach their API server here, where the faults leave them alone.
 CONTROLLERS_ADDRESS = "127.0.0.2"
+API_NAMES = ("kubernetes", "kubernetes.default", "kubernetes.default.svc", "kubernetes.default.svc.cluster.local")
 
 
 def install(node: Node) -> None:
     pki, server = node.lab.pki, f"{node.data_dir}/server"
-    cert, key = pki.issue(f"api-{node.name}", "/CN=api", "127.0.0.1", CONTROLLERS_ADDRESS, node.ip)
+    addresses = ("127.0.0.1", CONTROLLERS_ADDRESS, node.ip, API_SERVICE, *API_NAMES)
+    cert, key = pki.issue(f"api-{node.name}", "/CN=api", *addresses)
     if node is node.lab.servers[0]:
         pki.issue("tokens", "/CN=tokens")
     tokens = {"sa.crt": pki.dir / "tokens.crt", "sa.key": pki.dir / "tokens.key"}
@@ -52,7 +55,6 @@ def commands(node: Node) -> tuple[list[list[str]], list[list[str]]]:
         "advertise-address": node.ip,
         "authorization-mode": "Node,RBAC",
         "enable-admission-plugins": "NodeRestriction",
-        "disable-admission-plugins": "ServiceAccount",
         "allow-privileged": "true",
         "client-ca-file": f"{server}/tls/ca.crt",
         "tls-cert-file": f"{server}/tls/api.crt",
@@ -60,7 +62,7 @@ def commands(node: Node) -> tuple[list[list[str]], list[list[str]]]:
         "service-account-key-file": f"{server}/tls/sa.crt",
         "service-account-signing-key-file": f"{server}/tls/sa.key",
         "service-account-issuer": "https://kubernetes.default.svc",
-        "service-cluster-ip-range": "10.43.0.0/16",
+        "service-cluster-ip-range": SERVICES,
         "audit-policy-file": f"{server}/audit.yaml",
         "audit-log-path": audit.LOG,
         "audit-log-maxsize": 10000,
@@ -74,6 +76,7 @@ def commands(node: Node) -> tuple[list[list[str]], list[list[str]]]:
     }
     # The taints of a node that has come back are lifted, and some claims bound, only once per period.
     manager = {**client, "node-monitor-period": "500ms", "pvclaimbinder-sync-period": "1s"}
+    manager["root-ca-file"] = f"{server}/tls/ca.crt"
     return (
         [_command("etcd", etcd), _command("kube-apiserver", api)],
         [_command("kube-controller-manager", manager), _command("kube-scheduler", client)],

@@ -41,6 +41,11 @@ def kubernetes(version: str) -> Path:
     return cached(f"kubernetes-{version}", _build_kubernetes, version)
 
 
+def program(name: str) -> Path:
+    """One of conda-forge's, for a pod to run."""
+    return cached(name, _build_program, name) / name
+
+
 def cached(name: str, build: Callable[..., None], *recipe: str) -> Path:
     cache = Path(os.environ.get("LAB_CACHE") or Path.home() / ".cache/k3s-shutdownd-lab").absolute()
     key = hashlib.sha256(repr((inspect.getsource(build), recipe)).encode()).hexdigest()[:12]
@@ -94,6 +99,12 @@ def _build_kubernetes(root: Path, version: str) -> None:
     prefix = root / "conda"
     install_from_conda(prefix, *(f"kubernetes-{part} {version}.*" for part in ("server", "client")))
     (root / "usr/local/bin").mkdir(parents=True)
-    for name in ("kubelet", "kubectl", "kube-apiserver", "kube-controller-manager", "kube-scheduler"):
+    for name in ("kubelet", "kubectl", "kube-proxy", "kube-apiserver", "kube-controller-manager", "kube-scheduler"):
         shutil.copy(prefix / "bin" / name, root / "usr/local/bin")
     shutil.rmtree(prefix)
+
+
+def _build_program(root: Path, name: str) -> None:
+    install_from_conda(root / "conda", name)
+    shutil.copy(root / "conda/bin" / name, root)
+    shutil.rmtree(root / "conda")

@@ -7,17 +7,17 @@ import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import containers, control_plane
+from . import containers, control_plane, pod_network
 from .guest.k3s import SOCKET, parse_arguments
 from .pki import kubeconfig
+from .pod_network import LEASES
 from .workloads import EVIDENCE
 
 if TYPE_CHECKING:
     from .node import Node
 
-__all__ = ["install", "introduce_servers", "parse_arguments"]
+__all__ = ["LEASES", "install", "introduce_servers", "parse_arguments"]
 
-LEASES = "/run/cni-leases"
 CONTAINERD = """version = 2
 [plugins."io.containerd.grpc.v1.cri"]
   sandbox_image = "{pause}"
@@ -64,6 +64,7 @@ def install(node: Node, kubelet: dict[str, Any]) -> None:
     node.path(EVIDENCE).chmod(0o777)
     _install_unit(node)
     _install_containerd(node)
+    _install_identities(node)
     _install_kubelet(node, kubelet)
     if node.role == "server":
         control_plane.install(node)
@@ -73,9 +74,15 @@ def introduce_servers(node: Node) -> None:
     """Done at each boot, because the servers aren't all known when a node is added."""
     servers = [server.ip for server in node.lab.servers]
     before, after = control_plane.commands(node) if node.role == "server" else ([], [])
-    node.put(
-        "/etc/lab.json", json.dumps({"name": node.name, "servers": servers, "before_api": before, "after_api": after})
-    )
+    settings = {
+        "name": node.name,
+        "servers": servers,
+        "flannel": pod_network.flannel(node),
+        "before_api": before,
+        "after_api": [*after, pod_network.kube_proxy(node)],
+        "waits_for_etcd": node.waits_for_etcd,
+    }
+    node.put("/etc/lab.json", json.dumps(settings))
     if node.role == "agent":
         balancer = {"ServerURL": f"https://{servers[0]}:6443", "ServerAddresses": [f"{ip}:6443" for ip in servers]}
         node.put(f"{node.data_dir}/agent/etc/k3s-agent-load-balancer.json", json.dumps(balancer, indent=2))
@@ -102,21 +109,26 @@ def _install_containerd(node: Node) -> None:
     node.put(f"{agent}/etc/crictl.yaml", f"runtime-endpoint: unix://{SOCKET}\n", 0o600)
     # From the server's busybox, because an agent's may be too old for the workloads.
     node.put(f"{agent}/images/lab.tar", containers.archive(node.lab.servers[0].disk.layers[-1]))
-    # Leases live under /run, so that power cuts don't use up the addresses.
-    ipam = {"type": "host-local", "subnet": f"10.42.{node.index}.0/24", "dataDir": LEASES}
-    bridge = {"type": "bridge", "bridge": "cni0", "isDefaultGateway": True, "ipam": ipam}
-    network = {"cniVersion": "1.0.0", "name": "cbr0", "plugins": [bridge]}
-    node.put(f"{agent}/etc/cni/net.d/10-lab.conflist", json.dumps(network))
+    node.put(f"{agent}/etc/cni/net.d/10-lab.conflist", json.dumps(pod_network.cni(node)))
+
+
+def _install_identities(node: Node) -> None:
+    agent, pki = f"{node.data_dir}/agent", node.lab.pki
+    url = f"https://127.0.0.1:{6444 if node.role == 'agent' else 6443}"
+    identities = {
+        "kubelet": pki.issue(f"node-{node.name}", f"/O=system:nodes/CN=system:node:{node.name}"),
+        "kube-proxy": pki.issue(f"kube-proxy-{node.name}", "/CN=system:kube-proxy"),
+    }
+    for user, (cert, key) in identities.items():
+        stem = f"{agent}/client-{user}"
+        files = {f"{agent}/server-ca.crt": pki.ca, f"{stem}.crt": cert, f"{stem}.key": key}
+        for path, source in files.items():
+            node.put(path, source.read_bytes(), 0o600)
+        node.put(f"{agent}/{user.replace('-', '')}.kubeconfig", kubeconfig(url, *files), 0o600)
 
 
 def _install_kubelet(node: Node, settings: dict[str, Any]) -> None:
-    agent, pki = f"{node.data_dir}/agent", node.lab.pki
-    cert, key = pki.issue(f"node-{node.name}", f"/O=system:nodes/CN=system:node:{node.name}")
-    files = {f"{agent}/server-ca.crt": pki.ca, f"{agent}/client-kubelet.crt": cert, f"{agent}/client-kubelet.key": key}
-    for path, source in files.items():
-        node.put(path, source.read_bytes(), 0o600)
-    url = f"https://127.0.0.1:{6444 if node.role == 'agent' else 6443}"
-    node.put(f"{agent}/kubelet.kubeconfig", kubeconfig(url, *files), 0o600)
+    agent = f"{node.data_dir}/agent"
     node.put(f"{agent}/pod-manifests/.keep", "")
     defaults = {
         "apiVersion": "kubelet.config.k8s.io/v1beta1",
@@ -126,6 +138,9 @@ def _install_kubelet(node: Node, settings: dict[str, Any]) -> None:
         "staticPodPath": f"{agent}/pod-manifests",
         "tlsCertFile": f"{agent}/client-kubelet.crt",  # or it spends its first start on making RSA keys
         "tlsPrivateKeyFile": f"{agent}/client-kubelet.key",
+        "clusterDNS": [pod_network.CLUSTER_DNS],
+        "clusterDomain": "cluster.local",
+        "allowedUnsafeSysctls": ["net.ipv4.ip_forward"],  # for svclb
         "failSwapOn": False,
         "imageGCHighThresholdPercent": 100,
         "evictionHard": {"nodefs.available": "0%"},

@@ -74,7 +74,6 @@ class Machine:
         if self.is_on:
             raise RuntimeError(f"{self.name} is already running")
         self.cut_power()
-        self.netns.run("ip", "link", "del", "cni0", check=False)
         for group in self._groups:
             cgroups.create(group)
         self.boot_id = str(uuid.uuid4())

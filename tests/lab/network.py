@@ -13,7 +13,14 @@ from .system import T, run
 
 CLONE_NEWNET = 0x40000000
 GATEWAY = "10.77.0.1"
+MAX_NODES = 16
 _libc = ctypes.CDLL(None, use_errno=True)
+
+
+def node_address(index: int) -> str:
+    if index >= MAX_NODES:
+        raise ValueError(f"a lab has at most {MAX_NODES} nodes")
+    return f"10.77.0.{10 + index}"
 
 
 def _in_thread(enter: Callable[[], int], action: Callable[[], T]) -> T:
@@ -44,11 +51,13 @@ class Netns:
     def ip(self, *commands: str) -> None:
         self.run("ip", "-batch", "-", stdin="\n".join(commands) + "\n")
 
+    def inside(self, action: Callable[[], T]) -> T:
+        """A socket that the action makes stays in the namespace."""
+        return _in_thread(lambda: _libc.setns(self._fd, CLONE_NEWNET), action)
+
     def connect(self, address: tuple[str, int], timeout: float, _source: object = None) -> socket.socket:
         """`socket.create_connection`, from inside the namespace."""
-        return _in_thread(
-            lambda: _libc.setns(self._fd, CLONE_NEWNET), lambda: socket.create_connection(address, timeout)
-        )
+        return self.inside(lambda: socket.create_connection(address, timeout))
 
     def close(self) -> None:
         if self._fd >= 0:

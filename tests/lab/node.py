@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import k3s
+from . import k3s, pod_network
 from .disk import Disk
 from .machine import Machine
+from .network import node_address
 from .system import from_wall_clock, run
 from .workloads import EVIDENCE, SAN
 
@@ -22,7 +23,8 @@ class Node(Machine):
     def __init__(self, lab: Lab, name: str, role: str, unit: str | None, args: Sequence[str]) -> None:
         self.lab, self.role, self.args, self.index = lab, role, tuple(args), len(lab.nodes)
         self.unit = (unit or ("k3s" if role == "server" else "k3s-agent")).removesuffix(".service")
-        self.ip = f"10.77.0.{10 + self.index}"
+        self.ip = node_address(self.index)
+        self.waits_for_etcd = True  # see Lab.add; a change counts from the next boot
         options = k3s.parse_arguments([role, *args])
         self.data_dir, self.kubelet_root = options.data_dir, options.kubelet_root
         directory = lab.dir / "nodes" / name
@@ -38,6 +40,7 @@ class Node(Machine):
     def boot(self) -> None:
         if not self.is_on:
             k3s.introduce_servers(self)
+            pod_network.forget(self.netns)
         super().boot()
 
     def install(self, deb_path: str | Path) -> str:

@@ -28,9 +28,10 @@ class Pki:
         )
 
     def issue(self, name: str, subject: str, *addresses: str) -> tuple[Path, Path]:
-        """Returns the certificate and its key."""
+        """Returns the certificate and its key. An address is an IPv4 address or a DNS name."""
         cert, key = self.dir / f"{name}.crt", self.dir / f"{name}.key"
-        names = ["-addext", "subjectAltName=" + ",".join(f"IP:{a}" for a in addresses)] if addresses else []
+        alternatives = ",".join(f"{'IP' if address[0].isdigit() else 'DNS'}:{address}" for address in addresses)
+        names = ["-addext", f"subjectAltName={alternatives}"] if addresses else []
         signer = ("-CA", self.ca, "-CAkey", self.dir / "ca.key", "-addext", "basicConstraints=CA:FALSE")
         run(*NEW, "-subj", subject, *signer, *names, "-keyout", key, "-out", cert)
         return cert, key

@@ -30,6 +30,8 @@ PROBES = {
         "The temporary directory can't hold an overlayfs: use Linux 5.10 or later, and set TMPDIR to a local disk."
     ),
     "ip link add lan type bridge; ip link add v0 type veth peer v1": "The kernel has no bridge or no veth devices.",
+    "ip link add v0 type vxlan id 1 dstport 8472": "The kernel has no VXLAN devices.",
+    "test -e /proc/sys/net/bridge/bridge-nf-call-iptables": "Bridges bypass netfilter: load the br_netfilter module.",
     "nft 'add table ip t; add chain ip t c; add rule ip t c tcp dport 1 reject with tcp reset'": (
         "The kernel has no nftables, or lacks its reject statement."
     ),

@@ -23,6 +23,7 @@ Before=network.target network-online.target
 [Service]
 Type=oneshot
 RemainAfterExit=yes
+ExecStart=modprobe br_netfilter
 ExecStart=sh -ec 'ip addr add {ip}/24 dev eth0; ip link set eth0 up; ip route add default via {gateway}'
 ExecStop=ip link set eth0 down
 """,

@@ -1,7 +1,7 @@
 #!/usr/bin/python3
 """Stands in for k3s: upstream Kubernetes under one main process, whose children are killed when it ends.
 
-Containers and their shims outlive it, and it exits when any child does, as k3s would.
+Containers, their shims, flannel's routes and kube-proxy's rules outlive it. It exits when any child does, as k3s would.
 """
 
 import argparse
@@ -55,6 +55,20 @@ def until(condition, every=0.05):
         time.sleep(every)
 
 
+def leave(waits_for_etcd):
+    """Only etcd gets to stop in order, so the controllers keep their leases until those run out."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    etcd = [child.pid for child in children if child.args[2] == "etcd" and waits_for_etcd]
+    # Not through Popen, whose lock the interrupted code may hold.
+    for child in children:
+        with contextlib.suppress(OSError):
+            os.kill(child.pid, signal.SIGTERM if child.pid in etcd else signal.SIGKILL)
+    for pid in etcd:
+        with contextlib.suppress(OSError):
+            os.waitpid(pid, 0)
+    os._exit(0)
+
+
 def cri_is_ready(log, since):
     """Its socket opens before it has found its containers again, and kubelet exits if it asks that early."""
     with log.open("rb") as file:
@@ -103,6 +117,7 @@ def balance(servers):
 def serve(options, notify):
     data = Path(options.data_dir)
     agent, lab = data / "agent", json.loads(Path("/etc/lab.json").read_text())
+    signal.signal(signal.SIGTERM, lambda *_: leave(lab["waits_for_etcd"]))
     os.environ["PATH"] = f"{data}/data/current/bin:{os.environ['PATH']}"
     os.environ["GOGC"] = "400"  # memory is cheaper here than processor time
     state = ("--state", "/run/k3s/containerd", "--root", agent / "containerd")
@@ -113,6 +128,7 @@ def serve(options, notify):
         start(*argv)
     if options.role == "agent":
         threading.Thread(target=balance, args=(lab["servers"],), daemon=True).start()
+    subprocess.run(["sh", "-ec", lab["flannel"]], check=True)
     until(lambda: cri_is_ready(log, logged) and Path(SOCKET).exists())
     if not (agent / "images/imported").exists():
         subprocess.run(["ctr", "-a", SOCKET, "-n", "k8s.io", "images", "import", agent / "images/lab.tar"], check=True)
