@@ -13,6 +13,7 @@ from typing import Any
 
 from . import audit, cgroups, image, k3s, reset
 from .api import ApiError, Client, is_ready, url
+from .controllers import Controllers
 from .janitor import Janitor
 from .network import Lan
 from .node import Node
@@ -27,6 +28,7 @@ class Lab:
         self.layers = [image.kubernetes(self.kubernetes), image.debian(self.suite)]
         self.nodes: dict[str, Node] = {}
         self.attacher = None  # see storage.install_csi
+        self.controllers = Controllers(self)
         self._audit = audit.AuditLog()
         homes = cgroups.homes()
         self.dir = Path(tempfile.mkdtemp(prefix="lab-"))
@@ -42,6 +44,7 @@ class Lab:
             self.pki = Pki(self.dir / "pki")
             self._identity = self.pki.ca, *self.pki.issue("lab", f"/O=system:masters/CN={audit.LAB_USER}")
             self._client = stack.enter_context(contextlib.closing(Client(self.lan, *self._identity)))
+            stack.callback(self.controllers.stop)
             self.on_exit = stack.pop_all()
 
     def __enter__(self) -> Lab:

@@ -17,24 +17,28 @@ if TYPE_CHECKING:
     from .node import Node
 
 CONTROLLERS = ("PodDisruptionBudget", "Deployment", "StatefulSet", "DaemonSet", "Job", "ReplicaSet")
+OTHERS = ("Service", "Ingress", "PersistentVolumeClaim", "PersistentVolume", "StorageClass")
 TASKS = "root/run/k3s/containerd/io.containerd.runtime.v2.task/k8s.io"
 
 
 def clear(lab: Lab, timeout: float = 90) -> None:
     """Nodes that are on must have k3s running. Marks on the Node objects stay."""
+    lab.controllers.stop()
     for node in lab.nodes.values():
         for manifest in node.path(f"{node.data_dir}/agent/pod-manifests").glob("[!.]*"):
             manifest.unlink()
     # kubelet can't release a volume once its driver has gone.
     lab.wait(lambda: _remove_pods(lab, keep_storage=True), timeout, "end of the workloads", 0.2)
     lab.wait(lambda: _remove_pods(lab, keep_storage=False), timeout, "end of the storage pods", 0.2)
-    for kind in ("Service", "PersistentVolumeClaim", "PersistentVolume"):
+    for kind in OTHERS:
         lab.wait(lambda kind=kind: not _delete(lab, kind, keep_storage=False), timeout, f"end of each {kind}")
     for node in lab.nodes.values():
         if node.is_on and f" {FUSE_ROOT}/" in (node.proc / "mountinfo").read_text():
             node.sh(f"umount --lazy --no-canonicalize {FUSE_ROOT}/*/fs", check=False)
         for log in node.path(EVIDENCE).glob("*.log"):
             log.unlink()
+        for volume in node.path(f"{node.data_dir}/storage").glob("pvc-*"):
+            shutil.rmtree(volume)
     for entry in lab.san.glob("[!.]*"):
         shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from .containers import BUSYBOX, SIGINT
@@ -145,6 +147,35 @@ def budget(name: str, app: str, **spec: Any) -> Object:
     return {"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": name}, "spec": spec}
 
 
+def rule(group: str, resources: str, verbs: str = "get list watch") -> Object:
+    return {"apiGroups": [group], "resources": resources.split(), "verbs": verbs.split()}
+
+
+def service_account(name: str, *rules: Object, namespace: str = "default") -> list[Object]:
+    """With a ClusterRole of these rules, and its binding."""
+    account = {"name": name, "namespace": namespace}
+    head = {"apiVersion": "rbac.authorization.k8s.io/v1", "metadata": {"name": f"{namespace}:{name}"}}
+    role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", **head["metadata"]}
+    return [
+        {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": account},
+        {**head, "kind": "ClusterRole", "rules": list(rules)},
+        {**head, "kind": "ClusterRoleBinding", "roleRef": role, "subjects": [{"kind": "ServiceAccount", **account}]},
+    ]
+
+
+@contextlib.contextmanager
+def scheduling_on(node: Node) -> Iterator[None]:
+    """Pods that are scheduled during the block land on this node, without being pinned to it."""
+    lab = node.lab
+    others = [name for name, other in lab.nodes.items() if other is not node and other.is_on]
+    others = [name for name in others if not lab.node(name).get("spec", {}).get("unschedulable")]
+    for name in others:
+        lab.cordon(name)
+    yield
+    for name in others:
+        lab.cordon(name, False)
+
+
 def static_pod(node: Node, name: str, spec: Object) -> None:
     """kubelet calls it "<name>-<node>"."""
     manifests = node.path(f"{node.data_dir}/agent/pod-manifests")
@@ -155,11 +186,7 @@ def static_pod(node: Node, name: str, spec: Object) -> None:
 
 def deploy_reference(lab: Lab, web: int = 20, node: str = "agent") -> None:
     """Three tiers on one node, which need 1 s, 3 s and 1 s to exit: no ordered shutdown can take less than 5 s."""
-    others = [name for name in lab.nodes if name != node and not lab.node(name).get("spec", {}).get("unschedulable")]
-    others = [name for name in others if lab.nodes[name].is_on]
-    for name in others:
-        lab.cordon(name)
-    lab.apply(
+    objects = (
         priority_class("db", 1000),
         workload("Deployment", "web", pod_spec(1), web),
         workload("StatefulSet", "db", pod_spec(3, stop_signal="INT", priorityClassName="db")),
@@ -170,6 +197,6 @@ def deploy_reference(lab: Lab, web: int = 20, node: str = "agent") -> None:
     def serving() -> bool:
         return sum(pod.split("-")[0] in REFERENCE_TIERS for pod in lab.ready_endpoints(node)) >= web + 2
 
-    lab.wait(serving, 120 + web * 2, "reference workload", 0.25)
-    for name in others:
-        lab.cordon(name, False)
+    with scheduling_on(lab.nodes[node]):
+        lab.apply(*objects)
+        lab.wait(serving, 120 + web * 2, "reference workload", 0.25)
