@@ -2,9 +2,8 @@
 
 import sys
 
-from tests.e2e.product import cli, come_back, install
-from tests.e2e.scenes import small_workload
-from tests.lab import Lab, preflight
+from tests.e2e.product import cli, come_back, install, wait_for_pod_list
+from tests.lab import Lab, now, preflight, shop, stock
 
 
 def step(text):
@@ -18,7 +17,17 @@ def show(node, arguments):
 
 def show_cluster(lab):
     columns = "POD:.metadata.name,NODE:.spec.nodeName,READY:.status.conditions[?(@.type=='Ready')].status"
-    print(lab.kubectl("get", "nodes"), lab.kubectl("get", "pods", "-o", f"custom-columns={columns}"), sep="\n", end="")
+    pods = lab.kubectl("get", "pods", "--all-namespaces", "-o", f"custom-columns={columns}")
+    print(lab.kubectl("get", "nodes"), pods, sep="\n", end="")
+
+
+def show_harm(scene, began):
+    step("What the pods themselves recorded")
+    for name in ("app", "db", "operator", "shipper", "csi"):
+        print(f"{name:9}", ", ".join(scene.story(name, began)))
+    print()
+    for kind, found in vars(scene.harm(began)).items():
+        print(f"{kind.replace('_', ' '):17}", found or "none")
 
 
 def main():
@@ -26,17 +35,21 @@ def main():
         sys.exit("\n".join(["The demo can't run on this machine:", *(f"- {lack}" for lack in lacks)]))
     step("Booting a server and an agent. The first time, their image takes a minute or two to build.")
     with Lab() as lab:
-        lab.add("server")
+        server = lab.add("server")
         agent = lab.add("agent")
         lab.start()
-        step("Installing the package on the agent, and starting a few workloads there")
+        step("Starting CoreDNS and Traefik, and installing the package on the agent")
+        stock.deploy(server)
         install(agent)
-        small_workload(lab, agent, flush=1)
+        step("Starting an app and its PostgreSQL, a log shipper and an operator on the agent")
+        scene = shop.deploy(agent)
+        wait_for_pod_list(agent, len(lab.pods("agent")))
         show_cluster(lab)
         show(agent, "check")
         show(agent, "plan")
 
         step("agent# systemctl poweroff")
+        began = now()
         follow = "journalctl --follow --lines=1 --priority=info --output=short-precise --no-hostname -t k3s-shutdownd"
         with agent.spawn(f"exec timeout 180 {follow}") as journal:
             journal.stdout.readline()  # An old line, which shows that it follows.
@@ -47,12 +60,17 @@ def main():
                     break
             agent.wait_off()
         step("The agent is off, and its movable pods run on the server")
-        lab.wait_ready(3, "server")
+        scene.wait_working(began)
         show_cluster(lab)
+        show_harm(scene, began)
 
         step("Booting the agent again")
+        booted = now()
         come_back(lab)
-        lab.wait(lambda: len(lab.ready_endpoints("agent")) == 2, 60, "return of the agent's own pods")
+        # The shipper, the CSI driver and svclb's two containers.
+        lab.wait(
+            lambda: sum(what == "start" for *_, what in agent.evidence(booted)) >= 4, 60, "return of the residents"
+        )
         show_cluster(lab)
         show(agent, "report")
         show(agent, "status")

@@ -1,7 +1,10 @@
-"""The lab as a fresh k3s install: its network, and the workloads that come with it."""
+"""A fresh k3s install with the workloads that come with it, and pods that need them in order to stop."""
 
-from tests.e2e.product import only_on, stories
-from tests.lab import now, stock, wait
+import pytest
+
+from tests.e2e.conftest import SharedCluster
+from tests.e2e.product import come_back, only_on, power_off, stories, wait_for_pod_list
+from tests.lab import Lab, now, shop, stock, wait
 from tests.lab.pod_network import CLUSTER_DNS
 from tests.lab.stock.traefik import request
 from tests.lab.storage.csi import with_node_programs
@@ -59,3 +62,45 @@ def test_pods_reach_services_and_the_api_and_are_reached_through_traefik(lab, se
     began = now()
     lab.kubectl("delete", "deployments", "--namespace", stock.NAMESPACE, "coredns", "traefik")
     wait(lambda: list(stories(server, began).values()) == [["signal", "clean"]] * 2, 30, "exit of both")
+
+
+def assert_a_power_cycle_does_the_shop_no_harm(node):
+    """Returns the node that runs the database afterwards."""
+    lab = node.lab
+    stock.deploy(lab.servers[0])
+    scene = shop.deploy(node)
+    wait_for_pod_list(node, len(lab.pods(node.name)))
+
+    began = power_off(node).began
+    come_back(lab)
+
+    harm = scene.harm(began)
+    assert harm == shop.Harm(), harm
+    scene.wait_working(began)
+    notes = [what for other in lab.nodes.values() for _, _, what in other.evidence(began)]
+    assert [what for what in notes if what.startswith("took")] == ["took the lease from nobody"]
+    calls = [call for other in dict.fromkeys([node, *lab.nodes.values()]) for call in scene.csi_calls(other, began)]
+    assert calls == ["unpublish", "unstage", "stage", "publish"]
+    return scene.database.node
+
+
+def test_a_shop_that_moves_to_another_node_loses_nothing(agent):
+    assert assert_a_power_cycle_does_the_shop_no_harm(agent) == "server"
+
+
+def one_server():
+    lab = Lab()
+    lab.add("server")
+    return lab, ["server"]
+
+
+class TestOnTheOnlyNode:
+    @pytest.fixture
+    def cluster(self, cluster):
+        cluster.discard()  # One lab at a time.
+        own = SharedCluster(one_server)
+        yield own
+        own.discard()
+
+    def test_a_shop_that_has_nowhere_to_go_loses_nothing(self, server):
+        assert assert_a_power_cycle_does_the_shop_no_harm(server) == "server"

@@ -32,10 +32,11 @@ def clear(lab: Lab, timeout: float = 90) -> None:
     lab.wait(lambda: _remove_pods(lab, keep_storage=False), timeout, "end of the storage pods", 0.2)
     for kind in OTHERS:
         lab.wait(lambda kind=kind: not _delete(lab, kind, keep_storage=False), timeout, f"end of each {kind}")
+    lab.api("DELETE", url("leases", namespace="default"))
     for node in lab.nodes.values():
         if node.is_on and f" {FUSE_ROOT}/" in (node.proc / "mountinfo").read_text():
             node.sh(f"umount --lazy --no-canonicalize {FUSE_ROOT}/*/fs", check=False)
-        for log in node.path(EVIDENCE).glob("*.log"):
+        for log in (*node.path(EVIDENCE).glob("*.log"), *node.path(EVIDENCE).glob("*.rows")):
             log.unlink()
         for volume in node.path(f"{node.data_dir}/storage").glob("pvc-*"):
             shutil.rmtree(volume)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import itertools
 import socket
-import struct
 import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from ..containers import POSTGRES_UID
+from ..guest import pgwire
 from ..system import wait
 from ..workloads import claim, mount, note, pod_spec, workload
 from .csi import csi_claim, with_node_programs
@@ -24,8 +24,9 @@ SCRIPT = f"""
     bin=$(echo /usr/lib/postgresql/*/bin)
     exec >>/data/postgres.log 2>&1
     [ -d $PGDATA ] || $bin/initdb --no-sync --no-locale --auth=trust >/dev/null
+    printf 'local all all trust\\nhost all all all trust\\n' >$PGDATA/pg_hba.conf
     {note("start")}
-    exec $bin/postgres -c listen_addresses= -c unix_socket_directories=/data -c shared_buffers=16MB
+    exec $bin/postgres -c listen_addresses='*' -c unix_socket_directories=/data -c shared_buffers=16MB
 """
 
 
@@ -59,7 +60,7 @@ class Postgres:
     def query(self, sql: str) -> list[list[str | None]]:
         """Raises OSError if the server is away or reports an error."""
         with self._connect() as stream:
-            return _query(stream, sql)
+            return pgwire.query(stream, sql)
 
     def rows(self) -> set[int]:
         return {int(row[0]) for row in self.query("SELECT id FROM rows")}
@@ -82,7 +83,7 @@ class Postgres:
                 with contextlib.suppress(OSError), self._connect() as stream:
                     while not stopped.wait(0.005):
                         row = next(self._ids)
-                        _query(stream, f"INSERT INTO rows VALUES ({row})")
+                        pgwire.query(stream, f"INSERT INTO rows VALUES ({row})")
                         acknowledged.append(row)
 
         writer = threading.Thread(target=write, daemon=True)
@@ -99,34 +100,5 @@ class Postgres:
         with socket.socket(socket.AF_UNIX) as connection:
             connection.settimeout(10)
             connection.connect(str(self._volume / ".s.PGSQL.5432"))
-            with connection.makefile("rwb") as stream:
-                _exchange(stream, b"", struct.pack("!HH", 3, 0) + b"user\0postgres\0\0")
+            with pgwire.log_in(connection) as stream:
                 yield stream
-
-
-def _query(stream: BinaryIO, sql: str) -> list[list[str | None]]:
-    return _exchange(stream, b"Q", sql.encode() + b"\0")
-
-
-def _exchange(stream: BinaryIO, kind: bytes, body: bytes) -> list[list[str | None]]:
-    """Sends one message of the wire protocol, and collects rows until the server is ready again."""
-    stream.write(kind + struct.pack("!I", len(body) + 4) + body)
-    stream.flush()
-    rows = []
-    while len(head := stream.read(5)) == 5:
-        kind, length = struct.unpack("!cI", head)
-        body = stream.read(length - 4)
-        if kind == b"Z":
-            return rows
-        if kind == b"E":
-            raise OSError(body.replace(b"\0", b" ").decode())
-        if kind == b"D":
-            rows.append(list(_columns(body[2:])))
-    raise ConnectionError("PostgreSQL hung up")
-
-
-def _columns(body: bytes) -> Iterator[str | None]:
-    while body:
-        (length,) = struct.unpack_from("!i", body)
-        yield None if length < 0 else body[4 : 4 + length].decode()
-        body = body[4 + max(length, 0) :]
