@@ -65,12 +65,8 @@ def main():
         show_harm(scene, began)
 
         step("Booting the agent again")
-        booted = now()
         come_back(lab)
-        # The shipper, the CSI driver and svclb's two containers.
-        lab.wait(
-            lambda: sum(what == "start" for *_, what in agent.evidence(booted)) >= 4, 60, "return of the residents"
-        )
+        lab.wait_ready(3, "agent", 60)  # The shipper, the CSI driver and svclb.
         show_cluster(lab)
         show(agent, "report")
         show(agent, "status")
