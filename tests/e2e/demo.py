@@ -2,7 +2,7 @@
 
 import sys
 
-from tests.e2e.product import cli, come_back, install, wait_for_pod_list
+from tests.e2e.product import cli, come_back, install, second_lock, wait_for_pod_list
 from tests.lab import Lab, now, preflight, shop, stock
 
 
@@ -53,11 +53,12 @@ def main():
         follow = "journalctl --follow --lines=1 --priority=info --output=short-precise --no-hostname -t k3s-shutdownd"
         with agent.spawn(f"exec timeout 180 {follow}") as journal:
             journal.stdout.readline()  # An old line, which shows that it follows.
-            agent.sh("systemctl poweroff")
-            for line in journal.stdout:
-                print(line, end="", flush=True)
-                if ": Finished: " in line:
-                    break
+            with second_lock(agent):  # Or the node may stop journalctl before it has shown the last lines.
+                agent.sh("systemctl poweroff")
+                for line in journal.stdout:
+                    print(line, end="", flush=True)
+                    if ": Finished: " in line:
+                        break
             agent.wait_off()
         step("The agent is off, and its movable pods run on the server")
         scene.wait_working(began)
