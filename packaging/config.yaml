@@ -22,13 +22,16 @@
 # The longest wait for a PodDisruptionBudget. After it, the pod is deleted and the report says so.
 #disruptionBudgetTimeout: 20s
 
-# Stop pods where they are instead of evicting them: auto (if no other node could take them), always or never.
+# Stop pods where they are instead of evicting them: auto (those that no other node could take), always or never.
 #stopInPlace: auto
 
-# Hold back Ready=False until volumes are unmounted: auto (if the node runs Longhorn), always or never.
+# Hold back Ready=False until volumes are unmounted: auto (if a pod would suffer from it), always or never.
 #deferNotReady: auto
 
-# More pods that others need in order to stop. The role is storage, file-server, driver or network.
+# Within a priority, stop a pod after those that have a TCP connection open to it.
+#orderByConnections: true
+
+# More pods that others need in order to stop. The role is storage, file-server, driver, dns or network.
 #infrastructure:
 #  - name: minio
 #    role: storage

@@ -12,13 +12,13 @@ from k3s_shutdownd.model.installation import Installation
 from k3s_shutdownd.model.nodes import Node, etcd_without
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.this_node import survey
+from k3s_shutdownd.shutdown.this_node import inventory_of
 
 
 async def examine(machine: Machine, cache: Cache) -> list[Finding]:
     found = machine.installation
     look = f"see `systemctl status {found.unit}`"
-    inventory = await survey(machine, cache)
+    inventory = await inventory_of(machine, cache)
     findings = [
         ok("k3s", f"{found.unit}, {found.role} {found.node_name or '(not joined yet)'}, data in {found.data_dir}"),
         *(error("set-up", reason, "see `Limits` in the README for what is supported") for reason in found.unsupported),

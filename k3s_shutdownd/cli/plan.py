@@ -5,20 +5,23 @@ import asyncio
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from k3s_shutdownd.cli.output import Style, Styled, print_json, say, table
 from k3s_shutdownd.config.files import Loaded, load_config
 from k3s_shutdownd.host.logind import Logind
-from k3s_shutdownd.model.classes import PodClass
-from k3s_shutdownd.model.decisions import Decision, defer_not_ready
+from k3s_shutdownd.host.waiting import now
+from k3s_shutdownd.model.config import Config
+from k3s_shutdownd.model.decisions import Decision
 from k3s_shutdownd.model.errors import LogindError
-from k3s_shutdownd.model.plan import Slot, Stop
-from k3s_shutdownd.model.plan import plan as plan_for
+from k3s_shutdownd.model.plan import Plan, Stop, make_plan
 from k3s_shutdownd.model.pods import Json
-from k3s_shutdownd.model.timing import Timetable
-from k3s_shutdownd.shutdown.other_nodes import decide_on_eviction
-from k3s_shutdownd.shutdown.this_node import survey, this_node
+from k3s_shutdownd.model.situation import Situation
+from k3s_shutdownd.model.tiers import Slot, order, worst_case
+from k3s_shutdownd.model.timing import API_PATIENCE, Timetable
+from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.survey import Survey
+from k3s_shutdownd.shutdown.this_node import inventory_of, this_node
 from k3s_shutdownd.store.paths import Paths
 
 
@@ -27,7 +30,6 @@ class _Row:
     tier: int
     stop: Stop
     grace: int
-    method: str
 
     @property
     def cut_short(self) -> bool:
@@ -36,10 +38,9 @@ class _Row:
 
 @dataclass(frozen=True)
 class _Outlook:
+    plan: Plan
     slots: Sequence[Slot]
     timetable: Timetable
-    evicting: bool
-    decisions: Sequence[Decision]
     caveats: Sequence[str]
 
     @property
@@ -47,10 +48,13 @@ class _Outlook:
         """For the pods alone, with no wait for a disruption budget."""
         return round(max((slot.end for slot in self.slots), default=0), 3)
 
+    @property
+    def decisions(self) -> Sequence[Decision]:
+        return self.plan.stop_in_place, self.plan.defer_not_ready
+
     def rows(self) -> Iterator[_Row]:
         for number, slot in enumerate(self.slots, 1):
-            method = "evict" if self.evicting and slot.tier.pod_class is PodClass.MOVABLE else "in place"
-            yield from (_Row(number, stop, slot.grace(stop), method) for stop in slot.tier.stops)
+            yield from (_Row(number, stop, slot.grace(stop)) for stop in slot.tier.stops)
 
 
 def plan(arguments: argparse.Namespace, paths: Paths) -> int:
@@ -72,21 +76,27 @@ async def _look_ahead(paths: Paths, loaded: Loaded) -> _Outlook:
     if limit < config.total_seconds:
         caveats.append(f"logind allows only {limit:g} s of the {config.total_seconds:g} s configured; see `check`")
     async with this_node(paths) as (machine, cache):
-        inventory = await survey(machine, cache)
-        in_place = await decide_on_eviction(config, machine)
+        inventory = await inventory_of(machine, cache)
+        survey = Survey(machine, Deadline.of(Timetable(Config(), trigger=now())).within(API_PATIENCE))
+        situation = Situation(is_only_server=machine.is_only_server)
+        if cache.pods.fresh:
+            situation = await survey.cluster(inventory.pods)
+        connections = await survey.connections(inventory.running, situation.services)
         kubelet_acts = cache.pods.fresh and (await machine.systemd.unit_state(machine.installation.unit)).active
+    timetable, obstacle = Timetable(config, limit, pods=len(inventory.running)), None
+    if timetable.last_eviction() <= 0:
+        obstacle = "the time is too short for evictions"
+        caveats.append(f"{obstacle}, so the pods would stop in place")
     if not kubelet_acts:
-        caveats.append("k3s or the API is down, so this goes by the last known pods, and none would be evicted")
+        obstacle = "k3s or the API is down"
+        caveats.append(f"{obstacle}, so this goes by the last known pods, and none would be evicted")
     if inventory.cri_problem:
         caveats.append(f"the runtime doesn't answer ({inventory.cri_problem}), so containers were found from its files")
     if config.observe_only:
         caveats.append("observeOnly is set, so a shutdown would only record this plan")
-    timetable = Timetable(config, limit, pods=len(inventory.running))
-    if not (has_time := timetable.last_eviction() > 0):
-        caveats.append("the time is too short for evictions, so the pods would stop in place")
-    decisions = (in_place, defer_not_ready(config, inventory.pods))
-    evicting = kubelet_acts and has_time and not in_place.applies
-    return _Outlook(plan_for(inventory.running, timetable), timetable, evicting, decisions, caveats)
+    made = make_plan(inventory.pods, replace(situation, connections=connections, obstacle=obstacle), config)
+    slots = worst_case(order(made[pod] for pod in inventory.running), timetable)
+    return _Outlook(made, slots, timetable, [*caveats, *survey.unknowns, *made.caveats])
 
 
 def _as_json(outlook: _Outlook) -> Json:
@@ -101,8 +111,10 @@ def _as_json(outlook: _Outlook) -> Json:
                 "namespace": row.stop.pod.namespace,
                 "name": row.stop.pod.name,
                 "class": row.stop.verdict.pod_class.value,
-                "reason": row.stop.verdict.reason,
-                "method": row.method,
+                "reason": row.stop.reason,
+                "method": row.stop.method.value,
+                "after": sorted(str(outlook.plan.stops[uid].pod) for uid in row.stop.earlier),
+                "givesUp": list(row.stop.gives_up),
                 "priority": row.stop.pod.priority,
                 "requestedGrace": row.stop.pod.grace,
                 "grace": row.grace,
@@ -114,9 +126,17 @@ def _as_json(outlook: _Outlook) -> Json:
 
 
 def _cells(row: _Row) -> tuple[str | Styled, ...]:
-    pod, verdict = row.stop.pod, row.stop.verdict
+    stop, pod = row.stop, row.stop.pod
     grace = Styled(f"{row.grace}s of {pod.grace}s", Style.DOUBTFUL) if row.cut_short else f"{row.grace}s"
-    return str(row.tier), str(pod), str(pod.priority), grace, row.method, verdict.pod_class.value, verdict.reason
+    return (
+        str(row.tier),
+        str(pod),
+        str(pod.priority),
+        grace,
+        stop.method.value,
+        stop.verdict.pod_class.value,
+        stop.reason,
+    )
 
 
 def _show(outlook: _Outlook) -> None:

@@ -27,6 +27,7 @@ _SETTINGS = {
     "disruptionBudgetTimeout": _Setting("disruption_budget_timeout", Node.duration),
     "stopInPlace": _Setting("stop_in_place", values.switch),
     "deferNotReady": _Setting("defer_not_ready", values.switch),
+    "orderByConnections": _Setting("order_by_connections", Node.boolean),
     "infrastructure": _Setting("infrastructure", values.rules),
     "hooks.beforeDrain": _Setting("before_drain", values.hooks),
     "hooks.afterDrain": _Setting("after_drain", values.hooks),
@@ -82,6 +83,7 @@ def describe(config: Config, *, with_commands: bool = False) -> dict[str, Any]:
         "disruptionBudgetTimeout": format_duration(config.disruption_budget_timeout),
         "stopInPlace": config.stop_in_place.value,
         "deferNotReady": config.defer_not_ready.value,
+        "orderByConnections": config.order_by_connections,
         "infrastructure": [
             {
                 "name": rule.name,

@@ -8,20 +8,16 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from google.protobuf.message import Message
-from grpclib.client import Channel
-from grpclib.const import Cardinality, Status
-from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 
 from k3s_shutdownd.cri import cri_pb2 as wire
-from k3s_shutdownd.host.waiting import result_within
+from k3s_shutdownd.host.grpc import Reply, UnixChannel
 from k3s_shutdownd.model.cni import is_node_local
 from k3s_shutdownd.model.errors import CriError
-from k3s_shutdownd.model.pods import CLASS_ANNOTATION, DEFAULT_GRACE, Container, Pod
-
-Reply = TypeVar("Reply", bound=Message)
+from k3s_shutdownd.model.pod_mounts import is_empty_dir
+from k3s_shutdownd.model.pods import CLASS_ANNOTATION, DEFAULT_GRACE, STOP_BEFORE_ANNOTATION, Container, Pod, names_in
 
 _TIMEOUT = 5.0
 _SANDBOX_TIMEOUT = 15.0
@@ -30,8 +26,7 @@ _POLL = 0.02
 
 class Cri:
     def __init__(self, socket: Path) -> None:
-        self._socket = socket
-        self._channel: Channel | None = None
+        self._channel = UnixChannel(socket, "the runtime", CriError)
 
     async def ping(self) -> None:
         # Unlike Version, this fails until the runtime has found its containers again.
@@ -90,9 +85,7 @@ class Cri:
         return {sandbox.id for sandbox in plain if sandbox.id in under_runc or sandbox.state != wire.Sandbox.READY}
 
     def close(self) -> None:
-        if self._channel:
-            self._channel.close()
-            self._channel = None
+        self._channel.close()
 
     async def _inspect(self, pod: Pod) -> Pod:
         mounts = [mount for c in pod.containers for mount in (await self._container_status(c.id)).mounts]
@@ -102,7 +95,7 @@ class Cri:
             pod,
             host_network=options.network == options.NODE,
             host_paths=paths,
-            shares_mounts=any(mount.propagation == mount.BIDIRECTIONAL for mount in mounts),
+            shares_mounts=any(m.propagation == m.BIDIRECTIONAL and not is_empty_dir(m.host_path) for m in mounts),
             has_external_volumes=any("/kubernetes.io~csi/" in path for path in paths),
         )
 
@@ -113,25 +106,7 @@ class Cri:
         return (await self._call("PodSandboxStatus", wire.Reference(id=sandbox), wire.SandboxStatusResponse)).status
 
     async def _call(self, method: str, request: Message, reply: type[Reply], timeout: float = _TIMEOUT) -> Reply:
-        """What is gone already gives an empty reply: for a shutdown, that is no failure."""
-        silence = CriError(f"the runtime didn't answer {method} within {timeout:.0f} s")
-        try:
-            return await result_within(timeout, self._exchange(method, request, reply), silence)
-        except GRPCError as error:
-            if error.status is Status.NOT_FOUND:
-                return reply()
-            raise CriError(f"{method}: {error.message}") from error
-        except (FileNotFoundError, ConnectionRefusedError) as error:
-            raise CriError(f"nothing listens on {self._socket}") from error
-        except (OSError, StreamTerminatedError, ProtocolError) as error:
-            raise CriError(f"{method}: {error}") from error
-
-    async def _exchange(self, method: str, request: Message, reply: type[Reply]) -> Reply:
-        self._channel = self._channel or Channel(path=str(self._socket))
-        name = f"/runtime.v1.RuntimeService/{method}"
-        async with self._channel.request(name, Cardinality.UNARY_UNARY, type(request), reply) as stream:
-            await stream.send_message(request, end=True)
-            return await stream.recv_message() or reply()
+        return await self._channel.call(f"/runtime.v1.RuntimeService/{method}", request, reply, timeout)
 
 
 def has_local_network(info: Mapping[str, str]) -> bool:
@@ -154,6 +129,7 @@ def _pod(sandboxes: Sequence[wire.Sandbox], containers: Sequence[wire.Container]
         grace=max(graces, default=DEFAULT_GRACE),
         labels=dict(sandbox.labels),
         requested_class=sandbox.annotations.get(CLASS_ANNOTATION),
+        stop_before=names_in(sandbox.annotations.get(STOP_BEFORE_ANNOTATION, ""), sandbox.metadata.namespace),
         static=sandbox.annotations.get("kubernetes.io/config.source", "api") != "api",
         ports=[port["containerPort"] for own in ports.values() for port in own],
         container_names=[c.metadata.name for c in containers],

@@ -15,6 +15,7 @@ from k3s_shutdownd.host.waiting import in_thread
 from k3s_shutdownd.k3s import containerd_command
 from k3s_shutdownd.model.errors import CriError
 from k3s_shutdownd.model.installation import Installation
+from k3s_shutdownd.model.pod_mounts import is_empty_dir
 from k3s_shutdownd.model.pods import Container, Json, Pod
 from k3s_shutdownd.model.processes import Process, pod_uid_in
 
@@ -86,5 +87,5 @@ def _pod(uid: str, specs: dict[str, Json]) -> Pod:
         sandboxes=[id_ for id_, n in notes.items() if n["sandbox-id"] == id_],
         container_names=[c.name for c in containers],
         host_paths=[mount.get("source", "") for mount in mounts],
-        shares_mounts=any("rshared" in mount.get("options", ()) for mount in mounts),
+        shares_mounts=any("rshared" in m.get("options", ()) and not is_empty_dir(m.get("source", "")) for m in mounts),
     )

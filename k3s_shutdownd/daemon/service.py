@@ -39,7 +39,7 @@ async def serve(paths: Paths) -> None:
     try:
         await first_of(
             *(stop.wait(), inhibitor.run(), supervisor.run(), asyncio.shield(metrics)),
-            *(_reload_when_asked(reload, state, inhibitor), _feed_watchdog(state.notifier)),
+            *(_reload_when_asked(reload, state, inhibitor, supervisor), _feed_watchdog(state.notifier)),
         )
     finally:
         logind.release_lock()
@@ -47,10 +47,10 @@ async def serve(paths: Paths) -> None:
         state.publish()
         await within(_DISK_TIMEOUT, state.write_metrics())  # After any write under way, which says "held".
         metrics.cancel()
-        await supervisor.close()
+        await supervisor.leave()
 
 
-async def _reload_when_asked(asked: asyncio.Event, state: State, inhibitor: Inhibitor) -> None:
+async def _reload_when_asked(asked: asyncio.Event, state: State, inhibitor: Inhibitor, supervisor: Supervisor) -> None:
     while await asked.wait():
         asked.clear()
         if state.shutting_down:
@@ -59,6 +59,7 @@ async def _reload_when_asked(asked: asyncio.Event, state: State, inhibitor: Inhi
             log.info("Reloading the configuration")
             await state.load_config()
             inhibitor.reconsider()
+            supervisor.reconsider()
 
 
 async def _feed_watchdog(notifier: Notifier) -> None:

@@ -4,15 +4,18 @@ import asyncio
 import contextlib
 import math
 
+from k3s_shutdownd.daemon.offer import OfferKeeper, retract_offer
 from k3s_shutdownd.daemon.state import State
 from k3s_shutdownd.host.journal import log
 from k3s_shutdownd.host.retrying import retry_forever
 from k3s_shutdownd.host.waiting import Tasks, within
 from k3s_shutdownd.k3s import find_k3s
+from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.errors import ApiError, Error
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.recovery import return_to_service
+from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.last_known import save_last_known
 
 _SEARCH_INTERVAL = 10.0
@@ -29,6 +32,7 @@ class Supervisor:
         self._tasks = Tasks(self._crash)
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._looking = asyncio.Lock()
+        self._helping: asyncio.Task[None] | None = None
         self.node: tuple[Machine, Cache] | None = None
 
     async def run(self) -> None:
@@ -58,6 +62,26 @@ class Supervisor:
                 self.node = machine, Cache(machine.api, machine.paths)
                 self._attend(*self.node)
 
+    def reconsider(self) -> None:
+        """Helping the other nodes takes a server, and a daemon that does more than observe."""
+        if self.node is None or not self._state.status.node or (admin := self.node[0].admin) is None:
+            return
+        machine, cache = self.node
+        if self._helping:
+            self._helping.cancel()
+        work = (
+            retract_offer(machine, cache)
+            if self._state.config.observe_only
+            else OfferKeeper(machine, admin, cache).run()
+        )
+        self._helping = self._tasks.start(work)
+
+    async def leave(self) -> None:
+        self._tasks.cancel()
+        if self.node and self.node[1].nodes.fresh and not Checkpoint(self._state.paths).load():
+            await within(timing.LAST_TRY, retract_offer(*self.node))
+        await self.close()
+
     async def close(self) -> None:
         self._tasks.cancel()
         if self.node:
@@ -72,6 +96,7 @@ class Supervisor:
             cache.restart()
             self._tasks.start(self._come_back(machine, cache))
             self._tasks.start(self._keep_last_known(machine, cache))
+            self.reconsider()
 
     async def _come_back(self, machine: Machine, cache: Cache) -> None:
         async def attempt() -> str | None:

@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -18,9 +18,10 @@ from k3s_shutdownd.host.procfs import (
     is_runc_shim,
     is_shim_of,
     network_of,
-    tcp_peers,
 )
+from k3s_shutdownd.host.sockets import sockets_here, sockets_of_pods
 from k3s_shutdownd.host.waiting import in_thread
+from k3s_shutdownd.model.connections import Socket
 from k3s_shutdownd.model.processes import Process
 
 _POLL = 0.05
@@ -38,7 +39,11 @@ class Processes:
 
     def is_connected(self, address: str, port: int) -> bool:
         """Whether a process on the host's network has a TCP connection open to there."""
-        return (ip_address(address), port) in tcp_peers()
+        return any(each.peer == (str(ip_address(address)), port) for each in sockets_here().values())
+
+    async def sockets(self, pods: Collection[str]) -> dict[str, list[Socket]]:
+        """The TCP connections of the pods with these uids."""
+        return await in_thread(lambda: sockets_of_pods(pods))
 
     def runs_runc(self, shim: Process) -> bool:
         return is_runc_shim(shim)

@@ -3,16 +3,13 @@
 import contextlib
 import itertools
 import os
-import struct
 from collections.abc import Iterator
-from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 
 from k3s_shutdownd.model.mountinfo import is_below
 from k3s_shutdownd.model.processes import Process, owners_in
 
 _KERNEL_THREAD = 0x00200000
-_ESTABLISHED = "01"
 
 
 def boot_id() -> str:
@@ -80,16 +77,17 @@ def network_of(process: Process) -> str:
     return _link(f"/proc/{process.pid}/ns/net")
 
 
-def tcp_peers() -> Iterator[tuple[IPv4Address | IPv6Address, int]]:
-    """The far ends of the established connections in our own network namespace."""
-    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
-        with contextlib.suppress(FileNotFoundError):
-            for _, _, peer, state, *_ in map(str.split, _read(table).splitlines()[1:]):
-                if state == _ESTABLISHED:
-                    address, port = peer.split(":")
-                    # Each 32 bits of the address are printed as a number of this machine's.
-                    words = struct.iter_unpack("=I", bytes.fromhex(address))
-                    yield ip_address(b"".join(struct.pack(">I", word) for (word,) in words)), int(port, 16)
+def tcp_connection_count(pid: int) -> int:
+    """In its network namespace, over IPv4 and IPv6."""
+    names, values = (line.split() for line in _read(f"/proc/{pid}/net/snmp").splitlines() if line.startswith("Tcp:"))
+    return int(values[names.index("CurrEstab")])
+
+
+def socket_inodes(process: Process) -> set[int]:
+    with contextlib.suppress(OSError):
+        links = [_link(entry.path) for entry in os.scandir(f"/proc/{process.pid}/fd")]
+        return {int(link[len("socket:[") : -1]) for link in links if link.startswith("socket:[")}
+    return set()
 
 
 def _link(path: str) -> str:

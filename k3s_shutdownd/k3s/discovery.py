@@ -54,6 +54,7 @@ async def _from_disk(read: Callable[[], T]) -> T:
 def _installation(settings: Settings) -> Installation:
     data_dir = settings.path(settings.value("data-dir") or DEFAULT_DATA_DIR)
     kubelet_shutdown_source = graceful_shutdown_source(settings, data_dir)
+    proxy_kubeconfig = follow(settings.root, data_dir / "agent/kubeproxy.kubeconfig")
     return Installation(
         unit=settings.unit.name,
         is_server=settings.unit.is_server,
@@ -63,6 +64,7 @@ def _installation(settings: Settings) -> Installation:
         node_name=node_name(follow(settings.root, data_dir / "agent/client-kubelet.crt")),
         cri_socket=_cri_socket(settings, data_dir),
         admin_kubeconfig=_admin_kubeconfig(settings, data_dir) if settings.unit.is_server else None,
+        proxy_kubeconfig=proxy_kubeconfig if proxy_kubeconfig.is_file() else None,
         kubelet_shutdown_source=str(kubelet_shutdown_source) if kubelet_shutdown_source else None,
         unsupported=_unsupported(settings, data_dir),
         containerd=containerd_settings(settings),

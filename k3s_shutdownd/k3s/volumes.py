@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +11,8 @@ from k3s_shutdownd.host.waiting import in_thread
 from k3s_shutdownd.model.pods import Json
 
 _NOTES = "vol_data.json"
+_CSI_PLUGIN = "plugins/kubernetes.io/csi"
+_CSI_VOLUMES = "volumes/kubernetes.io~csi"
 _IN_TREE_ATTACHABLE = ("iscsi", "fc")
 
 
@@ -32,6 +34,21 @@ class Volume:
         return any(name.startswith(self.name) for name in in_use) if self.name.endswith("/") else self.name in in_use
 
 
+@dataclass(frozen=True)
+class CsiMount:
+    """A volume where kubelet has had its driver publish or stage it."""
+
+    driver: str
+    handle: str
+    path: str
+    pod: str | None
+    """The uid of the pod that it is published to. None for the staging path."""
+
+    @property
+    def volume(self) -> str:
+        return _csi_name(self.driver, self.handle)
+
+
 class Volumes:
     def __init__(self, kubelet_root: Path) -> None:
         self._root = kubelet_root
@@ -43,11 +60,24 @@ class Volumes:
     async def is_set_up(self, volume: Volume) -> bool:
         return await in_thread(lambda: any(Path(trace).exists() for trace in volume.traces))
 
-    def _of_pod(self, pod: Path) -> list[Volume]:
-        plugin = self._root / "plugins/kubernetes.io/csi"
-        files = [
-            pod / "volumes/kubernetes.io~csi" / name / _NOTES for name in _names(pod / "volumes/kubernetes.io~csi")
+    async def csi_mounts(self) -> list[CsiMount]:
+        """Raw block volumes aren't among them: kubelet holds those open with a loop device."""
+        return await in_thread(lambda: list(self._csi_mounts()))
+
+    def _csi_mounts(self) -> Iterator[CsiMount]:
+        pods, plugin = self._root / "pods", self._root / _CSI_PLUGIN
+        places: list[tuple[Path, str, str | None]] = [
+            *((each, "mount", uid) for uid in _names(pods) for each in _entries(pods / uid / _CSI_VOLUMES)),
+            *((each, "globalmount", None) for driver in _entries(plugin) for each in _entries(driver)),
         ]
+        for directory, mount_point, pod in places:
+            with contextlib.suppress(OSError, ValueError, KeyError):
+                notes = json.loads((directory / _NOTES).read_bytes())
+                yield CsiMount(notes["driverName"], notes["volumeHandle"], str(directory / mount_point), pod)
+
+    def _of_pod(self, pod: Path) -> list[Volume]:
+        plugin = self._root / _CSI_PLUGIN
+        files = [directory / _NOTES for directory in _entries(pod / _CSI_VOLUMES)]
         blocks = _names(pod / "volumeDevices/kubernetes.io~csi")
         files += [plugin / "volumeDevices" / name / "data" / _NOTES for name in blocks]
         volumes = [
@@ -62,12 +92,20 @@ class Volumes:
                 staged = plugin / driver / hashlib.sha256(handle.encode()).hexdigest() / _NOTES
                 staged_by_old_kubelet = plugin / "pv" / notes["specVolID"] / _NOTES
                 traces = (str(file), str(staged), str(staged_by_old_kubelet))
-                volumes.append(Volume(f"kubernetes.io/csi/{driver}^{handle}", traces))
+                volumes.append(Volume(_csi_name(driver, handle), traces))
         return volumes
 
 
+def _csi_name(driver: str, handle: str) -> str:
+    return f"kubernetes.io/csi/{driver}^{handle}"
+
+
 def _names(directory: Path) -> list[str]:
+    return [entry.name for entry in _entries(directory)]
+
+
+def _entries(directory: Path) -> list[Path]:
     try:
-        return [entry.name for entry in directory.iterdir()]
+        return list(directory.iterdir())
     except OSError:
         return []

@@ -1,15 +1,19 @@
-"""What only an administrator may ask of the API. A shutdown never depends on it."""
+"""What only an administrator may ask of the API. A shutdown can do without it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 
+from k3s_shutdownd.kube.listing import follow, list_of
 from k3s_shutdownd.kube.transport import Transport
 from k3s_shutdownd.model.errors import ApiRefusedError
 from k3s_shutdownd.model.nodes import Node, node_from_api
-from k3s_shutdownd.model.pods import Json, controller_of
+from k3s_shutdownd.model.pod_objects import controller_of
+from k3s_shutdownd.model.pods import Json
+from k3s_shutdownd.model.webhooks import WEBHOOK_KINDS, Webhooks, merged, webhooks_from_api
 
+_ADMISSION = "/apis/admissionregistration.k8s.io/v1"
 _RESOURCES = {
     "CronJob": "cronjobs",
     "DaemonSet": "daemonsets",
@@ -37,11 +41,18 @@ class AdminApi:
         self._transport = Transport(kubeconfig, other_servers)
 
     async def nodes(self) -> list[Node]:
-        return [node_from_api(item) for item in (await self._transport.request("GET", "/api/v1/nodes"))["items"]]
+        return await list_of(self._transport, "/api/v1/nodes", node_from_api)
 
     async def node(self, name: str) -> Node | None:
         found = await self._get(f"/api/v1/nodes/{name}")
         return node_from_api(found) if found else None
+
+    async def webhooks(self) -> Webhooks:
+        lists = [await list_of(self._transport, f"{_ADMISSION}/{kind}", webhooks_from_api) for kind in WEBHOOK_KINDS]
+        return merged(each for listed in lists for each in listed)
+
+    def follow_webhooks(self, kind: str) -> AsyncIterator[dict[str, Webhooks]]:
+        return follow(self._transport, f"{_ADMISSION}/{kind}", webhooks_from_api)
 
     async def lease(self, node: str) -> Lease | None:
         found = await self._get(f"/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{node}")

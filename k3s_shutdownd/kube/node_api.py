@@ -2,18 +2,18 @@
 
 import contextlib
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from datetime import datetime, timezone
-from typing import TypeVar
 
 from k3s_shutdownd.k3s import api_servers
+from k3s_shutdownd.kube.listing import follow
 from k3s_shutdownd.kube.transport import Transport
 from k3s_shutdownd.model.errors import ApiRefusedError, ApiUnavailableError
 from k3s_shutdownd.model.installation import Installation
 from k3s_shutdownd.model.nodes import Node, node_from_api
-from k3s_shutdownd.model.pods import Json, Pod, pod_from_api
-
-T = TypeVar("T")
+from k3s_shutdownd.model.placement import Affinity, affinity_from_api
+from k3s_shutdownd.model.pod_objects import pod_from_api
+from k3s_shutdownd.model.pods import Json, Pod
 
 # How the server says that the name now belongs to another pod: in a deletion, a patch, and on another node.
 _SUCCESSOR = re.compile(r"UID in (the )?precondition|metadata\.uid|with spec\.nodeName set to itself")
@@ -58,10 +58,20 @@ class NodeApi:
             self.servers = listed if self._transport.uses_own_server else list(dict.fromkeys([*listed, *self.servers]))
 
     def follow_node(self) -> AsyncIterator[dict[str, Node]]:
-        return self._follow("/api/v1/nodes", f"metadata.name={self._name}", node_from_api)
+        return follow(self._transport, "/api/v1/nodes", node_from_api, fieldSelector=f"metadata.name={self._name}")
 
     def follow_pods(self) -> AsyncIterator[dict[str, Pod]]:
-        return self._follow("/api/v1/pods", f"spec.nodeName={self._name}", pod_from_api)
+        return follow(self._transport, "/api/v1/pods", pod_from_api, fieldSelector=f"spec.nodeName={self._name}")
+
+    async def volume_affinity(self, claim: str) -> Affinity | None:
+        """Where the volume of `namespace/name` can be used. None if anywhere, or if the claim has none yet."""
+        namespace, name = claim.split("/")
+        found = await self._transport.request("GET", f"/api/v1/namespaces/{namespace}/persistentvolumeclaims/{name}")
+        if not (volume := found["spec"].get("volumeName")):
+            return None
+        found = await self._transport.request("GET", f"/api/v1/persistentvolumes/{volume}")
+        required = found["spec"].get("nodeAffinity", {}).get("required")
+        return affinity_from_api(required) if required else None
 
     async def evict(self, pod: Pod, grace: int) -> None:
         eviction = {
@@ -105,25 +115,6 @@ class NodeApi:
 
     def other_servers(self) -> list[str]:
         return list(dict.fromkeys([*api_servers(self._installation), *self.servers]))
-
-    async def _follow(self, path: str, selector: str, parse: Callable[[Json], T]) -> AsyncIterator[dict[str, T]]:
-        """Yields all the objects by uid, first as listed and then after each change. Ends only by failing."""
-        listed = await self._transport.request("GET", f"{path}?fieldSelector={selector}")
-        version = listed["metadata"]["resourceVersion"]
-        things = {item["metadata"]["uid"]: parse(item) for item in listed["items"]}
-        del listed
-        yield things
-        while True:
-            async for event in self._transport.watch(path, selector, version):
-                metadata = event["object"]["metadata"]
-                version = metadata["resourceVersion"]
-                if event["type"] == "BOOKMARK":
-                    continue
-                if event["type"] == "DELETED":
-                    things.pop(metadata["uid"], None)
-                else:
-                    things[metadata["uid"]] = parse(event["object"])
-                yield things
 
     async def _patch_status(self, pod: Pod, status: Json) -> None:
         await self._change(pod, "PATCH", "/status", {"metadata": {"uid": pod.object_uid}, "status": status})

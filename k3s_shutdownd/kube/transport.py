@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import math
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -49,9 +49,9 @@ class Transport:
             answer: Json = json.loads(await response.read())
             return answer
 
-    async def watch(self, path: str, selector: str, version: str) -> AsyncIterator[Json]:
+    async def watch(self, path: str, selectors: Mapping[str, str], version: str) -> AsyncIterator[Json]:
         """Yields events until the server ends the watch, as it does every two minutes."""
-        query = {"fieldSelector": selector, "resourceVersion": version, "timeoutSeconds": _WATCH_SECONDS}
+        query = {**selectors, "resourceVersion": version, "timeoutSeconds": _WATCH_SECONDS}
         url = f"{path}?watch=1&allowWatchBookmarks=1&{urlencode(query)}"
         async with self._response("GET", url, None, _WATCH_SECONDS + _READ_TIMEOUT) as response:
             async for line in response.content:

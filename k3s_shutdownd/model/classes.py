@@ -1,6 +1,6 @@
-"""Which pods move away, which stop where they are, and which stay for the others' sake."""
+"""Which pods could move away, which never can, and which stay for the others' sake."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
@@ -9,8 +9,6 @@ from k3s_shutdownd.model.pods import CLASS_ANNOTATION, Pod
 
 
 class PodClass(str, Enum):
-    """In the order in which they stop."""
-
     MOVABLE = "movable"
     RESIDENT = "resident"
     INFRASTRUCTURE = "infrastructure"
@@ -23,8 +21,8 @@ class Verdict:
     role: Role | None = None
 
 
-def classify(pod: Pod, rules: Iterable[Rule] = ()) -> Verdict:
-    observed = _observe(pod, rules)
+def classify(pod: Pod, rules: Iterable[Rule] = (), neighbours: Sequence[Pod] = ()) -> Verdict:
+    observed = _observe(pod, rules, neighbours)
     if pod.requested_class in (None, observed.pod_class.value):
         return observed
     try:
@@ -36,8 +34,8 @@ def classify(pod: Pod, rules: Iterable[Rule] = ()) -> Verdict:
     return Verdict(requested, f"annotation {CLASS_ANNOTATION}")
 
 
-def _observe(pod: Pod, rules: Iterable[Rule]) -> Verdict:
-    if recognised := recognise(pod, rules):
+def _observe(pod: Pod, rules: Iterable[Rule], neighbours: Sequence[Pod]) -> Verdict:
+    if recognised := recognise(pod, rules, neighbours):
         role, reason = recognised
         return Verdict(PodClass.INFRASTRUCTURE, reason, role)
     if pod.terminating:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from k3s_shutdownd.model.infrastructure import Rule
+from k3s_shutdownd.model.pods import CRITICAL_PRIORITY
 
 
 class Switch(str, Enum):
@@ -42,6 +43,7 @@ class Config:
     disruption_budget_timeout: float = 20
     stop_in_place: Switch = Switch.AUTO
     defer_not_ready: Switch = Switch.AUTO
+    order_by_connections: bool = True
     infrastructure: tuple[Rule, ...] = ()
     before_drain: tuple[Hook, ...] = ()
     after_drain: tuple[Hook, ...] = ()
@@ -53,6 +55,20 @@ class Config:
     def pod_seconds(self) -> float:
         """The time for all pods together. As in kubelet, a list of groups replaces the single period."""
         return sum(group.seconds for group in self.priority_groups) if self.priority_groups else self.grace_period
+
+    @property
+    def groups(self) -> list[PriorityGroup]:
+        """kubelet's, lowest first."""
+        if self.priority_groups:
+            return sorted(self.priority_groups, key=lambda group: group.priority)
+        if critical := self.critical_grace_period:
+            return [PriorityGroup(0, self.grace_period - critical), PriorityGroup(CRITICAL_PRIORITY, critical)]
+        return [PriorityGroup(0, self.grace_period)]
+
+    def group_of(self, priority: int) -> PriorityGroup:
+        """The highest group not above the priority, or the first if all are."""
+        groups = self.groups
+        return next((group for group in reversed(groups) if group.priority <= priority), groups[0])
 
     @property
     def digest(self) -> str:

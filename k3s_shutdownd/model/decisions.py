@@ -1,12 +1,13 @@
-"""The two exceptions to the usual sequence. `plan` and the shutdown decide them alike."""
+"""The two exceptions to the usual sequence."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from k3s_shutdownd.model.config import Config, Switch
 from k3s_shutdownd.model.infrastructure import LONGHORN
-from k3s_shutdownd.model.nodes import Node
+from k3s_shutdownd.model.methods import webhook_that_depends_on
 from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.situation import Situation
 
 
 @dataclass(frozen=True)
@@ -16,21 +17,33 @@ class Decision:
     reason: str
 
 
-def defer_not_ready(config: Config, pods: Iterable[Pod]) -> Decision:
-    """Longhorn takes Ready=False for a crash, and may then take volumes from live writers."""
-    found = any(rule.matches(pod) for pod in pods for rule in LONGHORN)
-    reason = "Longhorn runs here, so Ready=False waits until the volumes are unmounted" if found else "no Longhorn here"
-    return _decide("deferNotReady", config.defer_not_ready, found, reason)
+def defer_not_ready(config: Config, staying: Sequence[Pod], situation: Situation) -> Decision:
+    cause = _harm_of_not_ready(staying, situation)
+    reason = (
+        f"{cause}, so Ready=False waits until the volumes are unmounted" if cause else "no pod would suffer from it"
+    )
+    return _decide("deferNotReady", config.defer_not_ready, bool(cause), reason)
 
 
-def stop_in_place(config: Config, other_nodes: Sequence[Node] | None, *, is_only_server: bool) -> Decision:
-    """`other_nodes` is None if we can't see them, as an agent never can."""
+def stop_in_place(config: Config, situation: Situation) -> Decision:
     alone, reason = False, "another node may take the pods"
-    if other_nodes is None and is_only_server:  # Evicting in vain would cost the pods their emptyDirs.
-        alone, reason = True, "the only server can't list the other nodes, so no pod is evicted"
-    elif other_nodes is not None and not any(node.ready and not node.cordoned for node in other_nodes):
-        alone, reason = True, "no other node could take a pod, so none is evicted"
+    if situation.is_cluster_going_down:
+        return Decision("stopInPlace", True, "the whole cluster is going down")
+    if situation.other_nodes is None and situation.is_only_server:
+        alone, reason = True, "the only server can't list the other nodes, so no pod is moved"
+    elif situation.other_nodes is not None and not situation.nodes_in_service:
+        alone, reason = True, "no other node could take a pod, so none is moved"
     return _decide("stopInPlace", config.stop_in_place, alone, reason)
+
+
+def _harm_of_not_ready(staying: Sequence[Pod], situation: Situation) -> str | None:
+    # Longhorn takes it for a crash, and may then take volumes from live writers.
+    if any(rule.matches(pod) for pod in staying for rule in LONGHORN):
+        return "Longhorn runs here"
+    # It brings taints, which would get that pod deleted, and which a dead webhook lets nobody remove.
+    if webhook := next(filter(None, (webhook_that_depends_on(pod, situation) for pod in staying)), None):
+        return f"the last backend of {webhook} stays here"
+    return None
 
 
 def _decide(setting: str, switch: Switch, detected: bool, reason: str) -> Decision:

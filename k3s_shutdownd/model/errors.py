@@ -25,6 +25,10 @@ class CriError(Error):
     """The container runtime didn't answer, or refused."""
 
 
+class CsiError(Error):
+    """A volume's driver didn't answer, or refused."""
+
+
 class MountError(Error):
     """A mount couldn't be synced or unmounted."""
 

@@ -1,8 +1,8 @@
 """Pods that others need in order to stop."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, IntEnum, auto
 from pathlib import PurePosixPath
 
 from k3s_shutdownd.model.pods import Pod
@@ -12,7 +12,20 @@ class Role(str, Enum):
     STORAGE = "storage"
     FILE_SERVER = "file-server"
     DRIVER = "driver"
+    DNS = "dns"
     NETWORK = "network"
+
+
+class Layer(IntEnum):
+    """In the order in which they stop. What is on the host's network may be serving what is on the pods'."""
+
+    WORKLOAD = 0
+    ON_OTHER_STORAGE = auto()
+    STORAGE = auto()
+    STORAGE_ON_THE_HOST = auto()
+    DNS = auto()
+    NETWORK = auto()
+    NETWORK_ON_THE_HOST = auto()
 
 
 @dataclass(frozen=True)
@@ -68,22 +81,64 @@ KNOWN = (
 )
 
 _FILE_SERVER_PORTS = {2049: "NFS", 445: "SMB", 3260: "iSCSI"}
+_CSI_CONTROLLER_CONTAINERS = {"csi-attacher", "csi-provisioner", "csi-resizer", "csi-snapshotter"}
+_SERVICE_LB_LABEL = "svccontroller.k3s.cattle.io/svcname"
 
 
-def recognise(pod: Pod, extra: Iterable[Rule] = ()) -> tuple[Role, str] | None:
+def recognise(pod: Pod, extra: Iterable[Rule] = (), neighbours: Sequence[Pod] = ()) -> tuple[Role, str] | None:
     """The pod's role and the reason for it, or None if it isn't infrastructure."""
     for rule in (*extra, *KNOWN):
         if rule.matches(pod):
             return rule.role, f"part of {rule.name}"
     for port, protocol in _FILE_SERVER_PORTS.items():
-        if port in pod.ports:
+        if port in pod.ports and not is_service_lb(pod):
             return Role.FILE_SERVER, f"serves {protocol} on port {port}"
     if any(PurePosixPath(path).name == "plugins_registry" for path in pod.host_paths):
         return Role.DRIVER, "registers a plugin with kubelet"
-    if pod.shares_mounts:
+    if (pod.shares_mounts and not _is_csi_controller(pod)) or _mounts_for_neighbours(pod, neighbours):
         return Role.DRIVER, "shares mounts with the host"
     if pod.host_network and any("cni" in PurePosixPath(path).parts for path in pod.host_paths):
         return Role.NETWORK, "installs a CNI plugin"
     if pod.static and pod.labels.get("tier") == "control-plane":
         return Role.NETWORK, "static pod of the control plane"
     return None
+
+
+def is_cluster_dns(pod: Pod) -> bool:
+    return pod.labels.get("k8s-app") in ("kube-dns", "node-local-dns")
+
+
+def is_service_lb(pod: Pod) -> bool:
+    """k3s's svclb. It declares its Service's ports as its own, and only forwards them."""
+    return _SERVICE_LB_LABEL in pod.labels
+
+
+def layer_of(pod: Pod, role: Role | None) -> Layer:
+    """Of a pod that is infrastructure."""
+    if role is Role.FILE_SERVER or pod.has_external_volumes:
+        return Layer.ON_OTHER_STORAGE
+    if role is Role.DNS:
+        return Layer.DNS
+    if role is Role.NETWORK:
+        return Layer.NETWORK_ON_THE_HOST if pod.host_network else Layer.NETWORK
+    return Layer.STORAGE_ON_THE_HOST if pod.host_network else Layer.STORAGE
+
+
+def _is_csi_controller(pod: Pod) -> bool:
+    """It mounts a share only to make a directory in it. One on every node may be a node plugin as well."""
+    if pod.controller == "DaemonSet":
+        return False
+    in_kubelets_directory = any(PurePosixPath(path).match("kubelet/pods") for path in pod.host_paths)
+    has_a_sidecar = not _CSI_CONTROLLER_CONTAINERS.isdisjoint(pod.container_names)
+    return has_a_sidecar or (in_kubelets_directory and pod.controller == "ReplicaSet")
+
+
+def _mounts_for_neighbours(pod: Pod, neighbours: Sequence[Pod]) -> bool:
+    """Its sidecar's mount serves more than the pod itself if another pod reaches into it."""
+    return any(
+        PurePosixPath(path).is_relative_to(own)
+        for own in pod.sidecar_mounts
+        for other in neighbours
+        if other.workload != pod.workload
+        for path in other.host_paths
+    )

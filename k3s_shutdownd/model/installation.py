@@ -28,6 +28,7 @@ class Installation:
     """None until k3s has joined its cluster for the first time."""
     cri_socket: Path = EMBEDDED_CRI_SOCKET
     admin_kubeconfig: Path | None = None
+    proxy_kubeconfig: Path | None = None
     kubelet_shutdown_source: str | None = None
     """The file that turns on kubelet's own graceful shutdown, if one does."""
     unsupported: tuple[str, ...] = ()

@@ -1,9 +1,11 @@
 """The Node object, and the marks that a shutdown puts on it."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+from k3s_shutdownd.model.offers import Offer, offer_among
+from k3s_shutdownd.model.placement import Taint
 from k3s_shutdownd.model.pods import Json
 
 MARKS_ANNOTATION = "k3s-shutdownd/marks"
@@ -36,24 +38,35 @@ class Node:
     is_server: bool = False
     is_etcd_member: bool = False
     finalizers: tuple[str, ...] = ()
+    labels: Mapping[str, str] = field(default_factory=dict)
+    taints: Sequence[Taint] = ()
+    offer: Offer | None = None
+
+    @property
+    def standing_offer(self) -> Offer | None:
+        is_current = self.is_server and self.ready and self.offer and self.offer.boot_id == self.boot_id
+        return self.offer if is_current else None
 
 
 def node_from_api(thing: Json) -> Node:
     metadata, status = thing["metadata"], thing.get("status", {})
-    labels = metadata.get("labels", {})
+    labels, spec = metadata.get("labels", {}), thing.get("spec", {})
     return Node(
         name=metadata["name"],
         uid=metadata["uid"],
         version=metadata["resourceVersion"],
         ready=any(c["type"] == "Ready" and c["status"] == "True" for c in status.get("conditions", ())),
         boot_id=status.get("nodeInfo", {}).get("bootID", ""),
-        cordoned=thing.get("spec", {}).get("unschedulable", False),
+        cordoned=spec.get("unschedulable", False),
         excluded=EXCLUDE_LABEL in labels,
         marks=_parse_marks(metadata.get("annotations", {}).get(MARKS_ANNOTATION)),
         volumes_in_use=frozenset(status.get("volumesInUse") or ()),
         is_server=any(label in labels for label in _SERVER_LABELS),
         is_etcd_member=_ETCD_LABEL in labels,
         finalizers=tuple(metadata.get("finalizers", ())),
+        labels=labels,
+        taints=[Taint(each["key"], each["effect"], each.get("value", "")) for each in spec.get("taints") or ()],
+        offer=offer_among(metadata.get("annotations", {})),
     )
 
 

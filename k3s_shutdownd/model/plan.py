@@ -1,97 +1,167 @@
-"""The order in which pods stop and the time that each gets: a pure function of pods, config and time left."""
+"""The one plan: for each pod a method, a place in the order, and the reasons for both. `plan` only shows it."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+from k3s_shutdownd.model import decisions
 from k3s_shutdownd.model.classes import PodClass, Verdict, classify
 from k3s_shutdownd.model.config import Config, PriorityGroup
-from k3s_shutdownd.model.infrastructure import Role
-from k3s_shutdownd.model.pods import CRITICAL_PRIORITY, Pod
-from k3s_shutdownd.model.timing import Timetable
-from k3s_shutdownd.model.turns import Demand, grace_within, latest_start, own_end
+from k3s_shutdownd.model.decisions import Decision
+from k3s_shutdownd.model.dependencies import Graph, clients_of, idle_annotations, without_cycles
+from k3s_shutdownd.model.infrastructure import Layer, Role, is_cluster_dns, layer_of
+from k3s_shutdownd.model.methods import Method, Purpose, Wish, needs_api, wish_for
+from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.situation import Situation
+from k3s_shutdownd.model.turns import grace_within
 
 
 @dataclass(frozen=True)
 class Stop:
     pod: Pod
     verdict: Verdict
-    grace: int
-    """The pod's own, within its group's period. The deadline may still cut it short."""
-
-
-@dataclass(frozen=True)
-class Tier:
-    """Pods that stop together."""
-
-    pod_class: PodClass
+    purpose: Purpose | None
+    """Of its eviction. None if it stops in place."""
+    group: PriorityGroup
     priority: int
-    stops: tuple[Stop, ...]
-    demand: Demand
+    """Its group's, where groups are configured."""
+    has_clients: bool = False
+    earlier: frozenset[str] = frozenset()
+    """The uids of the pods of its own rank that stop before it."""
+    why_after: str = ""
+    gives_up: Sequence[str] = ()
+
+    @property
+    def method(self) -> Method:
+        return Method.EVICT if self.purpose else Method.IN_PLACE
+
+    @property
+    def grace(self) -> int:
+        """The pod's own, within its group's period. The deadline may still cut it short."""
+        return grace_within(self.pod.grace, self.group.seconds)
+
+    @property
+    def layer(self) -> Layer:
+        is_infrastructure = self.verdict.pod_class is PodClass.INFRASTRUCTURE
+        return layer_of(self.pod, self.verdict.role) if is_infrastructure else Layer.WORKLOAD
+
+    @property
+    def rank(self) -> tuple[Layer, bool, int]:
+        """Evicted pods go while k3s runs, and the others after it."""
+        return self.layer, self.method is Method.IN_PLACE, self.priority
+
+    @property
+    def reason(self) -> str:
+        return "; ".join(filter(None, (self.verdict.reason, self.why_after, *self.gives_up)))
 
 
 @dataclass(frozen=True)
-class Slot:
-    """A tier's place in time, in seconds after the trigger."""
+class Plan:
+    stops: Mapping[str, Stop]
+    """By the pod's uid."""
+    stop_in_place: Decision
+    defer_not_ready: Decision
+    caveats: Sequence[str]
 
-    tier: Tier
-    start: float
-    end: float
-
-    def grace(self, stop: Stop) -> int:
-        return grace_within(stop.grace, self.end - self.start)
-
-
-def plan(pods: Iterable[Pod], timetable: Timetable) -> list[Slot]:
-    """The worst case, in which every pod uses up its grace. A shutdown takes the same turns as they come."""
-    tiers, end = order(pods, timetable.config), timetable.pods_end_with_k3s()
-    demands = [tier.demand for tier in tiers]
-    slots: list[Slot] = []
-    for index, tier in enumerate(tiers):
-        start = timetable.trigger + timetable.elapsed
-        if slots:
-            due = latest_start(demands[index - 1], slots[-1].start, demands[index:], end, timetable)
-            waited_for = [slot.end for slot in slots if tier.demand.waits_for(slot.tier.demand)]
-            start = max([min(due, max(slot.end for slot in slots)), slots[-1].start, *waited_for])
-        killed_at = own_end(tier.demand, start, demands[index + 1 :], end, timetable)
-        slots.append(Slot(tier, start, max(start, min(start + tier.demand.seconds, killed_at))))
-    return [Slot(slot.tier, slot.start - timetable.trigger, slot.end - timetable.trigger) for slot in slots]
+    def __getitem__(self, pod: Pod) -> Stop:
+        """With the pod as it is now."""
+        return replace(self.stops[pod.uid], pod=pod)
 
 
-def order(pods: Iterable[Pod], config: Config) -> list[Tier]:
-    groups = priority_groups(config)
-    members = defaultdict(list)
-    for pod in sorted(pods, key=str):
-        verdict, group = classify(pod, config.infrastructure), group_of(pod.priority, groups)
-        priority = group.priority if config.priority_groups else pod.priority
-        place = _layer(pod, verdict), verdict.pod_class is not PodClass.MOVABLE, priority
-        members[place].append(Stop(pod, verdict, grace_within(pod.grace, group.seconds)))
-    tiers, holds_storage = [], False
-    for (layer, _, priority), stops in sorted(members.items(), reverse=True):
-        holds_storage = bool(layer) and (holds_storage or any(s.verdict.role is not Role.NETWORK for s in stops))
-        demand = Demand(max(stop.grace for stop in stops), group_of(priority, groups), layer, holds_storage)
-        tiers.append(Tier(stops[0].verdict.pod_class, priority, tuple(stops), demand))
-    return tiers[::-1]
+def make_plan(pods: Iterable[Pod], situation: Situation, config: Config) -> Plan:
+    pods = sorted(pods, key=str)
+    stops = {pod.uid: _first_choice(pod, pods, situation, config) for pod in pods}
+    if not config.order_by_connections:
+        situation = replace(situation, connections=replace(situation.connections, pairs=frozenset()))
+    clients = clients_of(pods, situation)
+    while kept := _kept_by_the_order(stops, clients):
+        stops |= kept
+    stops = {uid: _dns_last(_unless_obstructed(stop, situation.obstacle)) for uid, stop in stops.items()}
+    peers = {uid: [each for each in own if stops[each].rank == stops[uid].rank] for uid, own in clients.items()}
+    earlier = without_cycles(peers)
+    for uid, stop in stops.items():
+        why_after = _why_after(stop.pod, [stops[each].pod for each in earlier.get(uid, ())], peers, situation)
+        stops[uid] = replace(
+            stop,
+            has_clients=uid in clients,
+            earlier=earlier.get(uid, frozenset()),
+            why_after=why_after,
+            gives_up=_given_up(stop, situation),
+        )
+    staying = [stop.pod for stop in stops.values() if stop.method is Method.IN_PLACE]
+    return Plan(
+        stops,
+        decisions.stop_in_place(config, situation),
+        decisions.defer_not_ready(config, staying, situation),
+        list(idle_annotations(pods, situation, {uid: _clients_before(uid, stops, clients) for uid in clients})),
+    )
 
 
-def priority_groups(config: Config) -> list[PriorityGroup]:
-    """kubelet's groups, lowest first."""
-    if config.priority_groups:
-        return sorted(config.priority_groups, key=lambda group: group.priority)
-    if critical := config.critical_grace_period:
-        return [PriorityGroup(0, config.grace_period - critical), PriorityGroup(CRITICAL_PRIORITY, critical)]
-    return [PriorityGroup(0, config.grace_period)]
+def _first_choice(pod: Pod, pods: Sequence[Pod], situation: Situation, config: Config) -> Stop:
+    verdict, group = classify(pod, config.infrastructure, pods), config.group_of(pod.priority)
+    wish = Wish(None)
+    if verdict.pod_class is PodClass.MOVABLE:
+        wish = Wish(Purpose.MOVE) if pod.terminating else wish_for(pod, situation, config.stop_in_place)
+    if wish.purpose is Purpose.KEEP_API and is_cluster_dns(pod):
+        wish = Wish(None)
+    verdict = replace(verdict, reason=wish.reason or verdict.reason)
+    return Stop(pod, verdict, wish.purpose, group, group.priority if config.priority_groups else pod.priority)
 
 
-def group_of(priority: int, groups: Sequence[PriorityGroup]) -> PriorityGroup:
-    """The highest group not above the priority, or the first if all are."""
-    return next((group for group in reversed(groups) if group.priority <= priority), groups[0])
+def _kept_by_the_order(stops: Mapping[str, Stop], clients: Graph) -> dict[str, Stop]:
+    """An eviction would put them ahead of a pod that stays, and that has to stop before them."""
+    workloads = [stop for stop in stops.values() if stop.layer is Layer.WORKLOAD]
+    staying = [stop for stop in workloads if stop.pod.containers and not (stop.purpose or is_cluster_dns(stop.pod))]
+    kept = {}
+    for stop in (stop for stop in workloads if stop.purpose and not stop.pod.terminating):
+        own = clients.get(stop.pod.uid, ())
+        for other in staying:
+            if other.priority <= stop.priority and other.pod.uid in own:
+                reason = f"its client {other.pod.workload} stops in place"
+            elif other.priority < stop.priority and stop.purpose is Purpose.KEEP_API:
+                reason = f"{other.pod.workload} has a lower priority, and stops in place"
+            else:
+                continue
+            gives_up = ["it doesn't move to another node"] if stop.purpose is Purpose.MOVE else []
+            kept[stop.pod.uid] = replace(_staying(stop, reason), gives_up=gives_up)
+            break
+    return kept
 
 
-def _layer(pod: Pod, verdict: Verdict) -> int:
-    if verdict.pod_class is not PodClass.INFRASTRUCTURE:
-        return 0
-    if verdict.role is Role.FILE_SERVER or pod.has_external_volumes:
-        return 1  # It stands on other storage, which must outlive it.
-    # Tearing down a sandbox on the pod network needs the CNI's agent, which is on the host's.
-    return 3 if pod.host_network else 2
+def _unless_obstructed(stop: Stop, obstacle: str | None) -> Stop:
+    return _staying(stop, obstacle) if obstacle and stop.purpose and not stop.pod.terminating else stop
+
+
+def _staying(stop: Stop, reason: str) -> Stop:
+    return replace(stop, purpose=None, verdict=replace(stop.verdict, reason=reason))
+
+
+def _dns_last(stop: Stop) -> Stop:
+    if stop.purpose or stop.layer is not Layer.WORKLOAD or not is_cluster_dns(stop.pod):
+        return stop
+    return replace(stop, verdict=Verdict(PodClass.INFRASTRUCTURE, "cluster DNS that can't move", Role.DNS))
+
+
+def _why_after(server: Pod, earlier: Sequence[Pod], peers: Graph, situation: Situation) -> str:
+    direct = [pod for pod in earlier if pod.uid in peers[server.uid]]
+    connected = {pod.workload for pod in direct if (pod.uid, server.uid) in situation.connections.pairs}
+    stated = {pod.workload for pod in direct} - connected
+    reasons = [
+        (connected, "which is connected to it", "which are connected to it"),
+        (stated, "whose annotation says so", "whose annotations say so"),
+        (set() if direct else {pod.workload for pod in earlier}, *["like the rest of its cycle"] * 2),
+    ]
+    return "; ".join(
+        f"after {', '.join(sorted(names))}, {one if len(names) == 1 else several}"
+        for names, one, several in reasons
+        if names
+    )
+
+
+def _given_up(stop: Stop, situation: Situation) -> list[str]:
+    goes_without = stop.method is Method.IN_PLACE and needs_api(stop.pod, situation)
+    return [*stop.gives_up, *(["it stops without the API"] if goes_without else ())]
+
+
+def _clients_before(server: str, stops: Mapping[str, Stop], clients: Graph) -> list[str]:
+    own = stops[server]
+    return [uid for uid in clients[server] if uid in own.earlier or stops[uid].rank < own.rank]

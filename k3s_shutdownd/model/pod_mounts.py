@@ -19,6 +19,10 @@ def owner_of(mount: Mount, kubelet_root: Path) -> str | None:
     return mount.path[len(pods) + 1 :].partition("/")[0] if is_below(mount.path, pods) else None
 
 
+def is_empty_dir(path: str) -> bool:
+    return "/volumes/kubernetes.io~empty-dir/" in path
+
+
 def volume_mounts(table: Sequence[Mount], kubelet_root: Path, running: Collection[str] = ()) -> list[Mount]:
     """Volumes, subpaths, staging mounts and raw block binds, except those that the `running` pods need."""
     owners = {mount: owner_of(mount, kubelet_root) for mount in table}
@@ -30,6 +34,11 @@ def volume_mounts(table: Sequence[Mount], kubelet_root: Path, running: Collectio
         *(mount for mount, owner in owners.items() if owner and owner not in running),
         *(mount for mount in plugins if mount.device not in devices and mount.path.rpartition("/")[2] not in running),
     ]
+
+
+def subpath_mounts(table: Sequence[Mount], kubelet_root: Path, pods: Collection[str]) -> list[Mount]:
+    directories = [f"{kubelet_root}/pods/{uid}/volume-subpaths" for uid in pods]
+    return [mount for mount in table if any(is_below(mount.path, directory) for directory in directories)]
 
 
 def runtime_mounts(table: Sequence[Mount], state_directory: Path, foreign_networks: Collection[str]) -> list[Mount]:

@@ -24,6 +24,7 @@ KUBELET_EXTENSION = 2.0
 """What kubelet adds to a grace that a hook has used up."""
 KUBELET_STATUS_CYCLE = 10.0
 K3S_EXIT = 5.0
+DNS_EXIT = 2.0
 SIGNAL_DELIVERY = 0.25
 """By then the runtime has sent a signal that we asked for."""
 PROPAGATION = 0.3
@@ -181,6 +182,16 @@ def between_pings(waited: float) -> float:
 def for_other_nodes(left: float) -> float:
     """For storage that stays up while the whole cluster goes down."""
     return left * 3 / 4
+
+
+def for_a_survey(left: float) -> float:
+    """Of the fence's time. The rest is for its own requests."""
+    return min(left / 2, API_PATIENCE)
+
+
+def for_a_driver(left: float) -> float:
+    """To unpublish and unstage a volume. The rest is for our own unmount."""
+    return left / 2
 
 
 def for_a_slow_mount(left: float) -> float:

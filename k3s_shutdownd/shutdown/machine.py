@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from k3s_shutdownd import k3s
 from k3s_shutdownd.cri.client import Cri
 from k3s_shutdownd.cri.containerd import Containerd
+from k3s_shutdownd.csi.client import Csi
 from k3s_shutdownd.host.hooks import Hooks
 from k3s_shutdownd.host.mounts import Mounts
 from k3s_shutdownd.host.processes import Processes
@@ -14,6 +15,7 @@ from k3s_shutdownd.host.systemd import Systemd
 from k3s_shutdownd.k3s.volumes import Volumes
 from k3s_shutdownd.kube.admin_api import AdminApi
 from k3s_shutdownd.kube.node_api import NodeApi
+from k3s_shutdownd.kube.proxy_api import ProxyApi
 from k3s_shutdownd.model.installation import Installation
 from k3s_shutdownd.shutdown import seams
 from k3s_shutdownd.store.paths import Paths
@@ -26,8 +28,10 @@ class Machine:
     paths: Paths
     boot_id: str
     api: seams.Api
-    admin: seams.NodeLister | None
+    admin: seams.Admin | None
+    proxy: seams.Proxy | None
     cri: seams.Cri
+    csi: seams.Csi
     containerd: seams.Containerd
     hooks: seams.Hooks
     mounts: seams.Mounts
@@ -39,13 +43,16 @@ class Machine:
 
     @classmethod
     def of(cls, installation: Installation, paths: Paths) -> "Machine":
+        api = NodeApi(installation)
         return cls(
             installation,
             paths,
             boot_id(),
-            NodeApi(installation),
-            AdminApi(installation.admin_kubeconfig) if installation.admin_kubeconfig else None,
+            api,
+            AdminApi(installation.admin_kubeconfig, api.other_servers) if installation.admin_kubeconfig else None,
+            ProxyApi(installation.proxy_kubeconfig, api.other_servers) if installation.proxy_kubeconfig else None,
             Cri(installation.cri_socket),
+            Csi(installation.kubelet_root),
             Containerd(installation),
             Hooks(),
             Mounts(),
@@ -63,6 +70,6 @@ class Machine:
     async def close(self) -> None:
         self.cri.close()
         self.mounts.close()
-        await self.api.close()
-        if self.admin:
-            await self.admin.close()
+        for client in (self.api, self.admin, self.proxy):
+            if client:
+                await client.close()

@@ -24,7 +24,7 @@ async def this_node(paths: Paths) -> AsyncIterator[tuple[Machine, Cache]]:
         await machine.close()
 
 
-async def survey(machine: Machine, cache: Cache) -> Inventory:
+async def inventory_of(machine: Machine, cache: Cache) -> Inventory:
     """Goes by the last known pods if the API doesn't answer soon. `cache.pods.fresh` tells which it was."""
     if machine.installation.node_name:
         cache.pods.restart()

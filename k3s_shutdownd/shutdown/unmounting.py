@@ -19,6 +19,7 @@ from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.pods.inventory import identifiers
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.seams import Mounts
 
 _BUSY_PAUSE = 0.2
 _ABORT_PAUSE = 0.05
@@ -34,6 +35,11 @@ class Unmounter:
 
     async def unmount(self, table: Sequence[Mount], chosen: Sequence[Mount], deadline: Deadline) -> None:
         await _Round(self._machine, self._tracker, self._recorder, self.troubles, deadline).run(table, chosen)
+
+    async def flush(self, table: Sequence[Mount], mount: Mount) -> None:
+        """For a mount that someone else is about to take down."""
+        if any(step.sync for step in order_unmounts(table, [mount])):
+            await _flush(self._machine.mounts, mount, self._recorder)
 
 
 class _Round:
@@ -102,17 +108,8 @@ class _Round:
             await asyncio.sleep(_BUSY_PAUSE)
 
     def _sync(self, mount: Mount) -> "asyncio.Future[None]":
-        """Unmounting flushes nothing while another namespace holds a copy of the mount."""
-
-        async def sync() -> None:
-            try:
-                await self._mounts.perform("sync", mount.path)
-            except MountError as error:
-                if error.code in (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ENOTCONN, errno.ESTALE):
-                    self._recorder.remark(mount.path, f"writes may be lost ({error})", Outcome.FAILED)
-
         if mount.device not in self._syncs:
-            self._syncs[mount.device] = asyncio.ensure_future(sync())
+            self._syncs[mount.device] = asyncio.ensure_future(_flush(self._mounts, mount, self._recorder))
         return self._syncs[mount.device]
 
     async def _end_holders(self, mount: Mount) -> list[Process]:
@@ -162,3 +159,12 @@ class _Round:
         """A mount that had to wait for a frozen one still gets a moment of its own."""
         moment = self._deadline.moment()
         return self._deadline.until(lambda _: max(self._patience.at, moment.at))
+
+
+async def _flush(mounts: Mounts, mount: Mount, recorder: Recorder) -> None:
+    """Unmounting flushes nothing while another namespace holds a copy of the mount."""
+    try:
+        await mounts.perform("sync", mount.path)
+    except MountError as error:
+        if error.code in (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ENOTCONN, errno.ESTALE):
+            recorder.remark(mount.path, f"writes may be lost ({error})", Outcome.FAILED)

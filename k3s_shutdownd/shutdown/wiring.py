@@ -8,6 +8,7 @@ from k3s_shutdownd.host.waiting import Tasks
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.drivers import Drivers
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.phases.evict import Evict
@@ -20,6 +21,7 @@ from k3s_shutdownd.shutdown.phases.seal import Seal
 from k3s_shutdownd.shutdown.phases.stop_k3s import StopK3s
 from k3s_shutdownd.shutdown.phases.sweep import Sweep
 from k3s_shutdownd.shutdown.phases.unmount_volumes import UnmountVolumes
+from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.deletions import Deletions
 from k3s_shutdownd.shutdown.pods.kubelet import Kubelet
 from k3s_shutdownd.shutdown.pods.mover import PodMover
@@ -57,27 +59,29 @@ def wire(
 ) -> Iterator[Phases]:
     """Whatever the phases leave running in the background ends with the block."""
     config, background = deadline.timetable.config, Tasks(recorder.record_failure)
-    with_k3s = Schedule(tracker, deadline, Timetable.pods_end_with_k3s, Tasks(recorder.record_failure))
-    without_k3s = Schedule(tracker, deadline, Timetable.pods_end, background)
+    planner = Planner(machine, cluster, tracker, checkpoint, recorder, deadline)
+    with_k3s = Schedule(tracker, planner, deadline, Timetable.pods_end_with_k3s, Tasks(recorder.record_failure))
+    without_k3s = Schedule(tracker, planner, deadline, Timetable.pods_end, background)
     k3s = K3sProcess(machine, checkpoint, recorder, background)
     kubelet = Kubelet(tracker, cluster, machine.processes, checkpoint, deadline)
     stopper = PodStopper(machine, tracker, checkpoint, recorder, deadline)
     mover = PodMover(machine, cluster, tracker, kubelet, stopper, checkpoint, recorder)
     sandboxes, deletions = Sandboxes(machine, tracker, cluster, recorder), Deletions(machine, tracker, cluster)
     unmounter = Unmounter(machine, tracker, recorder)
-    volumes = UnmountVolumes(machine, cluster, tracker, without_k3s, unmounter)
+    drivers = Drivers(machine, tracker, unmounter, recorder)
+    volumes = UnmountVolumes(machine, cluster, tracker, planner, without_k3s, drivers, unmounter)
     with contextlib.ExitStack() as runtime_users:
         for close in (with_k3s.close, background.cancel, stopper.close, sandboxes.close):
             runtime_users.callback(close)
         yield Phases(
-            Fence(machine, config, cluster, tracker, recorder),
-            OperatorHooks(machine.hooks, config, tracker, with_k3s, checkpoint, recorder),
-            Evict(machine, config, k3s, cluster, tracker, with_k3s, mover, recorder, deadline),
+            Fence(machine, cluster, tracker, planner, recorder),
+            OperatorHooks(machine.hooks, config, tracker, planner, with_k3s, checkpoint, recorder),
+            Evict(machine, config, k3s, cluster, tracker, planner, with_k3s, mover, recorder, deadline),
             ReleaseVolumes(machine.volumes, k3s, cluster, tracker, with_k3s, checkpoint, recorder),
-            StopK3s(machine, config, k3s, kubelet, cluster, deletions, tracker, without_k3s, recorder, background),
+            StopK3s(machine, k3s, kubelet, cluster, deletions, tracker, planner, without_k3s, recorder, background),
             InPlace(cluster, deletions, tracker, without_k3s, stopper, sandboxes, volumes, recorder),
             volumes,
             Sweep(machine, tracker, unmounter, checkpoint, recorder, runtime_users.close),
             Seal(cluster, deletions, tracker),
-            Observe(machine, tracker, recorder),
+            Observe(tracker, planner, recorder),
         )

@@ -32,6 +32,7 @@ class Step(str, Enum):
     PHASE = "phase"
     API_ENDED = "api-ended"
     OPERATOR_HOOK = "operator-hook"
+    CONNECTIONS = "connections"
     STOPPING = "stopping"
     LEFT_TO_KUBELET = "left-to-kubelet"
     MISSED_BY_KUBELET = "missed-by-kubelet"

@@ -51,6 +51,10 @@ def _to_json(pod: Pod) -> Json:
         "address": pod.address,
         "terminating": pod.terminating,
         "finished": pod.finished,
+        "workload_name": pod.workload_name,
+        "stop_before": pod.stop_before,
+        "has_own_account": pod.has_own_account,
+        "sidecar_mounts": pod.sidecar_mounts,
         # Part of format 1, and always empty: only the runtime knows them.
         "containers": [],
         "sandboxes": [],
@@ -82,4 +86,8 @@ def _from_json(fields: Json) -> Pod:
         address=fields.get("address", ""),
         terminating=fields.get("terminating", False),
         finished=fields.get("finished", False),
+        workload_name=fields.get("workload_name", ""),
+        stop_before=fields.get("stop_before", ()),
+        has_own_account=fields.get("has_own_account", False),
+        sidecar_mounts=fields.get("sidecar_mounts", ()),
     )

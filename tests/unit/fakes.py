@@ -12,21 +12,25 @@ from typing import Any
 
 from k3s_shutdownd.host.systemd import UnitState
 from k3s_shutdownd.host.waiting import first_of, now, within
-from k3s_shutdownd.k3s.volumes import Volume
+from k3s_shutdownd.k3s.volumes import CsiMount, Volume
 from k3s_shutdownd.model.config import Config
+from k3s_shutdownd.model.connections import Socket
 from k3s_shutdownd.model.errors import CriError, DisruptionBudgetError, MountError
 from k3s_shutdownd.model.installation import Installation
 from k3s_shutdownd.model.mountinfo import Mount
 from k3s_shutdownd.model.nodes import Node
+from k3s_shutdownd.model.placement import Affinity
 from k3s_shutdownd.model.pods import Json, Pod
 from k3s_shutdownd.model.processes import Process
 from k3s_shutdownd.model.report import Report, Trigger
+from k3s_shutdownd.model.services import Service
+from k3s_shutdownd.model.webhooks import Webhooks
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.conduct import Request, conduct
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.recorder import Observer
 from k3s_shutdownd.store.paths import Paths
-from tests.unit.simulation import KUBELET_ROOT, TICKS, SimulatedNode
+from tests.unit.simulation import KUBELET_ROOT, SPARE_NODE, TICKS, SimulatedNode
 
 
 async def hang() -> None:
@@ -47,6 +51,13 @@ class _Adapter:
 
 class _Client(_Adapter):
     async def close(self) -> None: ...
+
+    async def _follow(self, items: Callable[[], Any]) -> AsyncIterator[Any]:
+        while True:
+            await _interfere(self.sim, "api", "follow")
+            changed = self.sim.changed
+            yield items()
+            await changed.wait()
 
 
 class _Api(_Client):
@@ -78,6 +89,9 @@ class _Api(_Client):
     def follow_pods(self) -> AsyncIterator[dict[str, Pod]]:
         return self._follow(lambda: dict(self.sim.objects))
 
+    async def volume_affinity(self, claim: str) -> Affinity | None:
+        return self.sim.volume_affinities.get(claim)
+
     async def evict(self, pod: Pod, grace: int) -> None:
         if self.sim.elapsed < self.sim.budgets.get(pod.uid, 0):
             raise DisruptionBudgetError("the budget forbids it", permanent=False)
@@ -98,17 +112,30 @@ class _Api(_Client):
 
     async def post_event(self, reason: str, message: str, *, warning: bool = False) -> None: ...
 
-    async def _follow(self, items: Callable[[], Any]) -> AsyncIterator[Any]:
-        while True:
-            await _interfere(self.sim, "api", "follow")
-            changed = self.sim.changed
-            yield items()
-            await changed.wait()
-
 
 class _Admin(_Client):
+    async def webhooks(self) -> Webhooks:
+        return self.sim.webhooks
+
+    def follow_webhooks(self, kind: str) -> AsyncIterator[dict[str, Webhooks]]:
+        return self._follow(lambda: {kind: self.sim.webhooks})
+
+
+class _Proxy(_Client):
     async def nodes(self) -> list[Node]:
         return [self.sim.object, *self.sim.other_nodes]
+
+    async def services(self, pods: Sequence[Pod]) -> list[Service]:
+        return self.sim.services
+
+
+class _Csi(_Adapter):
+    async def drivers(self) -> dict[str, Path]:
+        return {"driver": Path("/simulated/csi.sock")}
+
+    async def release(self, socket: Path, mount: CsiMount) -> None:
+        self.sim.note("unpublish" if mount.pod else "unstage", mount.handle)
+        self.sim.mounts = [each for each in self.sim.mounts if each.path != mount.path]
 
 
 class _Cri(_Adapter):
@@ -229,6 +256,9 @@ class _Processes(_Adapter):
     def is_connected(self, address: str, port: int) -> bool:
         return (address, port) in self.sim.open_requests
 
+    async def sockets(self, pods: Collection[str]) -> dict[str, list[Socket]]:
+        return self.sim.sockets
+
     def runs_runc(self, shim: Process) -> bool:
         return shim.name.startswith("shim of ")
 
@@ -288,6 +318,10 @@ class _Volumes(_Adapter):
     async def of_pods(self, uids: Collection[str]) -> list[Volume]:
         return [Volume(uid, ()) for uid in uids if uid in self.sim.csi_volumes]
 
+    async def csi_mounts(self) -> list[CsiMount]:
+        published = [CsiMount("driver", uid, self.sim.volume_of(uid), uid) for uid in self.sim.csi_volumes]
+        return [*published, *(replace(each, path=f"/staged/{each.pod}", pod=None) for each in published)]
+
     async def is_set_up(self, volume: Volume) -> bool:
         return volume.name in self.sim.csi_volumes
 
@@ -325,7 +359,7 @@ class _Fallible:
 
 
 def machine_of(node: SimulatedNode, paths: Paths) -> Machine:
-    kinds = (_Api, _Cri, _Containerd, _Hooks, _Mounts, _Processes, _Systemd, _Volumes)
+    kinds = (_Api, _Proxy, _Cri, _Csi, _Containerd, _Hooks, _Mounts, _Processes, _Systemd, _Volumes)
     adapters = {name: _Fallible(name, kind(node)) for kind in kinds for name in [kind.__name__[1:].lower()]}
     installation = Installation("k3s-agent.service", False, Path("/simulated/k3s"), Path(KUBELET_ROOT), "edge")
     return Machine(
@@ -340,6 +374,8 @@ def machine_of(node: SimulatedNode, paths: Paths) -> Machine:
 
 
 def as_only_server(node: SimulatedNode, machine: Machine) -> Machine:
+    """It is alone, unless the test has given it other nodes."""
+    node.other_nodes = [each for each in node.other_nodes if each is not SPARE_NODE]
     installation = replace(machine.installation, is_server=True)
     return replace(machine, installation=installation, admin=_Fallible("admin", _Admin(node)))
 

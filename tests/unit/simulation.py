@@ -3,21 +3,26 @@
 import asyncio
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from k3s_shutdownd.host.waiting import now, within
+from k3s_shutdownd.model.connections import Socket
 from k3s_shutdownd.model.mountinfo import Mount
 from k3s_shutdownd.model.nodes import Node
+from k3s_shutdownd.model.placement import Affinity
 from k3s_shutdownd.model.pods import Container, Pod
 from k3s_shutdownd.model.processes import Process
 from k3s_shutdownd.model.report import Topic
+from k3s_shutdownd.model.services import Service
 
 KUBELET_ROOT = "/simulated/kubelet"
 NEVER = math.inf
 TICKS = 100
 LONGHORN = {"longhorn.io/component": "instance-manager"}
+SPARE_NODE = Node("spare", ready=True)
 
 
 def outcomes(report, topic=Topic.POD):
@@ -45,7 +50,11 @@ class SimulatedNode:
     def __init__(self) -> None:
         self.history: list[tuple[float, str, str]] = []
         self.object = Node("edge", ready=True, boot_id="boot")
-        self.other_nodes: list[Node] = []
+        self.other_nodes = [SPARE_NODE]
+        self.services: list[Service] = []
+        self.webhooks: dict[str, bool] = {}
+        self.volume_affinities: dict[str, Affinity] = {}
+        self.sockets: dict[str, list[Socket]] = defaultdict(list)
         self.objects: dict[str, Pod] = {}
         self.sandboxes: dict[str, Pod] = {}
         self.programs: dict[str, Program] = {}
@@ -132,6 +141,11 @@ class SimulatedNode:
             self.starting[name].set()
 
         self._kubelet.append(asyncio.ensure_future(start()))
+
+    def connect(self, client: str, server: str) -> None:
+        ends = ("192.0.2.1", next(self._numbers)), ("192.0.2.2", 80)
+        self.sockets[client].append(Socket(*ends, was_accepted=False))
+        self.sockets[server].append(Socket(*reversed(ends), was_accepted=True))
 
     def restart(self, pod: str) -> None:
         """Its one container crashes, and comes back as `pod/again`."""

@@ -34,7 +34,7 @@ async def test_only_server(node, machine, others, withdrawn):
 async def test_only_server_that_cannot_list_nodes(node, machine):
     """In doubt, pods keep their objects and emptyDirs."""
     node.add_pod("web")
-    node.faults["admin"] = hang
+    node.faults["proxy"] = hang
     report = await begin_shutdown(node, as_only_server(node, machine))
     assert not node.times("evict") and node.times("signal", "web/main")
     assert "stopInPlace" in [note.subject for note in report.about(Topic.NOTE)]

@@ -5,7 +5,8 @@ import pytest
 
 from k3s_shutdownd.model.classes import PodClass, classify
 from k3s_shutdownd.model.infrastructure import KNOWN, Role, Rule
-from k3s_shutdownd.model.pods import CLASS_ANNOTATION, Json, Pod, pod_from_api
+from k3s_shutdownd.model.pod_objects import pod_from_api
+from k3s_shutdownd.model.pods import CLASS_ANNOTATION, Json, Pod
 
 MOVABLE, RESIDENT, INFRASTRUCTURE = PodClass
 MIRROR = {"kubernetes.io/config.mirror": "hash"}
@@ -106,8 +107,14 @@ CASES = {
     },
     "port 443": (api_pod(container={"ports": [{"containerPort": 443}]}), MOVABLE),
     "kubelet plugin": (mounting("/data/kubelet/plugins_registry/"), INFRASTRUCTURE),
-    "shares mounts": (api_pod(container={"volumeMounts": [{"mountPropagation": "Bidirectional"}]}), INFRASTRUCTURE),
-    "receives mounts": (api_pod(container={"volumeMounts": [{"mountPropagation": "HostToContainer"}]}), MOVABLE),
+    "shares mounts": (
+        api_pod(container={"volumeMounts": [{"name": "host", "mountPropagation": "Bidirectional"}]}),
+        INFRASTRUCTURE,
+    ),
+    "receives mounts": (
+        api_pod(container={"volumeMounts": [{"name": "host", "mountPropagation": "HostToContainer"}]}),
+        MOVABLE,
+    ),
     "CNI agent": (mounting("/etc/cni/net.d", hostNetwork=True), INFRASTRUCTURE),
     "CNI files on the pod network": (mounting("/etc/cni/net.d"), MOVABLE),
     "control plane": (api_pod("Node", annotations=MIRROR, labels={"tier": "control-plane"}), INFRASTRUCTURE),
@@ -153,4 +160,4 @@ def test_sidecars_and_volumes() -> None:
         }
     )
     assert list(pod.sidecars) == ["proxy"] and not pod.has_external_volumes
-    assert api_pod(spec={"volumes": [{"name": "a", "persistentVolumeClaim": {}}]}).has_external_volumes
+    assert api_pod(spec={"volumes": [{"name": "a", "persistentVolumeClaim": {"claimName": "a"}}]}).has_external_volumes

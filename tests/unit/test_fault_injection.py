@@ -11,7 +11,6 @@ from typing import Any
 import pytest
 
 from k3s_shutdownd.host.waiting import now, within
-from k3s_shutdownd.model.classes import PodClass
 from k3s_shutdownd.model.config import Config, Hook
 from k3s_shutdownd.model.errors import (
     ApiRefusedError,
@@ -23,8 +22,10 @@ from k3s_shutdownd.model.errors import (
     StoreError,
     SystemdError,
 )
-from k3s_shutdownd.model.plan import order
+from k3s_shutdownd.model.plan import make_plan
 from k3s_shutdownd.model.report import Outcome, Report, Result, Topic
+from k3s_shutdownd.model.situation import Situation
+from k3s_shutdownd.model.tiers import order
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
@@ -149,7 +150,8 @@ async def test_grace_and_order(node, machine, seed):
         )
     if chance.random() < 0.3:
         node.faults["api"] = hang
-    tiers = order(node.objects.values(), config)
+    situation = Situation(obstacle="no API" if node.faults else None)
+    tiers = order(make_plan(node.objects.values(), situation, config).stops.values())
     report = await begin_shutdown(node, machine, config)
 
     lives = {}
@@ -160,7 +162,7 @@ async def test_grace_and_order(node, machine, seed):
         assert [what for _, what in story[:-1]] == (["hook", "signal"] if program.hook_takes else ["signal"]), pod
         (entry,) = [each for each in report.about(Topic.POD) if each.subject == str(pod)]
         assert (entry.outcome is Outcome.KILLED) is (ending == "killed")
-        is_storage = tier.pod_class is PodClass.INFRASTRUCTURE
+        is_storage = tier.is_infrastructure
         if ending == "killed" and not is_storage:  # At its own grace, or else at the pods' deadline.
             assert ended - told >= pod.grace - 0.5 or (ended > 105 and ended - told > 100 / len(tiers) - 2), pod
         elif ending == "killed":

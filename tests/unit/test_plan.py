@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from k3s_shutdownd.model import tiers as tiering
 from k3s_shutdownd.model.classes import PodClass
 from k3s_shutdownd.model.config import Config, PriorityGroup
-from k3s_shutdownd.model.plan import order, plan
+from k3s_shutdownd.model.plan import make_plan
 from k3s_shutdownd.model.pods import CRITICAL_PRIORITY, Pod
+from k3s_shutdownd.model.situation import Situation
 from k3s_shutdownd.model.timing import Timetable
 
 KUBELET = Config(grace_period=30, critical_grace_period=10)
@@ -23,6 +25,15 @@ def pod(priority=0, grace=1000, controller="ReplicaSet", **fields):
 
 def listed(*groups):
     return Config(priority_groups=tuple(PriorityGroup(*group) for group in groups))
+
+
+def order(pods, config):
+    pods = [replace(each, uid=f"{number:02}") for number, each in enumerate(pods)]
+    return tiering.order(make_plan(pods, Situation(), config).stops.values())
+
+
+def plan(pods, timetable):
+    return tiering.worst_case(order(pods, timetable.config), timetable)
 
 
 def planned(config, *pods):
@@ -93,7 +104,7 @@ def test_class_before_priority():
         pod(2, shares_mounts=True),
         pod(1, shares_mounts=True, host_network=True),
     ]
-    assert [tier.priority for tier in order(reversed(pods), Config())] == [5, 4, 3, 2, 1]
+    assert [tier.stops[0].priority for tier in order(reversed(pods), Config())] == [5, 4, 3, 2, 1]
 
 
 def test_short_time_keeps_proportions():
@@ -143,7 +154,7 @@ def test_any_plan(pods, config, limit):
         assert 0 <= slot.start <= slot.end <= min(limit, config.pod_seconds) + 1e-6
         assert all(1 <= slot.grace(stop) <= max(1, stop.pod.grace) for stop in slot.tier.stops)
     for earlier, later in itertools.combinations(slots, 2):
-        is_storage_of = later.tier.pod_class is PodClass.INFRASTRUCTURE is not earlier.tier.pod_class
+        is_storage_of = later.tier.is_infrastructure and not earlier.tier.is_infrastructure
         assert later.start >= (earlier.end if is_storage_of else earlier.start)
     ranks = [[(list(PodClass).index(s.verdict.pod_class), s.pod.priority) for s in slot.tier.stops] for slot in slots]
     assert all(max(earlier) < min(later) for earlier, later in itertools.pairwise(ranks))

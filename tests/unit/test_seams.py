@@ -11,7 +11,7 @@ from k3s_shutdownd.shutdown import seams
 from tests.unit import fakes
 
 PACKAGE = Path(k3s_shutdownd.__file__).parent
-FAKES = {"NodeLister": "_Admin", "Reports": "FakeReports"}
+FAKES = {"Reports": "FakeReports"}
 SEAMS = [seam for seam in vars(seams).values() if inspect.isclass(seam) and seam.__module__ == seams.__name__]
 
 

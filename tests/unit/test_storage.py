@@ -22,13 +22,13 @@ async def test_release(node, machine, takes, outcome, wait):
 
 @in_virtual_time
 async def test_volume_of_a_pod_that_outlasts_k3s(node, machine):
-    """It can't be handed back, which is on the record, and it is unmounted before its driver stops."""
+    """It can't be handed back, which is on the record, and its driver takes it down before stopping."""
     node.add_pod("database", csi=True, grace=1800, exits_after=100)
     node.add_pod("logs", None)
     node.add_pod("driver", None, shares_mounts=True)
     report = await begin_shutdown(node, machine)
     assert [(entry.topic, entry.subject) for entry in report.problems] == [(Topic.VOLUME, "database")]
-    expected = [("exited", "database/main"), ("unmount", node.volume_of("database")), ("signal", "driver/main")]
+    expected = [("exited", "database/main"), ("unstage", "database"), ("signal", "driver/main")]
     assert node.order(*expected) == expected
 
 

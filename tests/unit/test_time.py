@@ -82,7 +82,7 @@ async def test_evictions_that_hang(node, machine, limit):
     """They cost no hook and no order, and there is no budget to override."""
     for priority, name in enumerate(("web", "database")):
         node.add_pod(name, priority=priority, hook_takes=0.1, exits_after=0.5)
-    node.add_pod("resident", None, hook_takes=0.1, exits_after=0.5)
+    node.add_pod("resident", None, priority=2, hook_takes=0.1, exits_after=0.5)
     node.faults = {"api.evict": hang, "containerd.start": lambda: asyncio.sleep(2)}
     report = await begin_shutdown(node, machine, limit=limit)
     assert [node.story(name) for name in ("web", "database", "resident")] == [GRACEFUL] * 3

@@ -106,7 +106,7 @@ async def test_watch_never_goes_silent(certificate, server, method, status, goes
             await anext(events)
 
     transport = Transport(kubeconfig(certificate, server))
-    events = transport.watch("/", "", "1")
+    events = transport.watch("/", {}, "1")
     await anext(events)
     reading = asyncio.ensure_future(count())
     with pytest.raises(ApiUnavailableError):

@@ -6,20 +6,20 @@ from functools import partial
 
 from k3s_shutdownd.host.waiting import all_of
 from k3s_shutdownd.model import timing
-from k3s_shutdownd.model.classes import PodClass, classify
 from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.plan import Tier, order
+from k3s_shutdownd.model.methods import Method
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.processes import Process
+from k3s_shutdownd.model.tiers import Tier, order
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
 from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.other_nodes import decide_on_eviction
+from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.mover import PodMover
 from k3s_shutdownd.shutdown.pods.sandboxes import exits_on_file
-from k3s_shutdownd.shutdown.pods.schedule import Schedule
+from k3s_shutdownd.shutdown.pods.schedule import Schedule, Turn
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 
@@ -31,35 +31,37 @@ class Evict:
     k3s: K3sProcess
     cluster: Cluster
     tracker: PodTracker
+    planner: Planner
     schedule: Schedule
     mover: PodMover
     recorder: Recorder
     deadline: Deadline
-    _reason_to_stay: str | None = None
     _kubelet: Process | None = None
     _untried: set[str] = field(default_factory=set)
 
     async def nothing_to_evict(self) -> str | None:
         """Pods that kubelet is stopping already are waited for in any case."""
         self._kubelet = await self.k3s.with_kubelet()
-        if self._kubelet is None:
-            return "k3s isn't running, so kubelet would stop nothing"
-        if not self._obstacle():
-            spare = self.deadline.until(Timetable.api_end).portion(timing.for_others).left
-            decision = await decide_on_eviction(self.config, self.machine, spare)
-            self._reason_to_stay = decision.reason if self.recorder.heed(decision) else None
-        return None if any(map(self._is_leaving, self._movable())) else self._obstacle()
+        plan, obstacle = self.planner.plan, self._obstacle()
+        if not obstacle:
+            self.recorder.heed(plan.stop_in_place)
+        if self._kubelet and any(self._is_leaving(pod) or not obstacle for pod in self._to_evict()):
+            return None
+        reason = obstacle or (plan.stop_in_place.reason if plan.stop_in_place.applies else "no pod is to be evicted")
+        self.planner.end_evictions(reason)
+        return reason
 
     async def run(self, deadline: Deadline) -> None:
         assert self._kubelet
-        deadline, movable = deadline.until(self._end), self._movable()
+        deadline, pods = deadline.until(self._end), self._to_evict()
         # The list is made once, so no controller can keep us evicting.
-        self._untried = {pod.uid for pod in movable}
+        self._untried = {pod.uid for pod in pods}
         try:
             k3s_exits = self.machine.processes.exited([self._kubelet])
-            if await deadline.first_of(self._evict_all(movable, deadline), k3s_exits) == 1:
+            if await deadline.first_of(self._evict_all(pods, deadline), k3s_exits) == 1:
                 self.recorder.remark("k3s", "it exited during the evictions; the remaining pods stop in place")
         finally:
+            self.planner.end_evictions(self._obstacle() or "the evictions ended without it")
             self.schedule.close()
             self.mover.close()
 
@@ -72,7 +74,7 @@ class Evict:
 
     def _obstacle(self) -> str | None:
         for applies, reason in (
-            (self.cluster.is_going_down, "the whole cluster is going down"),
+            (self._kubelet is None, "k3s isn't running, so kubelet would stop nothing"),
             (self.cluster.was_lost, "the API is out of reach"),
             (not self.cluster.is_cordoned, "the node isn't cordoned, so the pods could come straight back"),
             (self.deadline.until(Timetable.last_eviction).has_passed, "the time is needed to stop the pods in place"),
@@ -80,20 +82,22 @@ class Evict:
         ):
             if applies:
                 return reason
-        return self._reason_to_stay
+        return None
 
-    def _movable(self) -> list[Pod]:
-        pods = (
-            each.pod for each in self.tracker.tracked if each.running or self.cluster.cache.latest(each.description)
-        )
-        rules = self.config.infrastructure
-        return [pod for pod in pods if not pod.finished and classify(pod, rules).pod_class is PodClass.MOVABLE]
+    def _to_evict(self) -> list[Pod]:
+        present = (each for each in self.tracker.tracked if each.running or self.cluster.cache.latest(each.description))
+        return [pod for each in present if not (pod := each.pod).finished and self._is_to_be_evicted(pod)]
+
+    def _is_to_be_evicted(self, pod: Pod) -> bool:
+        return self.planner.plan.stops[pod.uid].method is Method.EVICT
 
     def _is_leaving(self, pod: Pod) -> bool:
         return pod.terminating or self.tracker.was_evicted(pod)
 
     def _is_due(self, pod: Pod) -> bool:
-        return pod.uid in self._untried and (self._is_leaving(self.tracker[pod].description) or not self._obstacle())
+        if pod.uid not in self._untried:
+            return False
+        return self._is_leaving(self.tracker[pod].description) or (self._is_to_be_evicted(pod) and not self._obstacle())
 
     def _idle(self, pods: Sequence[Pod]) -> list[Pod]:
         return [self.tracker[pod].pod for pod in pods if self._is_due(pod) and not self.tracker[pod].running]
@@ -103,26 +107,31 @@ class Evict:
 
     def _begin(self, queue: Sequence[Tier], budget_timeout: float, *, holds_order: bool = True) -> None:
         self._untried -= {stop.pod.uid for stop in queue[0].stops}
-        move = partial(self.mover.move, budget_timeout=budget_timeout)
+        move = partial(self._move, budget_timeout=budget_timeout)
         self.schedule.begin(queue, move, Timetable.pods_end, holds_order=holds_order)
 
-    async def _evict_all(self, movable: Sequence[Pod], deadline: Deadline) -> None:
+    async def _move(self, turn: Turn, budget_timeout: float) -> None:
+        await self.mover.move(turn, budget_timeout)
+        if not self._is_leaving(turn.stop.pod) and self.cluster.is_reachable:
+            self.planner.keep(turn.stop.pod)
+
+    async def _evict_all(self, pods: Sequence[Pod], deadline: Deadline) -> None:
         schedule = self.schedule
-        await self.mover.note_volumes([pod for pod in movable if self._is_due(pod)])
-        while any(map(self._is_due, movable)):
+        await self.mover.note_volumes([pod for pod in pods if self._is_due(pod)])
+        while any(map(self._is_due, pods)):
             # A pod with nothing running has no turn to wait for, and must not start in the meantime.
-            for tier in order(self._idle(movable), self.config):
+            for tier in order(self.planner.plan[pod] for pod in self._idle(pods)):
                 self._begin([tier, *self._queue()], 0, holds_order=False)
             if schedule.waiting(self._is_due):
                 self._begin(self._queue(), self.config.disruption_budget_timeout)
-            if any(map(self._is_due, movable)):
+            if any(map(self._is_due, pods)):
                 await schedule.await_turn(self._queue)
-            if self._idle(movable):  # kubelet may have restarted it since.
+            if self._idle(pods):  # kubelet may have restarted it since.
                 await self.tracker.refresh()
         await schedule.await_latest_start(self._queue)
         await deadline.until(self._kubelet_has_acted).allows(schedule.finish())
-        await schedule.spare(timing.STATUS_WAIT).first_of(self._jobs_reported(movable), self.cluster.lost())
-        exited = [run.container for pod in movable for run in self.tracker[pod].told_runs if not run.is_running]
+        await schedule.spare(timing.STATUS_WAIT).first_of(self._jobs_reported(pods), self.cluster.lost())
+        exited = [run.container for pod in pods for run in self.tracker[pod].told_runs if not run.is_running]
         on_file = exits_on_file(self.machine.cri, exited)
         await deadline.within(timing.LAST_WORD).allows(all_of(self.tracker.all_recorded(), on_file))
 

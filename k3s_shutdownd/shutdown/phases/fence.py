@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 from k3s_shutdownd.host.waiting import all_of
 from k3s_shutdownd.model import timing
-from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.decisions import defer_not_ready
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 
@@ -18,9 +17,9 @@ from k3s_shutdownd.shutdown.recorder import Recorder
 @dataclass(frozen=True)
 class Fence:
     machine: Machine
-    config: Config
     cluster: Cluster
     tracker: PodTracker
+    planner: Planner
     recorder: Recorder
 
     async def run(self, deadline: Deadline) -> None:
@@ -29,11 +28,12 @@ class Fence:
         patience = deadline.until(Timetable.pods_end).portion(timing.for_others).until(Timetable.api_end)
         if await self._api_may_answer():
             cluster.open()
-            fencing = cluster.tell(self._fence())
+            fencing = cluster.tell(self._fence(patience))
             if await patience.first_of(asyncio.wait([fencing]), cluster.lost()) is None:
                 cluster.give_up("no answer in the time that the pods could spare")
         await deadline.until(Timetable.api_end).allows(self.tracker.refresh())
-        self.recorder.heed(defer_not_ready(self.config, self.tracker.known))
+        await self.planner.read_connections(deadline.until(Timetable.pods_end))
+        self.recorder.heed(self.planner.plan.defer_not_ready)
 
     async def _api_may_answer(self) -> bool:
         machine = self.machine
@@ -52,13 +52,14 @@ class Fence:
                 return not (await self.machine.systemd.unit_state(self.machine.installation.unit)).main_pid
         return False
 
-    async def _fence(self) -> None:
+    async def _fence(self, patience: Deadline) -> None:
         cluster, report = self.cluster, self.recorder.report
         await cluster.insist(lambda: cluster.cordon(self.machine.boot_id))
-        if not cluster.cache.pods.items:
-            await cluster.insist(cluster.list_pods)
-        if not defer_not_ready(self.config, self.tracker.known).applies:
+        await all_of(cluster.insist(cluster.list_pods), cluster.learn_servers())
+        # After the cordon, so that of two nodes that go down together, one at least sees the other's.
+        if not patience.has_passed:
+            await self.planner.ask_cluster(patience)
+        if not self.planner.plan.defer_not_ready.applies:
             await cluster.hold_not_ready()
         cluster.cache.nodes.restart()
-        await all_of(cluster.insist(cluster.list_pods), cluster.learn_servers())
         cluster.post_event("ShutdownStarted", f"Draining for {report.action}; shutdown {report.id}")

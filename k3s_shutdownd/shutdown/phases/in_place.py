@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from k3s_shutdownd.host.waiting import all_of
 from k3s_shutdownd.model import timing
-from k3s_shutdownd.model.classes import PodClass
 from k3s_shutdownd.model.infrastructure import Role
-from k3s_shutdownd.model.plan import Tier
+from k3s_shutdownd.model.tiers import Tier
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
@@ -35,7 +34,7 @@ class InPlace:
         await self._await_inventory()
         self.cluster.tell(self.deletions.complete())
         self.sandboxes.stop(each.pod for each in self.tracker.tracked if not each.running)
-        while (queue := await self._next_turn()) and queue[0].pod_class is not PodClass.INFRASTRUCTURE:
+        while (queue := await self._next_turn()) and not queue[0].is_infrastructure:
             self.schedule.begin(queue, self._stop, Timetable.pods_end)
         await self.schedule.spare().allows(self.sandboxes.finish())
 

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from k3s_shutdownd.host.waiting import now
+from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.config import Config, Hook
 from k3s_shutdownd.model.errors import HookError
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.schedule import Schedule
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
@@ -23,6 +25,7 @@ class OperatorHooks:
     hooks: Hooks
     config: Config
     tracker: PodTracker
+    planner: Planner
     schedule: Schedule
     checkpoint: Checkpoint
     recorder: Recorder
@@ -37,6 +40,9 @@ class OperatorHooks:
         hooks = self.config.before_drain
         await self._run_all(hooks, self.schedule.spare(sum(hook.timeout for hook in hooks)).until(Timetable.api_end))
         await deadline.until(Timetable.api_end).allows(self.tracker.refresh())
+        # Time has passed, and a hook may have changed who serves whom.
+        await self.planner.ask_cluster(self.schedule.spare(timing.API_PATIENCE).until(Timetable.api_end))
+        await self.planner.read_connections(deadline.until(Timetable.api_end))
 
     async def after_drain(self, deadline: Deadline) -> None:
         await self._run_all(self.config.after_drain, deadline.until(Timetable.hooks_end))

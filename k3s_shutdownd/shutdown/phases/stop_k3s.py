@@ -1,22 +1,22 @@
 """Going on without k3s: the cluster hears what kubelet can no longer say, and containerd runs alone."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from k3s_shutdownd.host.waiting import Tasks, all_of, now
 from k3s_shutdownd.model import timing
-from k3s_shutdownd.model.classes import PodClass, classify
-from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.decisions import defer_not_ready
 from k3s_shutdownd.model.errors import Error
+from k3s_shutdownd.model.infrastructure import Layer
+from k3s_shutdownd.model.plan import Stop
 from k3s_shutdownd.model.processes import Process
 from k3s_shutdownd.model.timing import Timetable
+from k3s_shutdownd.model.withdrawals import may_withdraw_early
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
 from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.other_nodes import other_nodes
+from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.deletions import Deletions
 from k3s_shutdownd.shutdown.pods.kubelet import Kubelet
 from k3s_shutdownd.shutdown.pods.schedule import Schedule
@@ -27,12 +27,12 @@ from k3s_shutdownd.shutdown.recorder import Recorder
 @dataclass(frozen=True)
 class StopK3s:
     machine: Machine
-    config: Config
     k3s: K3sProcess
     kubelet: Kubelet
     cluster: Cluster
     deletions: Deletions
     tracker: PodTracker
+    planner: Planner
     schedule: Schedule
     recorder: Recorder
     background: Tasks
@@ -42,7 +42,7 @@ class StopK3s:
         deadline, cluster = deadline.until(Timetable.pods_end), self.cluster
         if self.machine.is_only_server:
             if cluster.is_reachable:
-                await (patience := self._patience_for_api(deadline)).allows(self._last_words(patience))
+                await self._patience_for_api(deadline).allows(self._last_words())
             cluster.end()
         spare, began = self.schedule.spare(), now()
         for_runtime = deadline.portion(lambda left: timing.for_the_runtime(left, spare.at - began))
@@ -50,7 +50,7 @@ class StopK3s:
         stopping = self.background.start(self.k3s.stop(deadline, self._last_look))
         starting = self.background.start(self._start_runtime_after(stopping))
         await for_runtime.allows(asyncio.wait([stopping]))
-        announcing, for_api = cluster.tell(self._announce(withdraw=True)), self._patience_for_api(deadline)
+        announcing, for_api = cluster.tell(self._announce(_is_workload)), self._patience_for_api(deadline)
         cluster.tell(self._complete_deletions_after(announcing))
         if not await for_runtime.allows(asyncio.wait([starting])):
             self.recorder.remark("containerd", "it isn't up yet; the pods can't wait any longer")
@@ -67,26 +67,23 @@ class StopK3s:
         spare = self.schedule.spare(timing.API_PATIENCE)
         return deadline.portion(timing.for_others).until(lambda _: spare.at)
 
-    async def _last_words(self, deadline: Deadline) -> None:
-        """The API goes down with us, and so do the controllers that pass the news on to the other nodes.
-
-        Our own kube-proxy hears it too, and cuts the pods off from each other. So it is said only if others need it.
-        """
-        others = await other_nodes(self.machine, deadline.portion(timing.for_others).left)
-        withdraw = others is None or any(node.ready for node in others)
-        await all_of(self._announce(withdraw=withdraw), self.deletions.complete())
+    async def _last_words(self) -> None:
+        """The API goes down with us, and so do the controllers that pass the news on to the other nodes."""
+        situation = self.planner.situation
+        await all_of(self._announce(lambda stop: may_withdraw_early(stop, situation)), self.deletions.complete())
         await self.cluster.all_told()
         if self.cluster.has_withdrawn_pods:
             await asyncio.sleep(timing.PROPAGATION)
 
-    async def _announce(self, *, withdraw: bool) -> None:
-        cluster, rules = self.cluster, self.config.infrastructure
-        residents = [p for p in self.tracker.running if classify(p, rules).pod_class is not PodClass.INFRASTRUCTURE]
-        if not defer_not_ready(self.config, self.tracker.known).applies:
+    async def _announce(self, is_withdrawn: Callable[[Stop], bool]) -> None:
+        cluster, plan = self.cluster, self.planner.plan
+        stops = [plan[pod] for pod in self.tracker.running]
+        if not plan.defer_not_ready.applies:
             await cluster.announce_not_ready()
         # When every node is going, there is no better place for the traffic, and it may be someone's last write.
-        withdrawn = residents if withdraw and not cluster.is_going_down else ()
-        jobs = [pod for pod in residents if pod.controller == "Job" and not cluster.cache.shows_deletion(pod)]
+        withdrawn = [stop.pod for stop in stops if is_withdrawn(stop) and not cluster.is_going_down]
+        workloads = (stop.pod for stop in stops if _is_workload(stop))
+        jobs = [pod for pod in workloads if pod.controller == "Job" and not cluster.cache.shows_deletion(pod)]
         await all_of(cluster.withdraw_endpoints(withdrawn), *map(cluster.mark_disrupted, jobs))
 
     async def _complete_deletions_after(self, announcing: "asyncio.Task[None]") -> None:
@@ -105,3 +102,7 @@ class StopK3s:
                     self.recorder.remark("containerd", f"can't be started alone: {error}")
         await self.tracker.refresh()  # Only this one is final: kubelet can start nothing more.
         self.tracker.finish_all_that_exited()
+
+
+def _is_workload(stop: Stop) -> bool:
+    return stop.layer is Layer.WORKLOAD

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.errors import ApiError, DisruptionBudgetError
+from k3s_shutdownd.model.methods import Purpose
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
@@ -49,6 +50,9 @@ class Eviction:
                     return True
                 break
             except DisruptionBudgetError as error:
+                if self._turn.stop.purpose is Purpose.KEEP_API:  # With nowhere to go, no wait could meet the budget.
+                    self._recorder.remark(str(self._pod), f"deleted, since it would stop either way ({error})")
+                    return False
                 objection = error
                 if error.permanent or budget.has_passed:
                     break

@@ -11,7 +11,7 @@ from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.pods.kubelet_progress import KubeletProgress
 from k3s_shutdownd.shutdown.pods.schedule import Turn
-from k3s_shutdownd.shutdown.pods.tracked import Method, Notice, TrackedPod
+from k3s_shutdownd.shutdown.pods.tracked import Means, Notice, TrackedPod
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.seams import Processes
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
@@ -33,7 +33,7 @@ class Kubelet:
         if (began := self._tracker.kubelet_began(pod)) is None:
             return False
         since, grace = began
-        self._tracker.begin(pod, Notice(Method.EVICTED, turn.stop.verdict, since, grace))
+        self._tracker.begin(pod, Notice(Means.EVICTED, turn.stop, since, grace))
         # Had kubelet begun, it would have killed the pod by then.
         overdue = self._deadline.until(lambda times: since + grace + timing.KUBELET_EXTENSION + times.kubelet_lag)
         too_slow = self._would_take_too_long(turn, since + grace)

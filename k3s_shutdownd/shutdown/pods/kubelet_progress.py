@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from k3s_shutdownd.host.waiting import now
+from k3s_shutdownd.model.errors import Error
 from k3s_shutdownd.model.pods import Container, Json, Pod
 from k3s_shutdownd.model.processes import Process, leaders
 from k3s_shutdownd.shutdown.seams import Processes
@@ -64,5 +65,5 @@ class KubeletProgress:
         port = container.named_ports.get(request["port"], request["port"])
         try:
             return self.processes.is_connected(request.get("host") or self.pod.address, int(port))
-        except ValueError:  # A name, which only kubelet has resolved.
+        except (ValueError, Error):  # A name, which only kubelet has resolved; or the kernel doesn't tell.
             return True

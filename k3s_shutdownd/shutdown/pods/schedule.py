@@ -6,12 +6,14 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from k3s_shutdownd.host.waiting import Tasks, now
-from k3s_shutdownd.model.plan import Stop, Tier, order, priority_groups
+from k3s_shutdownd.host.waiting import Tasks, forever, now
+from k3s_shutdownd.model.plan import Stop
 from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.tiers import Tier, order
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.model.turns import Demand, grace_within, latest_start, own_end
 from k3s_shutdownd.shutdown.deadline import Deadline, Milestone
+from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 
 Queue = Callable[[], Sequence[Tier]]
@@ -39,16 +41,19 @@ Action = Callable[[Turn], Coroutine[Any, Any, None]]
 class _Begun:
     demand: Demand
     since: float
-    tasks: list["asyncio.Task[None]"]
+    work: list[tuple[Stop, "asyncio.Task[None]"]]
     holds_order: bool
 
 
 class Schedule:
     """A tier's pods go on stopping when the next tier, or the next phase, starts beside them."""
 
-    def __init__(self, tracker: PodTracker, deadline: Deadline, pods_end: Milestone, tasks: Tasks) -> None:
+    def __init__(
+        self, tracker: PodTracker, planner: Planner, deadline: Deadline, pods_end: Milestone, tasks: Tasks
+    ) -> None:
         """`pods_end` is what the turns are counted back from."""
         self._tracker, self._deadline, self._pods_end, self._tasks = tracker, deadline, pods_end, tasks
+        self._planner = planner
         self._begun: list[_Begun] = []
         self._busy: set[str] = set()
 
@@ -65,25 +70,25 @@ class Schedule:
 
         since = self._told_at(tier) or began
         own, next_tier = self._deadline.until(killed_at), self._due(tier.demand, since, queue[1:])
-        tasks = [self._start(stop.pod, act(Turn(stop, own, next_tier))) for stop in tier.stops]
-        self._begun.append(_Begun(tier.demand, since, tasks, holds_order))
+        work = [(stop, self._start(stop.pod, act(Turn(stop, own, next_tier)))) for stop in tier.stops]
+        self._begun.append(_Begun(tier.demand, since, work, holds_order))
 
     async def await_turn(self, queue: Queue) -> None:
         """Until the first of the queue may begin or, if it is empty, until the tiers that have begun are gone."""
         in_order = [begun for begun in self._begun if begun.holds_order]
-        await self._await_gone_or_due(in_order, queue)
+        await self._await_gone_or_due(in_order, queue, Tier.follows)
         if tiers := queue():
-            await _all_gone([begun for begun in in_order if tiers[0].demand.waits_for(begun.demand)])
+            await _all_done([t for each in in_order if tiers[0].demand.waits_for(each.demand) for _, t in each.work])
 
     async def await_latest_start(self, queue: Queue) -> None:
         """For work that must come before the first of the queue, and can't wait for its turn."""
-        await self._await_gone_or_due(self._begun, queue)
+        await self._await_gone_or_due(self._begun, queue, lambda *_: True)
 
     def spare(self, seconds: float = math.inf) -> Deadline:
         """For other work that asks for so long. It ranks with a tier, ahead of those that have yet to be told."""
         tiers = self._order(self._tracker.running)
         untold = [tier for tier in tiers if not self._told_at(tier)]
-        lowest = priority_groups(self._deadline.timetable.config)[0]
+        lowest = self._deadline.timetable.config.groups[0]
         ahead = [(tier.demand, at) for tier in tiers if (at := self._told_at(tier))][-1:]
         dues = [self._due(demand, since, untold) for demand, since in (*ahead, (Demand(seconds, lowest), now()))]
         return self._deadline.within(seconds).until(lambda _: min(due.at for due in dues))
@@ -95,7 +100,8 @@ class Schedule:
         self._tasks.cancel()
 
     def _order(self, pods: Iterable[Pod]) -> list[Tier]:
-        return order(pods, self._deadline.timetable.config)
+        plan = self._planner.plan
+        return order((plan[pod] for pod in pods), self._busy)
 
     def _start(self, pod: Pod, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         self._busy.add(pod.uid)
@@ -103,14 +109,22 @@ class Schedule:
         task.add_done_callback(lambda _: self._busy.discard(pod.uid))
         return task
 
-    async def _await_gone_or_due(self, begun: Sequence[_Begun], queue: Queue) -> None:
-        while any(not task.done() for tier in begun for task in tier.tasks):
+    async def _await_gone_or_due(
+        self, begun: Sequence[_Begun], queue: Queue, follows: Callable[[Tier, Stop], bool]
+    ) -> None:
+        while True:
             tiers = queue()
-            due = self._due(begun[-1].demand, begun[-1].since, tiers) if tiers else self._deadline
+            ahead = [(each, task) for each in begun for stop, task in each.work if not tiers or follows(tiers[0], stop)]
+            if all(task.done() for _, task in ahead):
+                return
+            last = ahead[-1][0]
+            due = self._due(last.demand, last.since, tiers) if tiers else self._deadline
             if due.has_passed or (tiers and self._told_at(tiers[0])):
                 return
-            # The queue grows when an eviction fails or a container turns up.
-            await due.within(_SECOND_LOOK).allows(_all_gone(begun))
+            # Another tier may be first once a client has gone, an eviction has failed or a container has turned up.
+            clients = {uid for tier in tiers for stop in tier.stops for uid in stop.earlier}
+            of_clients = [task for each in begun for stop, task in each.work if stop.pod.uid in clients]
+            await due.within(_SECOND_LOOK).first_of(_all_done([task for _, task in ahead]), _one_more_done(of_clients))
 
     def _due(self, running: Demand, since: float, queue: Sequence[Tier]) -> Deadline:
         demands = [tier.demand for tier in queue]
@@ -122,6 +136,11 @@ class Schedule:
         return None if None in times else min(at or 0 for at in times)
 
 
-async def _all_gone(tiers: Sequence[_Begun]) -> None:
-    if tasks := [task for tier in tiers for task in tier.tasks if not task.done()]:
+async def _all_done(tasks: Sequence["asyncio.Task[None]"]) -> None:
+    if tasks:
         await asyncio.wait(tasks)
+
+
+async def _one_more_done(tasks: Sequence["asyncio.Task[None]"]) -> None:
+    pending = [task for task in tasks if not task.done()]
+    await (asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED) if pending else forever())

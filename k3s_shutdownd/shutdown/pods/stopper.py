@@ -14,7 +14,7 @@ from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.pods.pre_stop import PreStopHooks
 from k3s_shutdownd.shutdown.pods.runs import Run
 from k3s_shutdownd.shutdown.pods.schedule import Turn
-from k3s_shutdownd.shutdown.pods.tracked import Method, Notice
+from k3s_shutdownd.shutdown.pods.tracked import Means, Notice
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.store.checkpoint import Attempt, Checkpoint, Step
@@ -38,10 +38,10 @@ class PodStopper:
                 tracker.note_missed(pod)
             since = tracker.told_at(pod) or now()
             if began := tracker.kubelet_began(pod):
-                notice = Notice(Method.EVICTED, turn.stop.verdict, *began)
+                notice = Notice(Means.EVICTED, turn.stop, *began)
             else:
-                method = Method.BY_SIGNALS if tracker.inventory.cri_problem else Method.IN_PLACE
-                notice = Notice(method, turn.stop.verdict, since, turn.grace())
+                means = Means.BY_SIGNALS if tracker.inventory.cri_problem else Means.IN_PLACE
+                notice = Notice(means, turn.stop, since, turn.grace())
             tracker.begin(pod, notice)
             grace = turn.end.until(lambda _: since + turn.stop.grace)
             await all_of(*(self._stop_container(pod, run, grace, turn.end) for run in tracker[pod].running))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from k3s_shutdownd.model.classes import Verdict
+from k3s_shutdownd.model.plan import Stop
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.report import Entry, Outcome, Topic
 from k3s_shutdownd.shutdown.pods.runs import KILLED_BY_SIGKILL, Run
@@ -21,7 +21,7 @@ class State(Enum):
     RECORDED = auto()
 
 
-class Method(str, Enum):
+class Means(str, Enum):
     EVICTED = "evicted"
     IN_PLACE = "in place"
     BY_SIGNALS = "by signals"
@@ -31,8 +31,8 @@ class Method(str, Enum):
 class Notice:
     """How a pod was told to stop."""
 
-    method: Method
-    verdict: Verdict
+    means: Means
+    stop: Stop
     at: float
     grace: int
 
@@ -82,8 +82,8 @@ class TrackedPod:
             Outcome.KILLED if any(_was_killed(run, notice) for run in runs) else Outcome.STOPPED,
             self.stopped_in,
             duration=ended - notice.at,
-            detail=f"{notice.method.value} ({notice.verdict.reason}); {endings or 'no container was seen running'}",
-            facts={"class": notice.verdict.pod_class.value, "method": notice.method.value, "grace": notice.grace},
+            detail=f"{notice.means.value} ({notice.stop.reason}); {endings or 'no container was seen running'}",
+            facts={"class": notice.stop.verdict.pod_class.value, "method": notice.means.value, "grace": notice.grace},
         )
         return entry, ended
 
@@ -93,7 +93,7 @@ def _was_killed(run: Run, notice: Notice) -> bool:
         return run.exit_code == KILLED_BY_SIGKILL
     # Where kubelet did the killing and has removed the container since, only the clock can tell.
     overstayed = (run.ended_at or 0) >= max(notice.at, run.started_at) + notice.grace
-    return run.was_sent_kill or (notice.method is Method.EVICTED and overstayed)
+    return run.was_sent_kill or (notice.means is Means.EVICTED and overstayed)
 
 
 def _ending(run: Run, notice: Notice) -> str:

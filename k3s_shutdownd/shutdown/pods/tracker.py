@@ -11,7 +11,7 @@ from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.pods.inventory import Inventory, identifiers, take_inventory
 from k3s_shutdownd.shutdown.pods.runs import Run
-from k3s_shutdownd.shutdown.pods.tracked import Method, Notice, State, TrackedPod
+from k3s_shutdownd.shutdown.pods.tracked import Means, Notice, State, TrackedPod
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
@@ -93,9 +93,9 @@ class PodTracker:
         tracked = self[pod]
         if self.told_at(pod) is None:
             self._checkpoint.note(Step.STOPPING, notice.at, pod.uid, {"name": str(pod)})
-        tracked.state = State.EVICTED if notice.method is Method.EVICTED else State.STOPPING
+        tracked.state = State.EVICTED if notice.means is Means.EVICTED else State.STOPPING
         # Our own eviction mustn't become the reason for it.
-        tracked.notice = replace(notice, verdict=tracked.notice.verdict) if tracked.notice else notice
+        tracked.notice = replace(notice, stop=tracked.notice.stop) if tracked.notice else notice
 
     def finish(self, pod: Pod, *, for_good: bool) -> None:
         """Exit codes are known a little later, and the next tier needn't wait for them."""

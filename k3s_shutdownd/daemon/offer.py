@@ -1,0 +1,43 @@
+"""A server's daemon keeps its offer on its Node."""
+
+import contextlib
+from functools import partial
+
+from k3s_shutdownd.host.retrying import retry_forever
+from k3s_shutdownd.host.waiting import first_of
+from k3s_shutdownd.kube.informer import Informer
+from k3s_shutdownd.model.errors import ApiError
+from k3s_shutdownd.model.offers import Offer, offer_patch
+from k3s_shutdownd.model.webhooks import WEBHOOK_KINDS, Webhooks, merged
+from k3s_shutdownd.shutdown.cache import Cache
+from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.seams import Admin
+
+
+class OfferKeeper:
+    def __init__(self, machine: Machine, admin: Admin, cache: Cache) -> None:
+        self._machine, self._cache = machine, cache
+        self._webhooks = [Informer[Webhooks](partial(admin.follow_webhooks, kind), {}) for kind in WEBHOOK_KINDS]
+
+    async def run(self) -> None:
+        with contextlib.ExitStack() as stack:
+            for informer in self._webhooks:
+                informer.restart()
+                stack.callback(informer.stop)
+            while True:
+                changes = [self._cache.nodes.changed(), *(each.changed() for each in self._webhooks)]
+                await retry_forever(self._publish, lambda _: None)
+                await first_of(*(change.wait() for change in changes))
+
+    async def _publish(self) -> None:
+        node = self._cache.node
+        if node and self._cache.nodes.fresh and all(each.fresh for each in self._webhooks):
+            webhooks = merged(each for informer in self._webhooks for each in informer.items.values())
+            if node.offer != (offer := Offer(self._machine.boot_id, webhooks)):
+                await self._machine.api.patch_node(offer_patch(offer))
+
+
+async def retract_offer(machine: Machine, cache: Cache) -> None:
+    if cache.node and cache.node.offer:
+        with contextlib.suppress(ApiError):
+            await machine.api.patch_node(offer_patch(None))

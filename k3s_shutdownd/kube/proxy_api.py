@@ -1,0 +1,49 @@
+"""What kube-proxy's identity, which every node has, may read of the cluster."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from k3s_shutdownd.kube.listing import list_of
+from k3s_shutdownd.kube.transport import Transport
+from k3s_shutdownd.model.nodes import Node, node_from_api
+from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.services import API_SERVICE, SERVICE_LABEL, Service, endpoints_from_api, service_from_api
+
+_AT_ONCE = 4
+"""A connection for every namespace would cost more in handshakes than it saves."""
+
+
+class ProxyApi:
+    def __init__(self, kubeconfig: Path, other_servers: Callable[[], Sequence[str]]) -> None:
+        self._transport = Transport(kubeconfig, other_servers)
+
+    async def nodes(self) -> list[Node]:
+        return await list_of(self._transport, "/api/v1/nodes", node_from_api)
+
+    async def services(self, pods: Sequence[Pod]) -> list[Service]:
+        """Those that select one of the pods, and the API's own."""
+        turn = asyncio.Semaphore(_AT_ONCE)
+
+        async def of(namespace: str) -> list[Service]:
+            async with turn:
+                return await self._services(namespace, [pod for pod in pods if pod.namespace == namespace])
+
+        namespaces = sorted({"default", *(pod.namespace for pod in pods)})
+        return [service for found in await asyncio.gather(*map(of, namespaces)) for service in found]
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+    async def _services(self, namespace: str, pods: Sequence[Pod]) -> list[Service]:
+        listed = await list_of(self._transport, f"/api/v1/namespaces/{namespace}/services", service_from_api)
+        services = [each for each in listed if str(each) == API_SERVICE or any(map(each.selects, pods))]
+        slices = defaultdict(list)
+        if services:
+            path = f"/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices"
+            selector = f"{SERVICE_LABEL} in ({','.join(each.name for each in services)})"
+            for part in await list_of(self._transport, path, dict, labelSelector=selector):
+                slices[part["metadata"]["labels"][SERVICE_LABEL]].append(part)
+        return [replace(each, endpoints=endpoints_from_api(slices[each.name])) for each in services]

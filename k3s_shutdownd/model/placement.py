@@ -1,0 +1,76 @@
+"""The scheduler's rules for where a pod may run, as far as they go by a node's own labels and taints."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Taint:
+    key: str
+    effect: str
+    value: str = ""
+
+
+@dataclass(frozen=True)
+class Toleration:
+    key: str = ""
+    effect: str = ""
+    value: str | None = ""
+    """None for any."""
+    seconds: int | None = None
+
+    def covers(self, taint: Taint) -> bool:
+        return self.key in ("", taint.key) and self.effect in ("", taint.effect) and self.value in (None, taint.value)
+
+
+@dataclass(frozen=True)
+class Requirement:
+    key: str | None
+    """A label's. None stands for the node's name."""
+    operator: str
+    values: tuple[str, ...] = ()
+
+    def holds(self, name: str, labels: Mapping[str, str]) -> bool:
+        value = name if self.key is None else labels.get(self.key)
+        match self.operator:
+            case "In" | "NotIn":
+                return (value in self.values) is (self.operator == "In")
+            case "Exists" | "DoesNotExist":
+                return (value is not None) is (self.operator == "Exists")
+        try:
+            difference = int(value or "") - int(self.values[0])
+        except (ValueError, IndexError):
+            return False
+        return difference > 0 if self.operator == "Gt" else difference < 0
+
+
+@dataclass(frozen=True)
+class Affinity:
+    """A node must meet every requirement of one term."""
+
+    terms: tuple[tuple[Requirement, ...], ...]
+
+    def admits(self, name: str, labels: Mapping[str, str]) -> bool:
+        return any(term and all(each.holds(name, labels) for each in term) for term in self.terms)
+
+
+def affinity_from_api(selector: Mapping[str, Any]) -> Affinity:
+    def requirements(term: Mapping[str, Any]) -> tuple[Requirement, ...]:
+        keyed = [(each["key"], each) for each in term.get("matchExpressions", ())]
+        named = [(None, each) for each in term.get("matchFields", ())]
+        return tuple(Requirement(key, each["operator"], tuple(each.get("values", ()))) for key, each in keyed + named)
+
+    return Affinity(tuple(map(requirements, selector.get("nodeSelectorTerms") or ())))
+
+
+def affinities_of_pod(spec: Mapping[str, Any]) -> Sequence[Affinity]:
+    """Its node selector and its required node affinity."""
+    labels = tuple(Requirement(key, "In", (value,)) for key, value in spec.get("nodeSelector", {}).items())
+    required = spec.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
+    return (*([Affinity((labels,))] if labels else ()), *([affinity_from_api(required)] if required else ()))
+
+
+def toleration_from_api(fields: Mapping[str, Any]) -> Toleration:
+    value = None if fields.get("operator") == "Exists" else fields.get("value", "")
+    return Toleration(fields.get("key", ""), fields.get("effect", ""), value, fields.get("tolerationSeconds"))

@@ -1,0 +1,102 @@
+"""Reading a pod from its API object."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from k3s_shutdownd.model.placement import Taint, affinities_of_pod, toleration_from_api
+from k3s_shutdownd.model.pods import (
+    CLASS_ANNOTATION,
+    CRITICAL_PRIORITY,
+    DEFAULT_GRACE,
+    STOP_BEFORE_ANNOTATION,
+    Json,
+    Pod,
+    names_in,
+)
+
+TEMPLATE_HASH_LABEL = "pod-template-hash"
+_BUILT_IN_PRIORITIES = {"system-cluster-critical": CRITICAL_PRIORITY, "system-node-critical": CRITICAL_PRIORITY + 1000}
+_CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
+_CONTAINER_STATUSES = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
+_LOCAL_VOLUMES = {"name", "configMap", "downwardAPI", "emptyDir", "hostPath", "image", "projected", "secret"}
+
+
+def controller_of(thing: Json) -> Json | None:
+    return next((owner for owner in thing["metadata"].get("ownerReferences", ()) if owner.get("controller")), None)
+
+
+def pod_from_api(thing: Json) -> Pod:
+    metadata, spec, controller = thing["metadata"], thing["spec"], controller_of(thing) or {}
+    namespace, annotations, labels = metadata["namespace"], metadata.get("annotations", {}), metadata.get("labels", {})
+    mirrored = annotations.get("kubernetes.io/config.mirror")
+    sidecars = [c for c in spec.get("initContainers", ()) if c.get("restartPolicy") == "Always"]
+    containers = [*sidecars, *spec["containers"]]
+    volumes, status = spec.get("volumes", ()), thing.get("status", {})
+    statuses = [each for kind in _CONTAINER_STATUSES for each in status.get(kind, ())]
+    tolerations = [toleration_from_api(each) for each in spec.get("tolerations", ())]
+    host_paths = {volume["name"]: volume["hostPath"]["path"] for volume in volumes if "hostPath" in volume}
+    shared, for_itself = _bidirectional_volumes(containers, volumes, controller.get("kind"))
+    owner_name = "" if mirrored else controller.get("name", "")
+    return Pod(
+        uid=mirrored or metadata["uid"],
+        namespace=namespace,
+        name=metadata["name"],
+        object_uid=metadata["uid"],
+        priority=spec.get("priority") or _BUILT_IN_PRIORITIES.get(spec.get("priorityClassName"), 0),
+        grace=metadata.get("deletionGracePeriodSeconds", spec.get("terminationGracePeriodSeconds", DEFAULT_GRACE)),
+        controller=controller.get("kind"),
+        workload_name=owner_name.removesuffix(f"-{labels.get(TEMPLATE_HASH_LABEL)}"),
+        labels=labels,
+        requested_class=annotations.get(CLASS_ANNOTATION),
+        stop_before=names_in(annotations.get(STOP_BEFORE_ANNOTATION, ""), namespace),
+        static=mirrored is not None,
+        affinities=affinities_of_pod(spec),
+        tolerations=tolerations,
+        tolerates_cordon=any(toleration.covers(_CORDON) for toleration in tolerations),
+        names_node=any(map(_sets_node_name, metadata.get("managedFields", ()))),
+        host_network=spec.get("hostNetwork", False),
+        has_own_account=spec.get("serviceAccountName", "default") != "default" and any(map(_holds_a_token, volumes)),
+        shares_mounts=bool(shared),
+        sidecar_mounts=[host_paths[name] for name in sorted(for_itself) if name in host_paths],
+        has_external_volumes=any(volume.keys() - _LOCAL_VOLUMES for volume in volumes),
+        has_scratch_disk=any(map(_is_scratch_disk, volumes)),
+        claims=[
+            f"{namespace}/{v['persistentVolumeClaim']['claimName']}" for v in volumes if "persistentVolumeClaim" in v
+        ],
+        host_paths=list(host_paths.values()),
+        ports=[port["containerPort"] for c in containers for port in c.get("ports", ())],
+        container_names=[c["name"] for c in containers],
+        sidecars=[c["name"] for c in sidecars],
+        address=status.get("podIP", ""),
+        # Deleting a mirror pod stops nothing.
+        terminating="deletionTimestamp" in metadata and not mirrored,
+        finished=status.get("phase") in ("Succeeded", "Failed"),
+        reported=[each["containerID"].rpartition("/")[2] for each in statuses if "containerID" in each],
+    )
+
+
+def _bidirectional_volumes(
+    containers: Sequence[Json], volumes: Sequence[Json], controller: str | None
+) -> tuple[set[str], set[str]]:
+    """Those in which it mounts something for the host, and those in which it does so for itself."""
+    mounts = [container.get("volumeMounts", ()) for container in containers]
+    names = {mount["name"] for own in mounts for mount in own if mount.get("mountPropagation") == "Bidirectional"}
+    names -= {volume["name"] for volume in volumes if "emptyDir" in volume}
+    users = Counter(name for own in mounts for name in {mount["name"] for mount in own})
+    for_itself = set() if controller == "DaemonSet" else {name for name in names if users[name] > 1}
+    return names - for_itself, for_itself
+
+
+def _holds_a_token(volume: Json) -> bool:
+    """One with an audience is for another service than the API."""
+    sources = volume.get("projected", {}).get("sources") or ()
+    return any("audience" not in each["serviceAccountToken"] for each in sources if "serviceAccountToken" in each)
+
+
+def _is_scratch_disk(volume: Json) -> bool:
+    return "ephemeral" in volume or ("emptyDir" in volume and not volume["emptyDir"].get("medium"))
+
+
+def _sets_node_name(manager: Json) -> bool:
+    """The scheduler's binding leaves no such trace, so the pod was created with the name in it."""
+    return not manager.get("subresource") and "f:nodeName" in manager.get("fieldsV1", {}).get("f:spec", {})

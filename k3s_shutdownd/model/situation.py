@@ -1,0 +1,52 @@
+"""All that the plan goes by, apart from the pods and the settings. What couldn't be learnt is None or empty."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from k3s_shutdownd.model.connections import Connections
+from k3s_shutdownd.model.nodes import Node
+from k3s_shutdownd.model.placement import Affinity
+from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.services import Service
+from k3s_shutdownd.model.webhooks import Webhooks
+
+
+@dataclass(frozen=True)
+class Situation:
+    is_only_server: bool = False
+    is_cluster_going_down: bool = False
+    obstacle: str | None = None
+    """Why no pod can be evicted."""
+    refused: frozenset[str] = frozenset()
+    """The uids of the pods that the API won't delete."""
+    other_nodes: Sequence[Node] | None = None
+    services: Sequence[Service] = ()
+    """Those of this node's pods, and the API's."""
+    webhooks: Webhooks | None = None
+    volumes: Mapping[str, Affinity] = field(default_factory=dict)
+    """Where a volume can be used, by its claim's `namespace/name`."""
+    connections: Connections = field(default_factory=Connections)
+
+    @cached_property
+    def nodes_in_service(self) -> Mapping[str, Node]:
+        others = () if self.is_cluster_going_down else self.other_nodes or ()
+        return {node.name: node for node in others if node.ready and not node.cordoned}
+
+    def with_news(self, survey: "Situation") -> "Situation":
+        """Where a later survey found out nothing, the earlier one stands."""
+        return replace(
+            self,
+            is_only_server=survey.is_only_server,
+            other_nodes=self.other_nodes if survey.other_nodes is None else survey.other_nodes,
+            services=survey.services or self.services,
+            webhooks=self.webhooks if survey.webhooks is None else survey.webhooks,
+            volumes={**self.volumes, **survey.volumes},
+        )
+
+    def services_of(self, pod: Pod) -> list[Service]:
+        return [service for service in self.services if service.selects(pod)]
+
+    def is_served_elsewhere(self, service: Service) -> bool:
+        """An endpoint on a cordoned node doesn't count, since that node may be going down too."""
+        return any(each.ready and each.node in self.nodes_in_service for each in service.endpoints)

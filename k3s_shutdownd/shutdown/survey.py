@@ -1,0 +1,84 @@
+"""Finding out what the plan goes by. Each question may go unanswered without spoiling the others."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from k3s_shutdownd.host.retrying import retry_until
+from k3s_shutdownd.host.waiting import now
+from k3s_shutdownd.model.connections import Connections, connections_among
+from k3s_shutdownd.model.errors import ApiError, ApiUnavailableError, Error
+from k3s_shutdownd.model.nodes import Node
+from k3s_shutdownd.model.placement import Affinity
+from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.services import Service
+from k3s_shutdownd.model.situation import Situation
+from k3s_shutdownd.model.webhooks import Webhooks, merged
+from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.machine import Machine
+
+T = TypeVar("T")
+
+_CLAIMS_AT_ONCE = 4
+
+
+@dataclass
+class Survey:
+    machine: Machine
+    deadline: Deadline
+    unknowns: list[str] = field(default_factory=list)
+    """What couldn't be found out, and why."""
+
+    async def cluster(self, pods: Sequence[Pod]) -> Situation:
+        others, services, webhooks, volumes = await asyncio.gather(
+            self._other_nodes(), self._services(pods), self._webhooks(), self._volumes(pods)
+        )
+        offers = [offer.webhooks for node in others or () if (offer := node.standing_offer)]
+        return Situation(
+            is_only_server=self.machine.is_only_server,
+            other_nodes=others,
+            services=services,
+            webhooks=merged(offers) if webhooks is None and offers else webhooks,
+            volumes=volumes,
+        )
+
+    async def connections(self, pods: Sequence[Pod], services: Sequence[Service]) -> Connections:
+        uids = {pod.uid for pod in pods}
+        sockets = await self._ask("the pods' connections", lambda: self.machine.processes.sockets(uids))
+        return connections_among(pods, sockets or {}, services)
+
+    async def _other_nodes(self) -> list[Node] | None:
+        if (proxy := self.machine.proxy) is None:
+            self.unknowns.append("the other nodes and the Services are unknown (k3s wrote no kubeproxy.kubeconfig)")
+            return None
+        nodes = await self._ask("the other nodes", proxy.nodes)
+        return nodes and [node for node in nodes if node.name != self.machine.installation.node_name]
+
+    async def _services(self, pods: Sequence[Pod]) -> list[Service]:
+        proxy = self.machine.proxy
+        return (await self._ask("the Services", lambda: proxy.services(pods)) if proxy else None) or []
+
+    async def _webhooks(self) -> Webhooks | None:
+        return await self._ask("the admission webhooks", self.machine.admin.webhooks) if self.machine.admin else None
+
+    async def _volumes(self, pods: Sequence[Pod]) -> dict[str, Affinity]:
+        turn = asyncio.Semaphore(_CLAIMS_AT_ONCE)
+
+        async def affinity(claim: str) -> Affinity | None:
+            async with turn:
+                return await self._ask(f"the nodes for volume {claim}", lambda: self.machine.api.volume_affinity(claim))
+
+        claims = sorted({claim for pod in pods if not pod.finished for claim in pod.claims})
+        found = await asyncio.gather(*map(affinity, claims))
+        return {claim: each for claim, each in zip(claims, found, strict=True) if each}
+
+    async def _ask(self, about: str, question: Callable[[], Awaitable[T]]) -> T | None:
+        answer = asyncio.ensure_future(retry_until(now() + self.deadline.left, question, ApiUnavailableError))
+        try:
+            if await self.deadline.allows(answer):
+                return answer.result()
+            raise ApiError("no answer in time")
+        except Error as error:
+            self.unknowns.append(f"{about} are unknown ({error})")
+            return None
