@@ -23,6 +23,10 @@ def is_empty_dir(path: str) -> bool:
     return "/volumes/kubernetes.io~empty-dir/" in path
 
 
+def is_csi_mount(mount: Mount) -> bool:
+    return "/volumes/kubernetes.io~csi/" in mount.path or mount.path.endswith("/globalmount")
+
+
 def volume_mounts(table: Sequence[Mount], kubelet_root: Path, running: Collection[str] = ()) -> list[Mount]:
     """Volumes, subpaths, staging mounts and raw block binds, except those that the `running` pods need."""
     owners = {mount: owner_of(mount, kubelet_root) for mount in table}

@@ -94,5 +94,5 @@ class Pod:
 
 
 def names_in(annotation: str, namespace: str) -> list[str]:
-    """Each as `namespace/name`. People separate them by commas or spaces, or write a JSON list."""
-    return [name if "/" in name else f"{namespace}/{name}" for name in re.findall(r"[\w./-]+", annotation.lower())]
+    """Each as `namespace/name`. People separate them by commas or spaces, or write a list."""
+    return [name if "/" in name else f"{namespace}/{name}" for name in re.findall(r"\w[\w./-]*", annotation.lower())]

@@ -9,7 +9,7 @@ from k3s_shutdownd.host.waiting import all_of, now
 from k3s_shutdownd.k3s.volumes import CsiMount
 from k3s_shutdownd.model.errors import CsiError
 from k3s_shutdownd.model.mountinfo import Mount
-from k3s_shutdownd.model.pod_mounts import subpath_mounts
+from k3s_shutdownd.model.pod_mounts import is_csi_mount, subpath_mounts
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.machine import Machine
@@ -27,19 +27,21 @@ class Drivers:
 
     async def release_volumes(self, deadline: Deadline) -> None:
         """What this leaves mounted is for our own unmount."""
+        if not any(map(is_csi_mount, self._machine.mounts.table())):
+            return
         with self._recorder.despite_failure():
-            await deadline.allows(self._release_all(deadline))
-        while self._awaited:
-            volume, step = self._awaited.popitem()
-            self._fall_back(volume, f"{step} took too long")
+            if not await deadline.allows(self._release_all(deadline)):
+                for volume, step in self._awaited.items():
+                    self._fall_back(volume, f"{step} took too long")
 
     async def _release_all(self, deadline: Deadline) -> None:
-        machine, notes = self._machine, await self._machine.volumes.csi_mounts()
-        table = machine.mounts.table()
-        if not (due := self._due(notes, {mount.path: mount for mount in table})):
-            return
+        machine, self._awaited = self._machine, {"Any CSI volume": "reading kubelet's notes"}
+        notes, table = await machine.volumes.csi_mounts(), machine.mounts.table()
+        due = self._due(notes, {mount.path: mount for mount in table})
         self._tried.update(each for own in due.values() for each in own)
         self._awaited = dict.fromkeys(due, "unmounting its subpaths, or finding its driver,")
+        if not due:
+            return
         pods = {each.pod for own in due.values() for each in own if each.pod}
         subpaths = subpath_mounts(table, machine.installation.kubelet_root, pods)
         sockets, _ = await asyncio.gather(machine.csi.drivers(), self._unmounter.unmount(table, subpaths, deadline))

@@ -156,7 +156,7 @@ class SimulatedNode:
         self._report_containers(pod)
 
     def volume_of(self, pod: str) -> str:
-        return f"{KUBELET_ROOT}/pods/{pod}/volumes/data"
+        return f"{KUBELET_ROOT}/pods/{pod}/volumes/kubernetes.io~csi/data"
 
     def spawn(self, name: str, parent: int = 1, owners: Sequence[str] = ()) -> Program:
         started = round(now() * TICKS) if self.triggered else 0

@@ -8,6 +8,7 @@ from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model.errors import ApiUnavailableError, CriError
 from k3s_shutdownd.model.nodes import Node
 from k3s_shutdownd.model.report import Result, Topic
+from k3s_shutdownd.model.services import Endpoint, Service
 from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
 from tests.unit.fakes import as_only_server, begin_shutdown, fail, hang
 from tests.unit.simulation import NEVER
@@ -28,6 +29,16 @@ async def test_only_server(node, machine, others, withdrawn):
     report = await begin_shutdown(node, as_only_server(node, machine))
     assert [whom for _, what, whom in node.history if what == "unready"] == withdrawn
     assert report.result is Result.CLEAN
+
+
+@pytest.mark.parametrize("has_a_standby", [True, False])
+@in_virtual_time
+async def test_only_server_leaves_its_own_pods_a_way_to_a_last_endpoint(node, machine, has_a_standby):
+    node.other_nodes = [Node("agent", ready=True, cordoned=True)]
+    node.add_pod("db", None, labels={"app": "db"})
+    node.services = [Service("default", "db", {"app": "db"}, endpoints=[Endpoint("twin", "agent", has_a_standby)])]
+    await begin_shutdown(node, as_only_server(node, machine))
+    assert bool(node.times("unready", "db")) is has_a_standby
 
 
 @in_virtual_time

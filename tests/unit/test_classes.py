@@ -5,23 +5,13 @@ import pytest
 
 from k3s_shutdownd.model.classes import PodClass, classify
 from k3s_shutdownd.model.infrastructure import KNOWN, Role, Rule
-from k3s_shutdownd.model.pod_objects import pod_from_api
 from k3s_shutdownd.model.pods import CLASS_ANNOTATION, Json, Pod
+from tests.unit.objects import api_pod
 
 MOVABLE, RESIDENT, INFRASTRUCTURE = PodClass
 MIRROR = {"kubernetes.io/config.mirror": "hash"}
-
-
-def api_pod(
-    owner: str | None = "ReplicaSet", container: Json | None = None, spec: Json | None = None, **metadata: Any
-) -> Pod:
-    owners = [{"kind": owner, "controller": True}] if owner else []
-    return pod_from_api(
-        {
-            "metadata": {"uid": "uid", "namespace": "default", "name": "pod", "ownerReferences": owners, **metadata},
-            "spec": {"containers": [{"name": "main", **(container or {})}], **(spec or {})},
-        }
-    )
+MEDIA = {"hostPath": {"path": "/mnt/media"}}
+READER = {"name": "reader", "volumeMounts": [{"name": "shared"}]}
 
 
 def tolerating(**toleration: str) -> Pod:
@@ -30,6 +20,11 @@ def tolerating(**toleration: str) -> Pod:
 
 def mounting(path: str, **spec: Any) -> Pod:
     return api_pod(spec={"volumes": [{"name": "host", "hostPath": {"path": path}}], **spec})
+
+
+def sharing(source: Json, *others: Json, owner: str = "ReplicaSet") -> Pod:
+    mounter = {"name": "mounter", "volumeMounts": [{"name": "shared", "mountPropagation": "Bidirectional"}]}
+    return api_pod(owner, spec={"containers": [mounter, *others], "volumes": [{"name": "shared", **source}]})
 
 
 def published(labels: str, container: str) -> Pod:
@@ -115,6 +110,17 @@ CASES = {
         api_pod(container={"volumeMounts": [{"name": "host", "mountPropagation": "HostToContainer"}]}),
         MOVABLE,
     ),
+    "mounts in its emptyDir": (sharing({"emptyDir": {}}), MOVABLE),
+    "mounts for its own container": (sharing(MEDIA, READER), MOVABLE),
+    "the same on every node": (sharing(MEDIA, READER, owner="DaemonSet"), INFRASTRUCTURE),
+    "CSI controller": (sharing(MEDIA, {"name": "csi-provisioner"}, owner="StatefulSet"), MOVABLE),
+    "CSI controller by its mount": (sharing({"hostPath": {"path": "/var/lib/kubelet/pods"}}), MOVABLE),
+    "svclb": (
+        api_pod(
+            "DaemonSet", {"ports": [{"containerPort": 445}]}, labels={"svccontroller.k3s.cattle.io/svcname": "smb"}
+        ),
+        RESIDENT,
+    ),
     "CNI agent": (mounting("/etc/cni/net.d", hostNetwork=True), INFRASTRUCTURE),
     "CNI files on the pod network": (mounting("/etc/cni/net.d"), MOVABLE),
     "control plane": (api_pod("Node", annotations=MIRROR, labels={"tier": "control-plane"}), INFRASTRUCTURE),
@@ -143,6 +149,13 @@ def test_configured_rule(changes: Json, role: Role) -> None:
     """A configured rule wins over the table, but only if all its parts match."""
     rule = Rule("ours", Role.STORAGE, (("k8s-app", "cilium"),), "main", "default")
     assert classify(published("k8s-app=cilium", "main"), [replace(rule, **changes)]).role is role
+
+
+@pytest.mark.parametrize(
+    ("path", "pod_class"), [("/mnt/media/films", INFRASTRUCTURE), ("/mnt/media2", MOVABLE), ("/", MOVABLE)]
+)
+def test_sidecar_mount_that_a_neighbour_uses(path: str, pod_class: PodClass) -> None:
+    assert classify(sharing(MEDIA, READER), neighbours=[replace(mounting(path), name="player")]).pod_class is pod_class
 
 
 def test_mirror_pod() -> None:

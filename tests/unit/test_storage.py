@@ -2,8 +2,9 @@
 
 import pytest
 
+from k3s_shutdownd.model.errors import CsiError
 from k3s_shutdownd.model.report import Outcome, Topic
-from tests.unit.fakes import begin_shutdown
+from tests.unit.fakes import begin_shutdown, fail, hang
 from tests.unit.simulation import NEVER, outcomes
 from tests.unit.virtual_time import in_virtual_time
 
@@ -66,3 +67,26 @@ async def test_volume_of_a_pod_that_outlasts_the_network(node, machine):
     assert [(entry.phase, entry.outcome) for entry in report.about(Topic.MOUNT)] == [
         ("stop infrastructure", "unmounted")
     ]
+
+
+@in_virtual_time
+async def test_driver_gets_its_calls(node, machine):
+    node.add_pod("database", None, csi=True)
+    node.add_pod("driver", None, shares_mounts=True)
+    report = await begin_shutdown(node, machine)
+    calls = [("sync", node.volume_of("database")), ("unpublish", "database"), ("unstage", "database")]
+    expected = [("exited", "database/main"), *calls, ("signal", "driver/main")]
+    assert node.order(*expected) == expected and not report.problems and not node.times("unmount")
+
+
+@pytest.mark.parametrize("call", ["csi.drivers", "csi.release", "volumes.csi_mounts"])
+@pytest.mark.parametrize("fault", [hang, fail(CsiError("no"))], ids=["hangs", "fails"])
+@in_virtual_time
+async def test_driver_that_fails(node, machine, call, fault):
+    """Our own unmount follows while the driver still runs, and the report isn't clean."""
+    node.add_pod("database", None, csi=True)
+    node.add_pod("driver", None, shares_mounts=True)
+    node.faults[call] = fault
+    report = await begin_shutdown(node, machine)
+    assert node.when("unmount", node.volume_of("database")) <= node.when("signal", "driver/main") < 35
+    assert [entry.topic for entry in report.problems] == [Topic.NOTE]

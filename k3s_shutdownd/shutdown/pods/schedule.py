@@ -55,10 +55,10 @@ class Schedule:
         self._tracker, self._deadline, self._pods_end, self._tasks = tracker, deadline, pods_end, tasks
         self._planner = planner
         self._begun: list[_Begun] = []
-        self._busy: set[str] = set()
 
     def waiting(self, chosen: Callable[[Pod], bool] = lambda _: True) -> list[Tier]:
-        return self._order(pod for pod in self._tracker.running if pod.uid not in self._busy and chosen(pod))
+        busy = self._under_way()
+        return self._order(pod for pod in self._tracker.running if pod.uid not in busy and chosen(pod))
 
     def begin(self, queue: Sequence[Tier], act: Action, end: Milestone, *, holds_order: bool = True) -> None:
         """Starts the first of the queue, whose pods must be gone by `end` less what the others keep."""
@@ -70,7 +70,7 @@ class Schedule:
 
         since = self._told_at(tier) or began
         own, next_tier = self._deadline.until(killed_at), self._due(tier.demand, since, queue[1:])
-        work = [(stop, self._start(stop.pod, act(Turn(stop, own, next_tier)))) for stop in tier.stops]
+        work = [(stop, self._tasks.start(act(Turn(stop, own, next_tier)))) for stop in tier.stops]
         self._begun.append(_Begun(tier.demand, since, work, holds_order))
 
     async def await_turn(self, queue: Queue) -> None:
@@ -101,13 +101,10 @@ class Schedule:
 
     def _order(self, pods: Iterable[Pod]) -> list[Tier]:
         plan = self._planner.plan
-        return order((plan[pod] for pod in pods), self._busy)
+        return order((plan[pod] for pod in pods), self._under_way())
 
-    def _start(self, pod: Pod, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        self._busy.add(pod.uid)
-        task = self._tasks.start(work)
-        task.add_done_callback(lambda _: self._busy.discard(pod.uid))
-        return task
+    def _under_way(self) -> dict[str, "asyncio.Task[None]"]:
+        return {stop.pod.uid: task for each in self._begun for stop, task in each.work if not task.done()}
 
     async def _await_gone_or_due(
         self, begun: Sequence[_Begun], queue: Queue, follows: Callable[[Tier, Stop], bool]
@@ -123,8 +120,8 @@ class Schedule:
                 return
             # Another tier may be first once a client has gone, an eviction has failed or a container has turned up.
             clients = {uid for tier in tiers for stop in tier.stops for uid in stop.earlier}
-            of_clients = [task for each in begun for stop, task in each.work if stop.pod.uid in clients]
-            await due.within(_SECOND_LOOK).first_of(_all_done([task for _, task in ahead]), _one_more_done(of_clients))
+            of_clients = [task for uid, task in self._under_way().items() if uid in clients]
+            await due.within(_SECOND_LOOK).first_of(_all_done([task for _, task in ahead]), _one_done(of_clients))
 
     def _due(self, running: Demand, since: float, queue: Sequence[Tier]) -> Deadline:
         demands = [tier.demand for tier in queue]
@@ -141,6 +138,5 @@ async def _all_done(tasks: Sequence["asyncio.Task[None]"]) -> None:
         await asyncio.wait(tasks)
 
 
-async def _one_more_done(tasks: Sequence["asyncio.Task[None]"]) -> None:
-    pending = [task for task in tasks if not task.done()]
-    await (asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED) if pending else forever())
+async def _one_done(tasks: Sequence["asyncio.Task[None]"]) -> None:
+    await (asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED) if tasks else forever())
