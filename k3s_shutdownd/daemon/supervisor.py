@@ -14,7 +14,7 @@ from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.errors import ApiError, Error
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.recovery import return_to_service
+from k3s_shutdownd.shutdown.recovery import return_to_service, see_taints_lifted
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.last_known import save_last_known
 
@@ -22,6 +22,7 @@ _SEARCH_INTERVAL = 10.0
 _RECHECK_INTERVAL = 30.0
 _WAITING_INTERVAL = 1.0
 _SAVE_INTERVAL = 1.0
+_FOLLOW_UP = 120.0
 _SERVERS_INTERVAL = 300.0
 _RIVAL = "kubelet's own graceful shutdown is on, and will race ours: remove shutdownGracePeriod* from {file}"
 
@@ -95,6 +96,7 @@ class Supervisor:
         if found.node_name:
             cache.restart()
             self._tasks.start(self._come_back(machine, cache))
+            self._tasks.start(self._follow_up_on_returns(machine, cache))
             self._tasks.start(self._keep_last_known(machine, cache))
             self.reconsider()
 
@@ -113,6 +115,12 @@ class Supervisor:
             waiting_for = await retry_forever(attempt, lambda problem: self._wait_for(f"the API ({problem})"))
             self._wait_for(waiting_for)
             await within(_WAITING_INTERVAL if waiting_for else math.inf, changed.wait())
+
+    async def _follow_up_on_returns(self, machine: Machine, cache: Cache) -> None:
+        while True:
+            await cache.nodes.until(lambda: cache.node and cache.node.marks)
+            await cache.nodes.until(lambda: cache.node and not cache.node.marks)
+            await within(_FOLLOW_UP, see_taints_lifted(machine, cache))
 
     def _wait_for(self, what: str | None) -> None:
         status = self._state.status

@@ -44,6 +44,11 @@ class NodeApi:
         condition = {**_condition("Ready", "False", _REASON), "lastHeartbeatTime": _timestamp()}
         await self._transport.request("PATCH", f"{self._node_path}/status", {"status": {"conditions": [condition]}})
 
+    async def touch_node(self) -> None:
+        """A change of no meaning, which makes the controllers look at the node again."""
+        condition = {"type": "Ready", "lastHeartbeatTime": _timestamp()}
+        await self._transport.request("PATCH", f"{self._node_path}/status", {"status": {"conditions": [condition]}})
+
     async def learn_servers(self) -> None:
         """k3s lists them for an agent's load balancer, but a server has no such file."""
         with contextlib.suppress(ApiRefusedError):

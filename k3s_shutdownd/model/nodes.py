@@ -43,6 +43,12 @@ class Node:
     offer: Offer | None = None
 
     @property
+    def has_outdated_taints(self) -> bool:
+        """Of those that the control plane derives from the cordon and from readiness."""
+        causes = {"node.kubernetes.io/unschedulable": self.cordoned, "node.kubernetes.io/not-ready": not self.ready}
+        return not all(causes.get(taint.key, True) for taint in self.taints)
+
+    @property
     def standing_offer(self) -> Offer | None:
         is_current = self.is_server and self.ready and self.offer and self.offer.boot_id == self.boot_id
         return self.offer if is_current else None

@@ -1,5 +1,6 @@
 """The way back, after a boot, a drain or a shutdown that was called off."""
 
+import asyncio
 import contextlib
 import signal
 import time
@@ -10,11 +11,13 @@ from k3s_shutdownd.model.errors import ApiError, StoreError
 from k3s_shutdownd.model.nodes import Marks, Node, lift_patch
 from k3s_shutdownd.model.processes import Process
 from k3s_shutdownd.model.report import Entry, Outcome, Report, Result, Topic, Trigger
+from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
 _CONTAINERD_TIMEOUT = 2.0
 _SAVE_TIMEOUT = 2.0
+_TAINT_PATIENCE = 2.0
 
 
 def our_containerd(checkpoint: Checkpoint) -> list[Process]:
@@ -67,6 +70,16 @@ async def return_to_service(machine: Machine, node: Node, *, stay_cordoned: bool
     await machine.api.patch_node(lift_patch(node, node.marks))
     await _publish(machine, node, node.marks)
     return None
+
+
+async def see_taints_lifted(machine: Machine, cache: Cache) -> None:
+    """If a webhook that is still starting refuses the control plane's one try, the next comes with the next change."""
+    while True:
+        await asyncio.sleep(_TAINT_PATIENCE)
+        if not (cache.node and cache.node.has_outdated_taints):
+            return
+        with contextlib.suppress(ApiError):
+            await machine.api.touch_node()
 
 
 async def _publish(machine: Machine, node: Node, marks: Marks) -> None:

@@ -13,7 +13,7 @@ from tests.lab.storage import csi_claim, install_csi
 from tests.lab.workloads import budget, claim, container, host_path, mount, pod_spec, service, workload
 
 SERVE = "httpd -p 80 -h /info"
-WITH_ADDRESS = "ip address add fd00::{}/64 dev eth0 nodad"
+WITH_ADDRESS = "ip address add fd00::{}/64 dev eth0"
 
 
 def holding(*addresses):
@@ -134,8 +134,9 @@ def test_only_a_pod_that_can_run_elsewhere_is_evicted(lab, agent, server):
 def test_a_webhook_s_only_pod_stays_though_no_server_tells_of_it(lab, agent, operation, resource):
     with webhook_pod.guarding(agent, operation, resource):
         shutdown = shut_down(agent)
-        come_back(lab)
+        agent.boot()
 
+        lab.wait_schedulable("agent", 30)
         lab.wait(lambda: webhook_pod.answers(lab), 30, "return of the webhook")
     assert not evicted(shutdown) and "may be an admission webhook" in shutdown.report.pod("gate")["detail"]
 

@@ -90,6 +90,9 @@ class Lab:
             node.boot()
         for node in off:
             self.wait_schedulable(node.name)
+            if node.role == "server":
+                role = {"metadata": {"labels": {"node-role.kubernetes.io/control-plane": "true"}}}
+                self.wait(lambda name=node.name, role=role: self.api("PATCH", url("node", name), role), 30, "role")
         if off:  # No pod is admitted without it.
             self.wait(lambda: self.get("serviceaccount", "default"), 60, "default service account")
 

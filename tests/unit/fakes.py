@@ -81,6 +81,9 @@ class _Api(_Client):
         self.sim.note("not ready")
         self.sim.update_node(ready=False)
 
+    async def touch_node(self) -> None:
+        self.sim.note("touch")
+
     async def learn_servers(self) -> None: ...
 
     def follow_node(self) -> AsyncIterator[dict[str, Node]]:
