@@ -47,5 +47,6 @@ jobs:
           python-version: "3.11"
           cache: pip
           cache-dependency-path: requirements.lock
+      - run: sudo modprobe br_netfilter
       # GitHub sets CI, so a lab that can't start is a failure.
       - run: make packaging lab
