@@ -15,7 +15,7 @@ def once():
     began = time.perf_counter()
     subprocess.run(["k3s-shutdownd", sys.argv[1]], stdout=subprocess.DEVNULL, check=True)
     return time.perf_counter() - began
-print(statistics.median(once() for _ in range(21)))
+print(statistics.median(once() for _ in range(int(sys.argv[2]))))
 """
 
 
@@ -23,7 +23,7 @@ def _daemon(node, file):
     return node.sh(f"cat /proc/$(systemctl show -P MainPID k3s-shutdownd)/{file}")
 
 
-def _megabytes(node, field):
+def megabytes(node, field):
     (line,) = [line for line in _daemon(node, "status").splitlines() if line.startswith(field)]
     return int(line.split()[1]) * 1024 / 1e6
 
@@ -32,9 +32,9 @@ def _processor_seconds(node):
     return sum(map(int, _daemon(node, "stat").rpartition(")")[2].split()[11:15])) / 100
 
 
-def command_seconds(node, command):
+def command_seconds(node, command, runs=21):
     node.put("/run/time.py", TIME_COMMAND)
-    return float(node.sh(f"python3 /run/time.py {command}"))
+    return float(node.sh(f"python3 /run/time.py {command} {runs}"))
 
 
 def empty_node_seconds(lab, agent, runs):
@@ -45,14 +45,19 @@ def empty_node_seconds(lab, agent, runs):
     return statistics.median(once() for _ in range(runs))
 
 
-def idle(lab, agent, seconds=60):
+def at_rest(node, seconds):
     """Megabytes resident, and the share of a core."""
+    before = _processor_seconds(node)
+    time.sleep(seconds)
+    return megabytes(node, "VmRSS"), (_processor_seconds(node) - before) / seconds
+
+
+def idle(lab, agent, seconds):
+    """`at_rest` with 110 pods, which it leaves running."""
     equip(lab, agent, "k3s-shutdownd")
     deploy_reference(lab, web=108)
     time.sleep(10)
-    before = _processor_seconds(agent)
-    time.sleep(seconds)
-    return _megabytes(agent, "VmRSS"), (_processor_seconds(agent) - before) / seconds
+    return at_rest(agent, seconds)
 
 
 def _pods_without_containers(lab, agent, count):
@@ -77,7 +82,7 @@ def growth(lab, agent, changes=10_000):
     with ThreadPoolExecutor(4) as pool:
         for numbers in (range(changes // 10), range(changes // 10, changes)):
             list(pool.map(change, numbers))
-            sizes.append(_megabytes(agent, "VmRSS"))
+            sizes.append(megabytes(agent, "VmRSS"))
     agent.cut_power()
     lab.clear()
     return sizes
@@ -88,7 +93,7 @@ def scale(lab, agent, count):
     _pods_without_containers(lab, agent, count)
     with shutting_down(agent) as shutdown:
         shutdown.await_release()
-        peak = _megabytes(agent, "VmHWM")
+        peak = megabytes(agent, "VmHWM")
     assert (shutdown.report.problems, lab.pods("agent")) == ([], [])
     requests = [event for event in lab.audit(shutdown.began) if event["userAgent"].startswith("k3s-shutdownd")]
     return shutdown.report["duration"], peak, len(requests) / count

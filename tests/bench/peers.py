@@ -3,16 +3,17 @@
 import contextlib
 import json
 import os
-import sys
 import time
 from pathlib import Path
 
-from tests.e2e.product import GRACEFUL, reports, stories, wait_protected
+from tests.bench.table import progress
+from tests.e2e.product import DROP_IN, GRACEFUL, cli_json, reports, stories, wait_protected
 from tests.lab import now, reset, wait
 from tests.lab.system import from_wall_clock
-from tests.lab.workloads import REFERENCE_TIERS, deploy_reference
+from tests.lab.workloads import REFERENCE_TIERS, deploy_reference, pod_spec, workload
 
-PEERS = ("k3s-shutdownd", "kubelet", "kubectl drain")
+OURS, DRAIN, PLAIN = "k3s-shutdownd", "kubectl drain", "plain power-off"
+PEERS = {"ours": OURS, "kubelet": "kubelet", "drain": DRAIN, "plain": PLAIN}
 REPLACEMENTS = ("start", "apart", "wait")
 """They start on the same cores, or on the server's own core while the agent has the other, or not at all."""
 UNITS = "k3s-shutdownd k3s-shutdownd-hook"
@@ -35,19 +36,30 @@ print(time.time())
 """
 
 
-def equip(lab, agent, peer):
-    """Leaves the agent freshly booted and empty, with that peer alone in charge."""
-    file = f"{agent.data_dir}/agent/etc/kubelet.conf.d/50-shutdown.conf"
+def kubelet_drop_in(node):
+    return f"{node.data_dir}/agent/etc/kubelet.conf.d/50-shutdown.conf"
+
+
+def drain(node):
+    node.lab.kubectl("drain", node.name, "--ignore-daemonsets", "--delete-emptydir-data")
+
+
+def equip(lab, agent, peer, **settings):
+    """Leaves the agent freshly booted and empty, with that peer alone in charge, and the settings that ours knows."""
+    file = kubelet_drop_in(agent)
     if not agent.is_on:
         agent.boot()
-    agent.sh(f"systemctl {'enable' if peer == 'k3s-shutdownd' else 'disable'} {UNITS}; rm -f {file}")
+    agent.sh(f"systemctl {'enable' if peer == OURS else 'disable'} {UNITS}; rm -f {file}")
     if peer == "kubelet":
         agent.put(file, json.dumps(KUBELET))
+    elif peer == OURS and settings:
+        known = cli_json(agent, "config")["values"]
+        agent.put(DROP_IN, json.dumps({key: value for key, value in settings.items() if key in known}))
     lab.cordon("agent", False)
     reset.wipe_runtime(agent)
     lab.start()
     lab.clear()
-    if peer == "k3s-shutdownd":
+    if peer == OURS:
         wait_protected(agent)
     elif peer == "kubelet":
         wait(lambda: "kubelet" in agent.sh("systemd-inhibit --list"), 30, "kubelet's lock")
@@ -55,9 +67,10 @@ def equip(lab, agent, peer):
 
 def shut_down(lab, agent, peer, pods, replacements, profiler=None):
     """One measurement."""
-    equip(lab, agent, peer)
+    equip(lab, agent, peer, handOverTimeout="0s")  # kubelet waits for no replacement either.
     deploy_reference(lab, web=pods - 2)
-    lab.cordon("server", replacements == "wait")
+    if replacements == "wait":
+        _repel_replacements(lab)
     wait(lambda: sum(what == "start" for *_, what in agent.evidence()) >= pods, 60, "start of every container")
     settle()
     if replacements == "apart":
@@ -67,29 +80,38 @@ def shut_down(lab, agent, peer, pods, replacements, profiler=None):
 
     with profiler or contextlib.nullcontext():
         began, used = now(), {name: node.processor_seconds for name, node in lab.nodes.items()}
-        if peer == "kubectl drain":
-            lab.kubectl("drain", "agent", "--ignore-daemonsets", "--delete-emptydir-data")
+        if peer == DRAIN:
+            drain(agent)
         agent.poweroff()
         seconds = now() - began
         used = {name: node.processor_seconds - used[name] for name, node in lab.nodes.items()}
 
     sample = {"seconds": seconds, **used, **_correctness(lab, agent, began)}
     last_exit = from_wall_clock(float(first_tier.communicate()[0]))
-    if peer == "k3s-shutdownd":
+    if peer == OURS:
         sample |= _latencies(lab, agent, began, signal_time(monitor), last_exit)
     monitor.communicate()
+    agent.path(DROP_IN).unlink(missing_ok=True)
     # A kubelet that is starting a hundred replacements would need minutes to remove them.
     server = lab.servers[0]
     server.sh("pkill -STOP -x kubelet")
     reset.drop_workloads(lab)
     reset.wipe_runtime(server)
     server.boot()
-    lab.wait(lambda: lab.api("PATCH", "/api/v1/nodes/server", {"spec": {"unschedulable": False}}), 60, "API")
     lab.wait_schedulable("server")
-    if peer == "k3s-shutdownd":
+    if peer == OURS:
         sample["return"] = _return_latency(lab, agent)
-    print(f"{peer}, {pods} pods, {replacements}: {seconds:.1f} s", file=sys.stderr, flush=True)
+    progress(f"{peer}, {pods} pods, {replacements}: {seconds:.1f} s")
     return sample
+
+
+def _repel_replacements(lab):
+    """By a pod's anti-affinity. If the server were cordoned, we would evict nothing, and there would be none."""
+    apps = {"matchExpressions": [{"key": "app", "operator": "In", "values": REFERENCE_TIERS}]}
+    terms = [{"labelSelector": apps, "topologyKey": "kubernetes.io/hostname"}]
+    affinity = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": terms}}
+    lab.apply(workload("Pod", "repellent", pod_spec(nodeName="server", affinity=affinity)))
+    lab.wait_ready(1, "server")
 
 
 def settle():
