@@ -22,6 +22,9 @@
 # The longest wait for a PodDisruptionBudget. After it, the pod is deleted and the report says so.
 #disruptionBudgetTimeout: 20s
 
+# The longest wait for a pod's replacement to take over its Services. 0s turns all waiting for traffic off.
+#handOverTimeout: 45s
+
 # Stop pods where they are instead of evicting them: auto (those that no other node could take), always or never.
 #stopInPlace: auto
 

@@ -14,9 +14,10 @@ from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.decisions import Decision
 from k3s_shutdownd.model.errors import LogindError
-from k3s_shutdownd.model.plan import Plan, Stop, make_plan
+from k3s_shutdownd.model.plan import Plan, make_plan
 from k3s_shutdownd.model.pods import Json
 from k3s_shutdownd.model.situation import Situation
+from k3s_shutdownd.model.stops import Stop
 from k3s_shutdownd.model.tiers import Slot, order, worst_case
 from k3s_shutdownd.model.timing import API_PATIENCE, Timetable
 from k3s_shutdownd.shutdown.deadline import Deadline
@@ -45,7 +46,7 @@ class _Outlook:
 
     @property
     def worst_case(self) -> float:
-        """For the pods alone, with no wait for a disruption budget."""
+        """For the pods alone, with no wait for a disruption budget or a hand-over."""
         return round(max((slot.end for slot in self.slots), default=0), 3)
 
     @property
@@ -81,6 +82,9 @@ async def _look_ahead(paths: Paths, loaded: Loaded) -> _Outlook:
         situation = Situation(is_only_server=machine.is_only_server)
         if cache.pods.fresh:
             situation = await survey.cluster(inventory.pods)
+            movable = [s.pod for s in make_plan(inventory.pods, situation, config).stops.values() if s.could_move]
+            last = [pod for pod in movable if not all(map(situation.is_served_elsewhere, situation.services_of(pod)))]
+            situation = replace(situation, rollouts=await survey.rollouts(last))
         connections = await survey.connections(inventory.running, situation.services)
         kubelet_acts = cache.pods.fresh and (await machine.systemd.unit_state(machine.installation.unit)).active
     timetable, obstacle = Timetable(config, limit, pods=len(inventory.running)), None
@@ -105,6 +109,10 @@ def _as_json(outlook: _Outlook) -> Json:
         "worstCase": outlook.worst_case,
         "decisions": [{"setting": d.setting, "applies": d.applies, "reason": d.reason} for d in outlook.decisions],
         "caveats": outlook.caveats,
+        "services": [
+            {"service": each.service, "staysUp": each.stays_up, "reason": each.reason, "cure": each.cure or None}
+            for each in outlook.plan.forecasts
+        ],
         "pods": [
             {
                 "tier": row.tier,
@@ -113,6 +121,7 @@ def _as_json(outlook: _Outlook) -> Json:
                 "class": row.stop.verdict.pod_class.value,
                 "reason": row.stop.reason,
                 "method": row.stop.method.value,
+                "handOver": row.stop.hand_over is not None,
                 "after": sorted(str(outlook.plan.stops[uid].pod) for uid in row.stop.earlier),
                 "givesUp": list(row.stop.gives_up),
                 "priority": row.stop.pod.priority,
@@ -128,21 +137,18 @@ def _as_json(outlook: _Outlook) -> Json:
 def _cells(row: _Row) -> tuple[str | Styled, ...]:
     stop, pod = row.stop, row.stop.pod
     grace = Styled(f"{row.grace}s of {pod.grace}s", Style.DOUBTFUL) if row.cut_short else f"{row.grace}s"
-    return (
-        str(row.tier),
-        str(pod),
-        str(pod.priority),
-        grace,
-        stop.method.value,
-        stop.verdict.pod_class.value,
-        stop.reason,
-    )
+    method = f"hand over, {stop.method.value}" if stop.hand_over else stop.method.value
+    return str(row.tier), str(pod), str(pod.priority), grace, method, stop.verdict.pod_class.value, stop.reason
 
 
 def _show(outlook: _Outlook) -> None:
     rows = list(outlook.rows())
     if rows:
         table(("TIER", "POD", "PRIORITY", "GRACE", "HOW", "CLASS", "WHY"), map(_cells, rows))
+        say()
+    if forecasts := outlook.plan.forecasts:
+        fates = {True: Styled("stays up", Style.GOOD), False: Styled("goes down", Style.DOUBTFUL)}
+        table(("SERVICE", "FATE", "WHY"), [(each.service, fates[each.stays_up], str(each)) for each in forecasts])
         say()
     say(f"At worst the pods take {outlook.worst_case:.0f} s." if rows else "No pod runs here.")
     say(f"Everything ends within {outlook.timetable.total:.0f} s.")

@@ -11,12 +11,13 @@ from k3s_shutdownd.model.offers import Offer, offer_patch
 from k3s_shutdownd.model.webhooks import WEBHOOK_KINDS, Webhooks, merged
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.orphans import OrphanController
 from k3s_shutdownd.shutdown.seams import Admin
 
 
 class OfferKeeper:
-    def __init__(self, machine: Machine, admin: Admin, cache: Cache) -> None:
-        self._machine, self._cache = machine, cache
+    def __init__(self, machine: Machine, admin: Admin, cache: Cache, orphans: OrphanController) -> None:
+        self._machine, self._cache, self._orphans = machine, cache, orphans
         self._webhooks = [Informer[Webhooks](partial(admin.follow_webhooks, kind), {}) for kind in WEBHOOK_KINDS]
 
     async def run(self) -> None:
@@ -25,7 +26,12 @@ class OfferKeeper:
                 informer.restart()
                 stack.callback(informer.stop)
             while True:
-                changes = [self._cache.nodes.changed(), *(each.changed() for each in self._webhooks)]
+                self._orphans.changed.clear()
+                changes = [
+                    self._orphans.changed,
+                    self._cache.nodes.changed(),
+                    *(each.changed() for each in self._webhooks),
+                ]
                 await retry_forever(self._publish, lambda _: None)
                 await first_of(*(change.wait() for change in changes))
 
@@ -33,7 +39,7 @@ class OfferKeeper:
         node = self._cache.node
         if node and self._cache.nodes.fresh and all(each.fresh for each in self._webhooks):
             webhooks = merged(each for informer in self._webhooks for each in informer.items.values())
-            if node.offer != (offer := Offer(self._machine.boot_id, webhooks)):
+            if node.offer != (offer := Offer(self._machine.boot_id, webhooks, self._orphans.refusals)):
                 await self._machine.api.patch_node(offer_patch(offer))
 
 

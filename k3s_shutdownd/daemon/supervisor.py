@@ -8,13 +8,15 @@ from k3s_shutdownd.daemon.offer import OfferKeeper, retract_offer
 from k3s_shutdownd.daemon.state import State
 from k3s_shutdownd.host.journal import log
 from k3s_shutdownd.host.retrying import retry_forever
-from k3s_shutdownd.host.waiting import Tasks, within
+from k3s_shutdownd.host.waiting import Tasks, first_of, within
 from k3s_shutdownd.k3s import find_k3s
 from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.errors import ApiError, Error
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.orphans import OrphanController
 from k3s_shutdownd.shutdown.recovery import return_to_service, see_taints_lifted
+from k3s_shutdownd.shutdown.seams import Admin
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.last_known import save_last_known
 
@@ -33,7 +35,7 @@ class Supervisor:
         self._tasks = Tasks(self._crash)
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._looking = asyncio.Lock()
-        self._helping: asyncio.Task[None] | None = None
+        self._reloaded = asyncio.Event()
         self.node: tuple[Machine, Cache] | None = None
 
     async def run(self) -> None:
@@ -64,18 +66,7 @@ class Supervisor:
                 self._attend(*self.node)
 
     def reconsider(self) -> None:
-        """Helping the other nodes takes a server, and a daemon that does more than observe."""
-        if self.node is None or not self._state.status.node or (admin := self.node[0].admin) is None:
-            return
-        machine, cache = self.node
-        if self._helping:
-            self._helping.cancel()
-        work = (
-            retract_offer(machine, cache)
-            if self._state.config.observe_only
-            else OfferKeeper(machine, admin, cache).run()
-        )
-        self._helping = self._tasks.start(work)
+        self._reloaded.set()
 
     async def leave(self) -> None:
         self._tasks.cancel()
@@ -98,7 +89,8 @@ class Supervisor:
             self._tasks.start(self._come_back(machine, cache))
             self._tasks.start(self._follow_up_on_returns(machine, cache))
             self._tasks.start(self._keep_last_known(machine, cache))
-            self.reconsider()
+            if machine.admin:
+                self._tasks.start(self._help_other_nodes(machine, machine.admin, cache))
 
     async def _come_back(self, machine: Machine, cache: Cache) -> None:
         async def attempt() -> str | None:
@@ -115,6 +107,18 @@ class Supervisor:
             waiting_for = await retry_forever(attempt, lambda problem: self._wait_for(f"the API ({problem})"))
             self._wait_for(waiting_for)
             await within(_WAITING_INTERVAL if waiting_for else math.inf, changed.wait())
+
+    async def _help_other_nodes(self, machine: Machine, admin: Admin, cache: Cache) -> None:
+        """One that only observes still gives orphans back, since `drain` makes them too."""
+        orphans = OrphanController(admin, lambda _: not self._state.config.observe_only)
+        self._tasks.start(orphans.run())
+        while True:
+            self._reloaded.clear()
+            if self._state.config.observe_only:
+                await retract_offer(machine, cache)
+                await self._reloaded.wait()
+            else:
+                await first_of(OfferKeeper(machine, admin, cache, orphans).run(), self._reloaded.wait())
 
     async def _follow_up_on_returns(self, machine: Machine, cache: Cache) -> None:
         while True:

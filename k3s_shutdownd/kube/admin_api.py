@@ -1,19 +1,26 @@
 """What only an administrator may ask of the API. A shutdown can do without it."""
 
+import socket
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 
+from k3s_shutdownd.kube.claims import claimed_volume
 from k3s_shutdownd.kube.listing import follow, list_of
 from k3s_shutdownd.kube.transport import Transport
 from k3s_shutdownd.model.errors import ApiRefusedError
 from k3s_shutdownd.model.nodes import Node, node_from_api
-from k3s_shutdownd.model.pod_objects import controller_of
-from k3s_shutdownd.model.pods import Json
+from k3s_shutdownd.model.orphans import Replacements, Rollout, replacements_from_api, rollout_from_api
+from k3s_shutdownd.model.placement import ClaimedVolume
+from k3s_shutdownd.model.pod_objects import controller_of, pod_from_api
+from k3s_shutdownd.model.pods import ORPHAN_LABEL, Json, Pod
+from k3s_shutdownd.model.requests import REQUEST_LABEL
 from k3s_shutdownd.model.webhooks import WEBHOOK_KINDS, Webhooks, merged, webhooks_from_api
 
 _ADMISSION = "/apis/admissionregistration.k8s.io/v1"
+_LEASES = "/apis/coordination.k8s.io/v1/namespaces"
+_LEADERS = ("controller-manager", "scheduler")
 _RESOURCES = {
     "CronJob": "cronjobs",
     "DaemonSet": "daemonsets",
@@ -54,8 +61,43 @@ class AdminApi:
     def follow_webhooks(self, kind: str) -> AsyncIterator[dict[str, Webhooks]]:
         return follow(self._transport, f"{_ADMISSION}/{kind}", webhooks_from_api)
 
+    async def leads_controllers(self) -> bool:
+        """Whether this machine runs the controller manager or the scheduler that is in charge."""
+        leases = [await self._get(f"{_LEASES}/kube-system/leases/kube-{name}") for name in _LEADERS]
+        holders = [lease["spec"].get("holderIdentity", "") for lease in leases if lease]
+        return not holders or socket.gethostname() in (holder.rpartition("_")[0] for holder in holders)
+
+    def follow_requests(self) -> AsyncIterator[dict[str, Node]]:
+        return follow(self._transport, "/api/v1/nodes", node_from_api, labelSelector=REQUEST_LABEL)
+
+    def follow_orphans(self) -> AsyncIterator[dict[str, Pod]]:
+        return follow(self._transport, "/api/v1/pods", pod_from_api, labelSelector=ORPHAN_LABEL)
+
+    async def pods_on(self, node: str) -> list[Pod]:
+        return await list_of(self._transport, "/api/v1/pods", pod_from_api, fieldSelector=f"spec.nodeName={node}")
+
+    async def claimed_volume(self, claim: str) -> ClaimedVolume:
+        return await claimed_volume(self._transport, claim)
+
+    async def rollout(self, pod: Pod) -> Rollout:
+        replica_set = await self._owner(pod.namespace, pod.owner)
+        reference = controller_of(replica_set) if replica_set else None
+        is_deployment = reference and reference["kind"] == "Deployment"
+        return rollout_from_api(await self._owner(pod.namespace, reference) if is_deployment else None)
+
+    async def replacements(self, pod: Pod) -> Replacements:
+        if (controller := await self._owner(pod.namespace, pod.owner)) is None:
+            return Replacements()
+        labels = controller["spec"].get("selector", {}).get("matchLabels", {})
+        selector = ",".join(f"{key}={value}" for key, value in labels.items())
+        pods = await list_of(self._transport, f"/api/v1/namespaces/{pod.namespace}/pods", dict, labelSelector=selector)
+        return replacements_from_api(pod, controller, pods)
+
+    async def patch_pod(self, pod: Pod, patch: Json) -> None:
+        await self._transport.request("PATCH", f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}", patch)
+
     async def lease(self, node: str) -> Lease | None:
-        found = await self._get(f"/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{node}")
+        found = await self._get(f"{_LEASES}/kube-node-lease/leases/{node}")
         spec = found["spec"] if found else {}
         return Lease(spec["renewTime"], spec.get("leaseDurationSeconds", 40)) if "renewTime" in spec else None
 
@@ -75,16 +117,23 @@ class AdminApi:
             namespace, thing, chain = pod["metadata"]["namespace"], pod, set()
             while (owner := controller_of(thing)) and owner["kind"] in _RESOURCES and owner["uid"] not in chain:
                 chain.add(owner["uid"])
-                group = f"/apis/{owner['apiVersion']}" if "/" in owner["apiVersion"] else "/api/v1"
-                path = f"{group}/namespaces/{namespace}/{_RESOURCES[owner['kind']]}/{owner['name']}"
-                thing = seen[path] = seen[path] if path in seen else await self._get(path)
-                if thing is None or thing["metadata"]["uid"] != owner["uid"]:
+                uid = owner["uid"]
+                thing = seen[uid] = seen[uid] if uid in seen else await self._owner(namespace, owner)
+                if thing is None:
                     broken[f"{namespace}/{pod['metadata']['name']}"] = f"{owner['kind']} {owner['name']}"
                     break
         return broken
 
     async def close(self) -> None:
         await self._transport.close()
+
+    async def _owner(self, namespace: str, reference: Json | None) -> Json | None:
+        """None if it is gone, or of a kind that we don't know."""
+        if reference is None or reference["kind"] not in _RESOURCES:
+            return None
+        group = f"/apis/{reference['apiVersion']}" if "/" in reference["apiVersion"] else "/api/v1"
+        found = await self._get(f"{group}/namespaces/{namespace}/{_RESOURCES[reference['kind']]}/{reference['name']}")
+        return found if found and found["metadata"]["uid"] == reference["uid"] else None
 
     async def _get(self, path: str) -> Json | None:
         try:

@@ -6,12 +6,13 @@ from collections.abc import AsyncIterator
 from datetime import datetime, timezone
 
 from k3s_shutdownd.k3s import api_servers
+from k3s_shutdownd.kube.claims import claimed_volume
 from k3s_shutdownd.kube.listing import follow
 from k3s_shutdownd.kube.transport import Transport
 from k3s_shutdownd.model.errors import ApiRefusedError, ApiUnavailableError
 from k3s_shutdownd.model.installation import Installation
 from k3s_shutdownd.model.nodes import Node, node_from_api
-from k3s_shutdownd.model.placement import Affinity, affinity_from_api
+from k3s_shutdownd.model.placement import ClaimedVolume
 from k3s_shutdownd.model.pod_objects import pod_from_api
 from k3s_shutdownd.model.pods import Json, Pod
 
@@ -68,24 +69,21 @@ class NodeApi:
     def follow_pods(self) -> AsyncIterator[dict[str, Pod]]:
         return follow(self._transport, "/api/v1/pods", pod_from_api, fieldSelector=f"spec.nodeName={self._name}")
 
-    async def volume_affinity(self, claim: str) -> Affinity | None:
-        """Where the volume of `namespace/name` can be used. None if anywhere, or if the claim has none yet."""
-        namespace, name = claim.split("/")
-        found = await self._transport.request("GET", f"/api/v1/namespaces/{namespace}/persistentvolumeclaims/{name}")
-        if not (volume := found["spec"].get("volumeName")):
-            return None
-        found = await self._transport.request("GET", f"/api/v1/persistentvolumes/{volume}")
-        required = found["spec"].get("nodeAffinity", {}).get("required")
-        return affinity_from_api(required) if required else None
+    async def claimed_volume(self, claim: str) -> ClaimedVolume:
+        return await claimed_volume(self._transport, claim)
 
-    async def evict(self, pod: Pod, grace: int) -> None:
+    async def renew_lease(self) -> None:
+        path = f"/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{self._name}"
+        await self._transport.request("PATCH", path, {"spec": {"renewTime": _timestamp().replace("Z", ".000000Z")}})
+
+    async def evict(self, pod: Pod, grace: int, *, dry_run: bool = False) -> None:
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
             "metadata": {"namespace": pod.namespace, "name": pod.name},
             "deleteOptions": _delete_options(pod, grace),
         }
-        await self._change(pod, "POST", "/eviction", eviction)
+        await self._change(pod, "POST", "/eviction?dryRun=All" if dry_run else "/eviction", eviction)
 
     async def delete(self, pod: Pod, grace: int) -> None:
         await self._change(pod, "DELETE", "", _delete_options(pod, grace))

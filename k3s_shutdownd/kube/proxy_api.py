@@ -1,17 +1,24 @@
 """What kube-proxy's identity, which every node has, may read of the cluster."""
 
 import asyncio
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
-from k3s_shutdownd.kube.listing import list_of
+from k3s_shutdownd.kube.listing import follow, list_of
 from k3s_shutdownd.kube.transport import Transport
-from k3s_shutdownd.model.nodes import Node, node_from_api
+from k3s_shutdownd.model.nodes import CONTROL_PLANE_LABEL, Node, node_from_api
 from k3s_shutdownd.model.pods import Pod
-from k3s_shutdownd.model.services import API_SERVICE, SERVICE_LABEL, Service, endpoints_from_api, service_from_api
+from k3s_shutdownd.model.services import (
+    API_SERVICE,
+    SERVICE_LABEL,
+    Service,
+    Slice,
+    service_from_api,
+    slice_from_api,
+    with_endpoints,
+)
 
+_DISCOVERY = "/apis/discovery.k8s.io/v1"
 _AT_ONCE = 4
 """A connection for every namespace would cost more in handshakes than it saves."""
 
@@ -34,16 +41,24 @@ class ProxyApi:
         namespaces = sorted({"default", *(pod.namespace for pod in pods)})
         return [service for found in await asyncio.gather(*map(of, namespaces)) for service in found]
 
+    def follow_servers(self) -> AsyncIterator[dict[str, Node]]:
+        return follow(self._transport, "/api/v1/nodes", node_from_api, labelSelector=CONTROL_PLANE_LABEL)
+
+    def follow_slices(self, services: Sequence[Service]) -> AsyncIterator[dict[str, Slice]]:
+        """Also those of their namesakes in other namespaces."""
+        return follow(self._transport, f"{_DISCOVERY}/endpointslices", slice_from_api, **_slices_of(services))
+
     async def close(self) -> None:
         await self._transport.close()
 
     async def _services(self, namespace: str, pods: Sequence[Pod]) -> list[Service]:
         listed = await list_of(self._transport, f"/api/v1/namespaces/{namespace}/services", service_from_api)
         services = [each for each in listed if str(each) == API_SERVICE or any(map(each.selects, pods))]
-        slices = defaultdict(list)
-        if services:
-            path = f"/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices"
-            selector = f"{SERVICE_LABEL} in ({','.join(each.name for each in services)})"
-            for part in await list_of(self._transport, path, dict, labelSelector=selector):
-                slices[part["metadata"]["labels"][SERVICE_LABEL]].append(part)
-        return [replace(each, endpoints=endpoints_from_api(slices[each.name])) for each in services]
+        if not services:
+            return []
+        path = f"{_DISCOVERY}/namespaces/{namespace}/endpointslices"
+        return with_endpoints(services, await list_of(self._transport, path, slice_from_api, **_slices_of(services)))
+
+
+def _slices_of(services: Sequence[Service]) -> dict[str, str]:
+    return {"labelSelector": f"{SERVICE_LABEL} in ({','.join(sorted({each.name for each in services}))})"}

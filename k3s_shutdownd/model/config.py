@@ -41,6 +41,7 @@ class Config:
     priority_groups: tuple[PriorityGroup, ...] = ()
     cleanup_grace_period: float = 30
     disruption_budget_timeout: float = 20
+    hand_over_timeout: float = 45
     stop_in_place: Switch = Switch.AUTO
     defer_not_ready: Switch = Switch.AUTO
     order_by_connections: bool = True

@@ -64,5 +64,4 @@ def _addresses_of_the_api(services: Sequence[Service]) -> set[Address]:
 def _masqueraded_to(service: Service, pods: Sequence[Pod]) -> list[Pod]:
     """The client's address is rewritten too if it is the host's. Then only a Service with no other choice tells."""
     behind = [pod for pod in pods if service.selects(pod)]
-    here = {pod.object_uid for pod in behind}
-    return behind if all(each.pod in here for each in service.endpoints if each.ready) else []
+    return behind if service.ready_pods <= {pod.object_uid for pod in behind} else []

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from k3s_shutdownd.model.config import Config, Switch
 from k3s_shutdownd.model.infrastructure import LONGHORN
 from k3s_shutdownd.model.methods import webhook_that_depends_on
-from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.placement import Taint
 from k3s_shutdownd.model.situation import Situation
+from k3s_shutdownd.model.stops import Stop
+
+_NOT_READY = Taint("node.kubernetes.io/not-ready", "NoExecute")
 
 
 @dataclass(frozen=True)
@@ -17,8 +20,8 @@ class Decision:
     reason: str
 
 
-def defer_not_ready(config: Config, staying: Sequence[Pod], situation: Situation) -> Decision:
-    cause = _harm_of_not_ready(staying, situation)
+def defer_not_ready(config: Config, stops: Sequence[Stop], situation: Situation) -> Decision:
+    cause = _harm_of_not_ready(stops, situation, config.total_seconds)
     reason = (
         f"{cause}, so Ready=False waits until the volumes are unmounted" if cause else "no pod would suffer from it"
     )
@@ -36,13 +39,18 @@ def stop_in_place(config: Config, situation: Situation) -> Decision:
     return _decide("stopInPlace", config.stop_in_place, alone, reason)
 
 
-def _harm_of_not_ready(staying: Sequence[Pod], situation: Situation) -> str | None:
+def _harm_of_not_ready(stops: Sequence[Stop], situation: Situation, seconds: float) -> str | None:
+    staying = [stop.pod for stop in stops if not stop.purpose]
     # Longhorn takes it for a crash, and may then take volumes from live writers.
     if any(rule.matches(pod) for pod in staying for rule in LONGHORN):
         return "Longhorn runs here"
     # It brings taints, which would get that pod deleted, and which a dead webhook lets nobody remove.
     if webhook := next(filter(None, (webhook_that_depends_on(pod, situation) for pod in staying)), None):
         return f"the last backend of {webhook} stays here"
+    for pod in (stop.pod for stop in stops if not (stop.pod.terminating or stop.pod.finished)):
+        patience = [each.seconds for each in pod.tolerations if each.covers(_NOT_READY) and each.seconds is not None]
+        if patience and min(patience) < seconds:
+            return f"{pod.workload} tolerates it for only {min(patience)} s"
     return None
 
 

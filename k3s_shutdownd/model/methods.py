@@ -29,25 +29,28 @@ class Wish:
     """None if the pod stays."""
     reason: str = ""
     """Where the pod's class doesn't say it all."""
+    could_move: bool = False
 
 
 def wish_for(pod: Pod, situation: Situation, stop_in_place: Switch) -> Wish:
     """For a movable pod on its own. The order may yet keep it here."""
     if stop_in_place is Switch.ALWAYS:
         return Wish(None, "stopInPlace is set")
-    if pod.uid in situation.refused:
-        return Wish(None, "the API won't delete it")
+    if pod.uid in situation.kept:
+        return Wish(None, situation.kept[pod.uid])
     nowhere = why_nowhere_to_go(pod, situation) if stop_in_place is Switch.AUTO else None
     if situation.is_cluster_going_down:
         nowhere = "the whole cluster is going down"
     if webhook := webhook_that_depends_on(pod, situation, even_if_optional=bool(nowhere)):
         guess = "may be" if situation.webhooks is None else "is"
-        return Wish(None, f"the last backend of {webhook}, which {guess} an admission webhook")
+        return Wish(None, f"the last backend of {webhook}, which {guess} an admission webhook", could_move=not nowhere)
     if nowhere and not needs_api(pod, situation):
         return Wish(None, nowhere)
     if nowhere and pod.has_scratch_disk:
         return Wish(None, f"{nowhere}, and eviction would delete its emptyDir")
-    return Wish(Purpose.KEEP_API, "it needs the API, which stops with this node") if nowhere else Wish(Purpose.MOVE)
+    if nowhere:
+        return Wish(Purpose.KEEP_API, "it needs the API, which stops with this node")
+    return Wish(Purpose.MOVE, could_move=True)
 
 
 def needs_api(pod: Pod, situation: Situation) -> bool:
@@ -66,7 +69,7 @@ def why_nowhere_to_go(pod: Pod, situation: Situation) -> str | None:
     if not (nodes := [n for n in nodes if all(each.admits(n.name, n.labels) for each in pod.affinities)]):
         return "its node selector or affinity fits no other node"
     for claim in pod.claims:
-        affinity = situation.volumes.get(claim)
+        affinity = situation.volumes[claim].affinity if claim in situation.volumes else None
         if affinity and not (nodes := [node for node in nodes if affinity.admits(node.name, node.labels)]):
             return f"no other node can use its volume {claim}"
     return None

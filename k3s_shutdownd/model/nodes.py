@@ -7,11 +7,13 @@ from dataclasses import dataclass, field
 from k3s_shutdownd.model.offers import Offer, offer_among
 from k3s_shutdownd.model.placement import Taint
 from k3s_shutdownd.model.pods import Json
+from k3s_shutdownd.model.requests import REQUEST_ANNOTATION, REQUEST_LABEL, HandOverRequest, request_among
 
 MARKS_ANNOTATION = "k3s-shutdownd/marks"
 EXCLUDE_LABEL = "node.kubernetes.io/exclude-from-external-load-balancers"
 _ETCD_LABEL = "node-role.kubernetes.io/etcd"
-_SERVER_LABELS = (_ETCD_LABEL, "node-role.kubernetes.io/control-plane", "node-role.kubernetes.io/master")
+CONTROL_PLANE_LABEL = "node-role.kubernetes.io/control-plane"
+_SERVER_LABELS = (_ETCD_LABEL, CONTROL_PLANE_LABEL, "node-role.kubernetes.io/master")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,17 @@ class Node:
     labels: Mapping[str, str] = field(default_factory=dict)
     taints: Sequence[Taint] = ()
     offer: Offer | None = None
+    request: HandOverRequest | None = None
+    is_unreachable: bool = False
+    """The control plane has stopped hearing from it."""
+
+    @property
+    def standing_request(self) -> HandOverRequest | None:
+        """It counts only behind the fence of the same shutdown, in the same boot."""
+        marks, request = self.marks, self.request
+        if marks and request and self.cordoned and not self.is_unreachable:
+            return request if (marks.shutdown_id, marks.boot_id) == (request.shutdown_id, self.boot_id) else None
+        return None
 
     @property
     def has_outdated_taints(self) -> bool:
@@ -57,11 +70,12 @@ class Node:
 def node_from_api(thing: Json) -> Node:
     metadata, status = thing["metadata"], thing.get("status", {})
     labels, spec = metadata.get("labels", {}), thing.get("spec", {})
+    readiness = next((each["status"] for each in status.get("conditions", ()) if each["type"] == "Ready"), None)
     return Node(
         name=metadata["name"],
         uid=metadata["uid"],
         version=metadata["resourceVersion"],
-        ready=any(c["type"] == "Ready" and c["status"] == "True" for c in status.get("conditions", ())),
+        ready=readiness == "True",
         boot_id=status.get("nodeInfo", {}).get("bootID", ""),
         cordoned=spec.get("unschedulable", False),
         excluded=EXCLUDE_LABEL in labels,
@@ -73,6 +87,8 @@ def node_from_api(thing: Json) -> Node:
         labels=labels,
         taints=[Taint(each["key"], each["effect"], each.get("value", "")) for each in spec.get("taints") or ()],
         offer=offer_among(metadata.get("annotations", {})),
+        request=request_among(metadata.get("annotations", {})),
+        is_unreachable=readiness == "Unknown",
     )
 
 
@@ -89,16 +105,17 @@ def _parse_marks(text: str | None) -> Marks | None:
         return Marks("", "", cordon=False, label=False)
 
 
-def fence_patch(node: Node, shutdown_id: str, boot_id: str) -> Json:
+def fence_patch(node: Node, shutdown_id: str, boot_id: str, *, exclude: bool = True) -> Json:
     """Sets the marks and their record in one write, so that no power cut can part them."""
     earlier = node.marks or Marks("", "", cordon=False, label=False)
-    cordon, label = earlier.cordon or not node.cordoned, earlier.label or not node.excluded
+    adds_label = exclude and not node.excluded
+    cordon, label = earlier.cordon or not node.cordoned, earlier.label or adds_label
     record = {"formatVersion": 1, "shutdownId": shutdown_id, "bootId": boot_id, "cordon": cordon, "label": label}
     return {
         "metadata": {
             "resourceVersion": node.version,
             "annotations": {MARKS_ANNOTATION: json.dumps(record)},
-            "labels": {} if node.excluded else {EXCLUDE_LABEL: "true"},
+            "labels": {EXCLUDE_LABEL: "true"} if adds_label else {},
         },
         "spec": {"unschedulable": True},
     }
@@ -108,8 +125,8 @@ def lift_patch(node: Node, marks: Marks) -> Json:
     return {
         "metadata": {
             "resourceVersion": node.version,
-            "annotations": {MARKS_ANNOTATION: None},
-            "labels": {EXCLUDE_LABEL: None} if marks.label else {},
+            "annotations": {MARKS_ANNOTATION: None, REQUEST_ANNOTATION: None},
+            "labels": {REQUEST_LABEL: None, **({EXCLUDE_LABEL: None} if marks.label else {})},
         },
         "spec": {"unschedulable": None} if marks.cordon else {},
     }

@@ -55,6 +55,20 @@ class Affinity:
         return any(term and all(each.holds(name, labels) for each in term) for term in self.terms)
 
 
+@dataclass(frozen=True)
+class ClaimedVolume:
+    affinity: Affinity | None = None
+    is_shared: bool = False
+    """Pods on two nodes may use it at once."""
+
+
+def volume_from_api(claim: Mapping[str, Any], volume: Mapping[str, Any]) -> ClaimedVolume:
+    required = volume["spec"].get("nodeAffinity", {}).get("required")
+    modes = claim["spec"].get("accessModes", ())
+    is_shared = "ReadWriteMany" in modes or modes == ["ReadOnlyMany"]
+    return ClaimedVolume(affinity_from_api(required) if required else None, is_shared)
+
+
 def affinity_from_api(selector: Mapping[str, Any]) -> Affinity:
     def requirements(term: Mapping[str, Any]) -> tuple[Requirement, ...]:
         keyed = [(each["key"], each) for each in term.get("matchExpressions", ())]

@@ -5,53 +5,15 @@ from dataclasses import dataclass, replace
 
 from k3s_shutdownd.model import decisions
 from k3s_shutdownd.model.classes import PodClass, Verdict, classify
-from k3s_shutdownd.model.config import Config, PriorityGroup
+from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.decisions import Decision
 from k3s_shutdownd.model.dependencies import Graph, clients_of, idle_annotations, without_cycles
-from k3s_shutdownd.model.infrastructure import Layer, Role, is_cluster_dns, layer_of
-from k3s_shutdownd.model.methods import Method, Purpose, Wish, needs_api, wish_for
+from k3s_shutdownd.model.hand_overs import Forecast, plan_hand_overs
+from k3s_shutdownd.model.infrastructure import Layer, Role, is_cluster_dns
+from k3s_shutdownd.model.methods import Purpose, Wish, needs_api, wish_for
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.situation import Situation
-from k3s_shutdownd.model.turns import grace_within
-
-
-@dataclass(frozen=True)
-class Stop:
-    pod: Pod
-    verdict: Verdict
-    purpose: Purpose | None
-    """Of its eviction. None if it stops in place."""
-    group: PriorityGroup
-    priority: int
-    """Its group's, where groups are configured."""
-    has_clients: bool = False
-    earlier: frozenset[str] = frozenset()
-    """The uids of the pods of its own rank that stop before it."""
-    why_after: str = ""
-    gives_up: Sequence[str] = ()
-
-    @property
-    def method(self) -> Method:
-        return Method.EVICT if self.purpose else Method.IN_PLACE
-
-    @property
-    def grace(self) -> int:
-        """The pod's own, within its group's period. The deadline may still cut it short."""
-        return grace_within(self.pod.grace, self.group.seconds)
-
-    @property
-    def layer(self) -> Layer:
-        is_infrastructure = self.verdict.pod_class is PodClass.INFRASTRUCTURE
-        return layer_of(self.pod, self.verdict.role) if is_infrastructure else Layer.WORKLOAD
-
-    @property
-    def rank(self) -> tuple[Layer, bool, int]:
-        """Evicted pods go while k3s runs, and the others after it."""
-        return self.layer, self.method is Method.IN_PLACE, self.priority
-
-    @property
-    def reason(self) -> str:
-        return "; ".join(filter(None, (self.verdict.reason, self.why_after, *self.gives_up)))
+from k3s_shutdownd.model.stops import Stop
 
 
 @dataclass(frozen=True)
@@ -60,6 +22,7 @@ class Plan:
     """By the pod's uid."""
     stop_in_place: Decision
     defer_not_ready: Decision
+    forecasts: Sequence[Forecast]
     caveats: Sequence[str]
 
     def __getitem__(self, pod: Pod) -> Stop:
@@ -78,20 +41,18 @@ def make_plan(pods: Iterable[Pod], situation: Situation, config: Config) -> Plan
     stops = {uid: _dns_last(_unless_obstructed(stop, situation.obstacle)) for uid, stop in stops.items()}
     peers = {uid: [each for each in own if stops[each].rank == stops[uid].rank] for uid, own in clients.items()}
     earlier = without_cycles(peers)
-    for uid, stop in stops.items():
-        why_after = _why_after(stop.pod, [stops[each].pod for each in earlier.get(uid, ())], peers, situation)
-        stops[uid] = replace(
-            stop,
-            has_clients=uid in clients,
-            earlier=earlier.get(uid, frozenset()),
-            why_after=why_after,
-            gives_up=_given_up(stop, situation),
-        )
-    staying = [stop.pod for stop in stops.values() if stop.method is Method.IN_PLACE]
+    for uid, own in earlier.items():
+        why_after = _why_after(stops[uid].pod, [stops[each].pod for each in own], peers, situation)
+        stops[uid] = replace(stops[uid], has_clients=True, earlier=own, why_after=why_after)
+    hand_overs, forecasts = plan_hand_overs(list(stops.values()), situation, config)
+    stops = {
+        uid: _naming_losses(replace(stop, hand_over=hand_overs.get(uid)), situation) for uid, stop in stops.items()
+    }
     return Plan(
         stops,
         decisions.stop_in_place(config, situation),
-        decisions.defer_not_ready(config, staying, situation),
+        decisions.defer_not_ready(config, list(stops.values()), situation),
+        forecasts,
         list(idle_annotations(pods, situation, {uid: _clients_before(uid, stops, clients) for uid in clients})),
     )
 
@@ -104,7 +65,9 @@ def _first_choice(pod: Pod, pods: Sequence[Pod], situation: Situation, config: C
     if wish.purpose is Purpose.KEEP_API and is_cluster_dns(pod):
         wish = Wish(None)
     verdict = replace(verdict, reason=wish.reason or verdict.reason)
-    return Stop(pod, verdict, wish.purpose, group, group.priority if config.priority_groups else pod.priority)
+    return Stop(
+        pod, verdict, wish.purpose, group, group.priority if config.priority_groups else pod.priority, wish.could_move
+    )
 
 
 def _kept_by_the_order(stops: Mapping[str, Stop], clients: Graph) -> dict[str, Stop]:
@@ -121,14 +84,15 @@ def _kept_by_the_order(stops: Mapping[str, Stop], clients: Graph) -> dict[str, S
                 reason = f"{other.pod.workload} has a lower priority, and stops in place"
             else:
                 continue
-            gives_up = ["it doesn't move to another node"] if stop.purpose is Purpose.MOVE else []
-            kept[stop.pod.uid] = replace(_staying(stop, reason), gives_up=gives_up)
+            kept[stop.pod.uid] = _staying(stop, reason)
             break
     return kept
 
 
 def _unless_obstructed(stop: Stop, obstacle: str | None) -> Stop:
-    return _staying(stop, obstacle) if obstacle and stop.purpose and not stop.pod.terminating else stop
+    if not obstacle or stop.pod.terminating:
+        return stop
+    return replace(_staying(stop, obstacle) if stop.purpose else stop, could_move=stop.pod.is_orphan)
 
 
 def _staying(stop: Stop, reason: str) -> Stop:
@@ -157,9 +121,12 @@ def _why_after(server: Pod, earlier: Sequence[Pod], peers: Graph, situation: Sit
     )
 
 
-def _given_up(stop: Stop, situation: Situation) -> list[str]:
-    goes_without = stop.method is Method.IN_PLACE and needs_api(stop.pod, situation)
-    return [*stop.gives_up, *(["it stops without the API"] if goes_without else ())]
+def _naming_losses(stop: Stop, situation: Situation) -> Stop:
+    losses = {
+        "it doesn't move to another node": stop.could_move and not stop.hand_over,
+        "it stops without the API": needs_api(stop.pod, situation),
+    }
+    return replace(stop, gives_up=[loss for loss, applies in losses.items() if applies and not stop.purpose])
 
 
 def _clients_before(server: str, stops: Mapping[str, Stop], clients: Graph) -> list[str]:

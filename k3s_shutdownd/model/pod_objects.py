@@ -1,5 +1,7 @@
 """Reading a pod from its API object."""
 
+import contextlib
+import json
 from collections import Counter
 from collections.abc import Sequence
 
@@ -8,17 +10,21 @@ from k3s_shutdownd.model.pods import (
     CLASS_ANNOTATION,
     CRITICAL_PRIORITY,
     DEFAULT_GRACE,
+    HAND_OVER_ANNOTATION,
+    ORPHAN_LABEL,
+    OWNER_ANNOTATION,
     STOP_BEFORE_ANNOTATION,
+    TEMPLATE_HASH_LABEL,
     Json,
     Pod,
     names_in,
 )
 
-TEMPLATE_HASH_LABEL = "pod-template-hash"
 _BUILT_IN_PRIORITIES = {"system-cluster-critical": CRITICAL_PRIORITY, "system-node-critical": CRITICAL_PRIORITY + 1000}
 _CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
 _CONTAINER_STATUSES = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
 _LOCAL_VOLUMES = {"name", "configMap", "downwardAPI", "emptyDir", "hostPath", "image", "projected", "secret"}
+_SHAREABLE_VOLUMES = {"cephfs", "csi", "ephemeral", "nfs", "persistentVolumeClaim"}
 
 
 def controller_of(thing: Json) -> Json | None:
@@ -26,7 +32,7 @@ def controller_of(thing: Json) -> Json | None:
 
 
 def pod_from_api(thing: Json) -> Pod:
-    metadata, spec, controller = thing["metadata"], thing["spec"], controller_of(thing) or {}
+    metadata, spec, controller = thing["metadata"], thing["spec"], controller_of(thing) or _former_owner(thing)
     namespace, annotations, labels = metadata["namespace"], metadata.get("annotations", {}), metadata.get("labels", {})
     mirrored = annotations.get("kubernetes.io/config.mirror")
     sidecars = [c for c in spec.get("initContainers", ()) if c.get("restartPolicy") == "Always"]
@@ -44,11 +50,14 @@ def pod_from_api(thing: Json) -> Pod:
         object_uid=metadata["uid"],
         priority=spec.get("priority") or _BUILT_IN_PRIORITIES.get(spec.get("priorityClassName"), 0),
         grace=metadata.get("deletionGracePeriodSeconds", spec.get("terminationGracePeriodSeconds", DEFAULT_GRACE)),
+        node=spec.get("nodeName", ""),
         controller=controller.get("kind"),
-        workload_name=owner_name.removesuffix(f"-{labels.get(TEMPLATE_HASH_LABEL)}"),
+        owner=controller or None,
+        workload_name=owner_name.removesuffix(f"-{labels.get(TEMPLATE_HASH_LABEL) or labels.get(ORPHAN_LABEL)}"),
         labels=labels,
         requested_class=annotations.get(CLASS_ANNOTATION),
         stop_before=names_in(annotations.get(STOP_BEFORE_ANNOTATION, ""), namespace),
+        may_hand_over=annotations.get(HAND_OVER_ANNOTATION, "true").strip().lower() in ("true", "yes", "on"),
         static=mirrored is not None,
         affinities=affinities_of_pod(spec),
         tolerations=tolerations,
@@ -60,6 +69,7 @@ def pod_from_api(thing: Json) -> Pod:
         sidecar_mounts=[host_paths[name] for name in sorted(for_itself) if name in host_paths],
         has_external_volumes=any(volume.keys() - _LOCAL_VOLUMES for volume in volumes),
         has_scratch_disk=any(map(_is_scratch_disk, volumes)),
+        has_exclusive_disk=any(volume.keys() - _LOCAL_VOLUMES - _SHAREABLE_VOLUMES for volume in volumes),
         claims=[
             f"{namespace}/{v['persistentVolumeClaim']['claimName']}" for v in volumes if "persistentVolumeClaim" in v
         ],
@@ -68,11 +78,21 @@ def pod_from_api(thing: Json) -> Pod:
         container_names=[c["name"] for c in containers],
         sidecars=[c["name"] for c in sidecars],
         address=status.get("podIP", ""),
+        ready=any(each["type"] == "Ready" and each["status"] == "True" for each in status.get("conditions", ())),
         # Deleting a mirror pod stops nothing.
         terminating="deletionTimestamp" in metadata and not mirrored,
         finished=status.get("phase") in ("Succeeded", "Failed"),
         reported=[each["containerID"].rpartition("/")[2] for each in statuses if "containerID" in each],
     )
+
+
+def _former_owner(thing: Json) -> Json:
+    metadata = thing["metadata"]
+    with contextlib.suppress(KeyError, ValueError, TypeError):
+        reference = json.loads(metadata["annotations"][OWNER_ANNOTATION])
+        if ORPHAN_LABEL in metadata["labels"] and reference["kind"] == "ReplicaSet":
+            return {**reference, **{key: str(reference[key]) for key in ("apiVersion", "name", "uid")}}
+    return {}
 
 
 def _bidirectional_volumes(

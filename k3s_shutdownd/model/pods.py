@@ -12,6 +12,11 @@ Json = dict[str, Any]
 
 CLASS_ANNOTATION = "k3s-shutdownd/class"
 STOP_BEFORE_ANNOTATION = "k3s-shutdownd/stop-before"
+HAND_OVER_ANNOTATION = "k3s-shutdownd/hand-over"
+TEMPLATE_HASH_LABEL = "pod-template-hash"
+ORPHAN_LABEL = "k3s-shutdownd/pod-template-hash"
+"""Holds the hash while the pod is out of its ReplicaSet."""
+OWNER_ANNOTATION = "k3s-shutdownd/owner"
 CRITICAL_PRIORITY = 2_000_000_000
 DEFAULT_GRACE = 30
 
@@ -43,11 +48,14 @@ class Pod:
     grace: int = DEFAULT_GRACE
     controller: str | None = None
     """Its kind."""
+    owner: Json | None = None
+    """The reference to its controller. An orphan counts as still having that."""
     workload_name: str = ""
     """Its controller's, or that of the controller's Deployment."""
     labels: Mapping[str, str] = field(default_factory=dict)
     requested_class: str | None = None
     stop_before: Sequence[str] = ()
+    may_hand_over: bool = True
     static: bool = False
     affinities: Sequence[Affinity] = ()
     tolerations: Sequence[Toleration] = ()
@@ -62,13 +70,17 @@ class Pod:
     has_external_volumes: bool = False
     has_scratch_disk: bool = False
     """A volume on disk that is deleted with the pod."""
+    has_exclusive_disk: bool = False
+    """One that it names without a claim, and that only one node may use."""
     claims: Sequence[str] = ()
     host_paths: Sequence[str] = ()
     ports: Sequence[int] = ()
     container_names: Sequence[str] = ()
     sidecars: Sequence[str] = ()
     """In the order in which they start."""
+    node: str = ""
     address: str = ""
+    ready: bool = False
     terminating: bool = False
     finished: bool = False
     reported: Sequence[str] | None = None
@@ -81,6 +93,10 @@ class Pod:
     @property
     def workload(self) -> str:
         return f"{self.namespace}/{self.workload_name or self.name}"
+
+    @property
+    def is_orphan(self) -> bool:
+        return ORPHAN_LABEL in self.labels
 
     def stopping_before(self, sidecar: str) -> list[str]:
         """A sidecar outlives the main containers, and the sidecars that started after it."""

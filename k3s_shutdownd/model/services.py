@@ -1,7 +1,8 @@
 """A Service, and where its traffic goes."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from k3s_shutdownd.model.pods import Json, Pod
 
@@ -23,6 +24,12 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
+class Slice:
+    service: str
+    endpoints: Sequence[Endpoint]
+
+
+@dataclass(frozen=True)
 class Service:
     namespace: str
     name: str
@@ -32,6 +39,14 @@ class Service:
     endpoints: Sequence[Endpoint] = ()
     is_exposed: bool = False
     """To clients outside the cluster."""
+    is_node_local: bool = False
+    """A client in the cluster reaches only the endpoints on its own node."""
+    is_announced_locally: bool = False
+    """A load balancer uses only the nodes that have an endpoint."""
+
+    @property
+    def ready_pods(self) -> set[str]:
+        return {each.pod for each in self.endpoints if each.ready}
 
     def selects(self, pod: Pod) -> bool:
         return bool(self.selector) and pod.namespace == self.namespace and self.selector.items() <= pod.labels.items()
@@ -57,18 +72,27 @@ def service_from_api(thing: Json) -> Service:
         selector=spec.get("selector") or {},
         addresses=frozenset((host, port["port"]) for host in hosts for port in spec.get("ports", ())),
         is_exposed=spec.get("type") in ("LoadBalancer", "NodePort"),
+        is_node_local=spec.get("internalTrafficPolicy") == "Local",
+        is_announced_locally=spec.get("type") == "LoadBalancer" and spec.get("externalTrafficPolicy") == "Local",
     )
 
 
-def endpoints_from_api(slices: Iterable[Json]) -> list[Endpoint]:
-    return [
+def slice_from_api(thing: Json) -> Slice:
+    metadata, ports = thing["metadata"], thing.get("ports") or ()
+    endpoints = [
         Endpoint(
             pod=each.get("targetRef", {}).get("uid", ""),
             node=each.get("nodeName", ""),
-            ready=each.get("conditions", {}).get("ready", True),
+            ready=all(each.get("conditions", {}).get(key, True) for key in ("ready", "serving")),
             addresses=frozenset((host, port.get("port", 0)) for host in each["addresses"] for port in ports),
         )
-        for part in slices
-        for ports in [part.get("ports") or ()]
-        for each in part.get("endpoints") or ()
+        for each in thing.get("endpoints") or ()
     ]
+    return Slice(f"{metadata['namespace']}/{metadata['labels'][SERVICE_LABEL]}", endpoints)
+
+
+def with_endpoints(services: Iterable[Service], slices: Iterable[Slice]) -> list[Service]:
+    endpoints: dict[str, list[Endpoint]] = defaultdict(list)
+    for each in slices:
+        endpoints[each.service] += each.endpoints
+    return [replace(service, endpoints=endpoints[str(service)]) for service in services]

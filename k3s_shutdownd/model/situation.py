@@ -6,7 +6,8 @@ from functools import cached_property
 
 from k3s_shutdownd.model.connections import Connections
 from k3s_shutdownd.model.nodes import Node
-from k3s_shutdownd.model.placement import Affinity
+from k3s_shutdownd.model.orphans import Rollout
+from k3s_shutdownd.model.placement import ClaimedVolume
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.services import Service
 from k3s_shutdownd.model.webhooks import Webhooks
@@ -15,17 +16,23 @@ from k3s_shutdownd.model.webhooks import Webhooks
 @dataclass(frozen=True)
 class Situation:
     is_only_server: bool = False
+    leads_controllers: bool = False
+    """Endpoints stand still once k3s has stopped here: for an election, or for good."""
+    can_orphan: bool = False
+    """This node, or a server that offers it, may take a pod out of its ReplicaSet."""
     is_cluster_going_down: bool = False
     obstacle: str | None = None
     """Why no pod can be evicted."""
-    refused: frozenset[str] = frozenset()
-    """The uids of the pods that the API won't delete."""
+    kept: Mapping[str, str] = field(default_factory=dict)
+    """By uid, why a pod that was to be evicted has to stay."""
     other_nodes: Sequence[Node] | None = None
     services: Sequence[Service] = ()
     """Those of this node's pods, and the API's."""
     webhooks: Webhooks | None = None
-    volumes: Mapping[str, Affinity] = field(default_factory=dict)
-    """Where a volume can be used, by its claim's `namespace/name`."""
+    volumes: Mapping[str, ClaimedVolume] = field(default_factory=dict)
+    """By the claim's `namespace/name`."""
+    rollouts: Mapping[str, Rollout] = field(default_factory=dict)
+    """By workload. Only a server can tell."""
     connections: Connections = field(default_factory=Connections)
 
     @cached_property
@@ -38,6 +45,8 @@ class Situation:
         return replace(
             self,
             is_only_server=survey.is_only_server,
+            leads_controllers=survey.leads_controllers,
+            can_orphan=survey.can_orphan,
             other_nodes=self.other_nodes if survey.other_nodes is None else survey.other_nodes,
             services=survey.services or self.services,
             webhooks=self.webhooks if survey.webhooks is None else survey.webhooks,

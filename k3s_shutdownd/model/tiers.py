@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from k3s_shutdownd.model.dependencies import depths
 from k3s_shutdownd.model.infrastructure import Layer, Role
-from k3s_shutdownd.model.plan import Stop
+from k3s_shutdownd.model.stops import Stop
 from k3s_shutdownd.model.timing import DNS_EXIT, Timetable
 from k3s_shutdownd.model.turns import Demand, grace_within, latest_start, own_end
 

@@ -29,6 +29,12 @@ SIGNAL_DELIVERY = 0.25
 """By then the runtime has sent a signal that we asked for."""
 PROPAGATION = 0.3
 """For the controllers to pass a withdrawal on to the other nodes."""
+SPREAD = 2.0
+"""For every proxy to act on a withdrawal. kube-proxy reloads once a second at most, and Traefik every two."""
+PROXY_SYNC = 1.2
+SERVER_ANSWER = 5.0
+"""For a server's daemon that has offered hand-overs."""
+LEASE_RENEWAL = 10.0
 LAST_WORD = 0.5
 """For something that is nice to have before the next step."""
 LAST_TRY = 1.0
@@ -99,6 +105,13 @@ class Timetable:
     def last_eviction(self) -> float:
         """After this, k3s would stop before kubelet has run the pod's hook."""
         return self.api_end() - self.kubelet_lag
+
+    def last_hand_over(self) -> float:
+        """After this, a pod couldn't leave its Services and still be evicted."""
+        return self.last_withdrawal() - SPREAD
+
+    def last_withdrawal(self) -> float:
+        return self.last_eviction() - self.moment
 
     @property
     def kubelet_lag(self) -> float:
@@ -217,6 +230,11 @@ def for_an_answer(left: float, turn: float, lag: float) -> float:
 def for_a_budget(left: float, turn: float, grace: float) -> float:
     """A grace that fits is kept whole. One that is being cut anyway pays for the wait."""
     return min(left - grace if grace <= left else for_others(left), turn / 2)
+
+
+def for_traffic(left: float, turn: float, grace: float) -> float:
+    """Like a budget, but it may go on until the pod has only its head start on the next tier."""
+    return min(left - grace if grace <= left else for_others(left), max(turn / 2, turn - min(grace, HEAD_START)))
 
 
 def for_a_fresh_look(limit: float) -> float:

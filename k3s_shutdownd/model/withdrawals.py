@@ -1,21 +1,35 @@
-"""Which pods may leave their Services while this node's kube-proxy still listens."""
+"""When a pod may leave its Services, and when a node may leave the load balancers."""
+
+from collections.abc import Collection
 
 from k3s_shutdownd.model.infrastructure import Layer
-from k3s_shutdownd.model.plan import Stop
+from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.services import Service
 from k3s_shutdownd.model.situation import Situation
+from k3s_shutdownd.model.stops import Stop
 
 
 def may_withdraw_early(stop: Stop, situation: Situation) -> bool:
-    """That cuts it off from the pods here too, so it must be of use to another node, and cost no last write."""
+    """While this node's kube-proxy still listens, that cuts it off from the pods here too."""
     up = {node.name for node in situation.other_nodes or () if node.ready}
     if stop.layer not in (Layer.WORKLOAD, Layer.DNS) or (situation.other_nodes is not None and not up):
         return False
-
-    def has_a_standby(service: Service) -> bool:
-        return any(each.ready and each.node in up for each in service.endpoints)
-
-    standbys = [has_a_standby(service) for service in situation.services_of(stop.pod)]
+    standbys = [_has_a_standby(service, up) for service in situation.services_of(stop.pod)]
     if stop.layer is Layer.DNS or stop.has_clients:
         return bool(standbys) and all(standbys)
     return any(standbys) or not standbys
+
+
+def has_a_stand_in(pod: Pod, situation: Situation) -> bool:
+    """Whether some request that it would get could go to another pod."""
+    return any(service.ready_pods - {pod.object_uid} for service in situation.services_of(pod))
+
+
+def announced_only_here(situation: Situation) -> list[Service]:
+    """The exclusion label would leave these with no node to announce their address."""
+    local = (each for each in situation.services if each.is_announced_locally and each.ready_pods)
+    return [service for service in local if not situation.is_served_elsewhere(service)]
+
+
+def _has_a_standby(service: Service, nodes: Collection[str]) -> bool:
+    return not service.is_node_local and any(each.ready and each.node in nodes for each in service.endpoints)

@@ -11,7 +11,8 @@ from k3s_shutdownd.model.errors import ApiError, ApiRefusedError, ApiUnavailable
 from k3s_shutdownd.model.nodes import fence_patch
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.report import Outcome, Topic
-from k3s_shutdownd.model.timing import API_PATIENCE, API_SILENCE, REQUEST_PATIENCE
+from k3s_shutdownd.model.requests import HandOverRequest, request_patch
+from k3s_shutdownd.model.timing import API_PATIENCE, API_SILENCE, LEASE_RENEWAL, REQUEST_PATIENCE
 from k3s_shutdownd.shutdown.api_health import ApiHealth
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.recorder import Recorder
@@ -28,12 +29,13 @@ class Cluster:
         self.cache = cache
         self.is_cordoned = False
         self.is_going_down = False
+        self.withdrawn_at: dict[str, float] = {}
         self._api, self._checkpoint, self._recorder = api, checkpoint, recorder
         self._health = ApiHealth(api, self._record_loss)
         self._watchers, self._messages = Tasks(recorder.record_failure), Tasks(recorder.record_failure)
         self._pod_requests = asyncio.Semaphore(_POD_REQUESTS_AT_ONCE)
-        self._withdrawn: set[str] = set()
-        self._has_ended = False
+        self._has_ended = self._is_excluded = False
+        self._boot_id = ""
         if self.was_lost:
             self._health.mark_lost()
 
@@ -45,10 +47,6 @@ class Cluster:
     def was_lost(self) -> bool:
         """At any time, also for a process before this one."""
         return self._checkpoint.has(Step.API_ENDED)
-
-    @property
-    def has_withdrawn_pods(self) -> bool:
-        return bool(self._withdrawn)
 
     async def lost(self) -> None:
         await self._health.lost.wait()
@@ -95,17 +93,33 @@ class Cluster:
             await asyncio.sleep(_PAUSE)
 
     async def cordon(self, boot_id: str) -> None:
-        async def cordon() -> None:
-            try:
-                await self._api.patch_node(fence_patch(await self._api.node(), self._recorder.report.id, boot_id))
-            except ApiRefusedError as error:
-                raise ApiUnavailableError(str(error)) if error.status == 409 else error from None
-
         try:
-            await self._health.call(cordon)
-            self.is_cordoned = True
+            await self._mark(boot_id, exclude=False)
+            self.is_cordoned, self._boot_id = True, boot_id
         except ApiRefusedError as error:
             self._recorder.remark("Cordon", f"refused ({error}); the pods stop in place", Outcome.DEGRADED)
+
+    async def exclude_from_load_balancers(self) -> None:
+        if self.is_cordoned and not self._is_excluded:
+            with self.despite_failure():
+                await self._mark(self._boot_id, exclude=True)
+                self._is_excluded = True
+
+    async def request_hand_overs(self, request: HandOverRequest | None) -> None:
+        with self.despite_failure():
+            await self._health.call(lambda: self._api.patch_node(request_patch(request)))
+
+    def keep_lease(self) -> None:
+        """For when kubelet has gone. The control plane would take the node for dead, and start deleting its pods."""
+
+        async def renew() -> None:
+            while True:
+                await asyncio.sleep(LEASE_RENEWAL)
+                with contextlib.suppress(ApiError):
+                    await self._health.call(self._api.renew_lease)
+
+        if not self._has_ended:
+            self._watchers.start(renew())
 
     async def list_pods(self) -> None:
         """Anew, since a watch may have died without a sign."""
@@ -133,13 +147,14 @@ class Cluster:
     async def withdraw_endpoints(self, pods: Iterable[Pod]) -> None:
         """Once Ready=False has come from outside, the control plane never marks the node's pods unready by itself."""
 
-        async def withdraw(pod: Pod) -> None:
-            with self.despite_failure():
-                await self._for_pod(lambda: self._api.mark_unready(pod))
-                self._withdrawn.add(pod.uid)
+        current = (pod for pod in filter(None, map(self.cache.latest, pods)) if not (pod.terminating or pod.finished))
+        # kubelet may have undone an earlier one.
+        await all_of(*(self.withdraw(pod) for pod in current if pod.ready or pod.uid not in self.withdrawn_at))
 
-        current = filter(None, map(self.cache.latest, pods))
-        await all_of(*(withdraw(p) for p in current if not (p.terminating or p.finished or p.uid in self._withdrawn)))
+    async def withdraw(self, pod: Pod) -> None:
+        with self.despite_failure():
+            await self._for_pod(lambda: self._api.mark_unready(pod))
+            self.withdrawn_at[pod.uid] = now()
 
     async def mark_disrupted(self, pod: Pod) -> None:
         """So that a Job's failure policy can tell a shutdown from a fault, as it can after an eviction."""
@@ -149,6 +164,9 @@ class Cluster:
     async def evict(self, pod: Pod, grace: Callable[[], int]) -> None:
         """The grace is worked out as the request leaves. The caller bounds the wait."""
         await self._for_pod(lambda: self._api.evict(pod, grace()), math.inf)
+
+    async def rehearse_eviction(self, pod: Pod) -> None:
+        await self._for_pod(lambda: self._api.evict(pod, pod.grace, dry_run=True), math.inf)
 
     async def delete(self, pod: Pod, grace: Callable[[], int]) -> None:
         await self._for_pod(lambda: self._api.delete(pod, grace()))
@@ -173,6 +191,16 @@ class Cluster:
             except ApiError:
                 if self.is_reachable:  # Else its loss is on the record already.
                     raise
+
+    async def _mark(self, boot_id: str, *, exclude: bool) -> None:
+        async def mark() -> None:
+            try:
+                node = await self._api.node()
+                await self._api.patch_node(fence_patch(node, self._recorder.report.id, boot_id, exclude=exclude))
+            except ApiRefusedError as error:
+                raise ApiUnavailableError(str(error)) if error.status == 409 else error from None
+
+        await self._health.call(mark)
 
     async def _for_pod(self, request: Callable[[], Awaitable[None]], patience: float = REQUEST_PATIENCE) -> None:
         async with self._pod_requests:

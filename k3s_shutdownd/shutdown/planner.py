@@ -34,7 +34,7 @@ class Planner:
         # A client that an earlier process has signalled may have hung up, and still have its last write to make.
         noted = checkpoint.values(Step.CONNECTIONS).get("", {"pairs": (), "api": ()})
         connections = Connections(frozenset(map(tuple, noted["pairs"])), frozenset(noted["api"]))
-        self._situation = Situation(is_only_server=machine.is_only_server, connections=connections)
+        self._situation = Situation(machine.is_only_server, machine.installation.is_server, connections=connections)
         self._made: tuple[Plan, Inventory, Situation] | None = None
 
     @property
@@ -67,9 +67,9 @@ class Planner:
         )
         self._note_unknowns(survey)
 
-    def keep(self, pod: Pod) -> None:
-        """The API won't delete it, so its servers have to stay too."""
-        self._situation = replace(self._situation, refused=self._situation.refused | {pod.uid})
+    def keep(self, pod: Pod, reason: str) -> None:
+        """It stays after all, so its servers have to stay too."""
+        self._situation = replace(self._situation, kept={**self._situation.kept, pod.uid: reason})
 
     def end_evictions(self, reason: str) -> None:
         self._situation = replace(self._situation, obstacle=reason)

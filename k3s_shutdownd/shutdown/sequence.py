@@ -7,15 +7,20 @@ from k3s_shutdownd.shutdown.wiring import Phases
 
 def sequence(phases: Phases) -> list[Phase]:
     hooks, evict, release, in_place = phases.hooks, phases.evict, phases.release_volumes, phases.in_place
+    hand_over, replacements = phases.hand_over, phases.replacements
     return [
         # First, or a pod that we stop could be sent straight back here.
         Phase("fence", phases.fence.run, Timetable.api_end),
         # While the cluster still works: a snapshot needs etcd, and a switchover needs its database.
         Phase("before drain", hooks.before_drain, Timetable.api_end, skip_if=hooks.none_before),
+        # All at once and before any eviction, so that the replacements start while the lower tiers stop.
+        Phase("hand over", hand_over.run, Timetable.api_end, skip_if=hand_over.nobody_would_notice),
         # Through the API, so that budgets are asked and replacements start elsewhere.
         Phase("evict", evict.run, Timetable.pods_end_with_k3s, skip_if=evict.nothing_to_evict),
         # Only kubelet can let another node have a volume, and only while the volume's driver runs.
         Phase("release volumes", release.run, Timetable.api_end, skip_if=release.nothing_to_release),
+        # While our kube-proxy, and perhaps the cluster's only controllers, can still hear of them.
+        Phase("await replacements", replacements.run, Timetable.api_end, skip_if=replacements.none_is_needed),
         # Before the residents, or kubelet would restart them.
         Phase("stop k3s", phases.stop_k3s.run, Timetable.pods_end),
         Phase("stop residents", in_place.stop_residents, Timetable.pods_end),

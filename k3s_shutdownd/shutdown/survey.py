@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeVar
 
 from k3s_shutdownd.host.retrying import retry_until
@@ -10,7 +11,8 @@ from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model.connections import Connections, connections_among
 from k3s_shutdownd.model.errors import ApiError, ApiUnavailableError, Error
 from k3s_shutdownd.model.nodes import Node
-from k3s_shutdownd.model.placement import Affinity
+from k3s_shutdownd.model.orphans import Rollout
+from k3s_shutdownd.model.placement import ClaimedVolume
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.services import Service
 from k3s_shutdownd.model.situation import Situation
@@ -31,12 +33,14 @@ class Survey:
     """What couldn't be found out, and why."""
 
     async def cluster(self, pods: Sequence[Pod]) -> Situation:
-        others, services, webhooks, volumes = await asyncio.gather(
-            self._other_nodes(), self._services(pods), self._webhooks(), self._volumes(pods)
+        others, services, webhooks, volumes, leads = await asyncio.gather(
+            self._other_nodes(), self._services(pods), self._webhooks(), self._volumes(pods), self._leads_controllers()
         )
         offers = [offer.webhooks for node in others or () if (offer := node.standing_offer)]
         return Situation(
             is_only_server=self.machine.is_only_server,
+            leads_controllers=leads,
+            can_orphan=bool(self.machine.admin or offers),
             other_nodes=others,
             services=services,
             webhooks=merged(offers) if webhooks is None and offers else webhooks,
@@ -47,6 +51,20 @@ class Survey:
         uids = {pod.uid for pod in pods}
         sockets = await self._ask("the pods' connections", lambda: self.machine.processes.sockets(uids))
         return connections_among(pods, sockets or {}, services)
+
+    async def rollouts(self, pods: Sequence[Pod]) -> dict[str, Rollout]:
+        """A shutdown leaves this question to the server that acts."""
+        admin, found = self.machine.admin, {}
+        for pod in pods:
+            if admin and (rollout := await self._ask(f"the rollouts of {pod.workload}", partial(admin.rollout, pod))):
+                found[pod.workload] = rollout
+        return found
+
+    async def _leads_controllers(self) -> bool:
+        admin = self.machine.admin
+        if admin is None or self.machine.is_only_server:
+            return self.machine.installation.is_server
+        return await self._ask("the controllers' leaders", admin.leads_controllers) is not False
 
     async def _other_nodes(self) -> list[Node] | None:
         if (proxy := self.machine.proxy) is None:
@@ -62,15 +80,15 @@ class Survey:
     async def _webhooks(self) -> Webhooks | None:
         return await self._ask("the admission webhooks", self.machine.admin.webhooks) if self.machine.admin else None
 
-    async def _volumes(self, pods: Sequence[Pod]) -> dict[str, Affinity]:
+    async def _volumes(self, pods: Sequence[Pod]) -> dict[str, ClaimedVolume]:
         turn = asyncio.Semaphore(_CLAIMS_AT_ONCE)
 
-        async def affinity(claim: str) -> Affinity | None:
+        async def volume(claim: str) -> ClaimedVolume | None:
             async with turn:
-                return await self._ask(f"the nodes for volume {claim}", lambda: self.machine.api.volume_affinity(claim))
+                return await self._ask(f"the limits of volume {claim}", lambda: self.machine.api.claimed_volume(claim))
 
         claims = sorted({claim for pod in pods if not pod.finished for claim in pod.claims})
-        found = await asyncio.gather(*map(affinity, claims))
+        found = await asyncio.gather(*map(volume, claims))
         return {claim: each for claim, each in zip(claims, found, strict=True) if each}
 
     async def _ask(self, about: str, question: Callable[[], Awaitable[T]]) -> T | None:

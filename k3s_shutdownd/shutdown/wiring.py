@@ -9,10 +9,13 @@ from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.drivers import Drivers
+from k3s_shutdownd.shutdown.hand_overs import HandOvers
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
 from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.phases.await_replacements import AwaitReplacements
 from k3s_shutdownd.shutdown.phases.evict import Evict
 from k3s_shutdownd.shutdown.phases.fence import Fence
+from k3s_shutdownd.shutdown.phases.hand_over import BeginHandOvers
 from k3s_shutdownd.shutdown.phases.in_place import InPlace
 from k3s_shutdownd.shutdown.phases.observe import Observe
 from k3s_shutdownd.shutdown.phases.operator_hooks import OperatorHooks
@@ -30,6 +33,7 @@ from k3s_shutdownd.shutdown.pods.schedule import Schedule
 from k3s_shutdownd.shutdown.pods.stopper import PodStopper
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.traffic import Traffic
 from k3s_shutdownd.shutdown.unmounting import Unmounter
 from k3s_shutdownd.store.checkpoint import Checkpoint
 
@@ -38,8 +42,10 @@ from k3s_shutdownd.store.checkpoint import Checkpoint
 class Phases:
     fence: Fence
     hooks: OperatorHooks
+    hand_over: BeginHandOvers
     evict: Evict
     release_volumes: ReleaseVolumes
+    replacements: AwaitReplacements
     stop_k3s: StopK3s
     in_place: InPlace
     unmount_volumes: UnmountVolumes
@@ -62,26 +68,44 @@ def wire(
     planner = Planner(machine, cluster, tracker, checkpoint, recorder, deadline)
     with_k3s = Schedule(tracker, planner, deadline, Timetable.pods_end_with_k3s, Tasks(recorder.record_failure))
     without_k3s = Schedule(tracker, planner, deadline, Timetable.pods_end, background)
+    traffic = Traffic(machine.proxy, cluster, planner)
+    hand_overs = HandOvers(machine, cluster, traffic, recorder)
     k3s = K3sProcess(machine, checkpoint, recorder, background)
     kubelet = Kubelet(tracker, cluster, machine.processes, checkpoint, deadline)
     stopper = PodStopper(machine, tracker, checkpoint, recorder, deadline)
-    mover = PodMover(machine, cluster, tracker, kubelet, stopper, checkpoint, recorder)
-    sandboxes, deletions = Sandboxes(machine, tracker, cluster, recorder), Deletions(machine, tracker, cluster)
+    mover = PodMover(machine, cluster, traffic, tracker, kubelet, stopper, checkpoint, recorder)
+    sandboxes = Sandboxes(machine, tracker, cluster, recorder)
+    deletions = Deletions(machine, tracker, cluster, hand_overs.replaced)
     unmounter = Unmounter(machine, tracker, recorder)
     drivers = Drivers(machine, tracker, unmounter, recorder)
     volumes = UnmountVolumes(machine, cluster, tracker, planner, without_k3s, drivers, unmounter)
-    with contextlib.ExitStack() as runtime_users:
+    with contextlib.closing(traffic), contextlib.closing(hand_overs), contextlib.ExitStack() as runtime_users:
         for close in (with_k3s.close, background.cancel, stopper.close, sandboxes.close):
             runtime_users.callback(close)
         yield Phases(
             Fence(machine, cluster, tracker, planner, recorder),
             OperatorHooks(machine.hooks, config, tracker, planner, with_k3s, checkpoint, recorder),
-            Evict(machine, config, k3s, cluster, tracker, planner, with_k3s, mover, recorder, deadline),
+            BeginHandOvers(k3s, cluster, planner, traffic, hand_overs, with_k3s, recorder, background),
+            Evict(machine, config, k3s, cluster, tracker, planner, with_k3s, hand_overs, mover, recorder, deadline),
             ReleaseVolumes(machine.volumes, k3s, cluster, tracker, with_k3s, checkpoint, recorder),
-            StopK3s(machine, k3s, kubelet, cluster, deletions, tracker, planner, without_k3s, recorder, background),
-            InPlace(cluster, deletions, tracker, without_k3s, stopper, sandboxes, volumes, recorder),
+            AwaitReplacements(machine.admin, tracker, planner, traffic, hand_overs, with_k3s, recorder),
+            StopK3s(
+                machine,
+                k3s,
+                kubelet,
+                cluster,
+                deletions,
+                tracker,
+                planner,
+                traffic,
+                hand_overs,
+                without_k3s,
+                recorder,
+                background,
+            ),
+            InPlace(cluster, traffic, deletions, tracker, without_k3s, stopper, sandboxes, volumes, recorder),
             volumes,
             Sweep(machine, tracker, unmounter, checkpoint, recorder, runtime_users.close),
-            Seal(cluster, deletions, tracker),
+            Seal(cluster, deletions, hand_overs, tracker),
             Observe(tracker, planner, recorder),
         )

@@ -1,7 +1,6 @@
 """What the daemon and `plan` cost on a server of a large cluster."""
 
 from tests.bench import crowd, footprint
-from tests.bench.outage import label_servers
 from tests.bench.peers import settle
 from tests.bench.table import heading, row
 from tests.e2e.product import cli_json, install, wait_protected
@@ -16,7 +15,6 @@ def large(options):
     with Lab() as lab:
         server = lab.add("server")
         lab.start()
-        label_servers(lab)
         install(server)
         deploy_reference(lab, PODS - 2, "server")
         settle()

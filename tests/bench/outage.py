@@ -10,7 +10,6 @@ from tests.bench.power_cycle import TIME_OFF, power_cycle
 from tests.bench.table import heading, progress, row
 from tests.e2e.product import package
 from tests.lab import Lab, etcd, now, traffic
-from tests.lab.api import url
 from tests.lab.system import from_wall_clock
 from tests.lab.traffic_apps import in_service
 
@@ -35,20 +34,11 @@ def outage(options):
                 _compare(lab, kind, peer, options.runs)
 
 
-def label_servers(lab):
-    """As k3s does. The daemons tell servers from agents by these."""
-    roles = ("control-plane", "etcd") if len(lab.servers) > 1 else ("control-plane",)
-    labels = {f"node-role.kubernetes.io/{role}": "true" for role in roles}
-    for server in lab.servers:
-        lab.api("PATCH", url("node", server.name), {"metadata": {"labels": labels}})
-
-
 def _set_up(lab, kind):
     roles = dict.fromkeys(("one", "two", "three"), "server") if kind == "leader" else {"server": None, "agent": None}
     for name, role in roles.items():
         lab.add(name, role)
     lab.start()
-    label_servers(lab)
     traffic.deploy(_victim(lab, kind))
 
 

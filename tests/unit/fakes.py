@@ -19,15 +19,18 @@ from k3s_shutdownd.model.errors import CriError, DisruptionBudgetError, MountErr
 from k3s_shutdownd.model.installation import Installation
 from k3s_shutdownd.model.mountinfo import Mount
 from k3s_shutdownd.model.nodes import Node
-from k3s_shutdownd.model.placement import Affinity
+from k3s_shutdownd.model.offers import Offer
+from k3s_shutdownd.model.orphans import Replacements, Rollout
+from k3s_shutdownd.model.placement import ClaimedVolume
 from k3s_shutdownd.model.pods import Json, Pod
 from k3s_shutdownd.model.processes import Process
 from k3s_shutdownd.model.report import Report, Trigger
-from k3s_shutdownd.model.services import Service
+from k3s_shutdownd.model.services import Service, Slice
 from k3s_shutdownd.model.webhooks import Webhooks
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.conduct import Request, conduct
 from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.orphans import OrphanController
 from k3s_shutdownd.shutdown.recorder import Observer
 from k3s_shutdownd.store.paths import Paths
 from tests.unit.simulation import KUBELET_ROOT, SPARE_NODE, TICKS, SimulatedNode
@@ -75,7 +78,7 @@ class _Api(_Client):
 
     async def patch_node(self, patch: Json) -> None:
         self.sim.note("patch")
-        self.sim.update_node(cordoned=bool(patch["spec"].get("unschedulable", self.sim.object.cordoned)))
+        self.sim.control_plane.patch_node(patch)
 
     async def set_not_ready(self) -> None:
         self.sim.note("not ready")
@@ -92,14 +95,18 @@ class _Api(_Client):
     def follow_pods(self) -> AsyncIterator[dict[str, Pod]]:
         return self._follow(lambda: dict(self.sim.objects))
 
-    async def volume_affinity(self, claim: str) -> Affinity | None:
-        return self.sim.volume_affinities.get(claim)
+    async def claimed_volume(self, claim: str) -> ClaimedVolume:
+        return ClaimedVolume()
 
-    async def evict(self, pod: Pod, grace: int) -> None:
+    async def renew_lease(self) -> None:
+        self.sim.note("lease")
+
+    async def evict(self, pod: Pod, grace: int, *, dry_run: bool = False) -> None:
         if self.sim.elapsed < self.sim.budgets.get(pod.uid, 0):
             raise DisruptionBudgetError("the budget forbids it", permanent=False)
-        self.sim.note("evict", pod.uid)
-        self.sim.delete(pod.uid, grace)
+        if not dry_run:
+            self.sim.note("evict", pod.uid)
+            self.sim.delete(pod.uid, grace)
 
     async def delete(self, pod: Pod, grace: int) -> None:
         self.sim.note("delete" if grace else "drop", pod.uid)
@@ -110,6 +117,7 @@ class _Api(_Client):
 
     async def mark_unready(self, pod: Pod) -> None:
         self.sim.note("unready", pod.uid)
+        self.sim.update_pod(pod.uid, ready=False)
 
     async def mark_failed(self, pod: Pod) -> None: ...
 
@@ -123,13 +131,46 @@ class _Admin(_Client):
     def follow_webhooks(self, kind: str) -> AsyncIterator[dict[str, Webhooks]]:
         return self._follow(lambda: {kind: self.sim.webhooks})
 
+    async def leads_controllers(self) -> bool:
+        return self.sim.control_plane.is_led_here
+
+    def follow_requests(self) -> AsyncIterator[dict[str, Node]]:
+        return self._follow(lambda: {"": self.sim.object} if self.sim.object.request else {})
+
+    def follow_orphans(self) -> AsyncIterator[dict[str, Pod]]:
+        return self._follow(lambda: {uid: pod for uid, pod in self.sim.objects.items() if pod.is_orphan})
+
+    async def node(self, name: str) -> Node | None:
+        return self.sim.object if name == self.sim.object.name else None
+
+    async def pods_on(self, node: str) -> list[Pod]:
+        return [pod for pod in self.sim.objects.values() if pod.node == node]
+
+    async def claimed_volume(self, claim: str) -> ClaimedVolume:
+        return ClaimedVolume()
+
+    async def rollout(self, pod: Pod) -> Rollout:
+        return self.sim.control_plane.rollout
+
+    async def replacements(self, pod: Pod) -> Replacements:
+        return self.sim.control_plane.replacements(pod)
+
+    async def patch_pod(self, pod: Pod, patch: Json) -> None:
+        self.sim.control_plane.patch_pod(pod, patch)
+
 
 class _Proxy(_Client):
     async def nodes(self) -> list[Node]:
         return [self.sim.object, *self.sim.other_nodes]
 
     async def services(self, pods: Sequence[Pod]) -> list[Service]:
-        return self.sim.services
+        return self.sim.control_plane.services()
+
+    def follow_servers(self) -> AsyncIterator[dict[str, Node]]:
+        return self._follow(lambda: {node.name: node for node in self.sim.other_nodes})
+
+    def follow_slices(self, services: Sequence[Service]) -> AsyncIterator[dict[str, Slice]]:
+        return self._follow(lambda: {str(s): Slice(str(s), s.endpoints) for s in self.sim.control_plane.services()})
 
 
 class _Csi(_Adapter):
@@ -381,6 +422,22 @@ def as_only_server(node: SimulatedNode, machine: Machine) -> Machine:
     node.other_nodes = [each for each in node.other_nodes if each is not SPARE_NODE]
     installation = replace(machine.installation, is_server=True)
     return replace(machine, installation=installation, admin=_Fallible("admin", _Admin(node)))
+
+
+def start_server_daemon(node: SimulatedNode) -> "asyncio.Future[None]":
+    """On the spare node."""
+    orphans = OrphanController(_Admin(node), lambda _: True)
+
+    async def publish() -> None:
+        while True:
+            offer = Offer("", {}, orphans.refusals)
+            if node.other_nodes[0].offer != offer:
+                node.other_nodes[0] = replace(SPARE_NODE, is_server=True, offer=offer)
+                node.update_node()
+            orphans.changed.clear()
+            await orphans.changed.wait()
+
+    return asyncio.gather(publish(), orphans.run())
 
 
 def begin_shutdown(

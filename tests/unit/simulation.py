@@ -12,11 +12,11 @@ from k3s_shutdownd.host.waiting import now, within
 from k3s_shutdownd.model.connections import Socket
 from k3s_shutdownd.model.mountinfo import Mount
 from k3s_shutdownd.model.nodes import Node
-from k3s_shutdownd.model.placement import Affinity
 from k3s_shutdownd.model.pods import Container, Pod
 from k3s_shutdownd.model.processes import Process
 from k3s_shutdownd.model.report import Topic
 from k3s_shutdownd.model.services import Service
+from tests.unit.control_plane import ControlPlane
 
 KUBELET_ROOT = "/simulated/kubelet"
 NEVER = math.inf
@@ -53,7 +53,7 @@ class SimulatedNode:
         self.other_nodes = [SPARE_NODE]
         self.services: list[Service] = []
         self.webhooks: dict[str, bool] = {}
-        self.volume_affinities: dict[str, Affinity] = {}
+        self.control_plane = ControlPlane(self)
         self.sockets: dict[str, list[Socket]] = defaultdict(list)
         self.objects: dict[str, Pod] = {}
         self.sandboxes: dict[str, Pod] = {}
@@ -110,6 +110,8 @@ class SimulatedNode:
             "container_names": names,
             "reported": [c.id for c in containers],
             "has_external_volumes": csi,
+            "node": "edge",
+            "ready": True,
             **fields,
         }
         pod = self.objects[name] = Pod(name, "default", name, name, controller=controller, **fields)
@@ -225,11 +227,18 @@ class SimulatedNode:
         self.object = replace(self.object, **fields)
         self._announce()
 
+    def update_pod(self, uid: str, **fields: Any) -> None:
+        if uid in self.objects:
+            self.objects[uid] = replace(self.objects[uid], **fields)
+            self._announce()
+
     def delete(self, uid: str, grace: int) -> None:
         if grace == 0:
             self.objects.pop(uid, None)
         elif uid in self.objects and not self.objects[uid].terminating:
             self.objects[uid] = replace(self.objects[uid], terminating=True, grace=grace)
+            if not self.objects[uid].is_orphan:
+                self.control_plane.replace(self.objects[uid])
             if self.k3s.code is None:
                 self._kubelet.append(asyncio.ensure_future(self._terminate(uid, grace)))
         self._announce()
@@ -274,6 +283,9 @@ class SimulatedNode:
         while True:
             await asyncio.sleep(10)
             self.note("ready")
+            for uid in [uid for uid, pod in self.objects.items() if not pod.ready]:
+                self.note("ready again", uid)
+                self.update_pod(uid, ready=True)
             self.update_node(ready=True, volumes_in_use=frozenset(self.csi_volumes))
 
     def _announce(self) -> None:

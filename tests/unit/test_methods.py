@@ -8,7 +8,7 @@ from k3s_shutdownd.model.config import Config, Switch
 from k3s_shutdownd.model.connections import Connections
 from k3s_shutdownd.model.nodes import Node, node_from_api
 from k3s_shutdownd.model.offers import Offer, offer_patch
-from k3s_shutdownd.model.placement import Taint, affinity_from_api
+from k3s_shutdownd.model.placement import ClaimedVolume, Taint, affinity_from_api
 from k3s_shutdownd.model.plan import make_plan
 from k3s_shutdownd.model.pods import Container
 from k3s_shutdownd.model.services import Endpoint, Service
@@ -78,7 +78,10 @@ def test_placement(spec, node, moves):
 
 def test_one_node_must_fit_the_pod_and_all_its_volumes():
     claims = [{"name": name, "persistentVolumeClaim": {"claimName": name}} for name in "ab"]
-    volumes = {f"default/{zone}": affinity_from_api({"nodeSelectorTerms": [term("zone", "In", zone)]}) for zone in "ab"}
+    volumes = {
+        f"default/{zone}": ClaimedVolume(affinity_from_api({"nodeSelectorTerms": [term("zone", "In", zone)]}))
+        for zone in "ab"
+    }
     situation = Situation(other_nodes=[OTHER, replace(OTHER, name="third", labels={"zone": "b"})], volumes=volumes)
     methods = [stop_of(api_pod(spec={"volumes": own}), situation).method for own in (claims[:1], claims[1:], claims)]
     assert methods == ["evict", "evict", "in place"]

@@ -14,6 +14,7 @@ from k3s_shutdownd.model.tiers import Tier, order
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.hand_overs import HandOvers
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.planner import Planner
@@ -33,6 +34,7 @@ class Evict:
     tracker: PodTracker
     planner: Planner
     schedule: Schedule
+    hand_overs: HandOvers
     mover: PodMover
     recorder: Recorder
     deadline: Deadline
@@ -111,9 +113,15 @@ class Evict:
         self.schedule.begin(queue, move, Timetable.pods_end, holds_order=holds_order)
 
     async def _move(self, turn: Turn, budget_timeout: float) -> None:
+        pod, patience = turn.stop.pod, turn.wait_for_traffic().until(Timetable.last_hand_over)
+        if pod in self.hand_overs and not self._is_leaving(pod):
+            reason_to_stay = await self.hand_overs.see_through(turn.stop, patience) or self._obstacle()
+            if reason_to_stay or not self._is_to_be_evicted(pod):
+                return self.planner.keep(pod, reason_to_stay or self.planner.plan[pod].verdict.reason)
         await self.mover.move(turn, budget_timeout)
-        if not self._is_leaving(turn.stop.pod) and self.cluster.is_reachable:
-            self.planner.keep(turn.stop.pod)
+        if not self._is_leaving(pod) and self.cluster.is_reachable:
+            self.planner.keep(pod, "the API won't delete it")
+        return None
 
     async def _evict_all(self, pods: Sequence[Pod], deadline: Deadline) -> None:
         schedule = self.schedule

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from k3s_shutdownd.host.waiting import all_of
 from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.timing import Timetable
+from k3s_shutdownd.model.withdrawals import announced_only_here
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.machine import Machine
@@ -61,5 +62,7 @@ class Fence:
             await self.planner.ask_cluster(patience)
         if not self.planner.plan.defer_not_ready.applies:
             await cluster.hold_not_ready()
+        if not announced_only_here(self.planner.situation):
+            await cluster.exclude_from_load_balancers()
         cluster.cache.nodes.restart()
         cluster.post_event("ShutdownStarted", f"Draining for {report.action}; shutdown {report.id}")

@@ -17,11 +17,13 @@ from k3s_shutdownd.shutdown.pods.schedule import Schedule, Turn
 from k3s_shutdownd.shutdown.pods.stopper import PodStopper
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.traffic import Traffic
 
 
 @dataclass(frozen=True)
 class InPlace:
     cluster: Cluster
+    traffic: Traffic
     deletions: Deletions
     tracker: PodTracker
     schedule: Schedule
@@ -69,6 +71,7 @@ class InPlace:
         await self.schedule.spare().allows(self.tracker.is_current())
 
     async def _stop(self, turn: Turn) -> None:
+        await turn.wait_for_traffic().allows(self.traffic.has_left(turn.stop.pod))
         await self.stopper.stop(turn, for_good=True)
         self.sandboxes.stop([turn.stop.pod])
 

@@ -7,6 +7,7 @@ from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.hand_overs import HandOvers
 from k3s_shutdownd.shutdown.pods.deletions import Deletions
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 
@@ -15,6 +16,7 @@ from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 class Seal:
     cluster: Cluster
     deletions: Deletions
+    hand_overs: HandOvers
     tracker: PodTracker
 
     async def run(self, deadline: Deadline) -> None:
@@ -31,3 +33,4 @@ class Seal:
             cluster.give_up("it didn't take what it was told")
         await cluster.announce_not_ready()
         await all_of(cluster.withdraw_endpoints(list(cluster.cache.pods.items.values())), self.deletions.complete())
+        await all_of(cluster.exclude_from_load_balancers(), self.hand_overs.conclude())

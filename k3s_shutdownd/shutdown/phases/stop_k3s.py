@@ -1,19 +1,21 @@
 """Going on without k3s: the cluster hears what kubelet can no longer say, and containerd runs alone."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from k3s_shutdownd.host.waiting import Tasks, all_of, now
 from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.errors import Error
 from k3s_shutdownd.model.infrastructure import Layer
-from k3s_shutdownd.model.plan import Stop
+from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.processes import Process
+from k3s_shutdownd.model.stops import Stop
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.model.withdrawals import may_withdraw_early
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.hand_overs import HandOvers
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.planner import Planner
@@ -22,6 +24,7 @@ from k3s_shutdownd.shutdown.pods.kubelet import Kubelet
 from k3s_shutdownd.shutdown.pods.schedule import Schedule
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.traffic import Traffic
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class StopK3s:
     deletions: Deletions
     tracker: PodTracker
     planner: Planner
+    traffic: Traffic
+    hand_overs: HandOvers
     schedule: Schedule
     recorder: Recorder
     background: Tasks
@@ -40,17 +45,18 @@ class StopK3s:
     async def run(self, deadline: Deadline) -> None:
         """What can't be waited for goes on in the background, so a late containerd serves the later tiers."""
         deadline, cluster = deadline.until(Timetable.pods_end), self.cluster
+        if cluster.is_reachable and self.planner.situation.leads_controllers:
+            await self._patience_for_api(deadline).allows(self._last_words())
         if self.machine.is_only_server:
-            if cluster.is_reachable:
-                await self._patience_for_api(deadline).allows(self._last_words())
             cluster.end()
+        cluster.keep_lease()
         spare, began = self.schedule.spare(), now()
         for_runtime = deadline.portion(lambda left: timing.for_the_runtime(left, spare.at - began))
         self.background.start(self.machine.mounts.prepare())
         stopping = self.background.start(self.k3s.stop(deadline, self._last_look))
         starting = self.background.start(self._start_runtime_after(stopping))
         await for_runtime.allows(asyncio.wait([stopping]))
-        announcing, for_api = cluster.tell(self._announce(_is_workload)), self._patience_for_api(deadline)
+        announcing, for_api = cluster.tell(self._announce_and_withdraw()), self._patience_for_api(deadline)
         cluster.tell(self._complete_deletions_after(announcing))
         if not await for_runtime.allows(asyncio.wait([starting])):
             self.recorder.remark("containerd", "it isn't up yet; the pods can't wait any longer")
@@ -68,23 +74,36 @@ class StopK3s:
         return deadline.portion(timing.for_others).until(lambda _: spare.at)
 
     async def _last_words(self) -> None:
-        """The API goes down with us, and so do the controllers that pass the news on to the other nodes."""
-        situation = self.planner.situation
-        await all_of(self._announce(lambda stop: may_withdraw_early(stop, situation)), self.deletions.complete())
-        await self.cluster.all_told()
-        if self.cluster.has_withdrawn_pods:
-            await asyncio.sleep(timing.PROPAGATION)
+        """The controllers that pass news on to the other nodes stop with us, and on the only server so does the API."""
+        cluster, situation = self.cluster, self.traffic.situation
+        if self.machine.is_only_server:
+            await all_of(self._announce(), self.deletions.complete(), self.hand_overs.conclude(self.tracker.running))
+            await cluster.all_told()
+        # Last, since kubelet would undo it within 10 s.
+        if not cluster.is_going_down:
+            stops = [
+                stop for stop in self._stops() if stop.pod.object_uid and not cluster.cache.shows_deletion(stop.pod)
+            ]
+            await self.traffic.withdraw([stop.pod for stop in stops if may_withdraw_early(stop, situation)])
 
-    async def _announce(self, is_withdrawn: Callable[[Stop], bool]) -> None:
-        cluster, plan = self.cluster, self.planner.plan
-        stops = [plan[pod] for pod in self.tracker.running]
-        if not plan.defer_not_ready.applies:
+    async def _announce(self) -> None:
+        cluster = self.cluster
+        if not self.planner.plan.defer_not_ready.applies:
             await cluster.announce_not_ready()
+        jobs = [pod for pod in self._workloads() if pod.controller == "Job" and not cluster.cache.shows_deletion(pod)]
+        await all_of(cluster.exclude_from_load_balancers(), *map(cluster.mark_disrupted, jobs))
+
+    async def _announce_and_withdraw(self) -> None:
+        await self._announce()
         # When every node is going, there is no better place for the traffic, and it may be someone's last write.
-        withdrawn = [stop.pod for stop in stops if is_withdrawn(stop) and not cluster.is_going_down]
-        workloads = (stop.pod for stop in stops if _is_workload(stop))
-        jobs = [pod for pod in workloads if pod.controller == "Job" and not cluster.cache.shows_deletion(pod)]
-        await all_of(cluster.withdraw_endpoints(withdrawn), *map(cluster.mark_disrupted, jobs))
+        if not self.cluster.is_going_down:
+            await self.cluster.withdraw_endpoints(self._workloads())
+
+    def _stops(self) -> list[Stop]:
+        return [self.planner.plan[pod] for pod in self.tracker.running]
+
+    def _workloads(self) -> list[Pod]:
+        return [stop.pod for stop in self._stops() if stop.layer is Layer.WORKLOAD]
 
     async def _complete_deletions_after(self, announcing: "asyncio.Task[None]") -> None:
         """While containerd loads. The residents wait for the announcement, so that goes first."""
@@ -102,7 +121,3 @@ class StopK3s:
                     self.recorder.remark("containerd", f"can't be started alone: {error}")
         await self.tracker.refresh()  # Only this one is final: kubelet can start nothing more.
         self.tracker.finish_all_that_exited()
-
-
-def _is_workload(stop: Stop) -> bool:
-    return stop.layer is Layer.WORKLOAD

@@ -1,6 +1,7 @@
 """Removing the objects of evicted pods, once nothing of them can write."""
 
 import asyncio
+from collections.abc import Collection
 
 from k3s_shutdownd.host.waiting import all_of
 from k3s_shutdownd.model.pod_mounts import owner_of
@@ -11,7 +12,9 @@ from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 
 
 class Deletions:
-    def __init__(self, machine: Machine, tracker: PodTracker, cluster: Cluster) -> None:
+    def __init__(self, machine: Machine, tracker: PodTracker, cluster: Cluster, replaced: Collection[str]) -> None:
+        """`replaced` are the uids of the orphans that nobody needs any more, as they become known."""
+        self._replaced = replaced
         self._machine, self._tracker, self._cluster = machine, tracker, cluster
         self._done: set[str] = set()
         self._turn = asyncio.Lock()
@@ -29,7 +32,8 @@ class Deletions:
     async def _due(self) -> list[Pod]:
         machine, tracked, inventory = self._machine, self._tracker.tracked, self._tracker.inventory
         stopped = {each.description.uid for each in tracked if not each.running} - self._done
-        pods = [pod for pod in self._cluster.cache.pods.items.values() if pod.terminating and pod.uid in stopped]
+        ended = (pod for pod in self._cluster.cache.pods.items.values() if pod.uid in stopped)
+        pods = [pod for pod in ended if pod.terminating or (pod.is_orphan and pod.uid in self._replaced)]
         if not (pods and self._cluster.is_reachable and inventory.is_complete):
             return []
         # kubelet may have started a container since the inventory. Under runc, a sandbox alone does no work.

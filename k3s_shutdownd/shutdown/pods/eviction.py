@@ -1,7 +1,5 @@
 """Asking the API to take one pod away, and insisting if it won't."""
 
-from collections.abc import Callable
-
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.errors import ApiError, DisruptionBudgetError
@@ -9,17 +7,17 @@ from k3s_shutdownd.model.methods import Purpose
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
-from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.pods.schedule import Turn
 from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.traffic import Traffic
 
 _BUDGET_PAUSE = 0.5
 
 
 class Eviction:
-    def __init__(self, turn: Turn, cluster: Cluster, recorder: Recorder) -> None:
+    def __init__(self, turn: Turn, cluster: Cluster, traffic: Traffic, recorder: Recorder) -> None:
         self._turn, self._pod, self._cluster, self._recorder = turn, turn.stop.pod, cluster, recorder
-        self._began = now()
+        self._traffic, self._began = traffic, now()
         self.sent_at, self.grace = self._began, turn.grace()
         """Of the last request."""
 
@@ -27,6 +25,7 @@ class Eviction:
         """Whether the pod is terminating now."""
         try:
             if not await self._evict(budget_timeout):
+                await self._leave_services(asking=False)
                 await self._cluster.mark_disrupted(self._pod)
                 await self._cluster.delete(self._pod, self._grace_from_now)
         except ApiError as error:
@@ -39,13 +38,14 @@ class Eviction:
     async def _evict(self, budget_timeout: float) -> bool:
         """If not, the reason is on the record. That comes first, since a deletion can land unheard."""
         grace = self._turn.stop.grace
-        budget = self._wait(lambda left, turn: min(budget_timeout, timing.for_a_budget(left, turn, grace)))
+        budget = self._turn.wait(lambda left, turn: min(budget_timeout, timing.for_a_budget(left, turn, grace)))
         budget = budget.until(Timetable.last_eviction)
         lag, objection = self._turn.end.timetable.kubelet_lag, None
         while True:
             try:
+                await self._leave_services(asking=True)
                 # An answer is worth waiting for even when the budget isn't.
-                answer = self._wait(lambda left, turn: timing.for_an_answer(left, turn, lag))
+                answer = self._turn.wait(lambda left, turn: timing.for_an_answer(left, turn, lag))
                 if await answer.allows(self._cluster.evict(self._pod, self._grace_from_now)):
                     return True
                 break
@@ -70,9 +70,10 @@ class Eviction:
             self._remark(f"its eviction wasn't answered in {now() - self._began:.0f} s, so it is deleted")
         return False
 
-    def _wait(self, share: Callable[[float, float], float]) -> Deadline:
-        turn, began = self._turn, now()
-        return turn.end.until(lambda _: began + share(turn.end.at - began, turn.next_tier.at - began))
+    async def _leave_services(self, *, asking: bool) -> None:
+        patience = self._turn.wait_for_traffic().until(Timetable.last_withdrawal)
+        if not patience.has_passed and self._turn.stop.purpose is Purpose.MOVE:
+            await patience.allows(self._traffic.leave(self._pod, self._cluster.rehearse_eviction if asking else None))
 
     def _grace_from_now(self) -> int:
         self.sent_at, self.grace = now(), self._turn.grace()

@@ -14,6 +14,7 @@ from k3s_shutdownd.shutdown.pods.shim_priority import ShimPriority
 from k3s_shutdownd.shutdown.pods.stopper import PodStopper
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.traffic import Traffic
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
 
@@ -22,13 +23,14 @@ class PodMover:
         self,
         machine: Machine,
         cluster: Cluster,
+        traffic: Traffic,
         tracker: PodTracker,
         kubelet: Kubelet,
         stopper: PodStopper,
         checkpoint: Checkpoint,
         recorder: Recorder,
     ) -> None:
-        self.last_request = 0.0
+        self.last_request, self._traffic = 0.0, traffic
         self._cluster, self._tracker, self._kubelet, self._stopper = cluster, tracker, kubelet, stopper
         self._volumes, self._checkpoint, self._recorder = machine.volumes, checkpoint, recorder
         self._shims, self._tasks = ShimPriority(machine.processes), Tasks(recorder.record_failure)
@@ -59,7 +61,7 @@ class PodMover:
         if pod.terminating:
             self._tracker.note_evicted(pod, now(), pod.grace)
             return True
-        eviction = Eviction(turn, self._cluster, self._recorder)
+        eviction = Eviction(turn, self._cluster, self._traffic, self._recorder)
         if is_terminating := await eviction.request(budget_timeout):
             self.last_request = now()
             self._tracker.note_evicted(pod, eviction.sent_at, eviction.grace)

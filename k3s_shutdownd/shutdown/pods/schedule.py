@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from k3s_shutdownd.host.waiting import Tasks, forever, now
-from k3s_shutdownd.model.plan import Stop
+from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.stops import Stop
 from k3s_shutdownd.model.tiers import Tier, order
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.model.turns import Demand, grace_within, latest_start, own_end
@@ -32,6 +33,15 @@ class Turn:
 
     def grace(self) -> int:
         return grace_within(self.stop.grace, self.end.left)
+
+    def wait(self, share: Callable[[float, float], float]) -> Deadline:
+        """`share` is given the seconds from now until the pod's end, and until the next tier is due."""
+        began = now()
+        return self.end.until(lambda _: began + share(self.end.at - began, self.next_tier.at - began))
+
+    def wait_for_traffic(self) -> Deadline:
+        patience = self.wait(lambda left, turn: timing.for_traffic(left, turn, self.stop.grace))
+        return patience.within(self.end.timetable.config.hand_over_timeout)
 
 
 Action = Callable[[Turn], Coroutine[Any, Any, None]]

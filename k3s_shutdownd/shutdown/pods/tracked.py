@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
-from k3s_shutdownd.model.plan import Stop
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.report import Entry, Outcome, Topic
+from k3s_shutdownd.model.stops import Stop
 from k3s_shutdownd.shutdown.pods.runs import KILLED_BY_SIGKILL, Run
 
 

@@ -1,0 +1,95 @@
+"""Keeping k3s up for as long as the cluster, or the pods that stay, need it to hear of a replacement."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from k3s_shutdownd.host.waiting import all_of, forever, now
+from k3s_shutdownd.model import timing
+from k3s_shutdownd.model.errors import ApiError
+from k3s_shutdownd.model.infrastructure import is_cluster_dns
+from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.report import Outcome
+from k3s_shutdownd.model.services import Service
+from k3s_shutdownd.model.situation import Situation
+from k3s_shutdownd.model.timing import Timetable
+from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.hand_overs import HandOvers
+from k3s_shutdownd.shutdown.planner import Planner
+from k3s_shutdownd.shutdown.pods.schedule import Schedule
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker
+from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.seams import Admin
+from k3s_shutdownd.shutdown.traffic import Traffic
+
+_POLL = 1.0
+
+
+@dataclass(frozen=True)
+class AwaitReplacements:
+    admin: Admin | None
+    tracker: PodTracker
+    planner: Planner
+    traffic: Traffic
+    hand_overs: HandOvers
+    schedule: Schedule
+    recorder: Recorder
+
+    async def none_is_needed(self) -> str | None:
+        if self.traffic.is_followed and (self._awaited() or any(p in self.hand_overs for p in self.tracker.running)):
+            return None
+        return "nothing waits for a replacement"
+
+    async def run(self, deadline: Deadline) -> None:
+        patience = self.schedule.spare(deadline.timetable.config.hand_over_timeout).until(Timetable.api_end)
+        plan, awaited = self.planner.plan, self._awaited()
+        await all_of(
+            *(self.hand_overs.see_through(plan[pod], patience) for pod in self.tracker.running),
+            *(self._await_service(service, moved, patience) for service, moved in awaited),
+        )
+        if self.tracker.running and self._is_news(awaited):  # Our own kube-proxy has to hear of the last one too.
+            await patience.within(timing.PROXY_SYNC).reached()
+
+    def _is_news(self, awaited: Sequence[tuple[Service, list[Pod]]]) -> bool:
+        """A pod that left its Services before its eviction has seen to that."""
+        return any(not self.traffic.has_seen_off(pod) for _, moved in awaited for pod in moved) or any(
+            pod in self.hand_overs for pod in self.tracker.running
+        )
+
+    def _awaited(self) -> list[tuple[Service, list[Pod]]]:
+        """Each Service, as it was, with those of its endpoints that have been evicted to run elsewhere."""
+        planned, found = self.planner.situation, []
+        notices = (each.notice for each in self.tracker.tracked if each.notice)
+        moved = [each.stop.pod for each in notices if each.stop.could_move and self.tracker.was_evicted(each.stop.pod)]
+        for service in planned.services:
+            own = [pod for pod in moved if pod.object_uid in service.ready_pods]
+            if own and (planned.leads_controllers or (self.tracker.running and is_cluster_dns(own[0]))):
+                found.append((service, own))
+        return found
+
+    async def _await_service(self, before: Service, moved: Sequence[Pod], patience: Deadline) -> None:
+        planned, timeout = self.planner.situation, patience.timetable.config.hand_over_timeout
+        # Where the controllers go on without us, one is enough.
+        wanted = _ready_elsewhere(before, planned) + len(moved) if planned.leads_controllers else 1
+
+        def ready(situation: Situation) -> int:
+            return sum(_ready_elsewhere(each, situation) for each in situation.services if str(each) == str(before))
+
+        since = max(self.hand_overs.began_at(pod) or self.tracker.told_at(pod) or now() for pod in moved)
+        arrival = self.traffic.until(lambda situation: ready(situation) >= wanted)
+        await patience.until(lambda _: since + timeout).first_of(arrival, self._none_can_come(moved[0]))
+        if not ready(self.traffic.situation):
+            self.recorder.remark(f"Service {before}", "it has no ready endpoint as k3s stops", Outcome.DEGRADED)
+
+    async def _none_can_come(self, pod: Pod) -> None:
+        while self.admin:
+            await asyncio.sleep(_POLL)
+            with contextlib.suppress(ApiError):
+                if (await self.admin.replacements(pod)).refusal:
+                    return
+        await forever()
+
+
+def _ready_elsewhere(service: Service, situation: Situation) -> int:
+    return len({each.pod for each in service.endpoints if each.ready and each.node in situation.nodes_in_service})

@@ -1,0 +1,110 @@
+"""The owner of the Services' endpoints: it follows them, and takes pods out of them in good time."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+
+from k3s_shutdownd.host.waiting import all_of, first_of, now, within
+from k3s_shutdownd.kube.informer import Informer
+from k3s_shutdownd.model import timing
+from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.services import Slice, with_endpoints
+from k3s_shutdownd.model.situation import Situation
+from k3s_shutdownd.model.withdrawals import has_a_stand_in
+from k3s_shutdownd.shutdown.cluster import Cluster
+from k3s_shutdownd.shutdown.planner import Planner
+from k3s_shutdownd.shutdown.seams import Proxy
+
+_ROUNDS = 3
+
+
+class Traffic:
+    def __init__(self, proxy: Proxy | None, cluster: Cluster, planner: Planner) -> None:
+        self._proxy, self._cluster, self._planner = proxy, cluster, planner
+        self._slices: Informer[Slice] | None = None
+        self._seen: tuple[asyncio.Event, Situation] | None = None
+        self._one_at_a_time: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._stands_still = False
+        self._seen_off: set[str] = set()
+
+    @property
+    def is_followed(self) -> bool:
+        """If not, nothing waits for the sake of traffic."""
+        return self._slices is not None
+
+    @property
+    def situation(self) -> Situation:
+        """The plan's, with the endpoints as last seen."""
+        planned, slices = self._planner.situation, self._slices
+        if slices is None or not slices.items:
+            return planned
+        if not (self._seen and self._seen[0] is slices.changed()):
+            self._seen = (
+                slices.changed(),
+                replace(planned, services=with_endpoints(planned.services, slices.items.values())),
+            )
+        return self._seen[1]
+
+    def follow(self) -> None:
+        if proxy := self._proxy:
+            services = self._planner.situation.services
+            self._slices = Informer[Slice](lambda: proxy.follow_slices(services), {})
+            self._slices.restart()
+
+    def close(self) -> None:
+        if self._slices:
+            self._slices.stop()
+
+    async def until(self, condition: Callable[[Situation], object]) -> None:
+        """Or until the API is lost."""
+        if slices := self._slices:
+            await first_of(slices.until(lambda: condition(self.situation)), self._cluster.lost())
+
+    async def leave(self, pod: Pod, ask_budget: Callable[[Pod], Awaitable[None]] | None) -> None:
+        """Returns once its requests go to other pods. An eviction alone would signal it while they still come."""
+        if not (self._is_serving(pod) and self._can_be_spared(pod)):
+            return
+        # A budget doesn't count a pod that is unready, so each asks before, and after the last one has been counted.
+        async with self._one_at_a_time[pod.workload]:
+            if not self._can_be_spared(pod):
+                return
+            if ask_budget:
+                await ask_budget(pod)
+            await self.withdraw([pod])
+        for _ in range(_ROUNDS):  # kubelet writes the pod's readiness over ours every 10 s.
+            if not await within(timing.SPREAD, self.until(lambda _: self._is_serving(pod))):
+                self._seen_off.update([pod.uid] if self._is_served_elsewhere(pod) else ())
+                return
+            if self._can_be_spared(pod):
+                await self.withdraw([pod])
+
+    def has_seen_off(self, pod: Pod) -> bool:
+        """Whether every proxy, ours too, has had time to hear that another node serves in its place."""
+        return pod.uid in self._seen_off
+
+    async def withdraw(self, pods: Sequence[Pod]) -> None:
+        """Returns once the controllers have passed it on."""
+        await all_of(*map(self._cluster.withdraw, pods))
+        if not self.is_followed:
+            await asyncio.sleep(timing.PROPAGATION if pods else 0)
+        elif not await within(timing.LOOKUP, self.until(lambda _: not any(map(self._is_serving, pods)))):
+            self._stands_still = True
+
+    async def has_left(self, pod: Pod) -> None:
+        """For a pod that has been withdrawn while kubelet can no longer undo that."""
+        since = self._cluster.withdrawn_at.get(pod.uid)
+        if since is not None and self.is_followed and self._is_served_elsewhere(pod):
+            await asyncio.sleep(since + timing.PROPAGATION + timing.SPREAD - now())
+
+    def _is_serving(self, pod: Pod) -> bool:
+        return any(pod.object_uid in service.ready_pods for service in self.situation.services)
+
+    def _can_be_spared(self, pod: Pod) -> bool:
+        is_of_use = self.is_followed and self._cluster.is_reachable and not self._stands_still
+        return is_of_use and has_a_stand_in(pod, self.situation)
+
+    def _is_served_elsewhere(self, pod: Pod) -> bool:
+        up = {node.name for node in self.situation.other_nodes or () if node.ready}
+        endpoints = (each for service in self.situation.services_of(pod) for each in service.endpoints)
+        return any(each.ready and each.node in up for each in endpoints)

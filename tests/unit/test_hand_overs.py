@@ -1,0 +1,258 @@
+"""Hand-overs, on a simulated node with a server's daemon beside it."""
+
+import asyncio
+import random
+from dataclasses import replace
+
+import pytest
+
+from k3s_shutdownd.model.config import Config
+from k3s_shutdownd.model.nodes import Marks
+from k3s_shutdownd.model.offers import Offer, Refusal
+from k3s_shutdownd.model.orphans import Rollout
+from k3s_shutdownd.model.placement import Toleration
+from k3s_shutdownd.model.report import Outcome, Result, Topic
+from k3s_shutdownd.model.requests import HandOverRequest
+from k3s_shutdownd.model.timing import SPREAD
+from tests.unit.fakes import as_only_server, begin_shutdown, start_server_daemon
+from tests.unit.simulation import NEVER, SPARE_NODE
+from tests.unit.virtual_time import in_virtual_time
+
+UNSCHEDULABLE = Refusal("no room", has_failed=True, has_nowhere_to_go=True)
+
+
+def told(node, name):
+    (at,) = [at for at, what, whom in node.history if whom == f"{name}/main" and what.endswith("signal")]
+    return at
+
+
+def about(report, service):
+    return [
+        (note.outcome, note.detail) for note in report.about(Topic.NOTE) if note.subject == f"Service default/{service}"
+    ]
+
+
+def as_server_with_an_agent(node, machine):
+    machine = as_only_server(node, machine)
+    node.other_nodes = [SPARE_NODE]
+    return machine
+
+
+async def with_a_server(node):
+    daemon = start_server_daemon(node)
+    await asyncio.sleep(0.01)
+    return daemon
+
+
+@pytest.mark.parametrize("role", ["agent", "only server"])
+@in_virtual_time
+async def test_all_begin_at_once_and_each_serves_until_it_is_replaced(node, machine, role):
+    node.control_plane.add_app("web")
+    node.control_plane.add_app("proxy", priority=1)
+    machine = as_server_with_an_agent(node, machine) if role == "only server" else machine
+    if role == "agent":
+        await with_a_server(node)
+    report = await begin_shutdown(node, machine)
+    assert node.when("orphaned", "web") == node.when("orphaned", "proxy") < 0.1
+    assert node.when("replaced", "web") <= node.when("unready", "web") == pytest.approx(told(node, "web") - SPREAD)
+    assert node.when("exited", "web/main") <= told(node, "proxy") - SPREAD
+    assert report.result is Result.CLEAN and not node.times("given back") and node.object.request is None
+
+
+@in_virtual_time
+async def test_one_of_several_is_kept_back_with_no_help(node, machine):
+    node.control_plane.add_app("web", 3, "StatefulSet")
+    await begin_shutdown(node, machine)
+    assert told(node, "web") == told(node, "web2") == SPREAD and not node.times("orphaned")
+    assert told(node, "web3") == node.when("replaced", "web") + SPREAD
+
+
+@pytest.mark.parametrize(
+    ("app", "rollout", "config", "cause"),
+    [
+        ({"controller": "StatefulSet"}, None, {}, "no Deployment"),
+        ({}, Rollout(is_deployment=False), {}, "no Deployment"),
+        ({}, Rollout(is_deployment=True), {}, "allows no surge"),
+        ({"claims": ["default/data"]}, None, {}, "only one pod"),
+        ({"has_exclusive_disk": True}, None, {}, "only one pod"),
+        ({"may_hand_over": False}, None, {}, "is annotated"),
+        ({}, None, {"hand_over_timeout": 0}, "handOverTimeout"),
+    ],
+)
+@in_virtual_time
+async def test_only_where_two_may_run_at_once(node, machine, app, rollout, config, cause):
+    node.control_plane.add_app("web", **app)
+    node.control_plane.rollout = rollout or node.control_plane.rollout
+    await with_a_server(node)
+    report = await begin_shutdown(node, machine, Config(**config))
+    ((outcome, detail),) = about(report, "web")
+    assert not node.times("orphaned") and told(node, "web") < 0.3 and outcome is Outcome.NOTED and cause in detail
+
+
+@pytest.mark.parametrize(("offer", "wait"), [(None, 0), (Offer("", {}), 5)], ids=["no offer", "a dead daemon's"])
+@in_virtual_time
+async def test_nobody_answers(node, machine, offer, wait):
+    node.control_plane.add_app("web")
+    node.other_nodes = [replace(SPARE_NODE, is_server=True, offer=offer)]
+    report = await begin_shutdown(node, machine)
+    assert told(node, "web") == pytest.approx(wait, abs=0.1) and "no server's daemon" in about(report, "web")[0][1]
+
+
+@pytest.mark.parametrize(("obstacle", "evictions"), [(UNSCHEDULABLE, 0), (Refusal("quota", has_failed=True), 1)])
+@in_virtual_time
+async def test_replacement_that_cannot_come(node, machine, obstacle, evictions):
+    node.control_plane.add_app("web")
+    node.control_plane.obstacle = obstacle
+    await with_a_server(node)
+    report = await begin_shutdown(node, machine)
+    assert node.when("given back", "web") <= told(node, "web") < 4 and len(node.times("evict")) == evictions
+    assert about(report, "web")[0][0] is Outcome.DEGRADED
+
+
+@pytest.mark.parametrize("role", ["agent", "only server"])
+@pytest.mark.parametrize(("limit", "longest"), [(150, 45.2), (40, 10), (10, 1)])
+@in_virtual_time
+async def test_replacement_that_never_gets_ready(node, machine, role, limit, longest):
+    node.control_plane.add_app("web", hook_takes=0.1)
+    node.control_plane.replacement_takes = NEVER
+    machine = as_server_with_an_agent(node, machine) if role == "only server" else machine
+    if role == "agent":
+        await with_a_server(node)
+    report = await begin_shutdown(node, machine, limit=limit)
+    assert node.story("web") == ["hook", "signal", "exited"] and told(node, "web") <= longest and about(report, "web")
+    assert node.elapsed < min(limit - 1, 48)
+
+
+@in_virtual_time
+async def test_budget_is_asked_before_the_pod_turns_unready(node, machine):
+    node.control_plane.add_app("web", elsewhere=1)
+    node.budgets["web"] = 4
+    report = await begin_shutdown(node, machine)
+    assert 4 <= node.when("unready", "web") == told(node, "web") - SPREAD and not report.problems
+
+
+@in_virtual_time
+async def test_kubelet_undoes_the_withdrawal(node, machine):
+    node.control_plane.add_app("web")
+    node.control_plane.replacement_takes = 9
+    await with_a_server(node)
+    await begin_shutdown(node, machine)
+    assert told(node, "web") == node.when("ready again", "web") + SPREAD
+
+
+@in_virtual_time
+async def test_a_server_that_stays_for_its_client_hands_over_all_the_same(node, machine):
+    node.control_plane.add_app("store")
+    node.add_pod("scraper", "DaemonSet")
+    node.connect("scraper", "store")
+    await with_a_server(node)
+    await begin_shutdown(node, machine)
+    expected = [
+        ("replaced", "store"),
+        ("stop", "k3s"),
+        ("exited", "scraper/main"),
+        ("signal", "store/main"),
+        ("drop", "store"),
+    ]
+    assert node.order(*expected) == expected and not node.times("given back")
+
+
+@pytest.mark.parametrize(
+    ("role", "app", "waits"),
+    [
+        ("only server", {}, True),
+        ("leader", {}, True),
+        ("follower", {}, False),
+        ("agent", {}, False),
+        ("agent", {"labels": {"k8s-app": "kube-dns"}}, True),
+    ],
+)
+@in_virtual_time
+async def test_k3s_stays_for_a_replacement(node, machine, role, app, waits):
+    node.control_plane.add_app("db", controller="StatefulSet", **app)
+    node.add_pod("resident", None)
+    node.control_plane.is_led_here = role == "leader"
+    machine = machine if role == "agent" else as_server_with_an_agent(node, machine)
+    shutdown = begin_shutdown(node, machine)
+    machine.api.servers = ["one", "two", "three"] if role in ("leader", "follower") else []
+    await shutdown
+    assert (node.when("stop", "k3s") > node.control_plane.replacement_takes + 1) is waits
+
+
+@pytest.mark.parametrize("role", ["agent", "only server"])
+@in_virtual_time
+async def test_a_resident_is_signalled_once_its_withdrawal_has_spread(node, machine, role):
+    node.control_plane.add_app("ingress", controller="DaemonSet", elsewhere=1)
+    await begin_shutdown(node, machine if role == "agent" else as_server_with_an_agent(node, machine))
+    expected = [("stop", "k3s"), ("unready", "ingress")][:: 1 if role == "agent" else -1]
+    assert node.order(*expected) == expected and told(node, "ingress") >= node.when("unready", "ingress") + SPREAD
+
+
+@in_virtual_time
+async def test_addresses(node, machine):
+    node.control_plane.add_app("web", service={"is_announced_locally": True})
+    node.control_plane.replacement_takes = 12
+    node.add_pod("svclb", "DaemonSet", labels={"svccontroller.k3s.cattle.io/svcname": "web"})
+    await with_a_server(node)
+    await begin_shutdown(node, machine)
+    assert node.times("unready", "svclb") == pytest.approx([0, 10], abs=0.1)
+    assert node.when("replaced", "web") <= node.when("excluded") < told(node, "web")
+
+
+@in_virtual_time
+async def test_short_toleration(node, machine):
+    impatient = Toleration("node.kubernetes.io/not-ready", "NoExecute", None, 10)
+    node.add_pod("resident", None, tolerations=[impatient], grace=100, exits_after=65)
+    await begin_shutdown(node, machine)
+    assert node.when("not ready") >= node.when("exited", "resident/main") and len(node.times("lease")) == 6
+
+
+@pytest.mark.parametrize(
+    "flaw",
+    [
+        {"cordoned": False},
+        {"marks": None},
+        {"marks": Marks("other", "boot", True, True)},
+        {"boot_id": "next"},
+        {"name": "other"},
+    ],
+    ids=["not cordoned", "not fenced", "another shutdown", "another boot", "another node's pod"],
+)
+@in_virtual_time
+async def test_the_server_checks_for_itself(node, flaw):
+    node.control_plane.add_app("web")
+    asking = {"cordoned": True, "marks": Marks("id", "boot", True, True), "request": HandOverRequest("id", 60, ["web"])}
+    node.update_node(**asking | flaw)
+    await with_a_server(node)
+    await asyncio.sleep(5)
+    assert not node.times("orphaned")
+    node.update_node(request=None, boot_id="boot", name="edge")
+    await asyncio.sleep(1)
+    node.update_node(**asking)
+    await asyncio.sleep(1)
+    assert node.times("orphaned")
+
+
+@pytest.mark.parametrize("seed", range(40))
+@in_virtual_time
+async def test_no_orphan_outlives_it(node, machine, seed):
+    """Whenever the node's daemon dies, and whenever the servers' daemons are restarted."""
+    chance = random.Random(seed)
+    node.control_plane.add_app("web")
+    node.control_plane.replacement_takes = chance.choice([1, 8, NEVER])
+    servers = [await with_a_server(node) for _ in range(2)]
+    shutdown = begin_shutdown(node, machine)
+    await asyncio.sleep(chance.uniform(0.01, 6))
+    shutdown.cancel()
+    await asyncio.sleep(0.1)
+    sequel = chance.choice(["taken over", "power cut", "rebooted", "nothing"])
+    if sequel == "taken over":
+        await begin_shutdown(node, machine)
+        assert len(node.times("orphaned")) == 1 and node.story("web") == ["signal", "exited"]
+    node.update_node(is_unreachable=sequel == "power cut", boot_id="next" if sequel == "rebooted" else "boot")
+    await asyncio.sleep(chance.uniform(0, 160))
+    servers[0].cancel()
+    await with_a_server(node)
+    await asyncio.sleep(310)
+    assert not [pod for pod in node.objects.values() if pod.is_orphan and not pod.terminating]
+    assert len(node.times("orphaned")) <= 2
