@@ -9,7 +9,7 @@ import traceback
 from collections import Counter
 from signal import SIGKILL, SIGSTOP
 
-from tests.e2e import scenes
+from tests.e2e import orphans, scenes
 from tests.e2e.product import come_back, install, power_off, said, shutting_down, wait_protected
 from tests.e2e.scenes import API_FAULTS, PHASES, TIERS, assert_nothing_repeated, reach, watch_for_phase
 from tests.lab import Lab, now, preflight
@@ -52,6 +52,7 @@ def power_cut(node, dice):
     node.cut_power()
 
 
+HAND_OVER = "a hand-over is interrupted"
 FAULTS = {
     "API fails from the start": lambda node, dice: orderly(node, before=dice.choice(list(API_FAULTS.values()))),
     "API fails midway": lambda node, dice: orderly(
@@ -62,6 +63,7 @@ FAULTS = {
     "daemon killed": daemon_killed,
     "logind skipped": logind_skipped,
     "power cut": power_cut,
+    HAND_OVER: lambda node, dice: orphans.interrupt_a_hand_over(node, dice.choice(orphans.MISHAPS), dice.uniform(0, 5)),
 }
 
 
@@ -69,9 +71,11 @@ def cycle(lab, node, fault, dice):
     """Whatever the fault, the node must return to service by itself."""
     began = now()
     try:
-        scenes.small_workload(lab, node)
+        if fault != HAND_OVER:
+            scenes.small_workload(lab, node)
         FAULTS[fault](node, dice)
         come_back(lab)
+        orphans.assert_owned(lab)
     except (AssertionError, TimeoutError):
         traceback.print_exc()
         print(*said(node, began, "-p", "info"), sep="\n")
@@ -95,7 +99,7 @@ def main():
         lab.add("server")
         agent = lab.add("agent")
         lab.start()
-        install(agent)
+        install(*lab.nodes.values())
         for number in range(1, arguments.cycles + 1):
             fault = dice.choice(list(FAULTS))
             passed = cycle(lab, agent, fault, dice)

@@ -1,0 +1,185 @@
+"""What the clients of Services see, with the daemon on a server and on an agent."""
+
+import json
+import time
+
+import pytest
+
+from tests.e2e import orphans
+from tests.e2e.orphans import assert_owned
+from tests.e2e.product import GRACEFUL, cli, cli_json, come_back, only_on, place, power_off, said, shut_down, stories
+from tests.e2e.scenes import variant
+from tests.e2e.verdicts import evicted, requests
+from tests.lab import Lab, now, stock, traffic, wait, webhook_pod
+from tests.lab.api import url
+from tests.lab.traffic import server_spec
+from tests.lab.workloads import budget, claim, mount, note, pod_spec, service, workload
+
+EXCLUDE = "node.kubernetes.io/exclude-from-external-load-balancers"
+
+
+def make_lab():
+    lab = Lab()
+    lab.add("server")
+    lab.add("agent")
+    return lab, ["server", "agent"]
+
+
+@pytest.fixture(autouse=True)
+def _offered(lab):
+    lab.wait(lambda: "k3s-shutdownd/offer" in lab.node("server")["metadata"]["annotations"], 30, "offer")
+
+
+def app(name, spec=None, annotations=None, kind="Deployment", **fields):
+    made = workload(kind, name, spec or server_spec(), **fields)
+    made["spec"]["template"]["metadata"]["annotations"] = annotations or {}
+    return made, service(name)
+
+
+def forecasts(node):
+    return {each["service"].removeprefix("default/"): each for each in cli_json(node, "plan")["services"]}
+
+
+def orphaned(shutdown):
+    return {e["objectRef"]["name"].split("-")[0] for e in requests(shutdown, "") if is_a_change_of_labels(e)}
+
+
+def is_a_change_of_labels(event):
+    target = event.get("objectRef", {})
+    return (event["verb"], target.get("resource"), target.get("subresource")) == ("patch", "pods", None)
+
+
+@pytest.mark.parametrize("name", ["agent", "server"])
+def test_no_request_fails_and_pods_that_stay_resolve_names_to_the_end(lab, name):
+    victim, bystander = sorted(lab.nodes.values(), key=lambda node: node.name != name)
+    lookup = f"timeout 2 nslookup -type=a kubernetes.default.svc.cluster.local && {{ {note('resolved')}; }}"
+    lab.apply(workload("DaemonSet", "shipper", pod_spec(teardown=lookup, **only_on(victim))))
+    targets = traffic.deploy(victim)
+    lab.apply(budget("solo", "solo", minAvailable=1))
+    assert {each["staysUp"] for each in forecasts(victim).values()} == {True}
+
+    with traffic.sending(bystander, targets) as seen:
+        shutdown = power_off(victim)
+        time.sleep(2)
+
+    assert max(seen.outages().values()) <= 0.3, {row: seen.errors(row) for row in targets}
+    assert [story for who, story in shutdown.stories.items() if "shipper" in who] == [
+        ["prestop", "signal", "resolved", "clean"]
+    ]
+    assert shutdown.report.problems == []
+    if name == "agent":
+        (withdrawal, *_) = (e["at"] for e in requests(shutdown, "/status") if "svclb" in e["requestURI"])
+        assert withdrawal < shutdown.began + 2
+    come_back(lab)
+    assert_owned(lab)
+
+
+def test_only_where_two_may_run_at_once(lab, agent, server):
+    stock.deploy(server, with_traefik=False)
+    cramped = {
+        "namespaces": ["default"],
+        "topologyKey": "kubernetes.io/hostname",
+        "labelSelector": {"matchLabels": {"app": "wall"}},
+    }
+    apart = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [cramped]}}
+    lab.apply(workload("Pod", "wall", pod_spec(nodeName="server")))
+    place(
+        lab,
+        agent,
+        6,
+        *app("recreate", strategy={"type": "Recreate"}),
+        *app("nosurge", strategy={"rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}),
+        *app("stateful", kind="StatefulSet"),
+        *app("unwilling", annotations={"k3s-shutdownd/hand-over": "false"}),
+        *app("local", mount(server_spec(), "/data", claim("data"))),
+        *app("cramped", server_spec(affinity=apart)),
+        stock.local_claim("data"),
+    )
+    lab.wait(lambda: len(lab.ready_endpoints("agent")) == 6, 30, "endpoints")
+    foreseen = forecasts(agent)
+    assert {name for name, each in foreseen.items() if not each["staysUp"]} == {"stateful", "unwilling", "local"}
+    assert "if its Deployment allows a surge" in foreseen["recreate"]["reason"] and foreseen["stateful"]["cure"]
+
+    shutdown = shut_down(agent)
+
+    assert orphaned(shutdown) == {"cramped"}
+    assert {name.split("-")[0] for name in evicted(shutdown)} == {"recreate", "nosurge", "stateful", "unwilling"}
+    assert list(shutdown.stories.values()) == [["signal", "clean"]] * 6
+    notes = shutdown.report.about("note")
+    assert all("down" in notes[f"Service default/{name}"]["detail"] for name in foreseen)
+    assert "can't be scheduled" in notes["Service default/cramped"]["detail"]
+    assert shutdown.report.problems == [("note", "Service default/cramped", "degraded")]
+    assert_owned(lab)
+
+
+def test_a_server_s_plan_knows_the_strategy_and_a_quota_ends_the_wait(lab, server):
+    place(lab, server, 2, *app("recreate", strategy={"type": "Recreate"}), *app("capped"))
+    lab.kubectl("create", "quota", "pods", "--hard=pods=2")
+    try:
+        lab.wait(lambda: len(lab.ready_endpoints("server")) == 2, 30, "endpoints")
+        assert "maxSurge" in forecasts(server)["recreate"]["cure"]
+        lab.kubectl("scale", "deployment", "recreate", "--replicas=0")
+        lab.kubectl("patch", "quota", "pods", "-p", json.dumps({"spec": {"hard": {"pods": "1"}}}))
+
+        report = power_off(server).report
+        come_back(lab)
+    finally:
+        lab.kubectl("delete", "quota", "pods")
+
+    assert "can't be created" in report.about("note")["Service default/capped"]["detail"]
+    assert_owned(lab)
+
+
+@pytest.mark.parametrize(
+    "mishap",
+    [
+        orphans.cut_power_and_boot,
+        orphans.kill_both_daemons,
+        variant(orphans.cut_power_for_good),
+        variant(orphans.delete_the_deployment),
+    ],
+)
+def test_no_orphan_outlives_it(lab, agent, mishap):
+    orphans.interrupt_a_hand_over(agent, mishap)
+
+
+def test_a_webhook_on_any_port_hands_over_and_stays_to_the_end(lab, agent):
+    with webhook_pod.guarding(agent, "CREATE", "pods", port=8443):
+        wait(lambda: "which is an admission webhook" in cli(agent, "plan")[1], 10, "word of the webhook")
+
+        shutdown = shut_down(agent)
+
+        assert webhook_pod.answers(lab) and list(shutdown.stories.values()) == [GRACEFUL]
+        assert (evicted(shutdown), lab.pods("agent"), shutdown.report.problems) == (set(), [], [])
+
+
+def test_the_exclusion_label_and_ready_false_wait_while_they_would_do_harm(lab, agent):
+    deployment, local = app("edge")
+    local["spec"] |= {"type": "LoadBalancer", "externalTrafficPolicy": "Local"}
+    impatient = [
+        {"key": "node.kubernetes.io/not-ready", "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 1}
+    ]
+    place(lab, agent, 2, deployment, local, workload("Pod", "impatient", pod_spec(8, tolerations=impatient)))
+    lab.wait(lambda: lab.ready_endpoints("agent"), 30, "endpoint")
+
+    began = now()
+    agent.sh("systemctl poweroff")
+    lab.wait(lambda: EXCLUDE in lab.node("agent")["metadata"]["labels"], 30, "exclusion", 0.02)
+    assert lab.ready_endpoints("server")
+    agent.wait_off()
+
+    (old,) = [at for at, who, what in agent.evidence(began) if who.startswith("edge") and what == "clean"]
+    (told,) = [at for at, *event in agent.evidence(began) if event == ["impatient", "prestop"]]
+    assert old < told and stories(agent, began)["impatient"] == GRACEFUL
+    assert any("tolerates it for only 1 s" in line for line in said(agent, began))
+
+
+@pytest.mark.variant
+def test_a_long_shutdown_keeps_the_node_s_lease(lab, agent):
+    engine = workload("Pod", "engine", pod_spec(), labels={"longhorn.io/component": "instance-manager"})
+    place(lab, agent, 2, engine, workload("Pod", "slow", pod_spec(62, grace=90)))
+
+    began = shut_down(agent).began
+
+    statuses = [e for e in lab.audit(began) if e["requestURI"].startswith(f"{url('node', 'agent')}/status")]
+    assert statuses and not [event for event in statuses if "Unknown" in str(event.get("requestObject"))]
