@@ -110,7 +110,8 @@ class Supervisor:
 
     async def _help_other_nodes(self, machine: Machine, admin: Admin, cache: Cache) -> None:
         """One that only observes still gives orphans back, since `drain` makes them too."""
-        orphans = OrphanController(admin, lambda _: not self._state.config.observe_only)
+        own = machine.installation.node_name  # Its shutdown sees to that, in whichever process it runs.
+        orphans = OrphanController(admin, lambda node: node != own and not self._state.config.observe_only)
         self._tasks.start(orphans.run())
         while True:
             self._reloaded.clear()

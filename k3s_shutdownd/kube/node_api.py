@@ -9,7 +9,7 @@ from k3s_shutdownd.k3s import api_servers
 from k3s_shutdownd.kube.claims import claimed_volume
 from k3s_shutdownd.kube.listing import follow
 from k3s_shutdownd.kube.transport import Transport
-from k3s_shutdownd.model.errors import ApiRefusedError, ApiUnavailableError
+from k3s_shutdownd.model.errors import ApiRefusedError, ApiUnavailableError, PodChangedError
 from k3s_shutdownd.model.installation import Installation
 from k3s_shutdownd.model.nodes import Node, node_from_api
 from k3s_shutdownd.model.placement import ClaimedVolume
@@ -76,12 +76,12 @@ class NodeApi:
         path = f"/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases/{self._name}"
         await self._transport.request("PATCH", path, {"spec": {"renewTime": _timestamp().replace("Z", ".000000Z")}})
 
-    async def evict(self, pod: Pod, grace: int, *, dry_run: bool = False) -> None:
+    async def evict(self, pod: Pod, grace: int, *, dry_run: bool = False, version: str = "") -> None:
         eviction = {
             "apiVersion": "policy/v1",
             "kind": "Eviction",
             "metadata": {"namespace": pod.namespace, "name": pod.name},
-            "deleteOptions": _delete_options(pod, grace),
+            "deleteOptions": _delete_options(pod, grace, version),
         }
         await self._change(pod, "POST", "/eviction?dryRun=All" if dry_run else "/eviction", eviction)
 
@@ -130,13 +130,16 @@ class NodeApi:
         except ApiRefusedError as error:
             if (error.status == 404 and "webhook" not in str(error)) or _SUCCESSOR.search(str(error)):
                 return
+            if "ResourceVersion in the precondition" in str(error) and "resourceVersion" in str(body):
+                raise PodChangedError(str(error)) from error
             if error.status == 409 and "webhook" not in str(error):  # As when evictions compete for one budget.
                 raise ApiUnavailableError(str(error)) from error
             raise
 
 
-def _delete_options(pod: Pod, grace: int) -> Json:
-    return {"gracePeriodSeconds": grace, "preconditions": {"uid": pod.object_uid}}
+def _delete_options(pod: Pod, grace: int, version: str = "") -> Json:
+    preconditions = {"uid": pod.object_uid, **({"resourceVersion": version} if version else {})}
+    return {"gracePeriodSeconds": grace, "preconditions": preconditions}
 
 
 def _condition(kind: str, status: str, reason: str) -> Json:

@@ -64,6 +64,10 @@ class ApiRefusedError(ApiError):
         self.status = status
 
 
+class PodChangedError(ApiError):
+    """The pod is no longer the version that a request was meant for."""
+
+
 class DisruptionBudgetError(ApiError):
     """A PodDisruptionBudget forbids an eviction."""
 

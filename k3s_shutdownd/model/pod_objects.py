@@ -50,6 +50,7 @@ def pod_from_api(thing: Json) -> Pod:
         object_uid=metadata["uid"],
         priority=spec.get("priority") or _BUILT_IN_PRIORITIES.get(spec.get("priorityClassName"), 0),
         grace=metadata.get("deletionGracePeriodSeconds", spec.get("terminationGracePeriodSeconds", DEFAULT_GRACE)),
+        version=metadata.get("resourceVersion", ""),
         node=spec.get("nodeName", ""),
         controller=controller.get("kind"),
         owner=controller or None,

@@ -79,6 +79,7 @@ class Pod:
     sidecars: Sequence[str] = ()
     """In the order in which they start."""
     node: str = ""
+    version: str = ""
     address: str = ""
     ready: bool = False
     terminating: bool = False

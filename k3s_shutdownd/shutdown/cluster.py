@@ -161,9 +161,9 @@ class Cluster:
         with self.despite_failure():
             await self._for_pod(lambda: self._api.mark_disrupted(pod))
 
-    async def evict(self, pod: Pod, grace: Callable[[], int]) -> None:
+    async def evict(self, pod: Pod, grace: Callable[[], int], version: str) -> None:
         """The grace is worked out as the request leaves. The caller bounds the wait."""
-        await self._for_pod(lambda: self._api.evict(pod, grace()), math.inf)
+        await self._for_pod(lambda: self._api.evict(pod, grace(), version=version), math.inf)
 
     async def rehearse_eviction(self, pod: Pod) -> None:
         await self._for_pod(lambda: self._api.evict(pod, pod.grace, dry_run=True), math.inf)

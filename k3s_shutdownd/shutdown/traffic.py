@@ -59,7 +59,8 @@ class Traffic:
     async def until(self, condition: Callable[[Situation], object]) -> None:
         """Or until the API is lost."""
         if slices := self._slices:
-            await first_of(slices.until(lambda: condition(self.situation)), self._cluster.lost())
+            while self._cluster.is_reachable and not condition(self.situation):
+                await first_of(slices.changed().wait(), self._cluster.cache.pods.changed().wait(), self._cluster.lost())
 
     async def leave(self, pod: Pod, ask_budget: Callable[[Pod], Awaitable[None]] | None) -> None:
         """Returns once its requests go to other pods. An eviction alone would signal it while they still come."""
@@ -98,7 +99,9 @@ class Traffic:
             await asyncio.sleep(since + timing.PROPAGATION + timing.SPREAD - now())
 
     def _is_serving(self, pod: Pod) -> bool:
-        return any(pod.object_uid in service.ready_pods for service in self.situation.services)
+        latest, services = self._cluster.cache.latest(pod), self.situation.services_of(pod)
+        is_about_to = latest is not None and latest.ready and not latest.terminating
+        return any(is_about_to or pod.object_uid in service.ready_pods for service in services)
 
     def _can_be_spared(self, pod: Pod) -> bool:
         is_of_use = self.is_followed and self._cluster.is_reachable and not self._stands_still

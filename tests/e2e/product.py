@@ -102,6 +102,13 @@ def only_on(node):
     return {"nodeSelector": on_node(node.name)}
 
 
+def rather_on(node):
+    """For a pod that starts there at a moment of the test's choosing, and could run elsewhere."""
+    here = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node.name]}]}
+    wish = [{"weight": 100, "preference": here}]
+    return {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wish}}}
+
+
 def stories(node, since):
     """What each container went through, in order."""
     told = defaultdict(list)
@@ -169,7 +176,14 @@ class Shutdown:
         return reports(self.node)[-1]
 
     @property
-    def stories(self):
+    def rather_on(node):
+    """For a pod that starts there at a moment of the test's choosing, and could run elsewhere."""
+    here = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node.name]}]}
+    wish = [{"weight": 100, "preference": here}]
+    return {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wish}}}
+
+
+def stories(self):
         return stories(self.node, self.began)
 
     def times(self, prefix, what):

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.e2e.product import only_on, place, shut_down, shutting_down, wait_for_pod_list, wait_protected
+from tests.e2e.product import only_on, place, rather_on, shut_down, shutting_down, wait_for_pod_list, wait_protected
 from tests.e2e.scenes import variant
 from tests.e2e.verdicts import (
     assert_all_graceful,
@@ -127,7 +127,7 @@ def test_a_webhook_that_refuses_one_eviction_affects_only_that_pod_and_is_named(
 def test_a_pod_that_hangs_in_post_start_affects_no_other(lab, agent):
     """kubelet does nothing else for a pod until that hook returns, so it doesn't act on the eviction."""
     _, movable = three_tiers(lab, agent)
-    stuck = pod_spec(0.2, grace=5, **only_on(agent))
+    stuck = pod_spec(0.2, grace=5, **rather_on(agent))
     stuck["containers"][0]["lifecycle"]["postStart"] = {"exec": {"command": ["sleep", "inf"]}}
     lab.apply(workload("Deployment", "stuck", stuck))
     wait(lambda: any(who.startswith("stuck") for _, who, _ in agent.evidence()), 60, "start of the container")
@@ -171,7 +171,7 @@ def test_pods_that_are_starting_get_their_signal_and_one_true_entry_each(lab, ag
     # A container's first process drops a signal for which it has no handler yet.
     traps_are_set = "until grep -q start /evidence/$POD.log; do sleep 0.1; done"
     # Both kinds, since only a hook gives reason to doubt that kubelet has sent the signal.
-    specs = [pod_spec(0.2, grace=10, prestop=hook, **only_on(agent)) for hook in (traps_are_set, False)] * 5
+    specs = [pod_spec(0.2, grace=10, prestop=hook, **rather_on(agent)) for hook in (traps_are_set, False)] * 5
     first_start = f"until compgen -G '{EVIDENCE}/*.log'; do sleep 0.01; done"
 
     # The node itself waits for the moment, because a command takes long to reach it while it is this busy.

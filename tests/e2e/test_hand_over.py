@@ -49,6 +49,18 @@ def is_a_change_of_labels(event):
     return (event["verb"], target.get("resource"), target.get("subresource")) == ("patch", "pods", None)
 
 
+def timeline(shutdown, seen):
+    """For when requests have failed."""
+    events = [(times[i], f"failure of {row}") for row in traffic.ROWS if (times := seen.failures(row)) for i in (0, -1)]
+    events += [(at, f"{who} {what}") for at, who, what in shutdown.node.evidence(shutdown.began)]
+    for event in shutdown.node.lab.audit(shutdown.began):
+        if event.get("objectRef", {}).get("resource") == "pods" and event["verb"] in ("create", "patch"):
+            conditions = event.get("requestObject", {}).get("status", {}).get("conditions") or ()
+            ready = [each.get("status") for each in conditions if each["type"] == "Ready"]
+            events.append((event["done"], f"{event['userAgent'][:7]} {event['requestURI']} {ready}"))
+    return "\n".join(f"{at - shutdown.began:.2f} {what}" for at, what in sorted(events))
+
+
 @pytest.mark.parametrize("name", ["agent", "server"])
 def test_no_request_fails_and_pods_that_stay_resolve_names_to_the_end(lab, name):
     victim, bystander = sorted(lab.nodes.values(), key=lambda node: node.name != name)
@@ -62,7 +74,11 @@ def test_no_request_fails_and_pods_that_stay_resolve_names_to_the_end(lab, name)
         shutdown = power_off(victim)
         time.sleep(2)
 
-    assert max(seen.outages().values()) <= 0.3, {row: seen.errors(row) for row in targets}
+    # A starved proxy may be late all the same, so the exact figure is the benchmark's.
+    assert max(seen.outages().values()) < 1, timeline(shutdown, seen)
+    for pod in ("solo", "coredns", "traefik", "pair") + ("daemon",) * (name == "agent"):
+        withdrawals = [event["done"] for event in requests(shutdown, "/status") if f"/{pod}-" in event["requestURI"]]
+        assert withdrawals[-1] + 1.9 < shutdown.times(pod, "signal")[0], timeline(shutdown, seen)
     assert [story for who, story in shutdown.stories.items() if "shipper" in who] == [
         ["prestop", "signal", "resolved", "clean"]
     ]

@@ -72,15 +72,16 @@ def test_stopping_in_place_does_what_kubelet_would(lab, agent):
 
 def test_pods_in_any_state_are_not_waited_for_in_vain_and_another_runtime_is_left_alone(lab, agent):
     def running(script, **options):
-        spec = pod_spec(prestop=False, **only_on(agent), **options)
+        spec = pod_spec(prestop=False, **options)
         spec["containers"][0]["command"] = ["sh", "-c", f"{note('start')}; {script}"]
         return spec
 
-    no_image = pod_spec(**only_on(agent))
+    no_image = pod_spec()
     no_image["containers"][0].update(image="lab.test/absent:1", imagePullPolicy="Never")
-    initialising = pod_spec(initContainers=[container("init", 0.2, prestop=False, lifecycle=None)], **only_on(agent))
+    initialising = pod_spec(initContainers=[container("init", 0.2, prestop=False, lifecycle=None)])
     finalized = workload("Pod", "stuck", pod_spec(**only_on(agent)))
     finalized["metadata"]["finalizers"] = ["lab.test/never"]
+    lab.cordon("server")
     lab.apply(
         workload("Deployment", "pending", no_image),
         workload("Deployment", "crashing", running("exit 1")),
@@ -92,6 +93,7 @@ def test_pods_in_any_state_are_not_waited_for_in_vain_and_another_runtime_is_lef
     agent.sh(OTHER_RUNTIME)
     wait(lambda: len({who for _, who, what in agent.evidence() if what == "start"}) == 5, 60, "five starts")
     lab.wait(lambda: lab.get("job", "complete")["status"].get("succeeded"), 30, "the Job's end")
+    lab.cordon("server", False)
     began = now()
     lab.kubectl("delete", "pod", "stuck", "leaving", "--wait=false")
     wait(lambda: ("leaving", "signal") in [event[1:] for event in agent.evidence()], 10, "kubelet's signal")

@@ -15,7 +15,7 @@ from k3s_shutdownd.host.waiting import first_of, now, within
 from k3s_shutdownd.k3s.volumes import CsiMount, Volume
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.connections import Socket
-from k3s_shutdownd.model.errors import CriError, DisruptionBudgetError, MountError
+from k3s_shutdownd.model.errors import CriError, DisruptionBudgetError, MountError, PodChangedError
 from k3s_shutdownd.model.installation import Installation
 from k3s_shutdownd.model.mountinfo import Mount
 from k3s_shutdownd.model.nodes import Node
@@ -101,9 +101,11 @@ class _Api(_Client):
     async def renew_lease(self) -> None:
         self.sim.note("lease")
 
-    async def evict(self, pod: Pod, grace: int, *, dry_run: bool = False) -> None:
+    async def evict(self, pod: Pod, grace: int, *, dry_run: bool = False, version: str = "") -> None:
         if self.sim.elapsed < self.sim.budgets.get(pod.uid, 0):
             raise DisruptionBudgetError("the budget forbids it", permanent=False)
+        if version and version != self.sim.objects[pod.uid].version:
+            raise PodChangedError("another version")
         if not dry_run:
             self.sim.note("evict", pod.uid)
             self.sim.delete(pod.uid, grace)

@@ -229,7 +229,7 @@ class SimulatedNode:
 
     def update_pod(self, uid: str, **fields: Any) -> None:
         if uid in self.objects:
-            self.objects[uid] = replace(self.objects[uid], **fields)
+            self.objects[uid] = replace(self.objects[uid], version=str(next(self._numbers)), **fields)
             self._announce()
 
     def delete(self, uid: str, grace: int) -> None:

@@ -141,6 +141,15 @@ async def test_kubelet_undoes_the_withdrawal(node, machine):
 
 
 @in_virtual_time
+async def test_kubelet_undoes_it_while_the_eviction_is_on_its_way(node, machine):
+    node.control_plane.add_app("web", elsewhere=1)
+    node.budgets["web"] = 7.7
+    node.faults["api.evict"] = lambda: asyncio.sleep(0.2)
+    await begin_shutdown(node, machine)
+    assert node.times("unready", "web")[0] + SPREAD < node.when("ready again", "web") < told(node, "web") - SPREAD
+
+
+@in_virtual_time
 async def test_a_server_that_stays_for_its_client_hands_over_all_the_same(node, machine):
     node.control_plane.add_app("store")
     node.add_pod("scraper", "DaemonSet")

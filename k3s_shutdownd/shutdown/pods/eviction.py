@@ -1,8 +1,10 @@
 """Asking the API to take one pod away, and insisting if it won't."""
 
+import asyncio
+
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model import timing
-from k3s_shutdownd.model.errors import ApiError, DisruptionBudgetError
+from k3s_shutdownd.model.errors import ApiError, DisruptionBudgetError, PodChangedError
 from k3s_shutdownd.model.methods import Purpose
 from k3s_shutdownd.model.report import Outcome, Topic
 from k3s_shutdownd.model.timing import Timetable
@@ -12,12 +14,14 @@ from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.traffic import Traffic
 
 _BUDGET_PAUSE = 0.5
+_CHANGE_PAUSE = 0.1
 
 
 class Eviction:
     def __init__(self, turn: Turn, cluster: Cluster, traffic: Traffic, recorder: Recorder) -> None:
         self._turn, self._pod, self._cluster, self._recorder = turn, turn.stop.pod, cluster, recorder
         self._traffic, self._began = traffic, now()
+        self._for_traffic = turn.wait_for_traffic().until(Timetable.last_withdrawal)
         self.sent_at, self.grace = self._began, turn.grace()
         """Of the last request."""
 
@@ -43,12 +47,14 @@ class Eviction:
         lag, objection = self._turn.end.timetable.kubelet_lag, None
         while True:
             try:
-                await self._leave_services(asking=True)
+                version = await self._leave_services(asking=True)
                 # An answer is worth waiting for even when the budget isn't.
                 answer = self._turn.wait(lambda left, turn: timing.for_an_answer(left, turn, lag))
-                if await answer.allows(self._cluster.evict(self._pod, self._grace_from_now)):
+                if await answer.allows(self._cluster.evict(self._pod, self._grace_from_now, version)):
                     return True
                 break
+            except PodChangedError:
+                await asyncio.sleep(_CHANGE_PAUSE)
             except DisruptionBudgetError as error:
                 if self._turn.stop.purpose is Purpose.KEEP_API:  # With nowhere to go, no wait could meet the budget.
                     self._recorder.remark(str(self._pod), f"deleted, since it would stop either way ({error})")
@@ -70,10 +76,15 @@ class Eviction:
             self._remark(f"its eviction wasn't answered in {now() - self._began:.0f} s, so it is deleted")
         return False
 
-    async def _leave_services(self, *, asking: bool) -> None:
-        patience = self._turn.wait_for_traffic().until(Timetable.last_withdrawal)
+    async def _leave_services(self, *, asking: bool) -> str:
+        """Returns the pod's version if it is out of them, since kubelet may put it back at the last moment."""
+        patience = self._for_traffic
         if not patience.has_passed and self._turn.stop.purpose is Purpose.MOVE:
             await patience.allows(self._traffic.leave(self._pod, self._cluster.rehearse_eviction if asking else None))
+            latest = self._cluster.cache.latest(self._pod)
+            if latest and not latest.ready and self._pod.uid in self._cluster.withdrawn_at:
+                return latest.version
+        return ""
 
     def _grace_from_now(self) -> int:
         self.sent_at, self.grace = now(), self._turn.grace()
