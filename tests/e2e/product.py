@@ -176,14 +176,7 @@ class Shutdown:
         return reports(self.node)[-1]
 
     @property
-    def rather_on(node):
-    """For a pod that starts there at a moment of the test's choosing, and could run elsewhere."""
-    here = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node.name]}]}
-    wish = [{"weight": 100, "preference": here}]
-    return {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": wish}}}
-
-
-def stories(self):
+    def stories(self):
         return stories(self.node, self.began)
 
     def times(self, prefix, what):
