@@ -73,7 +73,8 @@ class Volumes:
         for directory, mount_point, pod in places:
             with contextlib.suppress(OSError, ValueError, KeyError):
                 notes = json.loads((directory / _NOTES).read_bytes())
-                yield CsiMount(notes["driverName"], notes["volumeHandle"], str(directory / mount_point), pod)
+                if notes.get("volumeLifecycleMode") != "Ephemeral":  # To unpublish such a one is to delete it.
+                    yield CsiMount(notes["driverName"], notes["volumeHandle"], str(directory / mount_point), pod)
 
     def _of_pod(self, pod: Path) -> list[Volume]:
         plugin = self._root / _CSI_PLUGIN

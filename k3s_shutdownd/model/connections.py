@@ -26,9 +26,10 @@ class Connections:
     pairs: frozenset[tuple[str, str]] = frozenset()
     """A client and its server."""
     api_clients: frozenset[str] = frozenset()
+    are_known: bool = True
 
     def __or__(self, other: "Connections") -> "Connections":
-        return Connections(self.pairs | other.pairs, self.api_clients | other.api_clients)
+        return Connections(self.pairs | other.pairs, self.api_clients | other.api_clients, other.are_known)
 
 
 def connections_among(

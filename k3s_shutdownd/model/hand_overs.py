@@ -32,7 +32,8 @@ def plan_hand_overs(
 ) -> tuple[dict[str, HandOver], list[Forecast]]:
     """The hand-overs are by the pod's uid."""
     # One that an earlier process began must be seen through.
-    chosen = {s.pod.uid: HandOver(is_orphaned=True) for s in stops if s.pod.is_orphan and not s.pod.terminating}
+    orphans = (stop.pod for stop in stops if stop.pod.is_orphan and not stop.pod.terminating)
+    chosen = {pod.uid: HandOver(True, tuple(map(str, situation.services_of(pod)))) for pod in orphans}
     forecasts = []
     # A pod that is one Service's only endpoint had best be the one that is kept for the others too.
     for service, own in sorted(_served_here(stops, situation), key=lambda each: (len(each[1]), str(each[0]))):
@@ -46,7 +47,7 @@ def plan_hand_overs(
             forecasts.append(Forecast(str(service), False, objection.reason, objection.cure or _ANOTHER_REPLICA))
             continue
         so_far = chosen.get(kept.pod.uid, HandOver(is_orphaned=not is_relieved))
-        chosen[kept.pod.uid] = replace(so_far, services=(*so_far.services, str(service)))
+        chosen[kept.pod.uid] = replace(so_far, services=tuple(dict.fromkeys([*so_far.services, str(service)])))
         forecasts.append(Forecast(str(service), True, _promise(kept, situation, is_relieved=is_relieved)))
     return chosen, sorted(forecasts, key=lambda forecast: forecast.service)
 

@@ -6,7 +6,7 @@ from enum import Enum
 from k3s_shutdownd.model.config import Switch
 from k3s_shutdownd.model.nodes import Node
 from k3s_shutdownd.model.pods import Pod
-from k3s_shutdownd.model.services import Service
+from k3s_shutdownd.model.services import Service, looks_like_a_webhooks_pod
 from k3s_shutdownd.model.situation import Situation
 
 
@@ -42,12 +42,14 @@ def wish_for(pod: Pod, situation: Situation, stop_in_place: Switch) -> Wish:
     if situation.is_cluster_going_down:
         nowhere = "the whole cluster is going down"
     if webhook := webhook_that_depends_on(pod, situation, even_if_optional=bool(nowhere)):
-        guess = "may be" if situation.webhooks is None else "is"
+        guess = "may be" if situation.webhooks is None or not situation.are_services_known else "is"
         return Wish(None, f"the last backend of {webhook}, which {guess} an admission webhook", could_move=not nowhere)
     if nowhere and not needs_api(pod, situation):
         return Wish(None, nowhere)
     if nowhere and pod.has_scratch_disk:
         return Wish(None, f"{nowhere}, and eviction would delete its emptyDir")
+    if nowhere and not situation.connections.are_known and situation.services_of(pod):
+        return Wish(None, f"{nowhere}, and it may have clients that stop in place")
     if nowhere:
         return Wish(Purpose.KEEP_API, "it needs the API, which stops with this node")
     return Wish(Purpose.MOVE, could_move=True)
@@ -75,7 +77,7 @@ def why_nowhere_to_go(pod: Pod, situation: Situation) -> str | None:
     return None
 
 
-def webhook_that_depends_on(pod: Pod, situation: Situation, *, even_if_optional: bool = False) -> Service | None:
+def webhook_that_depends_on(pod: Pod, situation: Situation, *, even_if_optional: bool = False) -> str | None:
     """Once that pod is gone, the webhook may refuse its replacement, or the lifting of our cordon."""
 
     def is_webhook(service: Service) -> bool:
@@ -83,7 +85,12 @@ def webhook_that_depends_on(pod: Pod, situation: Situation, *, even_if_optional:
             return service.looks_like_a_webhook
         return str(service) in situation.webhooks and (even_if_optional or situation.webhooks[str(service)])
 
-    return next((s for s in situation.services_of(pod) if is_webhook(s) and not situation.is_served_elsewhere(s)), None)
+    if situation.are_services_known:
+        own = situation.services_of(pod)
+        return next((str(each) for each in own if is_webhook(each) and not situation.is_served_elsewhere(each)), None)
+    if situation.webhooks is None:
+        return "a Service that can't be listed" if looks_like_a_webhooks_pod(pod) else None
+    return next((name for name in situation.webhooks if name.startswith(f"{pod.namespace}/")), None)
 
 
 def _tolerates(pod: Pod, node: Node) -> bool:

@@ -43,7 +43,13 @@ def make_plan(pods: Iterable[Pod], situation: Situation, config: Config) -> Plan
     earlier = without_cycles(peers)
     for uid, own in earlier.items():
         why_after = _why_after(stops[uid].pod, [stops[each].pod for each in own], peers, situation)
-        stops[uid] = replace(stops[uid], has_clients=True, earlier=own, why_after=why_after)
+        stops[uid] = replace(stops[uid], earlier=own, why_after=why_after)
+    before = {uid: _clients_before(uid, stops, clients) for uid in clients}
+    waited_for = {client for own in before.values() for client in own}
+    stops = {
+        uid: replace(stop, has_clients=bool(before.get(uid)), has_servers=uid in waited_for)
+        for uid, stop in stops.items()
+    }
     hand_overs, forecasts = plan_hand_overs(list(stops.values()), situation, config)
     stops = {
         uid: _naming_losses(replace(stop, hand_over=hand_overs.get(uid)), situation) for uid, stop in stops.items()
@@ -53,7 +59,7 @@ def make_plan(pods: Iterable[Pod], situation: Situation, config: Config) -> Plan
         decisions.stop_in_place(config, situation),
         decisions.defer_not_ready(config, list(stops.values()), situation),
         forecasts,
-        list(idle_annotations(pods, situation, {uid: _clients_before(uid, stops, clients) for uid in clients})),
+        list(idle_annotations(pods, situation, before)),
     )
 
 

@@ -11,6 +11,7 @@ Address = tuple[str, int]
 API_SERVICE = "default/kubernetes"
 SERVICE_LABEL = "kubernetes.io/service-name"
 _WEBHOOK_PORT = 443
+_WEBHOOK_POD_PORTS = frozenset({443, 8443, 9443})
 _WEBHOOK_WORDS = ("webhook", "admission")
 
 
@@ -39,6 +40,8 @@ class Service:
     endpoints: Sequence[Endpoint] = ()
     is_exposed: bool = False
     """To clients outside the cluster."""
+    is_headless: bool = False
+    """Its pods have names of their own, which resolve only while they are ready."""
     is_node_local: bool = False
     """A client in the cluster reaches only the endpoints on its own node."""
     is_announced_locally: bool = False
@@ -60,6 +63,10 @@ class Service:
         return f"{self.namespace}/{self.name}"
 
 
+def looks_like_a_webhooks_pod(pod: Pod) -> bool:
+    return not _WEBHOOK_POD_PORTS.isdisjoint(pod.ports) or any(word in pod.name for word in _WEBHOOK_WORDS)
+
+
 def service_from_api(thing: Json) -> Service:
     metadata, spec = thing["metadata"], thing["spec"]
     balanced = [
@@ -72,6 +79,7 @@ def service_from_api(thing: Json) -> Service:
         selector=spec.get("selector") or {},
         addresses=frozenset((host, port["port"]) for host in hosts for port in spec.get("ports", ())),
         is_exposed=spec.get("type") in ("LoadBalancer", "NodePort"),
+        is_headless=spec.get("clusterIP") == "None",
         is_node_local=spec.get("internalTrafficPolicy") == "Local",
         is_announced_locally=spec.get("type") == "LoadBalancer" and spec.get("externalTrafficPolicy") == "Local",
     )

@@ -28,6 +28,7 @@ class Situation:
     other_nodes: Sequence[Node] | None = None
     services: Sequence[Service] = ()
     """Those of this node's pods, and the API's."""
+    are_services_known: bool = True
     webhooks: Webhooks | None = None
     volumes: Mapping[str, ClaimedVolume] = field(default_factory=dict)
     """By the claim's `namespace/name`."""
@@ -49,6 +50,7 @@ class Situation:
             can_orphan=survey.can_orphan,
             other_nodes=self.other_nodes if survey.other_nodes is None else survey.other_nodes,
             services=survey.services or self.services,
+            are_services_known=survey.are_services_known or bool(self.services),
             webhooks=self.webhooks if survey.webhooks is None else survey.webhooks,
             volumes={**self.volumes, **survey.volumes},
         )

@@ -33,6 +33,9 @@ class Stop:
     """Another node could run it, even if it stays for some other reason."""
     hand_over: HandOver | None = None
     has_clients: bool = False
+    """Here, that stop before it."""
+    has_servers: bool = False
+    """Here, that stop after it."""
     earlier: frozenset[str] = frozenset()
     """The uids of the pods of its own rank that stop before it."""
     why_after: str = ""

@@ -232,9 +232,15 @@ def for_a_budget(left: float, turn: float, grace: float) -> float:
     return min(left - grace if grace <= left else for_others(left), turn / 2)
 
 
-def for_traffic(left: float, turn: float, grace: float) -> float:
+def for_traffic(left: float, turn: float, grace: float, lag: float = 0) -> float:
     """Like a budget, but it may go on until the pod has only its head start on the next tier."""
-    return min(left - grace if grace <= left else for_others(left), max(turn / 2, turn - min(grace, HEAD_START)))
+    spare = max(0.0, left - grace - lag) if grace <= left else for_others(left)
+    return min(spare, max(turn / 2, turn - min(grace, HEAD_START)))
+
+
+def for_a_clients_traffic(turn: float, grace: float) -> float:
+    """Its whole grace must lie before its server's turn, short of the time to leave its Services."""
+    return max(turn - grace, min(for_others(turn), 2 * SPREAD))
 
 
 def for_a_fresh_look(limit: float) -> float:

@@ -15,6 +15,8 @@ def may_withdraw_early(stop: Stop, situation: Situation) -> bool:
     if stop.layer not in (Layer.WORKLOAD, Layer.DNS) or (situation.other_nodes is not None and not up):
         return False
     standbys = [_has_a_standby(service, up) for service in situation.services_of(stop.pod)]
+    if stop.has_clients and any(service.is_headless for service in situation.services_of(stop.pod)):
+        return False
     if stop.layer is Layer.DNS or stop.has_clients:
         return bool(standbys) and all(standbys)
     return any(standbys) or not standbys

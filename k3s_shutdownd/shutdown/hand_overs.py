@@ -7,6 +7,7 @@ from dataclasses import replace
 from k3s_shutdownd.host.waiting import Tasks, first_of, forever, now, within
 from k3s_shutdownd.kube.informer import Informer
 from k3s_shutdownd.model import timing
+from k3s_shutdownd.model.infrastructure import is_cluster_dns
 from k3s_shutdownd.model.methods import webhook_that_depends_on
 from k3s_shutdownd.model.nodes import Node
 from k3s_shutdownd.model.offers import Refusal, refusal_key
@@ -55,13 +56,17 @@ class HandOvers:
             self._servers.restart()
         orphans = [uid for uid, each in self._planned.items() if each.is_orphaned]
         watched = [uid for uid in self._planned if uid not in orphans]
-        await self._ask(HandOverRequest(self._recorder.report.id, deadline.left, orphans, watched))
+        await self._ask(HandOverRequest(self._recorder.report.id, deadline.timetable.total, orphans, watched))
 
     async def see_through(self, stop: Stop, deadline: Deadline) -> str | None:
         """Returns a reason if the pod had better not be evicted now."""
         pod, hand_over = stop.pod, self._planned.get(stop.pod.uid)
         if hand_over is None or pod.uid in self._ended:
             return None
+        if not hand_over.services:  # An earlier process knew them, and we can't tell whether it has been replaced.
+            self._ended.add(pod.uid)
+            await deadline.within(timing.SERVER_ANSWER).allows(self._give_back(pod))
+            return "its Services are unknown"
         since, timeout = self.began_at(pod) or now(), deadline.timetable.config.hand_over_timeout
         refused = asyncio.ensure_future(self._refusal(pod, hand_over))
         served = self._traffic.until(lambda _: not self._unserved(hand_over))
@@ -69,12 +74,14 @@ class HandOvers:
         self._ended.add(pod.uid)
         if not (down := self._unserved(hand_over)):
             self.replaced.update([pod.uid] if hand_over.is_orphaned else ())
-            self._recorder.remark(
-                str(pod), f"handed over {', '.join(hand_over.services) or 'its work'} to a replacement"
-            )
+            self._recorder.remark(str(pod), f"handed over {', '.join(hand_over.services)} to a replacement")
             return None
         late = f"no replacement was ready after {now() - since:.0f} s" if ending is None else "the API is out of reach"
         refusal = refused.result() if ending == 1 else Refusal(late, has_failed=True)
+        if ending is None and hand_over.is_orphaned and is_cluster_dns(pod) and not self._machine.is_only_server:
+            self.replaced.add(pod.uid)  # Its replacement goes on starting, while the pods here still resolve names.
+            self._recorder.remark(str(pod), f"stops last, since {late}", Outcome.DEGRADED)
+            return late
         stays = refusal.has_nowhere_to_go or not stop.purpose or webhook_that_depends_on(pod, self._traffic.situation)
         until = "this node is back" if stays else "a replacement is ready"
         for service in down:

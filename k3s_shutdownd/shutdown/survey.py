@@ -42,7 +42,8 @@ class Survey:
             leads_controllers=leads,
             can_orphan=bool(self.machine.admin or offers),
             other_nodes=others,
-            services=services,
+            services=services or (),
+            are_services_known=services is not None,
             webhooks=merged(offers) if webhooks is None and offers else webhooks,
             volumes=volumes,
         )
@@ -50,7 +51,7 @@ class Survey:
     async def connections(self, pods: Sequence[Pod], services: Sequence[Service]) -> Connections:
         uids = {pod.uid for pod in pods}
         sockets = await self._ask("the pods' connections", lambda: self.machine.processes.sockets(uids))
-        return connections_among(pods, sockets or {}, services)
+        return Connections(are_known=False) if sockets is None else connections_among(pods, sockets, services)
 
     async def rollouts(self, pods: Sequence[Pod]) -> dict[str, Rollout]:
         """A shutdown leaves this question to the server that acts."""
@@ -73,9 +74,9 @@ class Survey:
         nodes = await self._ask("the other nodes", proxy.nodes)
         return nodes and [node for node in nodes if node.name != self.machine.installation.node_name]
 
-    async def _services(self, pods: Sequence[Pod]) -> list[Service]:
+    async def _services(self, pods: Sequence[Pod]) -> list[Service] | None:
         proxy = self.machine.proxy
-        return (await self._ask("the Services", lambda: proxy.services(pods)) if proxy else None) or []
+        return await self._ask("the Services", lambda: proxy.services(pods)) if proxy else None
 
     async def _webhooks(self) -> Webhooks | None:
         return await self._ask("the admission webhooks", self.machine.admin.webhooks) if self.machine.admin else None

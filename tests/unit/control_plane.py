@@ -78,4 +78,6 @@ class ControlPlane:
         if read.excluded and not before.excluded:
             self._sim.note("excluded")
         cordoned = bool(patch.get("spec", {}).get("unschedulable", before.cordoned))
+        if cordoned and not before.cordoned:
+            self._sim.note("cordoned")
         self._sim.update_node(cordoned=cordoned, excluded=read.excluded, marks=read.marks, request=read.request)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 from k3s_shutdownd.model.config import Config
+from k3s_shutdownd.model.errors import ApiRefusedError, Error
 from k3s_shutdownd.model.nodes import Marks
 from k3s_shutdownd.model.offers import Offer, Refusal
 from k3s_shutdownd.model.orphans import Rollout
@@ -14,7 +15,7 @@ from k3s_shutdownd.model.placement import Toleration
 from k3s_shutdownd.model.report import Outcome, Result, Topic
 from k3s_shutdownd.model.requests import HandOverRequest
 from k3s_shutdownd.model.timing import SPREAD
-from tests.unit.fakes import as_only_server, begin_shutdown, start_server_daemon
+from tests.unit.fakes import as_only_server, begin_shutdown, fail, start_server_daemon
 from tests.unit.simulation import NEVER, SPARE_NODE
 from tests.unit.virtual_time import in_virtual_time
 
@@ -265,3 +266,97 @@ async def test_no_orphan_outlives_it(node, machine, seed):
     await asyncio.sleep(310)
     assert not [pod for pod in node.objects.values() if pod.is_orphan and not pod.terminating]
     assert len(node.times("orphaned")) <= 2
+
+
+@pytest.mark.parametrize("role", ["agent", "only server"])
+@in_virtual_time
+async def test_a_webhook_stays_even_if_the_services_cannot_be_listed(node, machine, role):
+    node.control_plane.add_app("policy-webhook", has_own_account=True)
+    node.webhooks["default/policy-webhook"] = True
+    node.faults["proxy.services"] = fail(ApiRefusedError(403, "forbidden"))
+    await begin_shutdown(node, as_only_server(node, machine) if role == "only server" else machine)
+    assert not node.times("evict") and node.story("policy-webhook") == ["signal", "exited"]
+
+
+@in_virtual_time
+async def test_a_server_is_not_evicted_for_the_api_while_its_clients_are_unknown(node, machine):
+    node.control_plane.add_app("db", controller="StatefulSet", has_own_account=True)
+    node.faults["processes.sockets"] = fail(Error("it needs the module tcp_diag"))
+    await begin_shutdown(node, as_only_server(node, machine))
+    assert not node.times("evict") and node.story("db") == ["signal", "exited"]
+
+
+@in_virtual_time
+async def test_a_slow_hand_over_does_not_cost_a_client_its_server(node, machine):
+    node.control_plane.add_app("app", exits_after=25)
+    node.add_pod("db", "StatefulSet")
+    node.connect("app", "db")
+    node.control_plane.add_app("proxy", elsewhere=1, grace=60, priority=1)
+    node.control_plane.replacement_takes = 40
+    await with_a_server(node)
+    await begin_shutdown(node, machine)
+    assert node.when("exited", "app/main") <= told(node, "db")
+
+
+@in_virtual_time
+async def test_a_server_stays_ready_until_its_clients_here_have_gone(node, machine):
+    node.control_plane.add_app("db", controller="StatefulSet")
+    node.add_pod("app", "DaemonSet", exits_after=3)
+    node.connect("app", "db")
+    await begin_shutdown(node, machine)
+    assert node.when("exited", "app/main") <= node.when("unready", "db") <= told(node, "db")
+
+
+@in_virtual_time
+async def test_waiting_for_a_replacement_takes_at_most_a_quarter_of_a_residents_time(node, machine):
+    node.control_plane.add_app("web", controller="StatefulSet")
+    node.add_pod("db", None, grace=1800, exits_after=90)
+    node.control_plane.replacement_takes = 44
+    await begin_shutdown(node, as_server_with_an_agent(node, machine))
+    assert node.story("db") == ["signal", "exited"]
+
+
+@in_virtual_time
+async def test_a_grace_that_fits_survives_a_slow_hand_over_and_a_slow_kubelet(node, machine):
+    node.control_plane.add_app("web", grace=100, exits_after=98)
+    node.kubelet_lag, node.control_plane.replacement_takes = 2.5, 44
+    await with_a_server(node)
+    await begin_shutdown(node, machine)
+    assert node.story("web") == ["signal", "exited"]
+
+
+@in_virtual_time
+async def test_dns_whose_replacement_is_late_outlives_the_residents(node, machine):
+    node.control_plane.add_app("coredns", labels={"k8s-app": "kube-dns"}, priority=1)
+    node.add_pod("resident", "DaemonSet")
+    node.control_plane.replacement_takes = NEVER
+    await with_a_server(node)
+    report = await begin_shutdown(node, machine)
+    assert node.when("exited", "resident/main") <= told(node, "coredns") < node.when("drop", "coredns")
+    assert report.result is Result.UNCLEAN
+
+
+@in_virtual_time
+async def test_a_successor_takes_no_orphan_for_replaced(node, machine):
+    node.control_plane.add_app("web")
+    node.control_plane.replacement_takes = NEVER
+    await with_a_server(node)
+    first = begin_shutdown(node, machine)
+    await asyncio.sleep(1)
+    first.cancel()
+    node.other_nodes[0] = replace(node.other_nodes[0], cordoned=True)
+    report = await begin_shutdown(node, machine)
+    assert node.times("given back", "web") and "web" in node.objects and report.result is Result.UNCLEAN
+
+
+@in_virtual_time
+async def test_a_successors_request_lasts_as_long_as_the_first(node, machine):
+    node.add_pod("app", grace=100, exits_after=90)
+    node.control_plane.add_app("db", grace=10)
+    node.connect("app", "db")
+    await with_a_server(node)
+    first = begin_shutdown(node, machine)
+    await asyncio.sleep(78)
+    first.cancel()
+    await begin_shutdown(node, machine)
+    assert not node.times("given back") and node.when("exited", "app/main") <= told(node, "db")

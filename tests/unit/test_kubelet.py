@@ -34,7 +34,7 @@ async def test_hook_that_was_over(node, machine, kind):
     assert node.story("slow") == GRACEFUL and node.when("stop", "k3s") < 61 and not report.about(Topic.NOTE)
 
 
-@pytest.mark.parametrize(("kind", "signal"), [("exec", 62), ("sleep", 62), ("httpGet", 90)])
+@pytest.mark.parametrize(("kind", "signal"), [("exec", 62), ("sleep", 62), ("httpGet", 91.75)])
 @in_virtual_time
 async def test_hook_that_outlasts_k3s(node, machine, kind, signal):
     """The signal follows as it ends, or after half the rest where we can't see that."""

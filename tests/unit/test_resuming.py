@@ -64,7 +64,7 @@ async def test_two_triggers(node: SimulatedNode, machine: Machine) -> None:
     first, second = await asyncio.gather(
         begin_shutdown(node, machine), begin_shutdown(node, machine, trigger=Trigger.STOP_HOOK)
     )
-    assert first.id == second.id and len(node.times("patch")) == 1
+    assert first.id == second.id and len(node.times("excluded")) == 1
 
 
 @in_virtual_time

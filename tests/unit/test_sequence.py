@@ -31,7 +31,7 @@ async def test_whole_sequence(node: SimulatedNode, machine: Machine) -> None:
     report = await begin_shutdown(node, machine)
     volume = node.volume_of("resident")
     expected = [
-        ("patch", ""),
+        ("cordoned", ""),
         ("not ready", ""),
         ("evict", "low"),
         ("exited", "low/main"),

@@ -45,3 +45,12 @@ async def test_unreadable_notes(tmp_path: Path) -> None:
     """Half-written notes and a pod without a directory give no volume and no error."""
     put_notes(tmp_path / MOUNTED).write_text('{"driverN')
     assert await Volumes(tmp_path).of_pods(["uid", "absent"]) == []
+
+
+async def test_an_inline_volume_is_never_unpublished(tmp_path):
+    for name, mode in (("scratch", "Ephemeral"), ("data", "Persistent")):
+        directory = tmp_path / "pods/uid/volumes/kubernetes.io~csi" / name
+        directory.mkdir(parents=True)
+        notes = {"driverName": "driver", "volumeHandle": name, "volumeLifecycleMode": mode}
+        (directory / "vol_data.json").write_text(json.dumps(notes))
+    assert [each.handle for each in await Volumes(tmp_path).csi_mounts()] == ["data"]

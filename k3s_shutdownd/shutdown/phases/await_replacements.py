@@ -42,8 +42,11 @@ class AwaitReplacements:
         return "nothing waits for a replacement"
 
     async def run(self, deadline: Deadline) -> None:
-        patience = self.schedule.spare(deadline.timetable.config.hand_over_timeout).until(Timetable.api_end)
         plan, awaited = self.planner.plan, self._awaited()
+        grace = max((plan[pod].grace for pod in self.tracker.running), default=0)
+        spare = deadline.until(Timetable.pods_end_with_k3s).portion(lambda left: timing.for_traffic(left, left, grace))
+        patience = self.schedule.spare(deadline.timetable.config.hand_over_timeout).until(Timetable.api_end)
+        patience = patience.until(lambda _: spare.at)
         await all_of(
             *(self.hand_overs.see_through(plan[pod], patience) for pod in self.tracker.running),
             *(self._await_service(service, moved, patience) for service, moved in awaited),

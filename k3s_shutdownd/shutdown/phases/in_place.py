@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from k3s_shutdownd.host.waiting import all_of
 from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.infrastructure import Role
+from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.tiers import Tier
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
@@ -52,8 +53,7 @@ class InPlace:
             if has_volumes:
                 await self.volumes.of_stopped_pods(deadline)
             for tier in self.schedule.waiting()[:1]:
-                withdrawal = self.cluster.tell(self.cluster.withdraw_endpoints([stop.pod for stop in tier.stops]))
-                await deadline.moment().within(timing.LAST_WORD).allows(asyncio.wait([withdrawal]))
+                await self._withdraw([stop.pod for stop in tier.stops], deadline)
             if queue := self.schedule.waiting():
                 self.schedule.begin(queue, self._stop, Timetable.infrastructure_end)
                 has_volumes |= any(stop.pod.has_external_volumes for stop in queue[0].stops)
@@ -70,7 +70,14 @@ class InPlace:
         """An earlier one will do for the pods that it knows, but there may be others."""
         await self.schedule.spare().allows(self.tracker.is_current())
 
+    async def _withdraw(self, pods: list[Pod], deadline: Deadline) -> None:
+        withdrawal = self.cluster.tell(self.cluster.withdraw_endpoints(pods))
+        await deadline.moment().within(timing.LAST_WORD).allows(asyncio.wait([withdrawal]))
+
     async def _stop(self, turn: Turn) -> None:
+        # Only now, since its clients here may have needed its name.
+        if turn.stop.has_clients and not self.cluster.is_going_down:
+            await self._withdraw([turn.stop.pod], turn.end)
         await turn.wait_for_traffic().allows(self.traffic.has_left(turn.stop.pod))
         await self.stopper.stop(turn, for_good=True)
         self.sandboxes.stop([turn.stop.pod])

@@ -97,7 +97,8 @@ class StopK3s:
         await self._announce()
         # When every node is going, there is no better place for the traffic, and it may be someone's last write.
         if not self.cluster.is_going_down:
-            await self.cluster.withdraw_endpoints(self._workloads())
+            workloads = [stop for stop in self._stops() if stop.layer is Layer.WORKLOAD]
+            await self.cluster.withdraw_endpoints([stop.pod for stop in workloads if not stop.has_clients])
 
     def _stops(self) -> list[Stop]:
         return [self.planner.plan[pod] for pod in self.tracker.running]

@@ -40,8 +40,14 @@ class Turn:
         return self.end.until(lambda _: began + share(self.end.at - began, self.next_tier.at - began))
 
     def wait_for_traffic(self) -> Deadline:
-        patience = self.wait(lambda left, turn: timing.for_traffic(left, turn, self.stop.grace))
-        return patience.within(self.end.timetable.config.hand_over_timeout)
+        timetable, grace = self.end.timetable, self.stop.grace
+        lag = timetable.kubelet_lag if self.stop.purpose else 0
+
+        def share(left: float, turn: float) -> float:
+            seconds = timing.for_traffic(left, turn, grace, lag)
+            return min(seconds, timing.for_a_clients_traffic(turn, grace)) if self.stop.has_servers else seconds
+
+        return self.wait(share).within(timetable.config.hand_over_timeout)
 
 
 Action = Callable[[Turn], Coroutine[Any, Any, None]]

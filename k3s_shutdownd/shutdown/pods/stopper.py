@@ -43,7 +43,8 @@ class PodStopper:
                 means = Means.BY_SIGNALS if tracker.inventory.cri_problem else Means.IN_PLACE
                 notice = Notice(means, turn.stop, since, turn.grace())
             tracker.begin(pod, notice)
-            grace = turn.end.until(lambda _: since + turn.stop.grace)
+            lag = self._deadline.timetable.kubelet_lag if began else 0  # kubelet counts from when it acts.
+            grace = turn.end.until(lambda _: since + lag + turn.stop.grace)
             await all_of(*(self._stop_container(pod, run, grace, turn.end) for run in tracker[pod].running))
             tracker.finish(pod, for_good=for_good)
         except Exception as error:  # noqa: BLE001 - one pod's trouble must not upset the order of the others
