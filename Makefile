@@ -37,7 +37,7 @@ bench: lab-packages
 	$(IN_LAB) -m tests.bench $(ARGS)
 
 proof: lab-packages
-	@packaging/apt-install e2fsprogs qemu-system-x86
+	@packaging/apt-install ansible-core e2fsprogs qemu-system-x86
 	$(IN_LAB) -m pytest -v -p no:cacheprovider tests/proof tests/e2e -k 'proof or variant' $(ARGS)
 
 deb rpm: $(BIN)/.installed package-tools

@@ -5,6 +5,7 @@
 root=${DPKG_ROOT:-}
 daemon='k3s-shutdownd.service'
 hook='k3s-shutdownd-hook.service'
+reboot='k3s-shutdownd-reboot'
 
 warn() {
     echo "k3s-shutdownd: $*" >&2
@@ -83,6 +84,8 @@ after_upgrade() {
 # before_removal EXECUTABLE
 before_removal() {
     if systemd_runs; then
+        systemctl --quiet disable --now "$reboot.timer" 2>/dev/null || true
+        systemctl stop "$reboot.service" 2>/dev/null || true
         systemctl stop "$daemon" || warn "could not stop the daemon"
         # Nothing would be left to lift our cordon.
         timeout --kill-after=5 30 "$1" resume --marks-only </dev/null ||
@@ -115,6 +118,6 @@ purge() {
         remove_from "$state" last-good-config.json
         remove_if_empty "$state/reports" "$state"
     fi
-    remove_from "$root/run/k3s-shutdownd" progress.jsonl progress.lock daemon.json pods.json urgency.json
+    remove_from "$root/run/k3s-shutdownd" progress.jsonl progress.lock daemon.json pods.json urgency.json announcement.json
     remove_if_empty "$root/run/k3s-shutdownd"
 }

@@ -2,31 +2,30 @@
 
 import argparse
 import asyncio
+import contextlib
 
 from k3s_shutdownd.cli import check_host, check_k3s
-from k3s_shutdownd.cli.findings import Finding, Level, error
-from k3s_shutdownd.cli.output import Cell, Style, Styled, print_json, say, table
+from k3s_shutdownd.cli.output import Style, Styled, print_json, say, show_findings
+from k3s_shutdownd.cli.progress import StillWaitingError, wait_until_clear
 from k3s_shutdownd.config.files import Loaded, load_config
+from k3s_shutdownd.host.waiting import in_thread, now
 from k3s_shutdownd.model.errors import K3sNotFoundError
-from k3s_shutdownd.model.pods import Json
+from k3s_shutdownd.model.findings import Finding, Level, error
+from k3s_shutdownd.shutdown.cache import Cache
+from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.this_node import this_node
 from k3s_shutdownd.store.paths import Paths
 
-_STYLES = {Level.OK: Style.GOOD, Level.WARNING: Style.DOUBTFUL, Level.ERROR: Style.BAD}
+_POLL = 2.0
 
 
 def check(arguments: argparse.Namespace, paths: Paths) -> int:
-    findings = asyncio.run(_examine(paths, load_config(paths)))
+    findings = asyncio.run(_examine_until_safe(paths, arguments.wait or 0))
     safe = all(finding.level is not Level.ERROR for finding in findings)
     if arguments.json:
-        print_json("Check", {"safe": safe, "findings": [_as_json(finding) for finding in findings]})
+        print_json("Check", {"safe": safe, "findings": [finding.to_json() for finding in findings]})
     else:
-        rows: list[tuple[Cell, ...]] = []
-        for finding in findings:
-            rows.append((Styled(finding.level.value, _STYLES[finding.level]), finding.check, finding.message))
-            if finding.fix:
-                rows.append(("", "", f"Fix: {finding.fix}"))
-        table((), rows)
+        show_findings(findings)
         say()
         say(
             Styled("The next reboot is safe.", Style.GOOD)
@@ -36,14 +35,26 @@ def check(arguments: argparse.Namespace, paths: Paths) -> int:
     return 0 if safe else 1
 
 
-def _as_json(finding: Finding) -> Json:
-    return {"check": finding.check, "level": finding.level.value, "message": finding.message, "fix": finding.fix}
+async def examine(machine: Machine, cache: Cache, loaded: Loaded) -> list[Finding]:
+    return await check_host.examine(machine.paths, loaded) + await check_k3s.examine(machine, cache, loaded.config)
+
+
+async def _examine_until_safe(paths: Paths, seconds: float) -> list[Finding]:
+    findings: list[Finding] = []
+
+    async def first_error() -> str | None:
+        findings[:] = await _examine(paths, await in_thread(lambda: load_config(paths)))
+        return next((f"{each.check}: {each.message}" for each in findings if each.level is Level.ERROR), None)
+
+    with contextlib.suppress(StillWaitingError):
+        await wait_until_clear(first_error, now() + seconds, _POLL, ": ")
+    return findings
 
 
 async def _examine(paths: Paths, loaded: Loaded) -> list[Finding]:
-    findings = await check_host.examine(paths, loaded)
     try:
         async with this_node(paths) as (machine, cache):
-            return findings + await check_k3s.examine(machine, cache)
+            return await examine(machine, cache, loaded)
     except K3sNotFoundError as problem:
-        return [*findings, error("k3s", str(problem), "install k3s as a system service; the daemon will find it")]
+        missing = error("k3s", str(problem), "install k3s as a system service; the daemon will find it")
+        return [*await check_host.examine(paths, loaded), missing]

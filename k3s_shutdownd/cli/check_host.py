@@ -2,7 +2,6 @@
 
 from contextlib import closing
 
-from k3s_shutdownd.cli.findings import Finding, error, ok, warning
 from k3s_shutdownd.config.files import Loaded
 from k3s_shutdownd.host import logind_conf
 from k3s_shutdownd.host.journal import journal_is_persistent
@@ -11,6 +10,7 @@ from k3s_shutdownd.host.procfs import shares_mounts_with_init
 from k3s_shutdownd.host.systemd import HOOK_UNIT, Systemd
 from k3s_shutdownd.host.waiting import in_thread
 from k3s_shutdownd.model.errors import LogindError, SystemdError
+from k3s_shutdownd.model.findings import Finding, error, ok, warning
 from k3s_shutdownd.store.daemon_status import DaemonStatus, read_status
 from k3s_shutdownd.store.paths import Paths
 

@@ -3,19 +3,20 @@
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
 
-from k3s_shutdownd.cli.findings import Finding, error, ok, warning
 from k3s_shutdownd.host.logind import Logind
 from k3s_shutdownd.host.systemd import HOOK_UNIT, Systemd
 from k3s_shutdownd.kube.admin_api import AdminApi
+from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.errors import ApiError, LogindError, SystemdError
+from k3s_shutdownd.model.findings import Finding, error, ok, warning
 from k3s_shutdownd.model.installation import Installation
-from k3s_shutdownd.model.nodes import Node, etcd_without
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.outlook import look_ahead
 from k3s_shutdownd.shutdown.this_node import inventory_of
 
 
-async def examine(machine: Machine, cache: Cache) -> list[Finding]:
+async def examine(machine: Machine, cache: Cache, config: Config) -> list[Finding]:
     found = machine.installation
     look = f"see `systemctl status {found.unit}`"
     inventory = await inventory_of(machine, cache)
@@ -32,8 +33,9 @@ async def examine(machine: Machine, cache: Cache) -> list[Finding]:
         problem = cache.pods.problem or ("no answer" if found.node_name else "k3s hasn't joined a cluster")
         return [*findings, error("credentials", f"the node can't be cordoned: {problem}", look)]
     findings.append(ok("credentials", f"the API accepts {found.node_kubeconfig}"))
+    findings += (await look_ahead(machine, inventory, config, api_answers=True)).findings
     if found.is_server:
-        findings += await _as_admin(found.admin_kubeconfig, found.node_name or "")
+        findings += await _owners(found.admin_kubeconfig, found.node_name or "")
     return findings
 
 
@@ -59,32 +61,20 @@ async def _rival(found: Installation) -> Finding:
     return ok("kubelet", "its own graceful shutdown is off")
 
 
-async def _as_admin(kubeconfig: Path | None, name: str) -> list[Finding]:
+async def _owners(kubeconfig: Path | None, name: str) -> list[Finding]:
     try:
         if kubeconfig is None:
             raise ApiError("k3s has written no admin kubeconfig")
         async with AsyncExitStack() as stack:
             admin = AdminApi(kubeconfig)
             stack.push_async_callback(admin.close)
-            nodes, broken = await admin.nodes(), await admin.broken_owner_chains(name)
+            broken = await admin.broken_owner_chains(name)
     except ApiError as problem:
-        return [warning("cluster", f"quorum and owners weren't checked: {problem}", "run this on another server")]
+        return [warning("cluster", f"the pods' owners weren't checked: {problem}", "run this on another server")]
     owners = [
         warning(
             "owners", f"{pod} descends from {owner}, which is gone", "delete what is left of it, or recreate the owner"
         )
         for pod, owner in broken.items()
     ]
-    return [_quorum(nodes, name), *(owners or [ok("owners", "every pod's owner chain is whole")])]
-
-
-def _quorum(nodes: list[Node], name: str) -> Finding:
-    etcd = etcd_without(nodes, name)
-    if not any(node.name == name and node.is_etcd_member for node in nodes):
-        return ok("quorum", "this node is no etcd member")
-    if etcd.has_quorum:
-        return ok("quorum", f"{etcd.ready} of {etcd.members} etcd members stay up")
-    if etcd.members == 1:
-        return warning("quorum", "this is the only etcd member, so the API goes down with it", "run three servers")
-    message = f"only {etcd.ready} of {etcd.members} etcd members would stay up, and the cluster would lose its quorum"
-    return error("quorum", message, "bring the other servers back first, or add one")
+    return owners or [ok("owners", "every pod's owner chain is whole")]

@@ -7,14 +7,16 @@ import resource
 import signal
 import sys
 
-from k3s_shutdownd.cli.output import Style, Styled, confirm, print_json, say, styled_outcome
+from k3s_shutdownd.cli.output import confirm, print_json, say
+from k3s_shutdownd.cli.progress import LiveProgress, wait_until_clear
 from k3s_shutdownd.config.files import load_config
 from k3s_shutdownd.host.journal import use_journal
 from k3s_shutdownd.host.retrying import retry_until
 from k3s_shutdownd.host.waiting import in_thread, now
+from k3s_shutdownd.model.bulletins import bulletin_patch
 from k3s_shutdownd.model.errors import ApiError, Error, K3sNotFoundError
 from k3s_shutdownd.model.nodes import lift_patch
-from k3s_shutdownd.model.report import Entry, Outcome, Report, Topic, Trigger
+from k3s_shutdownd.model.report import Outcome, Report, Topic, Trigger
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.conduct import Request, conduct
 from k3s_shutdownd.shutdown.machine import Machine
@@ -22,23 +24,12 @@ from k3s_shutdownd.shutdown.recorder import Observer
 from k3s_shutdownd.shutdown.recovery import restore_k3s, return_to_service
 from k3s_shutdownd.shutdown.this_node import this_node
 from k3s_shutdownd.store.checkpoint import Checkpoint
+from k3s_shutdownd.store.daemon_status import read_status
 from k3s_shutdownd.store.paths import Paths
 
 _OPEN_FILES = 65536
 _POLL = 0.25
 _MARKS_TIMEOUT = 5.0
-
-
-class LiveProgress(Observer):
-    def phase_began(self, name: str) -> None:
-        with contextlib.suppress(OSError):  # A lost terminal is no reason to stop halfway.
-            say(Styled(name, Style.BOLD))
-
-    def recorded(self, entry: Entry) -> None:
-        subject = "" if entry.topic is Topic.PHASE else entry.subject
-        with contextlib.suppress(OSError):
-            text = ": ".join(filter(None, (subject, entry.detail)))
-            say(f"{entry.at:8.2f}s  ", styled_outcome(entry.outcome), f" {text}".rstrip())
 
 
 def drain(arguments: argparse.Namespace, paths: Paths) -> int:
@@ -63,7 +54,7 @@ def _allow_open_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
-async def drain_node(machine: Machine, cache: Cache, observer: Observer) -> Report:
+async def drain_node(machine: Machine, cache: Cache, observer: Observer, request: Request | None = None) -> Report:
     use_journal()
     signal.signal(signal.SIGHUP, lambda *_: None)  # The session may run through a pod that we are about to stop.
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
@@ -71,7 +62,7 @@ async def drain_node(machine: Machine, cache: Cache, observer: Observer) -> Repo
     loaded = await in_thread(lambda: load_config(machine.paths))
     if loaded.problem:
         print(f"Warning: {loaded.problem}", file=sys.stderr)
-    return await conduct(Request(Trigger.DRAIN, "drain", now()), machine, loaded.config, cache, observer)
+    return await conduct(request or Request(Trigger.DRAIN, "drain", now()), machine, loaded.config, cache, observer)
 
 
 def require_nothing_left(report: Report) -> None:
@@ -85,7 +76,10 @@ def require_nothing_left(report: Report) -> None:
 def resume(arguments: argparse.Namespace, paths: Paths) -> int:
     async def run() -> None:
         async with this_node(paths) as (machine, _):
-            await (_lift_marks(machine) if arguments.marks_only else _resume(machine, arguments.timeout))
+            if arguments.marks_only:
+                return await _lift_marks(machine)
+            await undo_drain(machine, arguments.timeout)
+            return say("Nothing of ours keeps the node out of service. `k3s-shutdownd wait` waits until it is in.")
 
     use_journal()
     try:
@@ -96,7 +90,7 @@ def resume(arguments: argparse.Namespace, paths: Paths) -> int:
     return 0
 
 
-async def _resume(machine: Machine, timeout: float) -> None:
+async def undo_drain(machine: Machine, timeout: float) -> None:
     checkpoint, unit = Checkpoint(machine.paths), machine.installation.unit
     if not checkpoint.try_lock():
         raise Error("a drain or a shutdown is still under way")
@@ -110,15 +104,7 @@ async def _resume(machine: Machine, timeout: float) -> None:
     state = await machine.systemd.unit_state(unit)
     if not (state.wanted or state.has_job):
         raise Error(f"{unit} was stopped by someone else; start it, and the node returns to service")
-    deadline, said = now() + timeout, None
-    while waiting_for := await _try_to_return(machine):
-        if now() >= deadline:
-            raise Error(f"still waiting for {waiting_for}; the daemon keeps trying")
-        if waiting_for.partition(" (")[0] != said:
-            said = waiting_for.partition(" (")[0]
-            say(f"Waiting for {said}")
-        await asyncio.sleep(_POLL)
-    say("Nothing of ours keeps the node out of service.")
+    await wait_until_clear(lambda: _try_to_return(machine), now() + timeout, _POLL, " for ")
 
 
 async def _try_to_return(machine: Machine) -> str | None:
@@ -133,6 +119,8 @@ async def _lift_marks(machine: Machine) -> None:
         node = await machine.api.node()
         if node.marks:
             await machine.api.patch_node(lift_patch(node, node.marks))
+        if node.bulletin and read_status(machine.paths) is None:  # Nobody is left to keep it true.
+            await machine.api.patch_node(bulletin_patch(None))
 
     if name := machine.installation.node_name:
         try:

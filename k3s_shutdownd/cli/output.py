@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from k3s_shutdownd.model.errors import Error
+from k3s_shutdownd.model.findings import Finding, Level
 from k3s_shutdownd.model.pods import Json
 from k3s_shutdownd.model.report import Outcome, Result
 from k3s_shutdownd.model.text import printable
@@ -57,6 +58,16 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
     for line in lines:
         padded = (_render(cell) + " " * (width - len(_text(cell))) for cell, width in zip(line, widths, strict=True))
         print("  ".join(padded).rstrip())
+
+
+def show_findings(findings: Iterable[Finding]) -> None:
+    styles = {Level.OK: Style.GOOD, Level.WARNING: Style.DOUBTFUL, Level.ERROR: Style.BAD}
+    rows: list[tuple[Cell, ...]] = []
+    for finding in findings:
+        rows.append((Styled(finding.level.value, styles[finding.level]), finding.check, finding.message))
+        if finding.fix:
+            rows.append(("", "", f"Fix: {finding.fix}"))
+    table((), rows)
 
 
 def print_json(kind: str, fields: Json) -> None:

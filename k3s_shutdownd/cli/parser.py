@@ -12,6 +12,7 @@ _EPILOG = """\
 examples:
   k3s-shutdownd check                   will my next reboot be safe?
   k3s-shutdownd report                  what happened at the last one?
+  k3s-shutdownd reboot                  in turn with the other nodes
   k3s-shutdownd poweroff --within 60s   for a UPS whose battery is low
 
 exit codes:
@@ -46,9 +47,13 @@ def build_parser() -> argparse.ArgumentParser:
     def ask_first(command: argparse.ArgumentParser) -> None:
         command.add_argument("-y", "--yes", action="store_true", help="don't ask for confirmation")
 
-    add("check:check", "say whether the next reboot will be safe", "check", "check --json", json=True)
+    check = add("check:check", "say whether the next reboot will be safe", "check", "check --wait 10m", json=True)
+    check.add_argument("--wait", type=_duration, metavar="TIME", help="wait this long for it to be safe")
     add("plan:plan", "show what a shutdown would do now, touching nothing", "plan", "plan --json", json=True)
-    add("status:status", "show the lock, the current phase and the last result", "status", json=True, root=False)
+
+    summary = "show the lock, the current phase and the last result"
+    status = add("status:status", summary, "status", "status --all", json=True, root=False)
+    status.add_argument("--all", action="store_true", help="of every node, as each has told the cluster")
 
     report = add("report:report", "show a past shutdown", "report", "report 2", "report --list", json=True, root=False)
     which = report.add_mutually_exclusive_group()
@@ -62,10 +67,19 @@ def build_parser() -> argparse.ArgumentParser:
     resume.add_argument("--timeout", type=_duration, default=120.0, metavar="TIME", help="how long to wait (2m)")
     resume.add_argument("--marks-only", action="store_true", help="lift our cordon at once, and don't start k3s")
 
+    summary = "wait for this node's turn, then drain and reboot it without overriding anything"
+    reboot = add("reboot:reboot", summary, "reboot", "reboot --if-required --yes --timeout 4h")
+    reboot.add_argument("--timeout", type=_duration, default=3600.0, metavar="TIME", help="give up after this (1h)")
+    reboot.add_argument("--if-required", action="store_true", help="only if installed updates ask for a reboot")
+    ask_first(reboot)
+
+    wait = add("wait:wait", "wait until this node is in service, changing nothing", "wait", "wait --timeout 30m")
+    wait.add_argument("--timeout", type=_duration, default=600.0, metavar="TIME", help="give up after this (10m)")
+
     summary = "power off with a shorter deadline, or hurry a shutdown under way"
     poweroff = add("poweroff:poweroff", summary, "poweroff --within 60s", "poweroff --within 90s --cluster")
     poweroff.add_argument("--within", type=_duration, metavar="TIME", help="finish draining within this time from now")
-    poweroff.add_argument("--cluster", action="store_true", help="every node is going: evict nothing, keep storage up")
+    poweroff.add_argument("--cluster", action="store_true", help="every node is going down; tell the others")
 
     summary = "remove a node from the cluster for good"
     retire = add("retire:retire", summary, "retire", "retire edge-7 --kubeconfig ~/.kube/config", root=False)

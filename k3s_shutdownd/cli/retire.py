@@ -9,8 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
-from k3s_shutdownd.cli.drain import LiveProgress, drain_node, require_nothing_left
+from k3s_shutdownd.cli.drain import drain_node, require_nothing_left
 from k3s_shutdownd.cli.output import confirm, say
+from k3s_shutdownd.cli.progress import LiveProgress
 from k3s_shutdownd.host.retrying import retry_until
 from k3s_shutdownd.host.waiting import in_thread, now
 from k3s_shutdownd.kube.admin_api import AdminApi

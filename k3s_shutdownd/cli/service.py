@@ -4,7 +4,6 @@ import argparse
 import time
 
 from k3s_shutdownd.model.errors import K3sNotFoundError
-from k3s_shutdownd.model.report import Result, Trigger
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
 
@@ -21,8 +20,9 @@ def run(_arguments: argparse.Namespace, paths: Paths) -> int:
 def stop_hook(_arguments: argparse.Namespace, paths: Paths) -> int:
     """Usually the daemon has done the work, so the heavy imports wait until we know that it hasn't."""
     triggered = time.monotonic()
-    standing = Checkpoint(paths).load()
-    if standing and standing.trigger is not Trigger.DRAIN and standing.result is not Result.UNFINISHED:
+    checkpoint = Checkpoint(paths)
+    checkpoint.load()
+    if checkpoint.covers_shutdown(triggered):
         return 0
     import asyncio
 

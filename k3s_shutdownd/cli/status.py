@@ -1,4 +1,4 @@
-"""`status`. It reads only files, so it is instant and works whatever is down."""
+"""`status`. For this node it reads only files, so it is instant and works whatever is down."""
 
 import argparse
 
@@ -14,6 +14,10 @@ NOT_PROTECTED = 3
 
 
 def status(arguments: argparse.Namespace, paths: Paths) -> int:
+    if arguments.all:
+        from k3s_shutdownd.cli.status_all import show_all
+
+        return 0 if show_all(paths, as_json=arguments.json) else NOT_PROTECTED
     daemon, checkpoint = read_status(paths), Checkpoint(paths)
     checkpoint.load()
     state, phase, locked = _state(daemon, checkpoint), checkpoint.current_phase(), bool(daemon and daemon.lock_held)
@@ -65,6 +69,4 @@ def _state(daemon: DaemonStatus | None, checkpoint: Checkpoint) -> str:
         if standing.result is Result.UNFINISHED:
             return "draining" if checkpoint.current_phase() else "drain-interrupted"
         return "drained"
-    if not daemon or not daemon.lock_held:
-        return "unprotected"
-    return "observing" if daemon.observe_only else "protected"
+    return daemon.protection if daemon else "unprotected"

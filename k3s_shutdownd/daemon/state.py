@@ -26,6 +26,7 @@ class State(Observer):
         self.status = DaemonStatus(myself.pid, myself.started)
         self.config = Config()
         self.shutting_down = False
+        self.published = asyncio.Event()
         self._complaints: dict[str, str | None] = {}
         self._metrics_are_stale = asyncio.Event()
         self._writing_metrics = asyncio.Lock()
@@ -47,7 +48,7 @@ class State(Observer):
         self._complaints[about] = problem
 
     async def announce_last_shutdown(self) -> None:
-        if last := await self._last_report():
+        if last := await self.last_report():
             write = log.warning if last.result in (Result.UNCLEAN, Result.UNFINISHED) else log.info
             write(f"Last shutdown: {last.summary()}", shutdown_id=last.id, outcome=last.result)
 
@@ -56,6 +57,7 @@ class State(Observer):
         if not self.shutting_down:
             self.notifier.status(self._summary())
             self._metrics_are_stale.set()
+            self.published.set()
         try:
             write_status(self.paths, self.status)
             self.complain("status", None)
@@ -70,7 +72,7 @@ class State(Observer):
         """They may be on a disk, and a disk may stall."""
         async with self._writing_metrics:
             self._metrics_are_stale.clear()
-            last, config, status = await self._last_report(), self.config, replace(self.status)
+            last, config, status = await self.last_report(), self.config, replace(self.status)
             try:
                 await in_thread(lambda: write_metrics(self.paths, config, status, last))
                 self.complain("metrics", None)
@@ -91,7 +93,7 @@ class State(Observer):
             parts.append("the configuration is broken")
         return "; ".join(parts)
 
-    async def _last_report(self) -> Report | None:
+    async def last_report(self) -> Report | None:
         try:
             return await in_thread(Reports(self.paths).latest)
         except StoreError as error:

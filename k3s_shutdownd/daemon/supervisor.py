@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import math
 
+from k3s_shutdownd.daemon import notices
 from k3s_shutdownd.daemon.offer import OfferKeeper, retract_offer
 from k3s_shutdownd.daemon.state import State
 from k3s_shutdownd.host.journal import log
 from k3s_shutdownd.host.retrying import retry_forever
-from k3s_shutdownd.host.waiting import Tasks, first_of, within
+from k3s_shutdownd.host.waiting import Tasks, all_of, first_of, within
 from k3s_shutdownd.k3s import find_k3s
 from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.errors import ApiError, Error
@@ -71,7 +72,9 @@ class Supervisor:
     async def leave(self) -> None:
         self._tasks.cancel()
         if self.node and self.node[1].nodes.fresh and not Checkpoint(self._state.paths).load():
-            await within(timing.LAST_TRY, retract_offer(*self.node))
+            with contextlib.suppress(ApiError):
+                farewells = retract_offer(*self.node), notices.publish_bulletin(*self.node, self._state)
+                await within(timing.LAST_TRY, all_of(*farewells))
         await self.close()
 
     async def close(self) -> None:
@@ -89,6 +92,10 @@ class Supervisor:
             self._tasks.start(self._come_back(machine, cache))
             self._tasks.start(self._follow_up_on_returns(machine, cache))
             self._tasks.start(self._keep_last_known(machine, cache))
+            self._tasks.start(notices.keep_bulletin(machine, cache, self._state))
+            self._tasks.start(notices.end_reboot_wishes(machine, cache))
+            if machine.proxy:
+                self._tasks.start(notices.listen_for_announcements(machine, machine.proxy))
             if machine.admin:
                 self._tasks.start(self._help_other_nodes(machine, machine.admin, cache))
 

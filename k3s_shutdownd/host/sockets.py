@@ -11,7 +11,7 @@ from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 
 from k3s_shutdownd.host.procfs import all_processes, network_of, socket_inodes, tcp_connection_count
-from k3s_shutdownd.model.connections import Socket
+from k3s_shutdownd.model.connections import HOST, Socket
 from k3s_shutdownd.model.errors import Error
 from k3s_shutdownd.model.processes import Process
 
@@ -33,7 +33,7 @@ def sockets_of_pods(uids: Collection[str]) -> dict[str, list[Socket]]:
     for process in all_processes():
         for uid in process.owners.intersection(uids):
             members[uid].append(process)
-    found = {}
+    found = {HOST: list(on_the_host.values())}
     for uid, processes in members.items():
         if network_of(processes[0]) == host:  # There only the descriptors tell whose a socket is.
             inodes = set().union(*map(socket_inodes, processes))

@@ -67,6 +67,9 @@ class Systemd:
         # A UPS can't wait for block inhibitors or logged-in users. Delay locks still hold.
         await self._run("poweroff", "--ignore-inhibitors")
 
+    async def reboot(self) -> None:
+        await self._run("reboot")
+
     async def _show(self, properties: str, *unit: str) -> dict[str, str]:
         lines = (await self._run("show", f"--property={properties}", *unit)).splitlines()
         return {key: value for key, _, value in (line.partition("=") for line in lines)}

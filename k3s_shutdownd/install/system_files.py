@@ -32,7 +32,9 @@ def system_files(
         prefix / "share/doc/k3s-shutdownd/examples/alerts.yaml": SOURCE / "packaging/alerts.yaml",
         prefix / "lib/systemd/catalog/k3s-shutdownd.catalog": SOURCE / "systemd/k3s-shutdownd.catalog",
     }
-    for source in sorted([*SOURCE.glob("systemd/*.service"), *SOURCE.glob("systemd/*.d/*.conf")]):
+    for source in sorted(
+        [*SOURCE.glob("systemd/*.service"), *SOURCE.glob("systemd/*.timer"), *SOURCE.glob("systemd/*.d/*.conf")]
+    ):
         # Never /etc/systemd/system: k3s's scripts take every k3s*.service there for a k3s.
         directory = "lib/systemd" if source.parent.name == "logind.conf.d" else "lib/systemd/system"
         sources[prefix / directory / source.relative_to(SOURCE / "systemd")] = source

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from k3s_shutdownd.kube.listing import follow, list_of
 from k3s_shutdownd.kube.transport import Transport
+from k3s_shutdownd.model.departures import DEPARTURE_LABEL
 from k3s_shutdownd.model.nodes import CONTROL_PLANE_LABEL, Node, node_from_api
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.services import (
@@ -40,6 +41,12 @@ class ProxyApi:
 
         namespaces = sorted({"default", *(pod.namespace for pod in pods)})
         return [service for found in await asyncio.gather(*map(of, namespaces)) for service in found]
+
+    def follow_nodes(self) -> AsyncIterator[dict[str, Node]]:
+        return follow(self._transport, "/api/v1/nodes", node_from_api)
+
+    def follow_departures(self) -> AsyncIterator[dict[str, Node]]:
+        return follow(self._transport, "/api/v1/nodes", node_from_api, labelSelector=DEPARTURE_LABEL)
 
     def follow_servers(self) -> AsyncIterator[dict[str, Node]]:
         return follow(self._transport, "/api/v1/nodes", node_from_api, labelSelector=CONTROL_PLANE_LABEL)

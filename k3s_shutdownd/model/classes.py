@@ -31,7 +31,8 @@ def classify(pod: Pod, rules: Iterable[Rule] = (), neighbours: Sequence[Pod] = (
         return Verdict(observed.pod_class, f"{observed.reason}; {CLASS_ANNOTATION} names no class", observed.role)
     if requested is PodClass.MOVABLE and (pod.static or pod.object_uid is None):
         return Verdict(PodClass.RESIDENT, "annotated as movable, but there is nothing to evict")
-    return Verdict(requested, f"annotation {CLASS_ANNOTATION}")
+    role = Rule.role if requested is PodClass.INFRASTRUCTURE else None
+    return Verdict(requested, f"annotation {CLASS_ANNOTATION}", role)
 
 
 def _observe(pod: Pod, rules: Iterable[Rule], neighbours: Sequence[Pod]) -> Verdict:

@@ -7,6 +7,8 @@ from ipaddress import ip_address
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.services import API_SERVICE, Address, Service
 
+HOST = "host"
+"""In place of a pod's uid: all the sockets on the host's network, the kernel's own among them."""
 _API_PORTS_ON_THE_HOST = (6443, 6444)
 
 

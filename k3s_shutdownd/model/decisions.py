@@ -21,7 +21,7 @@ class Decision:
 
 
 def defer_not_ready(config: Config, stops: Sequence[Stop], situation: Situation) -> Decision:
-    cause = _harm_of_not_ready(stops, situation, config.total_seconds)
+    cause = _harm_of_not_ready(stops, situation, situation.patience + config.total_seconds)
     reason = (
         f"{cause}, so Ready=False waits until the volumes are unmounted" if cause else "no pod would suffer from it"
     )

@@ -51,6 +51,10 @@ class ApiError(Error):
     retry_after = 0.0
     """The seconds for which the server asked to be left alone."""
 
+    @property
+    def is_by_webhook(self) -> bool:
+        return "admission webhook" in str(self)
+
 
 class ApiUnavailableError(ApiError):
     """No server answered, or it asked us to come back later. Worth another try."""
@@ -71,6 +75,7 @@ class PodChangedError(ApiError):
 class DisruptionBudgetError(ApiError):
     """A PodDisruptionBudget forbids an eviction."""
 
-    def __init__(self, message: str, *, permanent: bool) -> None:
+    def __init__(self, message: str, *, permanent: bool, pods_short: int | None = None) -> None:
+        """`pods_short` is how many more healthy pods would make it yield, if it says so."""
         super().__init__(message)
-        self.permanent = permanent
+        self.permanent, self.pods_short = permanent, pods_short

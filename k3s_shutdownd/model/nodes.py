@@ -4,9 +4,12 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from k3s_shutdownd.model.bulletins import Bulletin, bulletin_among
+from k3s_shutdownd.model.departures import DEPARTURE_ANNOTATION, DEPARTURE_LABEL, Departure, departure_among
 from k3s_shutdownd.model.offers import Offer, offer_among
 from k3s_shutdownd.model.placement import Taint
 from k3s_shutdownd.model.pods import Json
+from k3s_shutdownd.model.reboots import RebootWish, reboot_wish_among
 from k3s_shutdownd.model.requests import REQUEST_ANNOTATION, REQUEST_LABEL, HandOverRequest, request_among
 
 MARKS_ANNOTATION = "k3s-shutdownd/marks"
@@ -44,8 +47,18 @@ class Node:
     taints: Sequence[Taint] = ()
     offer: Offer | None = None
     request: HandOverRequest | None = None
+    reboot: RebootWish | None = None
+    departure: Departure | None = None
+    bulletin: Bulletin | None = None
+    networks: Sequence[str] = ()
+    """Its own addresses, and the ranges of its pods'."""
     is_unreachable: bool = False
     """The control plane has stopped hearing from it."""
+
+    @property
+    def is_going_down(self) -> bool:
+        """Or has gone, and hasn't booted since."""
+        return self.marks is not None and self.marks.boot_id == self.boot_id
 
     @property
     def standing_request(self) -> HandOverRequest | None:
@@ -69,7 +82,8 @@ class Node:
 
 def node_from_api(thing: Json) -> Node:
     metadata, status = thing["metadata"], thing.get("status", {})
-    labels, spec = metadata.get("labels", {}), thing.get("spec", {})
+    labels, annotations, spec = metadata.get("labels", {}), metadata.get("annotations", {}), thing.get("spec", {})
+    addresses = [each["address"] for each in status.get("addresses", ()) if each["type"].endswith("IP")]
     readiness = next((each["status"] for each in status.get("conditions", ()) if each["type"] == "Ready"), None)
     return Node(
         name=metadata["name"],
@@ -79,15 +93,19 @@ def node_from_api(thing: Json) -> Node:
         boot_id=status.get("nodeInfo", {}).get("bootID", ""),
         cordoned=spec.get("unschedulable", False),
         excluded=EXCLUDE_LABEL in labels,
-        marks=_parse_marks(metadata.get("annotations", {}).get(MARKS_ANNOTATION)),
+        marks=_parse_marks(annotations.get(MARKS_ANNOTATION)),
         volumes_in_use=frozenset(status.get("volumesInUse") or ()),
         is_server=any(label in labels for label in _SERVER_LABELS),
         is_etcd_member=_ETCD_LABEL in labels,
         finalizers=tuple(metadata.get("finalizers", ())),
         labels=labels,
         taints=[Taint(each["key"], each["effect"], each.get("value", "")) for each in spec.get("taints") or ()],
-        offer=offer_among(metadata.get("annotations", {})),
-        request=request_among(metadata.get("annotations", {})),
+        offer=offer_among(annotations),
+        request=request_among(annotations),
+        reboot=reboot_wish_among(annotations),
+        departure=departure_among(annotations),
+        bulletin=bulletin_among(annotations),
+        networks=[*addresses, *spec.get("podCIDRs", ())],
         is_unreachable=readiness == "Unknown",
     )
 
@@ -125,8 +143,8 @@ def lift_patch(node: Node, marks: Marks) -> Json:
     return {
         "metadata": {
             "resourceVersion": node.version,
-            "annotations": {MARKS_ANNOTATION: None, REQUEST_ANNOTATION: None},
-            "labels": {REQUEST_LABEL: None, **({EXCLUDE_LABEL: None} if marks.label else {})},
+            "annotations": {MARKS_ANNOTATION: None, REQUEST_ANNOTATION: None, DEPARTURE_ANNOTATION: None},
+            "labels": {REQUEST_LABEL: None, DEPARTURE_LABEL: None, **({EXCLUDE_LABEL: None} if marks.label else {})},
         },
         "spec": {"unschedulable": None} if marks.cordon else {},
     }
@@ -145,7 +163,7 @@ class Etcd:
 def etcd_without(nodes: Sequence[Node], name: str) -> Etcd:
     """While that node is down, and still a member."""
     members = [node for node in nodes if node.is_etcd_member]
-    return Etcd(len(members), sum(node.ready and node.name != name for node in members))
+    return Etcd(len(members), sum(node.ready and not node.is_going_down and node.name != name for node in members))
 
 
 def objection_to_retiring(node: Node, nodes: Sequence[Node]) -> str | None:

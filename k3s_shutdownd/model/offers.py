@@ -1,9 +1,9 @@
 """What a server's daemon tells the agents, on its own Node, because they may not look for themselves."""
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from k3s_shutdownd.model.annotations import annotation_patch, read_annotation
 from k3s_shutdownd.model.pods import Json
 from k3s_shutdownd.model.webhooks import Webhooks
 
@@ -36,20 +36,20 @@ def refusal_key(shutdown_id: str, uid: str) -> str:
 
 
 def offer_among(annotations: Mapping[str, str]) -> Offer | None:
-    try:
-        fields = json.loads(annotations[OFFER_ANNOTATION])
+    def parse(fields: Json) -> Offer:
         return Offer(
             str(fields["bootId"]),
             {str(name): value is True for name, value in fields["webhooks"].items()},
             {key: Refusal(str(r["reason"]), r["failed"], r["nowhereToGo"]) for key, r in fields["refusals"].items()},
         )
-    except (ValueError, KeyError, TypeError, AttributeError):
-        return None
+
+    return read_annotation(annotations, OFFER_ANNOTATION, parse)
 
 
 def offer_patch(offer: Offer | None) -> Json:
-    fields = offer and {
-        "formatVersion": 1,
+    if offer is None:
+        return annotation_patch(OFFER_ANNOTATION, None)
+    fields = {
         "bootId": offer.boot_id,
         "webhooks": offer.webhooks,
         "refusals": {
@@ -57,4 +57,4 @@ def offer_patch(offer: Offer | None) -> Json:
             for key, each in offer.refusals.items()
         },
     }
-    return {"metadata": {"annotations": {OFFER_ANNOTATION: fields and json.dumps(fields)}}}
+    return annotation_patch(OFFER_ANNOTATION, fields)

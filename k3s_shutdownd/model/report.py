@@ -127,6 +127,10 @@ class Report:
     def problems(self) -> list[Entry]:
         return [entry for entry in self.entries if not entry.outcome.is_clean]
 
+    @property
+    def result_so_far(self) -> Result:
+        return Result.UNCLEAN if self.problems else Result.CLEAN
+
     def about(self, topic: Topic) -> list[Entry]:
         return [entry for entry in self.entries if entry.topic is topic]
 

@@ -1,9 +1,9 @@
 """A node's request for hand-overs, on its own Node. Only an administrator may change a pod's labels."""
 
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from k3s_shutdownd.model.annotations import annotation_patch, read_annotation
 from k3s_shutdownd.model.durations import LONGEST
 from k3s_shutdownd.model.pods import Json
 
@@ -24,21 +24,20 @@ class HandOverRequest:
 
 
 def request_among(annotations: Mapping[str, str]) -> HandOverRequest | None:
-    try:
-        fields = json.loads(annotations[REQUEST_ANNOTATION])
+    def parse(fields: Json) -> HandOverRequest:
         orphans, watched = ([str(uid) for uid in fields[key]] for key in ("orphans", "watched"))
         return HandOverRequest(str(fields["shutdownId"]), min(LONGEST, int(fields["seconds"])), orphans, watched)
-    except (ValueError, KeyError, TypeError, OverflowError):
-        return None
+
+    return read_annotation(annotations, REQUEST_ANNOTATION, parse)
 
 
 def request_patch(request: HandOverRequest | None) -> Json:
-    fields = request and {
-        "formatVersion": 1,
+    if request is None:
+        return annotation_patch(REQUEST_ANNOTATION, None, REQUEST_LABEL)
+    fields = {
         "shutdownId": request.shutdown_id,
         "seconds": round(request.seconds),
         "orphans": request.orphans,
         "watched": request.watched,
     }
-    annotations = {REQUEST_ANNOTATION: fields and json.dumps(fields)}
-    return {"metadata": {"labels": {REQUEST_LABEL: request and "true"}, "annotations": annotations}}
+    return annotation_patch(REQUEST_ANNOTATION, fields, REQUEST_LABEL)

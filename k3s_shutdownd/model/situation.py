@@ -21,6 +21,8 @@ class Situation:
     can_orphan: bool = False
     """This node, or a server that offers it, may take a pod out of its ReplicaSet."""
     is_cluster_going_down: bool = False
+    patience: float = 0
+    """For how long `reboot` may wait, on top of the usual time."""
     obstacle: str | None = None
     """Why no pod can be evicted."""
     kept: Mapping[str, str] = field(default_factory=dict)

@@ -34,6 +34,12 @@ SPREAD = 2.0
 PROXY_SYNC = 1.2
 SERVER_ANSWER = 5.0
 """For a server's daemon that has offered hand-overs."""
+OTHER_FENCES = 20.0
+"""For the other nodes to hear that the whole cluster is going down. NUT polls every 5 s, and waits 15 s for them."""
+ANNOUNCED_SILENCE = 1.5
+"""For an API that is known to be going."""
+RECONNECTION = 0.5
+"""For a client on another node that has hung up, and may call once more."""
 LEASE_RENEWAL = 10.0
 LAST_WORD = 0.5
 """For something that is nice to have before the next step."""
@@ -60,14 +66,19 @@ class Timetable:
     elapsed: float = 0
     """When the limit became known. Only the time after that is divided."""
     pods: int = 0
+    patience: float = 0
+    """The seconds for which `reboot` may wait for budgets and hand-overs. The usual time begins only after them."""
 
     @property
     def total(self) -> float:
         """Seconds from the trigger to the deadline, which leaves a margin for releasing the lock."""
-        return self._allowed - min(1.0, self._allowed / 10)
+        return self.patience + self._allowed - min(1.0, self._allowed / 10)
 
     def end(self) -> float:
         return self.trigger + self.total
+
+    def patience_end(self) -> float:
+        return self.trigger + self.patience
 
     def phases_end(self) -> float:
         return self.end() - min(1.0, self._span / 20)
@@ -86,7 +97,7 @@ class Timetable:
 
     def pods_end(self) -> float:
         """The pods' deadline. Stopping k3s falls into their time, but isn't paid from it."""
-        configured = max(self.trigger + self.config.pod_seconds, self._now) + self._k3s_wants
+        configured = max(self.patience_end() + self.config.pod_seconds, self._now) + self._k3s_wants
         return min(self._unmounting_begins, configured)
 
     def pods_end_with_k3s(self) -> float:
@@ -143,11 +154,11 @@ class Timetable:
 
     @property
     def _now(self) -> float:
-        return self.trigger + self.elapsed
+        return self.patience_end() + self.elapsed
 
     @property
     def _span(self) -> float:
-        return max(0.0, self.total - self.elapsed)
+        return max(0.0, self.total - self.patience - self.elapsed)
 
     @property
     def _cleanup(self) -> float:
@@ -195,6 +206,11 @@ def between_pings(waited: float) -> float:
 def for_other_nodes(left: float) -> float:
     """For storage that stays up while the whole cluster goes down."""
     return left * 3 / 4
+
+
+def for_remote_clients(left: float, turn: float, grace: float) -> float:
+    """As between tiers: a grace that fits is kept whole, unless that leaves the clients no head start."""
+    return min(left - grace if left - grace >= HEAD_START else left / 2, max(turn / 2, turn - min(grace, HEAD_START)))
 
 
 def for_a_survey(left: float) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from k3s_shutdownd.host.retrying import retry_until
-from k3s_shutdownd.host.waiting import first_of, now
+from k3s_shutdownd.host.waiting import first_of, now, within
 from k3s_shutdownd.model.errors import ApiError, ApiUnavailableError
 from k3s_shutdownd.model.timing import API_PATIENCE, API_SILENCE, REQUEST_PATIENCE
 from k3s_shutdownd.shutdown.seams import Api
@@ -22,7 +22,7 @@ class ApiHealth:
     def __init__(self, api: Api, on_loss: Callable[[str], None]) -> None:
         self.lost, self.reachable = asyncio.Event(), asyncio.Event()
         self.reachable.set()
-        self.patience = API_PATIENCE
+        self._patience, self._impatient = API_PATIENCE, asyncio.Event()
         self._api, self._on_loss = api, on_loss
         self._served_at = now()
         self._problem: str | None = None
@@ -47,6 +47,10 @@ class ApiHealth:
         except ApiError as error:
             return error.retry_after
         return 0
+
+    def limit_patience(self, seconds: float) -> None:
+        self._patience = min(self._patience, seconds)
+        self._impatient.set()
 
     def give_up(self, problem: str) -> None:
         if self.reachable.is_set():
@@ -82,10 +86,10 @@ class ApiHealth:
 
     async def _keep_judging(self) -> None:
         def verdict() -> float:
-            return min(max(self._api.heard_at, self._served_at) + API_SILENCE, self._served_at + self.patience)
+            return min(max(self._api.heard_at, self._served_at) + API_SILENCE, self._served_at + self._patience)
 
         while await self.reachable.wait():
             due = verdict()
-            await asyncio.sleep(due - now())
-            if verdict() <= due:
+            self._impatient.clear()
+            if not await within(due - now(), self._impatient.wait()) and verdict() <= due:
                 self.give_up(f"no answer for {now() - self._served_at:.0f} s")

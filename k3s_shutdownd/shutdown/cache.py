@@ -26,6 +26,10 @@ class Cache:
         latest = self.latest(pod)
         return pod.object_uid is not None and not pod.static and (latest is None or latest.terminating)
 
+    async def until_fresh(self) -> None:
+        await self.nodes.until(lambda: self.nodes.fresh)
+        await self.pods.until(lambda: self.pods.fresh)
+
     def restart(self) -> None:
         self.pods.restart()
         self.nodes.restart()

@@ -9,10 +9,9 @@ from typing import Any
 from k3s_shutdownd.host.waiting import Tasks, all_of, first_of, now, within
 from k3s_shutdownd.model.errors import ApiError, ApiRefusedError, ApiUnavailableError
 from k3s_shutdownd.model.nodes import fence_patch
-from k3s_shutdownd.model.pods import Pod
-from k3s_shutdownd.model.report import Outcome, Topic
-from k3s_shutdownd.model.requests import HandOverRequest, request_patch
-from k3s_shutdownd.model.timing import API_PATIENCE, API_SILENCE, LEASE_RENEWAL, REQUEST_PATIENCE
+from k3s_shutdownd.model.pods import Json, Pod
+from k3s_shutdownd.model.report import Outcome, Topic, Trigger
+from k3s_shutdownd.model.timing import ANNOUNCED_SILENCE, API_PATIENCE, API_SILENCE, LEASE_RENEWAL, REQUEST_PATIENCE
 from k3s_shutdownd.shutdown.api_health import ApiHealth
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.recorder import Recorder
@@ -28,7 +27,10 @@ class Cluster:
     def __init__(self, api: Api, cache: Cache, checkpoint: Checkpoint, recorder: Recorder) -> None:
         self.cache = cache
         self.is_cordoned = False
-        self.is_going_down = False
+        self.going_down = asyncio.Event()
+        """Set once it is known that the whole cluster is."""
+        self.is_announcer = self._may_go = False
+        self.was_told_by = ""
         self.withdrawn_at: dict[str, float] = {}
         self._api, self._checkpoint, self._recorder = api, checkpoint, recorder
         self._health = ApiHealth(api, self._record_loss)
@@ -44,6 +46,10 @@ class Cluster:
         return self._health.reachable.is_set()
 
     @property
+    def is_going_down(self) -> bool:
+        return self.going_down.is_set()
+
+    @property
     def was_lost(self) -> bool:
         """At any time, also for a process before this one."""
         return self._checkpoint.has(Step.API_ENDED)
@@ -54,9 +60,21 @@ class Cluster:
     def open(self) -> None:
         self._watchers.start(self._health.monitor())
 
-    def expect_every_node_to_go(self) -> None:
-        """An API that stalls then has lost its quorum, and holds no election."""
-        self.is_going_down, self._health.patience = True, API_SILENCE
+    def expect_every_node_to_go(self, told_by: str | None) -> None:
+        """`told_by` is the node that has announced it, if this one wasn't given `--cluster` itself."""
+        if told_by and (self._recorder.report.trigger is Trigger.DRAIN or self.was_told_by):
+            return
+        if told_by:
+            self.was_told_by = told_by
+            self._recorder.remark("Cluster", f"{told_by} has announced that every node is going down")
+        self.is_announcer |= told_by is None
+        self.going_down.set()
+        # An API that stalls now has lost its quorum, and holds no election.
+        self._health.limit_patience(API_SILENCE)
+
+    def expect_api_to_go(self) -> None:
+        self._may_go = True
+        self._health.limit_patience(ANNOUNCED_SILENCE)
 
     def give_up(self, problem: str) -> None:
         """Until it answers again."""
@@ -105,9 +123,9 @@ class Cluster:
                 await self._mark(self._boot_id, exclude=True)
                 self._is_excluded = True
 
-    async def request_hand_overs(self, request: HandOverRequest | None) -> None:
+    async def annotate(self, patch: Json) -> None:
         with self.despite_failure():
-            await self._health.call(lambda: self._api.patch_node(request_patch(request)))
+            await self._health.call(lambda: self._api.patch_node(patch))
 
     def keep_lease(self) -> None:
         """For when kubelet has gone. The control plane would take the node for dead, and start deleting its pods."""
@@ -220,6 +238,8 @@ class Cluster:
 
     def _record_loss(self, problem: str) -> None:
         self._checkpoint.note(Step.API_ENDED, now())
-        if not self._recorder.has(Topic.NOTE, "API"):
+        if self._may_go:
+            self._recorder.remark("API", "it has gone with the cluster, as announced")
+        elif not self._recorder.has(Topic.NOTE, "API"):
             detail = f"out of reach ({problem}); any pod that is left stops in place"
             self._recorder.remark("API", detail, Outcome.DEGRADED)

@@ -8,7 +8,7 @@ import uuid
 from dataclasses import dataclass
 
 from k3s_shutdownd.host.journal import MessageId, log
-from k3s_shutdownd.host.waiting import Tasks, now
+from k3s_shutdownd.host.waiting import Tasks, first_of, now
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.errors import Error, StoreError
 from k3s_shutdownd.model.report import Report, Result, Trigger
@@ -22,8 +22,11 @@ from k3s_shutdownd.shutdown.recorder import Observer, Recorder
 from k3s_shutdownd.shutdown.recovery import stop_our_containerd
 from k3s_shutdownd.shutdown.runner import run_phases
 from k3s_shutdownd.shutdown.sequence import observation, sequence
+from k3s_shutdownd.shutdown.veto import Veto
 from k3s_shutdownd.shutdown.wiring import wire
+from k3s_shutdownd.store.announcements import standing_announcer
 from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
+from k3s_shutdownd.store.paths import Paths
 
 _POLL = 0.2
 
@@ -34,6 +37,8 @@ class Request:
     action: str
     at: float
     limit: float = math.inf
+    patience: float = 0
+    """If given, a budget or a hand-over that doesn't yield in so many seconds calls the drain off."""
 
 
 async def conduct(request: Request, machine: Machine, config: Config, cache: Cache, observer: Observer) -> Report:
@@ -42,17 +47,18 @@ async def conduct(request: Request, machine: Machine, config: Config, cache: Cac
     await _take_turn(request, config, checkpoint)
     try:
         earlier = checkpoint.load()
+        if earlier and request.trigger is not Trigger.DRAIN and checkpoint.covers_shutdown(request.at):
+            return earlier
         if earlier and earlier.trigger is not Trigger.DRAIN:
             if request.trigger is Trigger.DRAIN:
                 raise Error("the node is shutting down already")
-            if earlier.result is not Result.UNFINISHED:
-                return earlier
             recorder = Recorder(checkpoint, machine.reports, observer)
             recorder.remark("Resumed", f"the first process died; this one was triggered by {request.trigger.value}")
         else:
             _begin(request, machine, config, checkpoint)
             recorder = Recorder(checkpoint, machine.reports, observer)
-        await _run(machine, config, cache, checkpoint, recorder)
+        timetable = Timetable(config, checkpoint.limit, checkpoint.started, patience=request.patience)
+        await _run(machine, Deadline.of(timetable), cache, checkpoint, recorder)
         return recorder.report
     finally:
         checkpoint.unlock()
@@ -73,7 +79,7 @@ async def _take_turn(request: Request, config: Config, checkpoint: Checkpoint) -
 
 
 def _begin(request: Request, machine: Machine, config: Config, checkpoint: Checkpoint) -> None:
-    seconds = Timetable(config, request.limit).total
+    seconds = Timetable(config, request.limit, patience=request.patience).total
     node = machine.installation.node_name or ""
     report = Report(uuid.uuid4().hex, node, machine.boot_id, request.trigger, request.action, time.time(), seconds)
     checkpoint.begin(report, request.at, request.limit)
@@ -86,12 +92,15 @@ def _begin(request: Request, machine: Machine, config: Config, checkpoint: Check
     )
 
 
-async def _run(machine: Machine, config: Config, cache: Cache, checkpoint: Checkpoint, recorder: Recorder) -> None:
-    deadline = Deadline.of(Timetable(config, checkpoint.limit, checkpoint.started))
+async def _run(machine: Machine, deadline: Deadline, cache: Cache, checkpoint: Checkpoint, recorder: Recorder) -> None:
     cluster = Cluster(machine.api, cache, checkpoint, recorder)
     tracker = PodTracker(machine, cache, checkpoint, recorder, deadline)
-    observing = config.observe_only and recorder.report.trigger is not Trigger.DRAIN
-    urgency, background = _UrgencyListener(checkpoint, deadline, cluster, recorder), Tasks(recorder.record_failure)
+    observing = deadline.timetable.config.observe_only and recorder.report.trigger is not Trigger.DRAIN
+    veto, result = Veto(deadline, recorder), Result.OBSERVED if observing else None
+    urgency, background = (
+        _UrgencyListener(machine.paths, checkpoint, deadline, cluster, recorder),
+        Tasks(recorder.record_failure),
+    )
     try:
         urgency.heed()
         background.start(urgency.keep_listening())
@@ -99,10 +108,12 @@ async def _run(machine: Machine, config: Config, cache: Cache, checkpoint: Check
         with (
             contextlib.closing(cluster),
             contextlib.closing(tracker),
-            wire(machine, deadline, cluster, tracker, checkpoint, recorder) as phases,
+            wire(machine, deadline, cluster, tracker, checkpoint, recorder, veto) as phases,
         ):
-            await run_phases(observation(phases) if observing else sequence(phases), deadline, recorder)
-        await recorder.conclude(deadline.within(SAVE_WAIT), observed=observing)
+            work = run_phases(observation(phases) if observing else sequence(phases), deadline, recorder)
+            if await first_of(work, veto.was_cast()) == 1:
+                result = Result.CALLED_OFF
+        await recorder.conclude(deadline.within(SAVE_WAIT), result)
     finally:
         background.cancel()
         machine.mounts.close()
@@ -112,6 +123,7 @@ async def _run(machine: Machine, config: Config, cache: Cache, checkpoint: Check
 
 @dataclass
 class _UrgencyListener:
+    paths: Paths
     checkpoint: Checkpoint
     deadline: Deadline
     cluster: Cluster
@@ -124,11 +136,13 @@ class _UrgencyListener:
         if urgency != self._heeded and urgency.deadline > self.checkpoint.started:
             self._heeded = urgency
             if urgency.cluster:
-                self.cluster.expect_every_node_to_go()
+                self.cluster.expect_every_node_to_go(told_by=None)
             self.deadline.shorten(urgency.deadline)
-            total = self.recorder.report.deadline = self.deadline.timetable.total
+            total = self.recorder.report.deadline = self.deadline.timetable.end() - self.checkpoint.started
             scope = ", and the whole cluster is going down" if urgency.cluster else ""
             self.recorder.remark("Deadline", f"now {total:.0f} s after the trigger{scope}")
+        if announcer := standing_announcer(self.paths, now()):
+            self.cluster.expect_every_node_to_go(told_by=announcer)
 
     async def keep_listening(self) -> None:
         while True:

@@ -45,7 +45,7 @@ class Deadline:
         return self.left < _RESOLUTION
 
     def until(self, milestone: Milestone) -> "Deadline":
-        """Like all that are derived, it is never later than this one."""
+        """It is never later than this one."""
         return Deadline(self._shared, lambda timetable: min(self._milestone(timetable), milestone(timetable)))
 
     def within(self, seconds: float) -> "Deadline":
@@ -59,10 +59,19 @@ class Deadline:
     def moment(self) -> "Deadline":
         return self.within(self.timetable.moment)
 
+    def patiently(self) -> "Deadline":
+        """For a wait that `reboot` keeps up for as long as it may."""
+        return Deadline(self._shared, lambda timetable: max(self._milestone(timetable), timetable.patience_end()))
+
+    def extended(self, seconds: float) -> "Deadline":
+        return Deadline(self._shared, lambda timetable: self._milestone(timetable) + seconds)
+
     def shorten(self, to: float) -> None:
-        trigger = self.timetable.trigger
-        if to - trigger < min(self.timetable.limit, self.timetable.config.total_seconds):
-            self._redraw(replace(self.timetable, limit=to - trigger, elapsed=now() - trigger))
+        timetable = self.timetable
+        if timetable.patience:  # A real shutdown has come, and the usual time begins now.
+            self._redraw(replace(timetable, trigger=now(), limit=to - now(), elapsed=0, patience=0))
+        elif to - timetable.trigger < min(timetable.limit, timetable.config.total_seconds):
+            self._redraw(replace(timetable, limit=to - timetable.trigger, elapsed=now() - timetable.trigger))
 
     def provide_for(self, pods: int) -> None:
         if pods > self.timetable.pods:

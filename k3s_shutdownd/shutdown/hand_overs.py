@@ -13,7 +13,7 @@ from k3s_shutdownd.model.nodes import Node
 from k3s_shutdownd.model.offers import Refusal, refusal_key
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.report import Outcome
-from k3s_shutdownd.model.requests import HandOverRequest
+from k3s_shutdownd.model.requests import HandOverRequest, request_patch
 from k3s_shutdownd.model.stops import HandOver, Stop
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
@@ -21,15 +21,17 @@ from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.orphans import OrphanController
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.traffic import Traffic
+from k3s_shutdownd.shutdown.veto import Veto
 
 _POLL = 0.1
 
 
 class HandOvers:
-    def __init__(self, machine: Machine, cluster: Cluster, traffic: Traffic, recorder: Recorder) -> None:
+    def __init__(self, machine: Machine, cluster: Cluster, traffic: Traffic, veto: Veto, recorder: Recorder) -> None:
         self.replaced: set[str] = set()
         """The uids of the orphans whose replacement serves."""
         self._machine, self._cluster, self._traffic, self._recorder = machine, cluster, traffic, recorder
+        self._veto = veto
         self._planned: dict[str, HandOver] = {}
         self._ended: set[str] = set()
         self._request: HandOverRequest | None = None
@@ -70,14 +72,22 @@ class HandOvers:
         since, timeout = self.began_at(pod) or now(), deadline.timetable.config.hand_over_timeout
         refused = asyncio.ensure_future(self._refusal(pod, hand_over))
         served = self._traffic.until(lambda _: not self._unserved(hand_over))
-        ending = await deadline.until(lambda _: since + timeout).first_of(served, refused)
+        deadline = deadline.until(lambda _: since + timeout).patiently()
+        if self._unserved(hand_over):
+            self._recorder.say_waiting(f"the replacement of {pod} isn't ready", deadline)
+        ending = await deadline.first_of(served, refused, self._cluster.going_down.wait())
         self._ended.add(pod.uid)
         if not (down := self._unserved(hand_over)):
             self.replaced.update([pod.uid] if hand_over.is_orphaned else ())
             self._recorder.remark(str(pod), f"handed over {', '.join(hand_over.services)} to a replacement")
             return None
+        if self._cluster.is_going_down:
+            await deadline.within(timing.LAST_TRY).allows(self._give_back(pod))
+            return "the whole cluster is going down"
         late = f"no replacement was ready after {now() - since:.0f} s" if ending is None else "the API is out of reach"
         refusal = refused.result() if ending == 1 else Refusal(late, has_failed=True)
+        if refusal.has_failed:
+            await self._veto.cast(f"{pod} couldn't hand over {', '.join(down)}: {refusal.reason}")
         if ending is None and hand_over.is_orphaned and is_cluster_dns(pod) and not self._machine.is_only_server:
             self.replaced.add(pod.uid)  # Its replacement goes on starting, while the pods here still resolve names.
             self._recorder.remark(str(pod), f"stops last, since {late}", Outcome.DEGRADED)
@@ -109,7 +119,7 @@ class HandOvers:
 
     async def _ask(self, request: HandOverRequest | None) -> None:
         self._request = request
-        await self._cluster.request_hand_overs(request)
+        await self._cluster.annotate(request_patch(request))
 
     async def _give_back(self, pod: Pod) -> None:
         if self._request:

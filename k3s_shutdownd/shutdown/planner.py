@@ -34,7 +34,12 @@ class Planner:
         # A client that an earlier process has signalled may have hung up, and still have its last write to make.
         noted = checkpoint.values(Step.CONNECTIONS).get("", {"pairs": (), "api": ()})
         connections = Connections(frozenset(map(tuple, noted["pairs"])), frozenset(noted["api"]))
-        self._situation = Situation(machine.is_only_server, machine.installation.is_server, connections=connections)
+        self._situation = Situation(
+            machine.is_only_server,
+            machine.installation.is_server,
+            patience=deadline.timetable.patience,
+            connections=connections,
+        )
         self._made: tuple[Plan, Inventory, Situation] | None = None
 
     @property

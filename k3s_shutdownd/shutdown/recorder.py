@@ -22,6 +22,8 @@ class Observer:
 
     def phase_began(self, name: str) -> None: ...
 
+    def waits(self, cause: str, seconds: float) -> None: ...
+
     def recorded(self, entry: Entry) -> None: ...
 
 
@@ -31,6 +33,7 @@ class Recorder:
         self.report, self.phase = checkpoint.report, ""
         self._checkpoint, self._reports, self._observer = checkpoint, reports, observer
         self._saving = asyncio.Lock()
+        self._causes: set[str] = set()
 
     def enter_phase(self, name: str) -> None:
         self.phase = name
@@ -63,6 +66,13 @@ class Recorder:
         """Records a note, unless the report has it already."""
         if not any((note.subject, note.detail) == (subject, detail) for note in self.report.about(Topic.NOTE)):
             self.record(Topic.NOTE, subject, outcome, detail)
+
+    def say_waiting(self, cause: str, deadline: Deadline) -> None:
+        """Once for each cause."""
+        if cause not in self._causes:
+            self._causes.add(cause)
+            log.info(f"Waiting up to {deadline.left:.0f} s: {cause}", shutdown_id=self.report.id, phase=self.phase)
+            self._observer.waits(cause, deadline.left)
 
     def heed(self, decision: Decision) -> bool:
         """Whether it applies, in which case that is noted."""
@@ -97,9 +107,10 @@ class Recorder:
                     return
             await asyncio.sleep(_SAVE_INTERVAL)
 
-    async def conclude(self, deadline: Deadline, *, observed: bool) -> None:
+    async def conclude(self, deadline: Deadline, result: Result | None = None) -> None:
+        """The result goes by the entries, unless it is given."""
         report = self.report
-        self._checkpoint.end(Result.OBSERVED if observed else Result.UNCLEAN if report.problems else Result.CLEAN)
+        self._checkpoint.end(result or report.result_so_far)
         if not await deadline.allows(self._save()):
             log.warning("The report isn't on disk yet, and can't be waited for", shutdown_id=report.id)
         (log.warning if report.result is Result.UNCLEAN else log.info)(

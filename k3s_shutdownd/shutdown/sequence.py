@@ -8,6 +8,7 @@ from k3s_shutdownd.shutdown.wiring import Phases
 def sequence(phases: Phases) -> list[Phase]:
     hooks, evict, release, in_place = phases.hooks, phases.evict, phases.release_volumes, phases.in_place
     hand_over, replacements = phases.hand_over, phases.replacements
+    budgets, fences = phases.ask_budgets, phases.await_fences
     return [
         # First, or a pod that we stop could be sent straight back here.
         Phase("fence", phases.fence.run, Timetable.api_end),
@@ -21,6 +22,10 @@ def sequence(phases: Phases) -> list[Phase]:
         Phase("release volumes", release.run, Timetable.api_end, skip_if=release.nothing_to_release),
         # While our kube-proxy, and perhaps the cluster's only controllers, can still hear of them.
         Phase("await replacements", replacements.run, Timetable.api_end, skip_if=replacements.none_is_needed),
+        # Once the storage's users have gone, and while nothing has stopped in place.
+        Phase("ask budgets", budgets.run, Timetable.api_end, skip_if=budgets.none_counts),
+        # An agent that can't cordon itself would be given pods when the servers are back.
+        Phase("await fences", fences.run, Timetable.api_end, skip_if=fences.nobody_needs_us),
         # Before the residents, or kubelet would restart them.
         Phase("stop k3s", phases.stop_k3s.run, Timetable.pods_end),
         Phase("stop residents", in_place.stop_residents, Timetable.pods_end),

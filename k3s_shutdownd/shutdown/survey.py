@@ -7,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from k3s_shutdownd.host.retrying import retry_until
-from k3s_shutdownd.host.waiting import now
+from k3s_shutdownd.host.waiting import all_of, now
 from k3s_shutdownd.model.connections import Connections, connections_among
 from k3s_shutdownd.model.errors import ApiError, ApiUnavailableError, Error
 from k3s_shutdownd.model.nodes import Node
@@ -22,7 +22,7 @@ from k3s_shutdownd.shutdown.machine import Machine
 
 T = TypeVar("T")
 
-_CLAIMS_AT_ONCE = 4
+_AT_ONCE = 4
 
 
 @dataclass
@@ -61,6 +61,26 @@ class Survey:
                 found[pod.workload] = rollout
         return found
 
+    async def own_node(self) -> Node | None:
+        return await self._ask("this node's own marks", self.machine.api.node)
+
+    async def refusals(self, pods: Sequence[Pod]) -> dict[str, ApiError]:
+        """Of a dry-run eviction, by the pod's uid."""
+        found: dict[str, ApiError] = {pod.uid: ApiError("no answer in time") for pod in pods}
+        turn = asyncio.Semaphore(_AT_ONCE)
+
+        async def rehearse(pod: Pod) -> None:
+            eviction = partial(self.machine.api.evict, pod, max(1, pod.grace), dry_run=True)
+            async with turn:
+                try:
+                    await retry_until(now() + self.deadline.left, eviction, ApiUnavailableError)
+                    del found[pod.uid]
+                except ApiError as error:
+                    found[pod.uid] = error
+
+        await self.deadline.allows(all_of(*map(rehearse, pods)))
+        return found
+
     async def _leads_controllers(self) -> bool:
         admin = self.machine.admin
         if admin is None or self.machine.is_only_server:
@@ -82,7 +102,7 @@ class Survey:
         return await self._ask("the admission webhooks", self.machine.admin.webhooks) if self.machine.admin else None
 
     async def _volumes(self, pods: Sequence[Pod]) -> dict[str, ClaimedVolume]:
-        turn = asyncio.Semaphore(_CLAIMS_AT_ONCE)
+        turn = asyncio.Semaphore(_AT_ONCE)
 
         async def volume(claim: str) -> ClaimedVolume | None:
             async with turn:

@@ -6,12 +6,16 @@ from dataclasses import dataclass
 
 from k3s_shutdownd.host.waiting import Tasks
 from k3s_shutdownd.model.timing import Timetable
+from k3s_shutdownd.shutdown.budgets import Budgets
 from k3s_shutdownd.shutdown.cluster import Cluster
+from k3s_shutdownd.shutdown.convoy import Convoy
 from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.drivers import Drivers
 from k3s_shutdownd.shutdown.hand_overs import HandOvers
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
 from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.phases.ask_budgets import AskBudgets
+from k3s_shutdownd.shutdown.phases.await_fences import AwaitFences
 from k3s_shutdownd.shutdown.phases.await_replacements import AwaitReplacements
 from k3s_shutdownd.shutdown.phases.evict import Evict
 from k3s_shutdownd.shutdown.phases.fence import Fence
@@ -35,6 +39,7 @@ from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.traffic import Traffic
 from k3s_shutdownd.shutdown.unmounting import Unmounter
+from k3s_shutdownd.shutdown.veto import Veto
 from k3s_shutdownd.store.checkpoint import Checkpoint
 
 
@@ -46,6 +51,8 @@ class Phases:
     evict: Evict
     release_volumes: ReleaseVolumes
     replacements: AwaitReplacements
+    ask_budgets: AskBudgets
+    await_fences: AwaitFences
     stop_k3s: StopK3s
     in_place: InPlace
     unmount_volumes: UnmountVolumes
@@ -62,6 +69,7 @@ def wire(
     tracker: PodTracker,
     checkpoint: Checkpoint,
     recorder: Recorder,
+    veto: Veto,
 ) -> Iterator[Phases]:
     """Whatever the phases leave running in the background ends with the block."""
     config, background = deadline.timetable.config, Tasks(recorder.record_failure)
@@ -69,26 +77,33 @@ def wire(
     with_k3s = Schedule(tracker, planner, deadline, Timetable.pods_end_with_k3s, Tasks(recorder.record_failure))
     without_k3s = Schedule(tracker, planner, deadline, Timetable.pods_end, background)
     traffic = Traffic(machine.proxy, cluster, planner)
-    hand_overs = HandOvers(machine, cluster, traffic, recorder)
+    hand_overs = HandOvers(machine, cluster, traffic, veto, recorder)
+    budgets = Budgets(cluster, veto, recorder)
+    convoy = Convoy(machine, cluster, tracker, planner, recorder)
+    ask_budgets = AskBudgets(budgets, tracker, planner, with_k3s, veto)
     k3s = K3sProcess(machine, checkpoint, recorder, background)
     kubelet = Kubelet(tracker, cluster, machine.processes, checkpoint, deadline)
     stopper = PodStopper(machine, tracker, checkpoint, recorder, deadline)
-    mover = PodMover(machine, cluster, traffic, tracker, kubelet, stopper, checkpoint, recorder)
+    mover = PodMover(machine, cluster, traffic, budgets, tracker, kubelet, stopper, checkpoint, recorder)
     sandboxes = Sandboxes(machine, tracker, cluster, recorder)
     deletions = Deletions(machine, tracker, cluster, hand_overs.replaced)
     unmounter = Unmounter(machine, tracker, recorder)
     drivers = Drivers(machine, tracker, unmounter, recorder)
     volumes = UnmountVolumes(machine, cluster, tracker, planner, without_k3s, drivers, unmounter)
-    with contextlib.closing(traffic), contextlib.closing(hand_overs), contextlib.ExitStack() as runtime_users:
+    with contextlib.ExitStack() as owners, contextlib.ExitStack() as runtime_users:
+        for close in (traffic.close, hand_overs.close, convoy.close):
+            owners.callback(close)
         for close in (with_k3s.close, background.cancel, stopper.close, sandboxes.close):
             runtime_users.callback(close)
         yield Phases(
-            Fence(machine, cluster, tracker, planner, recorder),
+            Fence(machine, cluster, tracker, planner, convoy, veto, recorder),
             OperatorHooks(machine.hooks, config, tracker, planner, with_k3s, checkpoint, recorder),
             BeginHandOvers(k3s, cluster, planner, traffic, hand_overs, with_k3s, recorder, background),
-            Evict(machine, config, k3s, cluster, tracker, planner, with_k3s, hand_overs, mover, recorder, deadline),
+            Evict(machine, k3s, cluster, tracker, planner, with_k3s, hand_overs, convoy, mover, recorder, deadline),
             ReleaseVolumes(machine.volumes, k3s, cluster, tracker, with_k3s, checkpoint, recorder),
-            AwaitReplacements(machine.admin, tracker, planner, traffic, hand_overs, with_k3s, recorder),
+            AwaitReplacements(machine.admin, cluster, tracker, planner, traffic, hand_overs, with_k3s, recorder),
+            ask_budgets,
+            AwaitFences(machine.installation.is_server, cluster, convoy, with_k3s, recorder),
             StopK3s(
                 machine,
                 k3s,
@@ -103,9 +118,11 @@ def wire(
                 recorder,
                 background,
             ),
-            InPlace(cluster, traffic, deletions, tracker, without_k3s, stopper, sandboxes, volumes, recorder),
+            InPlace(
+                cluster, traffic, convoy, ask_budgets, deletions, tracker, without_k3s, stopper, sandboxes, volumes
+            ),
             volumes,
             Sweep(machine, tracker, unmounter, checkpoint, recorder, runtime_users.close),
-            Seal(cluster, deletions, hand_overs, tracker),
+            Seal(cluster, deletions, hand_overs, tracker, recorder),
             Observe(tracker, planner, recorder),
         )

@@ -19,10 +19,12 @@ from k3s_shutdownd.host.procfs import identify, is_alive
 from k3s_shutdownd.model.errors import StoreError
 from k3s_shutdownd.model.pods import Json
 from k3s_shutdownd.model.processes import Process
-from k3s_shutdownd.model.report import Entry, Report, Result
+from k3s_shutdownd.model.report import Entry, Report, Result, Trigger
 from k3s_shutdownd.store.paths import Paths
 
 _FORMAT_VERSION = 1
+_REBOOT_DELAY = 600.0
+"""For the reboot that `reboot` asks for after its drain, which others' delay locks may hold up."""
 _DAMAGE = (ValueError, KeyError, TypeError, StoreError)
 
 
@@ -41,6 +43,7 @@ class Step(str, Enum):
     CONTAINERD = "containerd"
     PRE_STOP = "pre-stop"
     SIGNAL = "signal"
+    REBOOT = "reboot"
 
 
 class Attempt(Enum):
@@ -164,6 +167,13 @@ class Checkpoint:
 
     def values(self, step: Step) -> dict[str, Any]:
         return {subject: value for subject, (_, value) in self._steps[step].items()}
+
+    def covers_shutdown(self, at: float) -> bool:
+        """Whether a shutdown that is triggered at that time has nothing left to do."""
+        if self.report is None or self.report.result is Result.UNFINISHED:
+            return False
+        asked = self.time_of(Step.REBOOT)
+        return self.report.trigger is not Trigger.DRAIN or (asked is not None and at < asked + _REBOOT_DELAY)
 
     def urgency(self) -> Urgency:
         with contextlib.suppress(OSError, *_DAMAGE):

@@ -30,6 +30,12 @@ class DaemonStatus:
     config_problem: str | None = None
     observe_only: bool = False
 
+    @property
+    def protection(self) -> str:
+        if not self.lock_held:
+            return "unprotected"
+        return "observing" if self.observe_only else "protected"
+
 
 def write_status(paths: Paths, status: DaemonStatus) -> None:
     fields = {

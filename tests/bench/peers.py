@@ -191,5 +191,5 @@ def _return_latency(lab, agent):
     booted = now()
     lab.start()
     ready = next(e for e in lab.audit(booted) if "KubeletReady" in str(e.get("requestObject")))
-    lifted = next(e for e in _ours(lab, booted) if e["verb"] == "patch")
+    lifted = next(e for e in _ours(lab, booted) if "unschedulable" in str(e.get("requestObject")))
     return lifted["done"] - ready["done"]

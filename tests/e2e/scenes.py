@@ -10,6 +10,7 @@ from tests.lab import drop_api, refuse_api, throttle_api, wait
 from tests.lab.k3s import LEASES
 from tests.lab.workloads import pod_spec, priority_class, service, workload
 
+SERVE = "httpd -p 80 -h /info"
 TIERS = ("web", "db", "net", "cni")
 PHASES = (
     "fence",
@@ -40,6 +41,21 @@ print("reached", flush=True)
 def variant(*values, **options):
     """A further case of a test, which CI has no time for."""
     return pytest.param(*values, marks=pytest.mark.variant, **options)
+
+
+def holding(*addresses):
+    """Shell commands that keep a connection open to each, as a pool would."""
+    return "\n".join(f"until nc {address} 80 -e sleep inf; do sleep 0.2; done &" for address in addresses)
+
+
+def app_and_database(app_node, database_node, flush):
+    """At the same priority, and connected through a Service."""
+    lab = app_node.lab
+    place(lab, database_node, 1, workload("StatefulSet", "db", pod_spec(flush, setup=SERVE)), service("db"))
+    address = lab.get("service", "db")["spec"]["clusterIP"]
+    place(lab, app_node, 1, workload("Deployment", "app", pod_spec(flush, setup=holding(address))))
+    connected = "for p in $(pgrep httpd); do nsenter -t $p -n ss -Ht state established; done"
+    wait(lambda: database_node.sh(connected, check=False), 30, "connection", 0.2)
 
 
 def small_workload(lab, node, flush=0.5):

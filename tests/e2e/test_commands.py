@@ -80,9 +80,8 @@ def test_plan_touches_nothing_and_agrees_with_the_shutdown(lab, agent):
     began = now()
     plan, (code, table) = cli_json(agent, "plan"), cli(agent, "plan")
 
-    assert agent.evidence(began) == [] and not any(
-        "requestObject" in e for e in lab.audit(began) if "shutdownd" in e["userAgent"]
-    )
+    writes = [e["requestURI"] for e in lab.audit(began) if "shutdownd" in e["userAgent"] and "requestObject" in e]
+    assert agent.evidence(began) == [] and all(uri.endswith("/eviction?dryRun=All") for uri in writes)
     assert [(p["name"].split("-")[0], p["tier"], p["class"], p["grace"], p["cutShort"]) for p in plan["pods"]] == [
         ("web", 1, "movable", 30, False),
         ("web", 1, "movable", 30, False),
@@ -175,19 +174,6 @@ def test_poweroff_within_shortens_the_deadline(lab, agent, under_way):
     assert shutdown.released_after < 15 + 3 * under_way
     assert sorted(shutdown.stories.values()) == [["prestop", "signal"], GRACEFUL]
     assert (shutdown.report.pod("slow")["outcome"], shutdown.leftovers) == ("killed", [])
-
-
-def test_when_the_cluster_goes_nothing_is_evicted_and_storage_stays_as_long_as_it_can(lab, agent):
-    osd = workload("Deployment", "osd", pod_spec(0.2, grace=2), labels={"app": "rook-ceph-osd"})
-    osd["spec"]["selector"]["matchLabels"]["app"] = "rook-ceph-osd"
-    place(lab, agent, 2, osd, workload("Deployment", "web", pod_spec(0.2)))
-
-    shutdown = shut_down(agent, "k3s-shutdownd poweroff --within 20s --cluster")
-
-    shutdown.assert_in_order("web", "osd")
-    assert not any(event["requestURI"].endswith("/eviction") for event in lab.audit(shutdown.began))
-    assert shutdown.times("osd", "prestop")[0] - shutdown.began > 9 and shutdown.released_after < 20
-    assert shutdown.report.problems == []
 
 
 def test_hooks_run_around_the_drain_and_their_arguments_stay_secret(lab, agent):

@@ -5,20 +5,14 @@ import contextlib
 import pytest
 
 from tests.e2e.product import GRACEFUL, cli, cli_json, come_back, configure, only_on, place, shut_down, stories
-from tests.e2e.scenes import variant
+from tests.e2e.scenes import SERVE, holding, variant
 from tests.e2e.verdicts import evicted, pod_names
 from tests.lab import now, stock, wait, webhook_pod
 from tests.lab.api import url
 from tests.lab.storage import csi_claim, install_csi
 from tests.lab.workloads import budget, claim, container, host_path, mount, pod_spec, service, workload
 
-SERVE = "httpd -p 80 -h /info"
 WITH_ADDRESS = "ip address add fd00::{}/64 dev eth0"
-
-
-def holding(*addresses):
-    """Shell commands that keep a connection open to each, as a pool would."""
-    return "\n".join(f"until nc {address} 80 -e sleep inf; do sleep 0.2; done &" for address in addresses)
 
 
 def deployment(name, setup=":", flush=1, annotations=None, container=None, **fields):

@@ -31,7 +31,8 @@ def test_only_a_shutdown_drains(lab, agent):
     install(agent)
     lab.wait_ready(5, "agent")
     assert agent.evidence(began) == []
-    assert [e for e in lab.audit(began) if e["userAgent"].startswith("k3s-shutdownd") and "requestObject" in e] == []
+    writes = [e for e in lab.audit(began) if e["userAgent"].startswith("k3s-shutdownd") and "requestObject" in e]
+    assert {key for e in writes for key in e["requestObject"]["metadata"]["annotations"]} == {"k3s-shutdownd/status"}
     assert agent.sh("pgrep -x systemd-logind") == logind
 
 

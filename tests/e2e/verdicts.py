@@ -18,7 +18,8 @@ def requests(shutdown, ending):
 
 def evicted(shutdown):
     """The pods whose eviction the API server granted."""
-    return {e["objectRef"]["name"] for e in requests(shutdown, "/eviction") if e["responseStatus"]["code"] < 300}
+    real = [event for event in requests(shutdown, "/eviction") if "dryRun" not in event["requestURI"]]
+    return {event["objectRef"]["name"] for event in real if event["responseStatus"]["code"] < 300}
 
 
 def assert_all_graceful(shutdown, pods):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import audit, cgroups, image, k3s, reset
+from . import audit, cgroups, image, k3s, pod_network, reset
 from .api import ApiError, Client, is_ready, url
 from .controllers import Controllers
 from .janitor import Janitor
@@ -90,9 +90,9 @@ class Lab:
             node.boot()
         for node in off:
             self.wait_schedulable(node.name)
-            if node.role == "server":
-                role = {"metadata": {"labels": {"node-role.kubernetes.io/control-plane": "true"}}}
-                self.wait(lambda name=node.name, role=role: self.api("PATCH", url("node", name), role), 30, "role")
+            labels = {"node-role.kubernetes.io/control-plane": "true"} if node.role == "server" else {}
+            patch = {"metadata": {"labels": labels}, "spec": {"podCIDR": pod_network.subnet(node)}}
+            self.wait(lambda name=node.name, patch=patch: self.api("PATCH", url("node", name), patch), 30, "role")
         if off:  # No pod is admitted without it.
             self.wait(lambda: self.get("serviceaccount", "default"), 60, "default service account")
 

@@ -113,6 +113,11 @@ class Machine:
         return None
 
     def _enter(self, script: str) -> list[str]:
+        return [*self.entrance, script]
+
+    @property
+    def entrance(self) -> list[str]:
+        """A command that runs its next argument as a script inside the node, and fails once that has gone off."""
         options = [f"--{option}={self.proc}/ns/{name}" for option, name in NAMESPACES.items()]
         # nsenter forks, and would leave the script running when it is killed.
         return [
@@ -125,7 +130,6 @@ class Machine:
             "--pdeathsig=KILL",
             "bash",
             "-c",
-            script,
         ]
 
     def sh(self, script: str, check: bool = True, timeout: float = 300) -> str:

@@ -26,8 +26,12 @@ TABLES = ("ip flannel", *(f"{family} {table}" for family in ("ip", "ip6") for ta
 NETLINK_NETFILTER, CONNTRACK_DELETE, REQUEST_AND_ACK = 12, 0x102, 5
 
 
+def subnet(node: Node) -> str:
+    return f"10.42.{node.index}.0/24"
+
+
 def cni(node: Node) -> dict[str, Any]:
-    ipam = {"type": "host-local", "subnet": f"10.42.{node.index}.0/24", "dataDir": LEASES}
+    ipam = {"type": "host-local", "subnet": subnet(node), "dataDir": LEASES}
     bridge = {"type": "bridge", "bridge": "cni0", "isDefaultGateway": True, "hairpinMode": True, "mtu": MTU}
     portmap = {"type": "portmap", "capabilities": {"portMappings": True}}
     return {"cniVersion": "1.0.0", "name": "cbr0", "plugins": [{**bridge, "ipam": ipam}, portmap]}

@@ -18,6 +18,12 @@ def bootable():
     return image.cached("bootable", image.build_system, *recipe, f"--keyring={image.KEYRING}")
 
 
+def with_nut_and_ansible():
+    """Debian 12 with NUT, and with what Ansible's apt module needs."""
+    recipe = ("bookworm", f"{image.COMMON},nut-server,nut-client,python3-apt", image.MASKED)
+    return image.cached("managed", image.build_system, *recipe, f"--keyring={image.KEYRING}")
+
+
 def containerd_2():
     """Only this package of Debian testing: its systemd no longer boots on a host with cgroup v1."""
     return _package("testing", "containerd")

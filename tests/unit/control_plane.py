@@ -80,4 +80,6 @@ class ControlPlane:
         cordoned = bool(patch.get("spec", {}).get("unschedulable", before.cordoned))
         if cordoned and not before.cordoned:
             self._sim.note("cordoned")
-        self._sim.update_node(cordoned=cordoned, excluded=read.excluded, marks=read.marks, request=read.request)
+        self._sim.update_node(
+            cordoned=cordoned, excluded=read.excluded, marks=read.marks, request=read.request, departure=read.departure
+        )

@@ -168,6 +168,12 @@ class _Proxy(_Client):
     async def services(self, pods: Sequence[Pod]) -> list[Service]:
         return self.sim.control_plane.services()
 
+    def follow_nodes(self) -> AsyncIterator[dict[str, Node]]:
+        return self._follow(lambda: {node.name: node for node in (self.sim.object, *self.sim.other_nodes)})
+
+    def follow_departures(self) -> AsyncIterator[dict[str, Node]]:
+        return self._follow(lambda: {node.name: node for node in self.sim.other_nodes if node.departure})
+
     def follow_servers(self) -> AsyncIterator[dict[str, Node]]:
         return self._follow(lambda: {node.name: node for node in self.sim.other_nodes})
 
@@ -354,6 +360,9 @@ class _Systemd(_Adapter):
     async def start(self, unit: str) -> None:
         self.sim.note("start", unit)
 
+    async def reboot(self) -> None:
+        self.sim.note("reboot")
+
     async def reload_logind(self) -> None: ...
 
     async def stop(self, unit: str) -> None:
@@ -448,11 +457,12 @@ def begin_shutdown(
     config: Config | None = None,
     limit: float = math.inf,
     trigger: Trigger = Trigger.LOGIND,
+    patience: float = 0,
 ) -> "asyncio.Task[Report]":
     """As a fresh process would. The node's clock starts at the first call."""
     if not node.triggered:
         node.start()
-    request = Request(trigger, "poweroff", now(), limit)
+    request = Request(trigger, "poweroff", now(), limit, patience)
     return asyncio.ensure_future(
         conduct(request, machine, config or Config(), Cache(machine.api, machine.paths), Observer())
     )

@@ -172,6 +172,6 @@ def test_reading_webhooks():
 )
 def test_an_offer_counts_only_from_a_server_s_current_boot(boot, role, stands):
     offer, labels = Offer(boot, {"ns/a": True}), {f"node-role.kubernetes.io/{role}": "true"}
-    metadata = {"name": "a", "uid": "a", "resourceVersion": "1", "labels": labels, **offer_patch(offer)["metadata"]}
+    metadata = {"name": "a", "uid": "a", "resourceVersion": "1", **offer_patch(offer)["metadata"], "labels": labels}
     status = {"nodeInfo": {"bootID": "this"}, "conditions": [{"type": "Ready", "status": "True"}]}
     assert node_from_api({"metadata": metadata, "status": status}).standing_offer == (offer if stands else None)

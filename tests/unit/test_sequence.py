@@ -249,18 +249,6 @@ async def test_longhorn(node: SimulatedNode, machine: Machine) -> None:
     assert node.order(*expected) == expected
 
 
-@in_virtual_time
-async def test_whole_cluster(node: SimulatedNode, machine: Machine) -> None:
-    """When the whole cluster goes, nothing is evicted, and storage stays as long as it can still stop cleanly."""
-    node.add_pod("web")
-    node.add_pod("engine", "InstanceManager", labels=LONGHORN, exits_after=5)
-    Checkpoint(machine.paths).hurry(Urgency(now() + 60, cluster=True))
-    report = await begin_shutdown(node, machine)
-    assert not node.times("evict") and node.when("signal", "web/main") < 1
-    assert node.when("signal", "engine/main") > 25
-    assert report.result is Result.CLEAN and node.elapsed < 60
-
-
 @pytest.mark.parametrize("controller", ["ReplicaSet", "DaemonSet"])
 @in_virtual_time
 async def test_urgency_mid_tier(node: SimulatedNode, machine: Machine, controller: str) -> None:

@@ -14,6 +14,7 @@ from k3s_shutdownd.model.report import Outcome
 from k3s_shutdownd.model.services import Service
 from k3s_shutdownd.model.situation import Situation
 from k3s_shutdownd.model.timing import Timetable
+from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.hand_overs import HandOvers
 from k3s_shutdownd.shutdown.planner import Planner
@@ -29,6 +30,7 @@ _POLL = 1.0
 @dataclass(frozen=True)
 class AwaitReplacements:
     admin: Admin | None
+    cluster: Cluster
     tracker: PodTracker
     planner: Planner
     traffic: Traffic
@@ -80,9 +82,10 @@ class AwaitReplacements:
             return sum(_ready_elsewhere(each, situation) for each in situation.services if str(each) == str(before))
 
         since = max(self.hand_overs.began_at(pod) or self.tracker.told_at(pod) or now() for pod in moved)
+        going = self.cluster.going_down.wait()
         arrival = self.traffic.until(lambda situation: ready(situation) >= wanted)
-        await patience.until(lambda _: since + timeout).first_of(arrival, self._none_can_come(moved[0]))
-        if not ready(self.traffic.situation):
+        await patience.until(lambda _: since + timeout).first_of(arrival, self._none_can_come(moved[0]), going)
+        if not (ready(self.traffic.situation) or self.cluster.is_going_down):
             self.recorder.remark(f"Service {before}", "it has no ready endpoint as k3s stops", Outcome.DEGRADED)
 
     async def _none_can_come(self, pod: Pod) -> None:

@@ -6,13 +6,13 @@ from functools import partial
 
 from k3s_shutdownd.host.waiting import all_of
 from k3s_shutdownd.model import timing
-from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.methods import Method
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.processes import Process
 from k3s_shutdownd.model.tiers import Tier, order
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
+from k3s_shutdownd.shutdown.convoy import Convoy
 from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.hand_overs import HandOvers
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
@@ -28,13 +28,13 @@ from k3s_shutdownd.shutdown.recorder import Recorder
 @dataclass
 class Evict:
     machine: Machine
-    config: Config
     k3s: K3sProcess
     cluster: Cluster
     tracker: PodTracker
     planner: Planner
     schedule: Schedule
     hand_overs: HandOvers
+    convoy: Convoy
     mover: PodMover
     recorder: Recorder
     deadline: Deadline
@@ -118,6 +118,7 @@ class Evict:
             reason_to_stay = await self.hand_overs.see_through(turn.stop, patience) or self._obstacle()
             if reason_to_stay or not self._is_to_be_evicted(pod):
                 return self.planner.keep(pod, reason_to_stay or self.planner.plan[pod].verdict.reason)
+        await self.convoy.outlive_clients(turn)
         await self.mover.move(turn, budget_timeout)
         if not self._is_leaving(pod) and self.cluster.is_reachable:
             self.planner.keep(pod, "the API won't delete it")
@@ -131,7 +132,7 @@ class Evict:
             for tier in order(self.planner.plan[pod] for pod in self._idle(pods)):
                 self._begin([tier, *self._queue()], 0, holds_order=False)
             if schedule.waiting(self._is_due):
-                self._begin(self._queue(), self.config.disruption_budget_timeout)
+                self._begin(self._queue(), deadline.timetable.config.disruption_budget_timeout)
             if any(map(self._is_due, pods)):
                 await schedule.await_turn(self._queue)
             if self._idle(pods):  # kubelet may have restarted it since.

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 
 from k3s_shutdownd.host.waiting import all_of
 from k3s_shutdownd.model import timing
-from k3s_shutdownd.model.infrastructure import Role
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.tiers import Tier
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
+from k3s_shutdownd.shutdown.convoy import Convoy
 from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.phases.ask_budgets import AskBudgets
 from k3s_shutdownd.shutdown.phases.unmount_volumes import UnmountVolumes
 from k3s_shutdownd.shutdown.pods.deletions import Deletions
 from k3s_shutdownd.shutdown.pods.sandboxes import Sandboxes
 from k3s_shutdownd.shutdown.pods.schedule import Schedule, Turn
 from k3s_shutdownd.shutdown.pods.stopper import PodStopper
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
-from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.traffic import Traffic
 
 
@@ -25,13 +25,14 @@ from k3s_shutdownd.shutdown.traffic import Traffic
 class InPlace:
     cluster: Cluster
     traffic: Traffic
+    convoy: Convoy
+    storage_budgets: AskBudgets
     deletions: Deletions
     tracker: PodTracker
     schedule: Schedule
     stopper: PodStopper
     sandboxes: Sandboxes
     volumes: UnmountVolumes
-    recorder: Recorder
 
     async def stop_residents(self, _: Deadline) -> None:
         await self._await_inventory()
@@ -45,7 +46,8 @@ class InPlace:
         return None if self.tracker.running else "none runs here"
 
     async def stop_infrastructure(self, deadline: Deadline) -> None:
-        await self._linger_for_other_nodes(deadline)
+        lingering = deadline.until(Timetable.pods_end).portion(timing.for_other_nodes).until(self.volumes.end())
+        await self.storage_budgets.now_that_users_have_gone(lingering)
         # Of pods that overstay, at first.
         has_volumes = any(pod.has_external_volumes and self.tracker.told_at(pod) for pod in self.tracker.running)
         while await self._next_turn():
@@ -53,6 +55,7 @@ class InPlace:
             if has_volumes:
                 await self.volumes.of_stopped_pods(deadline)
             for tier in self.schedule.waiting()[:1]:
+                await self.convoy.outlive_clients_of_storage(tier.stops, lingering)
                 await self._withdraw([stop.pod for stop in tier.stops], deadline)
             if queue := self.schedule.waiting():
                 self.schedule.begin(queue, self._stop, Timetable.infrastructure_end)
@@ -75,16 +78,14 @@ class InPlace:
         await deadline.moment().within(timing.LAST_WORD).allows(asyncio.wait([withdrawal]))
 
     async def _stop(self, turn: Turn) -> None:
+        with self.cluster.despite_failure():
+            await self._see_clients_off(turn)
+        await self.stopper.stop(turn, for_good=True)
+        self.sandboxes.stop([turn.stop.pod])
+
+    async def _see_clients_off(self, turn: Turn) -> None:
+        await self.convoy.outlive_clients(turn)
         # Only now, since its clients here may have needed its name.
         if turn.stop.has_clients and not self.cluster.is_going_down:
             await self._withdraw([turn.stop.pod], turn.end)
         await turn.wait_for_traffic().allows(self.traffic.has_left(turn.stop.pod))
-        await self.stopper.stop(turn, for_good=True)
-        self.sandboxes.stop([turn.stop.pod])
-
-    async def _linger_for_other_nodes(self, deadline: Deadline) -> None:
-        """With no API to ask, we can't know when the other nodes' writers are done with our storage."""
-        roles = {stop.verdict.role for tier in self.schedule.waiting() for stop in tier.stops}
-        if self.cluster.is_going_down and roles & {Role.STORAGE, Role.FILE_SERVER}:
-            self.recorder.remark("Storage", "stays up for the other nodes as long as time allows")
-            await deadline.until(Timetable.pods_end).portion(timing.for_other_nodes).until(self.volumes.end()).reached()

@@ -70,7 +70,8 @@ class StopK3s:
             self.kubelet.take_over(pod, processes)
 
     def _patience_for_api(self, deadline: Deadline) -> Deadline:
-        spare = self.schedule.spare(timing.API_PATIENCE)
+        is_over = self.cluster.is_going_down and not self.machine.is_only_server
+        spare = self.schedule.spare(timing.LAST_WORD if is_over else timing.API_PATIENCE)
         return deadline.portion(timing.for_others).until(lambda _: spare.at)
 
     async def _last_words(self) -> None:

@@ -6,22 +6,24 @@ from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.errors import ApiError, DisruptionBudgetError, PodChangedError
 from k3s_shutdownd.model.methods import Purpose
-from k3s_shutdownd.model.report import Outcome, Topic
+from k3s_shutdownd.model.report import Outcome
 from k3s_shutdownd.model.timing import Timetable
+from k3s_shutdownd.shutdown.budgets import Budgets
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.pods.schedule import Turn
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.traffic import Traffic
 
-_BUDGET_PAUSE = 0.5
 _CHANGE_PAUSE = 0.1
 
 
 class Eviction:
-    def __init__(self, turn: Turn, cluster: Cluster, traffic: Traffic, recorder: Recorder) -> None:
+    def __init__(self, turn: Turn, cluster: Cluster, traffic: Traffic, budgets: Budgets, recorder: Recorder) -> None:
         self._turn, self._pod, self._cluster, self._recorder = turn, turn.stop.pod, cluster, recorder
-        self._traffic, self._began = traffic, now()
+        self._traffic, self._budgets, self._began = traffic, budgets, now()
         self._for_traffic = turn.wait_for_traffic().until(Timetable.last_withdrawal)
+        if turn.end.timetable.config.hand_over_timeout:
+            self._for_traffic = self._for_traffic.patiently()
         self.sent_at, self.grace = self._began, turn.grace()
         """Of the last request."""
 
@@ -35,7 +37,8 @@ class Eviction:
         except ApiError as error:
             if not self._cluster.cache.shows_deletion(self._pod):  # Else only the answer was lost.
                 if self._cluster.is_reachable:
-                    self._remark(f"can't be deleted ({error}), so it stops in place")
+                    detail = f"can't be deleted ({error}), so it stops in place"
+                    self._recorder.remark(str(self._pod), detail, Outcome.DEGRADED)
                 return False
         return True
 
@@ -43,7 +46,7 @@ class Eviction:
         """If not, the reason is on the record. That comes first, since a deletion can land unheard."""
         grace = self._turn.stop.grace
         budget = self._turn.wait(lambda left, turn: min(budget_timeout, timing.for_a_budget(left, turn, grace)))
-        budget = budget.until(Timetable.last_eviction)
+        budget = budget.until(Timetable.last_eviction).patiently()
         lag, objection = self._turn.end.timetable.kubelet_lag, None
         while True:
             try:
@@ -62,25 +65,30 @@ class Eviction:
                 objection = error
                 if error.permanent or budget.has_passed:
                     break
-                await budget.within(max(_BUDGET_PAUSE, error.retry_after)).reached()
+                await self._budgets.pause_after(self._pod, error, budget)
             except ApiError as error:
                 if not self._cluster.is_reachable:
                     raise
-                self._remark(f"can't be evicted ({error}), so it is deleted")
+                if self._budgets.waits_out(error) and not budget.has_passed:
+                    await self._budgets.pause_after(self._pod, error, budget)
+                    continue
+                await self._budgets.bypass(self._pod, f"can't be evicted ({error})")
                 return False
         if self._cluster.cache.shows_deletion(self._pod):
             return True
         if objection:
-            self._record_override(str(objection))
+            await self._budgets.override(self._pod, objection, now() - self._began)
         else:
-            self._remark(f"its eviction wasn't answered in {now() - self._began:.0f} s, so it is deleted")
+            await self._budgets.bypass(self._pod, f"its eviction wasn't answered in {now() - self._began:.0f} s")
         return False
 
     async def _leave_services(self, *, asking: bool) -> str:
         """Returns the pod's version if it is out of them, since kubelet may put it back at the last moment."""
         patience = self._for_traffic
         if not patience.has_passed and self._turn.stop.purpose is Purpose.MOVE:
-            await patience.allows(self._traffic.leave(self._pod, self._cluster.rehearse_eviction if asking else None))
+            await patience.allows(
+                self._traffic.leave(self._pod, self._budgets.ask_before_withdrawal if asking else None)
+            )
             latest = self._cluster.cache.latest(self._pod)
             if latest and not latest.ready and self._pod.uid in self._cluster.withdrawn_at:
                 return latest.version
@@ -89,13 +97,3 @@ class Eviction:
     def _grace_from_now(self) -> int:
         self.sent_at, self.grace = now(), self._turn.grace()
         return self.grace
-
-    def _record_override(self, objection: str) -> None:
-        pod, waited = self._pod, now() - self._began
-        if not self._recorder.has(Topic.OVERRIDE, str(pod)):
-            self._recorder.record(Topic.OVERRIDE, str(pod), Outcome.OVERRIDDEN, objection, waited)
-            message = f"Stopping {pod} against its disruption budget after {waited:.0f} s: {objection}"
-            self._cluster.post_event("DisruptionBudgetOverridden", message, warning=True)
-
-    def _remark(self, detail: str) -> None:
-        self._recorder.remark(str(self._pod), detail, Outcome.DEGRADED)

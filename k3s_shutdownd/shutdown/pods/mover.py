@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from k3s_shutdownd.host.waiting import Tasks, now
 from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.shutdown.budgets import Budgets
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.pods.eviction import Eviction
@@ -24,13 +25,14 @@ class PodMover:
         machine: Machine,
         cluster: Cluster,
         traffic: Traffic,
+        budgets: Budgets,
         tracker: PodTracker,
         kubelet: Kubelet,
         stopper: PodStopper,
         checkpoint: Checkpoint,
         recorder: Recorder,
     ) -> None:
-        self.last_request, self._traffic = 0.0, traffic
+        self.last_request, self._traffic, self._budgets = 0.0, traffic, budgets
         self._cluster, self._tracker, self._kubelet, self._stopper = cluster, tracker, kubelet, stopper
         self._volumes, self._checkpoint, self._recorder = machine.volumes, checkpoint, recorder
         self._shims, self._tasks = ShimPriority(machine.processes), Tasks(recorder.record_failure)
@@ -61,7 +63,7 @@ class PodMover:
         if pod.terminating:
             self._tracker.note_evicted(pod, now(), pod.grace)
             return True
-        eviction = Eviction(turn, self._cluster, self._traffic, self._recorder)
+        eviction = Eviction(turn, self._cluster, self._traffic, self._budgets, self._recorder)
         if is_terminating := await eviction.request(budget_timeout):
             self.last_request = now()
             self._tracker.note_evicted(pod, eviction.sent_at, eviction.grace)

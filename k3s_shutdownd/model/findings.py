@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from enum import Enum
 
+from k3s_shutdownd.model.pods import Json
+
 
 class Level(str, Enum):
     OK = "ok"
@@ -16,6 +18,9 @@ class Finding:
     level: Level
     message: str
     fix: str | None = None
+
+    def to_json(self) -> Json:
+        return {"check": self.check, "level": self.level.value, "message": self.message, "fix": self.fix}
 
 
 def ok(check: str, message: str) -> Finding:

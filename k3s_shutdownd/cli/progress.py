@@ -1,0 +1,48 @@
+"""Saying what a command does or waits for, as it happens."""
+
+import asyncio
+import contextlib
+import sys
+from collections.abc import Awaitable, Callable
+
+from k3s_shutdownd.cli.output import Style, Styled, say, styled_outcome
+from k3s_shutdownd.host.waiting import now
+from k3s_shutdownd.model.errors import Error
+from k3s_shutdownd.model.report import Entry, Topic
+from k3s_shutdownd.model.text import printable
+from k3s_shutdownd.shutdown.recorder import Observer
+
+
+class StillWaitingError(Error):
+    """A command's time is up."""
+
+
+class LiveProgress(Observer):
+    def phase_began(self, name: str) -> None:
+        with contextlib.suppress(OSError):  # A lost terminal is no reason to stop halfway.
+            say(Styled(name, Style.BOLD))
+
+    def waits(self, cause: str, seconds: float) -> None:
+        with contextlib.suppress(OSError):
+            say(f"{'':11}waiting up to {seconds:.0f} s: {cause}")
+
+    def recorded(self, entry: Entry) -> None:
+        subject = "" if entry.topic is Topic.PHASE else entry.subject
+        with contextlib.suppress(OSError):
+            text = ": ".join(filter(None, (subject, entry.detail)))
+            say(f"{entry.at:8.2f}s  ", styled_outcome(entry.outcome), f" {text}".rstrip())
+
+
+async def wait_until_clear(
+    obstacle: Callable[[], Awaitable[str | None]], until: float, pause: float, lead: str
+) -> None:
+    """Names each obstacle on standard error, after `lead`. What it adds in brackets may change at every try."""
+    said = None
+    while cause := await obstacle():
+        if now() >= until:
+            raise StillWaitingError(f"still waiting{lead}{cause}")
+        if cause.partition(" (")[0] != said:
+            said = cause.partition(" (")[0]
+            with contextlib.suppress(OSError):
+                print(printable(f"Waiting{lead}{cause}"), file=sys.stderr, flush=True)
+        await asyncio.sleep(min(pause, until - now()))

@@ -1,0 +1,101 @@
+"""`reboot`."""
+
+import argparse
+import asyncio
+import contextlib
+import signal
+import sys
+
+from k3s_shutdownd.cli.check import examine
+from k3s_shutdownd.cli.drain import drain_node, undo_drain
+from k3s_shutdownd.cli.output import confirm, say
+from k3s_shutdownd.cli.progress import LiveProgress, wait_until_clear
+from k3s_shutdownd.config.files import load_config
+from k3s_shutdownd.host.logind import Logind
+from k3s_shutdownd.host.updates import is_reboot_required
+from k3s_shutdownd.host.waiting import first_of, in_thread, now
+from k3s_shutdownd.model.errors import Error
+from k3s_shutdownd.model.findings import Level
+from k3s_shutdownd.model.report import Result, Topic, Trigger
+from k3s_shutdownd.shutdown.cache import Cache
+from k3s_shutdownd.shutdown.conduct import Request
+from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.reboot_turn import RebootTurn
+from k3s_shutdownd.shutdown.this_node import this_node
+from k3s_shutdownd.shutdown.veto import CALLED_OFF
+from k3s_shutdownd.store.checkpoint import Checkpoint, Step, Urgency
+from k3s_shutdownd.store.paths import Paths
+
+_POLL = 1.0
+_UNDO_TIMEOUT = 120.0
+
+
+def reboot(arguments: argparse.Namespace, paths: Paths) -> int:
+    async def run() -> None:
+        async with this_node(paths) as (machine, cache):
+            await _reboot_or_undo(machine, cache, now() + arguments.timeout)
+
+    if arguments.if_required and not is_reboot_required(paths.root):
+        say("No reboot is required.")
+        return 0
+    confirm("Wait for this node's turn, then drain and reboot it?", yes=arguments.yes)
+    asyncio.run(run())
+    return 0
+
+
+async def _reboot_or_undo(machine: Machine, cache: Cache, until: float) -> None:
+    if Checkpoint(machine.paths).load():
+        raise Error("the node is drained or going down; see `k3s-shutdownd status`")
+    turn, interrupted = RebootTurn(machine), asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, interrupted.set)
+    work = asyncio.ensure_future(_take_turn_and_reboot(machine, cache, turn, until))
+    try:
+        if await first_of(work, interrupted.wait()):
+            await asyncio.wait([work])
+            raise Error("interrupted")
+    except Exception:
+        await _undo(machine, turn)
+        raise
+    finally:
+        turn.close()
+
+
+async def _take_turn_and_reboot(machine: Machine, cache: Cache, turn: RebootTurn, until: float) -> None:
+    await wait_until_clear(lambda: turn.obstacle(lambda: _why_unsafe(machine, cache)), until, _POLL, ": ")
+    if not (await in_thread(lambda: load_config(machine.paths))).config.observe_only:
+        request = Request(Trigger.DRAIN, "reboot", now(), patience=max(1.0, until - now()))
+        report = await drain_node(machine, cache, LiveProgress(), request)
+        if report.result is Result.CALLED_OFF:
+            raise Error(next(note.detail for note in report.about(Topic.NOTE) if note.subject == CALLED_OFF))
+        Checkpoint(machine.paths).note(Step.REBOOT, now())
+    if not await _is_going_down(machine):
+        await machine.systemd.reboot()
+    with contextlib.suppress(OSError):
+        say("Rebooting.")
+
+
+async def _why_unsafe(machine: Machine, cache: Cache) -> str | None:
+    loaded = await in_thread(lambda: load_config(machine.paths))
+    for finding in await examine(machine, cache, loaded):
+        # With observeOnly, a reboot that drains nothing is what was asked for.
+        if finding.level is Level.ERROR and not (finding.check == "config" and not loaded.problem):
+            return f"{finding.check}: {finding.message}"
+    with contextlib.closing(Logind()) as logind:
+        blocks = [lock for lock in await logind.shutdown_inhibitors() if lock.mode != "delay"]
+    return f"{blocks[0].who} blocks shutdowns (pid {blocks[0].pid})" if blocks else None
+
+
+async def _is_going_down(machine: Machine) -> bool:
+    """A shutdown that has come meanwhile tells a drain to hurry."""
+    return Checkpoint(machine.paths).urgency() != Urgency() or await machine.systemd.is_stopping()
+
+
+async def _undo(machine: Machine, turn: RebootTurn) -> None:
+    try:
+        standing = Checkpoint(machine.paths).load()
+        if standing and standing.action == "reboot" and turn.is_taken and not await _is_going_down(machine):
+            await undo_drain(machine, _UNDO_TIMEOUT)
+        await turn.withdraw()
+    except Error as error:
+        print(f"Not all could be undone: {error}", file=sys.stderr)

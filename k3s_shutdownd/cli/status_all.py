@@ -1,0 +1,77 @@
+"""`status --all`."""
+
+import asyncio
+
+from k3s_shutdownd.cli.output import Cell, Style, Styled, local_time, print_json, styled_result, table
+from k3s_shutdownd.model.errors import Error
+from k3s_shutdownd.model.nodes import Node
+from k3s_shutdownd.model.pods import Json
+from k3s_shutdownd.shutdown.this_node import this_node
+from k3s_shutdownd.store.paths import Paths
+
+
+def show_all(paths: Paths, *, as_json: bool) -> bool:
+    """Returns whether every node is protected."""
+    nodes = sorted(asyncio.run(_list_nodes(paths)), key=lambda node: node.name)
+    if as_json:
+        print_json("ClusterStatus", {"nodes": list(map(_as_json, nodes))})
+    else:
+        table(("NODE", "STATE", "VERSION", "PROTECTION", "LAST SHUTDOWN", "RESULT"), map(_cells, nodes))
+    return all(_protection(node) in ("protected", "observing") for node in nodes)
+
+
+async def _list_nodes(paths: Paths) -> list[Node]:
+    async with this_node(paths) as (machine, _):
+        if machine.proxy is None:
+            raise Error("the nodes can't be listed, since k3s hasn't joined a cluster")
+        return await machine.proxy.nodes()
+
+
+def _state(node: Node) -> str:
+    for applies, state in (
+        (node.is_unreachable, "down"),
+        (node.is_going_down, "going-down"),
+        (node.marks, "returning"),
+        (not node.ready, "down"),
+        (node.cordoned, "cordoned"),
+        (node.reboot, "waiting-to-reboot"),
+    ):
+        if applies:
+            return state
+    return "in-service"
+
+
+def _protection(node: Node) -> str:
+    if node.bulletin is None:
+        return "unknown"
+    return node.bulletin.protection if node.bulletin.boot_id == node.boot_id else "unprotected"
+
+
+def _is_result_pending(node: Node) -> bool:
+    """The API went before its shutdown had ended, so we hear of that only after its boot."""
+    last = node.bulletin.last if node.bulletin else None
+    return bool(node.bulletin and node.marks and (last is None or last.id != node.marks.shutdown_id))
+
+
+def _as_json(node: Node) -> Json:
+    last = node.bulletin.last if node.bulletin else None
+    return {
+        "node": node.name,
+        "state": _state(node),
+        "version": node.bulletin and node.bulletin.version,
+        "protection": _protection(node),
+        "lastShutdown": last and last.to_json(),
+        "resultPending": _is_result_pending(node),
+    }
+
+
+def _cells(node: Node) -> tuple[Cell, ...]:
+    last, protection = node.bulletin.last if node.bulletin else None, _protection(node)
+    shutdown: tuple[Cell, Cell] = ("-", "-")
+    if _is_result_pending(node):
+        shutdown = "-", "not heard yet"
+    elif last:
+        shutdown = f"{last.action}, {local_time(last.started_at)}", styled_result(last.result)
+    version = node.bulletin.version if node.bulletin else "-"
+    style = Style.GOOD if protection == "protected" else Style.DOUBTFUL
+    return node.name, _state(node), version, Styled(protection, style), *shutdown

@@ -1,0 +1,77 @@
+"""Whether the cluster can spare this node now."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from k3s_shutdownd.model.absences import absences
+from k3s_shutdownd.model.budgets import budgets_can_be_met, is_met_by_hand_over, who_waits_for_a_drain
+from k3s_shutdownd.model.classes import PodClass
+from k3s_shutdownd.model.errors import ApiError, DisruptionBudgetError
+from k3s_shutdownd.model.findings import Finding, error, ok, warning
+from k3s_shutdownd.model.methods import why_nowhere_to_go
+from k3s_shutdownd.model.nodes import MARKS_ANNOTATION, Node, etcd_without
+from k3s_shutdownd.model.situation import Situation
+from k3s_shutdownd.model.stops import Stop
+
+_NAMES_SHOWN = 5
+
+
+def examine_cluster(
+    node: Node | None, stops: Sequence[Stop], situation: Situation, refusals: Mapping[str, ApiError]
+) -> list[Finding]:
+    """`refusals` are those of dry-run evictions, by the pod's uid."""
+    budgets = [_budget(stop, refusals[stop.pod.uid], situation) for stop in stops if stop.pod.uid in refusals]
+    findings = list(filter(None, budgets)) or [ok("budgets", "none would be overridden")]
+    if node is None or (others := situation.other_nodes) is None:
+        return [*findings, warning("cluster", "the other nodes can't be listed", "see the notes of `plan`")]
+    return [*findings, *_nodes(others), _quorum([node, *others], node.name), _room(stops, situation)]
+
+
+def _budget(stop: Stop, refusal: ApiError, situation: Situation) -> Finding | None:
+    pod, look = stop.pod, f"see `kubectl -n {stop.pod.namespace} get poddisruptionbudgets`"
+    if is_met_by_hand_over(stop, refusal):
+        return None
+    if not budgets_can_be_met(situation):
+        return warning("budgets", f"{pod} stops regardless, since there is no other node: {refusal}", look)
+    if who := who_waits_for_a_drain(pod, refusal):
+        message = f"{who} answers for {pod} only once the drain has begun"
+        return warning("budgets", message, "use `k3s-shutdownd reboot`, which waits for its consent")
+    if not isinstance(refusal, DisruptionBudgetError):
+        return error("budgets", f"the eviction of {pod} can't be rehearsed: {refusal}", "mend that, or try again")
+    fix = f"wait for its other replicas, as `check --wait` does, or {look}"
+    return error("budgets", f"{pod} would be stopped against its budget: {refusal}", fix)
+
+
+def _nodes(others: Sequence[Node]) -> Iterator[Finding]:
+    if absent := absences(others):
+        fix = f"wait for it; if it is to stay away, retire it, or cordon it and remove its {MARKS_ANNOTATION}"
+        yield from (error("nodes", sentence, fix) for sentence in absent)
+    elif cordoned := [node.name for node in others if node.cordoned]:
+        yield warning("nodes", f"cordoned by someone else: {_some(cordoned)}", "uncordon what may take pods")
+    else:
+        yield ok("nodes", "every other node is in service" if others else "this is the only node")
+
+
+def _quorum(nodes: Sequence[Node], name: str) -> Finding:
+    etcd = etcd_without(nodes, name)
+    if not any(node.name == name and node.is_etcd_member for node in nodes):
+        return ok("quorum", "this node is no etcd member")
+    if etcd.has_quorum:
+        return ok("quorum", f"{etcd.ready} of {etcd.members} etcd members stay up")
+    if etcd.members == 1:
+        return warning("quorum", "this is the only etcd member, so the API goes down with it", "run three servers")
+    message = f"only {etcd.ready} of {etcd.members} etcd members would stay up, and the cluster would lose its quorum"
+    return error("quorum", message, "bring the other servers back first, or add one")
+
+
+def _room(stops: Sequence[Stop], situation: Situation) -> Finding:
+    if not situation.other_nodes:
+        return ok("room", "the pods start again here after boot")
+    movable = (stop.pod for stop in stops if stop.verdict.pod_class is PodClass.MOVABLE and not stop.pod.terminating)
+    if stuck := sorted({pod.workload for pod in movable if why_nowhere_to_go(pod, situation)}):
+        return warning("room", f"down until this node is back: {_some(stuck)}", "`plan` says why no node can take them")
+    return ok("room", "another node admits every pod that can move")
+
+
+def _some(names: Sequence[str]) -> str:
+    rest = len(names) - _NAMES_SHOWN
+    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

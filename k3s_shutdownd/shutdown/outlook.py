@@ -1,0 +1,71 @@
+"""What a shutdown would do now, and whether the cluster can spare the node. It touches nothing."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from k3s_shutdownd.host.waiting import now
+from k3s_shutdownd.model.budgets import is_budgeted
+from k3s_shutdownd.model.cluster_findings import examine_cluster
+from k3s_shutdownd.model.config import Config
+from k3s_shutdownd.model.findings import Finding
+from k3s_shutdownd.model.plan import Plan, make_plan
+from k3s_shutdownd.model.situation import Situation
+from k3s_shutdownd.model.tiers import Slot, order, worst_case
+from k3s_shutdownd.model.timing import API_PATIENCE, Timetable
+from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.pods.inventory import Inventory
+from k3s_shutdownd.shutdown.survey import Survey
+
+
+@dataclass(frozen=True)
+class Outlook:
+    plan: Plan
+    slots: Sequence[Slot]
+    timetable: Timetable
+    caveats: Sequence[str]
+    findings: Sequence[Finding]
+
+    @property
+    def worst_case(self) -> float:
+        """For the pods alone, with no wait for a disruption budget or a hand-over."""
+        return round(max((slot.end for slot in self.slots), default=0), 3)
+
+
+async def look_ahead(
+    machine: Machine,
+    inventory: Inventory,
+    config: Config,
+    *,
+    api_answers: bool,
+    limit: float = math.inf,
+    whole_cluster: bool = False,
+) -> Outlook:
+    survey = Survey(machine, Deadline.of(Timetable(Config(), trigger=now())).within(API_PATIENCE))
+    situation = await _ask_cluster(survey, inventory, config) if api_answers else Situation(machine.is_only_server)
+    connections = await survey.connections(inventory.running, situation.services)
+    timetable, obstacle, caveats = Timetable(config, limit, pods=len(inventory.running)), None, []
+    if timetable.last_eviction() <= 0:
+        obstacle = "the time is too short for evictions"
+        caveats.append(f"{obstacle}, so the pods would stop in place")
+    if not (api_answers and (await machine.systemd.unit_state(machine.installation.unit)).active):
+        obstacle = "k3s or the API is down"
+        caveats.append(f"{obstacle}, so this goes by the last known pods, and none would be evicted")
+    if inventory.cri_problem:
+        caveats.append(f"the runtime doesn't answer ({inventory.cri_problem}), so containers were found from its files")
+    situation = replace(situation, connections=connections, obstacle=obstacle, is_cluster_going_down=whole_cluster)
+    plan = make_plan(inventory.pods, situation, config)
+    stops, findings = [plan[pod] for pod in inventory.running], []
+    if api_answers and not whole_cluster:
+        refusals = await survey.refusals([pod for pod in inventory.running if is_budgeted(pod)])
+        findings = examine_cluster(await survey.own_node(), stops, situation, refusals)
+    slots = worst_case(order(stops), timetable)
+    return Outlook(plan, slots, timetable, [*caveats, *survey.unknowns, *plan.caveats], findings)
+
+
+async def _ask_cluster(survey: Survey, inventory: Inventory, config: Config) -> Situation:
+    situation = await survey.cluster(inventory.pods)
+    movable = [stop.pod for stop in make_plan(inventory.pods, situation, config).stops.values() if stop.could_move]
+    last = [pod for pod in movable if not all(map(situation.is_served_elsewhere, situation.services_of(pod)))]
+    return replace(situation, rollouts=await survey.rollouts(last))

@@ -1,0 +1,6 @@
+- name: Install k3s-shutdownd
+  hosts: "{{ k3s_shutdownd_hosts | default('all') }}"
+  become: true
+  gather_facts: false
+  roles:
+    - k3s_shutdownd
