@@ -1,7 +1,7 @@
 # Configuration of k3s-shutdownd. Every key is optional; single values are shown with their defaults.
 # Files in config.yaml.d/ apply after this one, in name order.
 #
-#   k3s-shutdownd config validate FILE    checks a file
+#   k3s-shutdownd config validate         checks them all
 #   systemctl reload k3s-shutdownd        applies it
 #   k3s-shutdownd config                  shows the values in force
 
@@ -24,6 +24,9 @@
 
 # The longest wait for a pod's replacement to take over its Services. 0s turns all waiting for traffic off.
 #handOverTimeout: 45s
+
+# How long Jobs may go on running before any pod is stopped. One that is interrupted runs again.
+#jobCompletionTimeout: 0s
 
 # Stop pods where they are instead of evicting them: auto (those that no other node could take), always or never.
 #stopInPlace: auto
@@ -61,3 +64,8 @@
 # Where to write metrics for node-exporter's textfile collector. The default is the first that exists of
 # /var/lib/prometheus/node-exporter and /var/lib/node_exporter/textfile_collector, else /run/k3s-shutdownd.
 #metricsDirectory: /var/lib/prometheus/node-exporter
+
+# k3s is found by what runs. These are for a script that hides its flags, where that isn't enough.
+#k3sUnit: k3s.service
+#k3sDataDirectory: /var/lib/rancher/k3s
+#kubeletDirectory: /var/lib/kubelet

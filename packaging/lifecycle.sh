@@ -98,8 +98,15 @@ before_removal() {
 
 after_removal() {
     remove_from "$root/run/systemd/logind.conf.d" zz-k3s-shutdownd.conf
+    for overrides in "$root"/run/systemd/system/*.service.d; do
+        remove_from "$overrides" zz-k3s-shutdownd.conf
+    done
     # Stale metrics would go on saying that the node is protected.
-    remove_from "$root/run/k3s-shutdownd" k3s-shutdownd.prom
+    if metrics=$(readlink "$root/var/lib/k3s-shutdownd/metrics.prom"); then
+        remove_from "$root${metrics%/*}" k3s-shutdownd.prom
+    fi
+    remove_from "$root/var/lib/k3s-shutdownd" metrics.prom boot.json
+    remove_from "$root/run/k3s-shutdownd" k3s-shutdownd.prom reserve k3s.json
     remove_from "$root/var/lib/prometheus/node-exporter" k3s-shutdownd.prom
     remove_from "$root/var/lib/node_exporter/textfile_collector" k3s-shutdownd.prom
     reread_files

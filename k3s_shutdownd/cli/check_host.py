@@ -2,12 +2,14 @@
 
 from contextlib import closing
 
+from k3s_shutdownd.config.doubts import doubts_about
 from k3s_shutdownd.config.files import Loaded
 from k3s_shutdownd.host import logind_conf
+from k3s_shutdownd.host.files import room_in
 from k3s_shutdownd.host.journal import journal_is_persistent
 from k3s_shutdownd.host.logind import INHIBITOR_NAME, Logind
 from k3s_shutdownd.host.procfs import shares_mounts_with_init
-from k3s_shutdownd.host.systemd import HOOK_UNIT, Systemd
+from k3s_shutdownd.host.systemd import HOOK_UNIT, ROOM_TO_RELOAD, Systemd
 from k3s_shutdownd.host.waiting import in_thread
 from k3s_shutdownd.model.errors import LogindError, SystemdError
 from k3s_shutdownd.model.findings import Finding, error, ok, warning
@@ -19,7 +21,7 @@ _RELOAD = "systemctl reload k3s-shutdownd"
 
 
 async def examine(paths: Paths, loaded: Loaded) -> list[Finding]:
-    daemon = read_status(paths)
+    daemon, doubts = read_status(paths), await in_thread(lambda: doubts_about(loaded.config))
     try:
         with closing(Logind()) as connection:
             findings = [
@@ -29,7 +31,15 @@ async def examine(paths: Paths, loaded: Loaded) -> list[Finding]:
             ]
     except LogindError as problem:
         findings = [error("lock", str(problem), "systemctl start dbus systemd-logind")]
-    return [*findings, await _stop_hook(), _config(loaded, daemon), *_mount_namespace(daemon), _journal()]
+    return [
+        *findings,
+        await _stop_hook(),
+        _config(loaded, daemon),
+        *(warning("config", doubt, f"correct it, then {_RELOAD}") for doubt in doubts),
+        *_mount_namespace(daemon),
+        _journal(),
+        _room(paths),
+    ]
 
 
 async def _lock(connection: Logind) -> Finding:
@@ -84,6 +94,13 @@ def _mount_namespace(daemon: DaemonStatus | None) -> list[Finding]:
         return [ok("mount-namespace", "the daemon shares PID 1's")]
     fix = "remove Protect*=, Private*= and *Paths= settings; see `systemctl cat k3s-shutdownd`"
     return [error("mount-namespace", "the daemon has its own, where unmounting changes nothing on the host", fix)]
+
+
+def _room(paths: Paths) -> Finding:
+    if (room := room_in(paths.runtime.parent)) >= ROOM_TO_RELOAD:
+        return ok("run", f"{paths.runtime.parent} has room")
+    message = f"{paths.runtime.parent} has only {room / 2**20:.1f} MiB free; once it is full, no exec hook can run"
+    return warning("run", message, f"see what fills it with `du -xsh {paths.runtime.parent}/*`")
 
 
 def _journal() -> Finding:

@@ -3,8 +3,9 @@
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
 
+from k3s_shutdownd.host.files import room_in
 from k3s_shutdownd.host.logind import Logind
-from k3s_shutdownd.host.systemd import HOOK_UNIT, Systemd
+from k3s_shutdownd.host.systemd import HOOK_UNIT, ROOM_TO_RELOAD, Systemd
 from k3s_shutdownd.kube.admin_api import AdminApi
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.errors import ApiError, LogindError, SystemdError
@@ -19,9 +20,13 @@ from k3s_shutdownd.shutdown.this_node import inventory_of
 async def examine(machine: Machine, cache: Cache, config: Config) -> list[Finding]:
     found = machine.installation
     look = f"see `systemctl status {found.unit}`"
+    if not found.has_agent:
+        unknown = warning("quorum", "unknown, since this server has no Node", "see that the other servers are up")
+        return [ok("k3s", f"{found.unit} runs no agent, so there are no pods to drain"), unknown]
     inventory = await inventory_of(machine, cache)
     findings = [
-        ok("k3s", f"{found.unit}, {found.role} {found.node_name or '(not joined yet)'}, data in {found.data_dir}"),
+        ok("k3s", str(found)),
+        *(_stop_setting(line, machine) for line in found.killing_lines),
         *(error("set-up", reason, "see `Limits` in the README for what is supported") for reason in found.unsupported),
         *await _stop_order(found.unit),
         await _rival(found),
@@ -34,9 +39,16 @@ async def examine(machine: Machine, cache: Cache, config: Config) -> list[Findin
         return [*findings, error("credentials", f"the node can't be cordoned: {problem}", look)]
     findings.append(ok("credentials", f"the API accepts {found.node_kubeconfig}"))
     findings += (await look_ahead(machine, inventory, config, api_answers=True)).findings
-    if found.is_server:
+    if found.runs_api:
         findings += await _owners(found.admin_kubeconfig, found.node_name or "")
     return findings
+
+
+def _stop_setting(line: str, machine: Machine) -> Finding:
+    fix = "leave only KillMode=process, as k3s's installer does; a command that you need can be an afterDrain hook"
+    if room_in(machine.paths.runtime.parent) < ROOM_TO_RELOAD:
+        return error("k3s-unit", f"{line} can kill every pod, and /run is too full to set that aside", fix)
+    return warning("k3s-unit", f"{line} can kill every pod when k3s stops; a shutdown sets that aside", fix)
 
 
 async def _stop_order(unit: str) -> list[Finding]:

@@ -4,8 +4,9 @@ import argparse
 import json
 from pathlib import Path
 
-from k3s_shutdownd.cli.output import print_json, say, table
-from k3s_shutdownd.config.files import load_config, validate_file
+from k3s_shutdownd.cli.output import print_json, say, table, warn
+from k3s_shutdownd.config.doubts import doubts_about
+from k3s_shutdownd.config.files import load_config, validate_all, validate_file
 from k3s_shutdownd.config.settings import describe
 from k3s_shutdownd.model.errors import ConfigError
 from k3s_shutdownd.store.paths import Paths
@@ -13,7 +14,7 @@ from k3s_shutdownd.store.paths import Paths
 
 def config(arguments: argparse.Namespace, paths: Paths) -> int:
     if arguments.action == "validate":
-        return _validate(Path(arguments.file), as_json=arguments.json)
+        return _validate(paths, arguments.file, arguments)
     loaded = load_config(paths)
     values = describe(loaded.config)
     if arguments.json:
@@ -26,13 +27,17 @@ def config(arguments: argparse.Namespace, paths: Paths) -> int:
     return 0
 
 
-def _validate(file: Path, *, as_json: bool) -> int:
+def _validate(paths: Paths, file: str | None, arguments: argparse.Namespace) -> int:
     try:
-        valid = validate_file(file)
+        valid = validate_file(Path(file)) if file else validate_all(paths)
     except PermissionError as error:
-        raise ConfigError(f"can't read {file}: {error.strerror}") from error
-    if as_json:
-        print_json("ValidConfig", {"values": describe(valid)})
-    else:
-        say(f"{file} is valid. A shutdown may take {valid.total_seconds:g} s.")
+        raise ConfigError(f"can't read {error.filename}: {error.strerror}") from error
+    doubts = doubts_about(valid)
+    for doubt in doubts:
+        warn(doubt)
+    if arguments.json:
+        print_json("ValidConfig", {"values": describe(valid), "warnings": doubts})
+    elif not arguments.quiet:
+        verdict = "valid, but see above" if doubts else "valid"
+        say(f"{file or 'The configuration'} is {verdict}. A shutdown may take {valid.total_seconds:g} s.")
     return 0

@@ -5,9 +5,8 @@ import asyncio
 import contextlib
 import resource
 import signal
-import sys
 
-from k3s_shutdownd.cli.output import confirm, print_json, say
+from k3s_shutdownd.cli.output import confirm, print_json, say, warn
 from k3s_shutdownd.cli.progress import LiveProgress, wait_until_clear
 from k3s_shutdownd.config.files import load_config
 from k3s_shutdownd.host.journal import use_journal
@@ -61,7 +60,7 @@ async def drain_node(machine: Machine, cache: Cache, observer: Observer, request
     _allow_open_files()
     loaded = await in_thread(lambda: load_config(machine.paths))
     if loaded.problem:
-        print(f"Warning: {loaded.problem}", file=sys.stderr)
+        warn(loaded.problem)
     return await conduct(request or Request(Trigger.DRAIN, "drain", now()), machine, loaded.config, cache, observer)
 
 

@@ -40,8 +40,8 @@ def styled_outcome(outcome: Outcome) -> Styled:
 
 
 def styled_result(result: Result) -> Styled:
-    styles = {Result.CLEAN: Style.GOOD, Result.UNCLEAN: Style.BAD, Result.UNFINISHED: Style.BAD}
-    return Styled(result.value, styles.get(result, Style.DOUBTFUL))
+    style = Style.GOOD if result is Result.CLEAN else Style.BAD if result.is_troubled else Style.DOUBTFUL
+    return Styled(result.value, style)
 
 
 def local_time(timestamp: float) -> str:
@@ -50,6 +50,10 @@ def local_time(timestamp: float) -> str:
 
 def say(*cells: Cell) -> None:
     print("".join(map(_render, cells)), flush=True)
+
+
+def warn(text: str) -> None:
+    print(f"Warning: {printable(text)}", file=sys.stderr, flush=True)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:

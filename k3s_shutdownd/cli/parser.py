@@ -90,10 +90,11 @@ def build_parser() -> argparse.ArgumentParser:
     )
     ask_first(retire)
 
-    summary = "show the effective settings, or validate a file"
+    summary = "show the effective settings, or validate them"
     config = add("config:config", summary, "config", "config validate new.yaml", json=True, root=False)
-    validate = config.add_subparsers(dest="action", metavar="ACTION").add_parser("validate", help="check one file")
-    validate.add_argument("file", metavar="FILE")
+    validate = config.add_subparsers(dest="action", metavar="ACTION").add_parser("validate", help="check the files")
+    validate.add_argument("file", metavar="FILE", nargs="?", help="this one alone, instead of those in force together")
+    validate.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
     validate.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print its values as JSON")
 
     completion = add("completion:completion", "print a shell's completion script", "completion bash", root=False)

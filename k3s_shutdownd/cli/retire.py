@@ -19,6 +19,7 @@ from k3s_shutdownd.model.errors import ApiUnavailableError, Error, K3sNotFoundEr
 from k3s_shutdownd.model.nodes import Node, objection_to_retiring
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.this_node import this_node
+from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
 
 T = TypeVar("T")
@@ -60,8 +61,17 @@ async def _retire(arguments: argparse.Namespace, paths: Paths) -> None:
             await _confirm_dead(admin, name)
         await _retirable(admin, name, runs_server)  # The cluster may have changed while we waited.
         await _ask(lambda: admin.delete_node(node))
+        if machine and name == own_name:
+            await machine.systemd.disable(machine.installation.unit)
+            Checkpoint(paths).discard()  # Or `resume` would start k3s again.
         await _await_deletion(admin, node, arguments.timeout)
-        say(f"{name} is gone from the cluster. Uninstall k3s there, or it will join again when it starts.")
+        say(_farewell(replace(node, is_server=node.is_server or runs_server), is_this_node=name == own_name))
+
+
+def _farewell(node: Node, *, is_this_node: bool) -> str:
+    state = "k3s is stopped and disabled; uninstall it" if is_this_node else "Uninstall k3s there before it boots"
+    risk = "it may found a new, empty cluster" if node.is_server else "it joins again"
+    return f"{node.name} is gone from the cluster. {state}. If it starts, {risk}."
 
 
 def _kubeconfig(arguments: argparse.Namespace, machine: Machine | None) -> Path:

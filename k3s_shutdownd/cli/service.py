@@ -3,9 +3,14 @@
 import argparse
 import time
 
+from k3s_shutdownd.host.procfs import boot_id
 from k3s_shutdownd.model.errors import K3sNotFoundError
-from k3s_shutdownd.store.checkpoint import Checkpoint
+from k3s_shutdownd.model.report import Result, Trigger
+from k3s_shutdownd.store.boots import last_boot
+from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 from k3s_shutdownd.store.paths import Paths
+
+_LOCK_MARGIN = 60.0
 
 
 def run(_arguments: argparse.Namespace, paths: Paths) -> int:
@@ -19,17 +24,29 @@ def run(_arguments: argparse.Namespace, paths: Paths) -> int:
 
 def stop_hook(_arguments: argparse.Namespace, paths: Paths) -> int:
     """Usually the daemon has done the work, so the heavy imports wait until we know that it hasn't."""
-    triggered = time.monotonic()
-    checkpoint = Checkpoint(paths)
-    checkpoint.load()
-    if checkpoint.covers_shutdown(triggered):
-        return 0
+    triggered, checkpoint = time.monotonic(), Checkpoint(paths)
+    is_done = checkpoint.covers_shutdown(triggered) if checkpoint.load() else _has_drained_without_checkpoint(paths)
+    if (is_done or _drain_if_stopping(paths, triggered)) and checkpoint.load():
+        checkpoint.note(Step.SYSTEM_STOPPED, triggered)
+    return 0
+
+
+def _has_drained_without_checkpoint(paths: Paths) -> bool:
+    """As when /run is full."""
+    boot = last_boot(paths)
+    drain = boot.drain if boot and boot.id == boot_id() else None
+    if drain is None or drain.trigger is not Trigger.LOGIND or drain.result is Result.UNFINISHED:
+        return False
+    return time.time() < drain.started_at + drain.deadline + _LOCK_MARGIN
+
+
+def _drain_if_stopping(paths: Paths, triggered: float) -> bool:
     import asyncio
 
     from k3s_shutdownd.host.systemd import Systemd
 
     if not asyncio.run(Systemd().is_stopping()):
-        return 0
+        return False
     from k3s_shutdownd.config.files import load_config
     from k3s_shutdownd.daemon.stop_hook import drain_while_stopping
 
@@ -37,4 +54,4 @@ def stop_hook(_arguments: argparse.Namespace, paths: Paths) -> int:
         asyncio.run(drain_while_stopping(paths, load_config(paths).config, triggered))
     except K3sNotFoundError as error:
         print(f"Nothing to drain: {error}")
-    return 0
+    return True

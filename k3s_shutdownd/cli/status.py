@@ -52,14 +52,14 @@ def status(arguments: argparse.Namespace, paths: Paths) -> int:
         ]
         if daemon:
             rows += [
-                ("Node", daemon.node or "k3s not found yet"),
+                ("Node", daemon.k3s_problem or daemon.node or "none yet"),
                 ("Deadline", f"{daemon.deadline:g} s (logind allows {daemon.logind_limit or 0:g} s)"),
                 ("Waiting for", daemon.waiting_for),
                 ("Configuration", daemon.config_problem),
             ]
         rows.append(("Last shutdown", last_line))
         table((), [(f"{name}:", value) for name, value in rows if value])
-    return 0 if locked else NOT_PROTECTED
+    return 0 if daemon and daemon.protection != "unprotected" else NOT_PROTECTED
 
 
 def _state(daemon: DaemonStatus | None, checkpoint: Checkpoint) -> str:

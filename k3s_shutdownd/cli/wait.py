@@ -6,12 +6,12 @@ import asyncio
 from k3s_shutdownd.cli.output import say
 from k3s_shutdownd.cli.progress import wait_until_clear
 from k3s_shutdownd.host.waiting import now, within
-from k3s_shutdownd.k3s import find_k3s
+from k3s_shutdownd.model.errors import Error
 from k3s_shutdownd.model.timing import LOOKUP
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.in_service import why_not_in_service
 from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.this_node import this_node
+from k3s_shutdownd.shutdown.this_node import find_installation, this_node
 from k3s_shutdownd.store.paths import Paths
 
 _POLL = 0.25
@@ -19,7 +19,10 @@ _POLL = 0.25
 
 def wait(arguments: argparse.Namespace, paths: Paths) -> int:
     async def has_not_joined() -> str | None:
-        return None if (await find_k3s()).node_name else "k3s to join its cluster"
+        found = await find_installation(paths)
+        if not found.has_agent:
+            raise Error("k3s runs with --disable-agent, so this machine has no Node to wait for")
+        return None if found.node_name else "k3s to join its cluster"
 
     async def run() -> None:
         until = now() + arguments.timeout

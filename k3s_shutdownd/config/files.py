@@ -31,8 +31,7 @@ def load_config(paths: Paths, *, remember: bool = False, collectors: Sequence[Pa
     """Always gives a Config, so that a typing mistake can't leave the node unprotected. May raise PermissionError."""
     last_good = paths.state / "last-good-config.json"
     try:
-        documents = [document for file in with_drop_ins(paths.config) for document in read_documents(file)]
-        loaded = Loaded(*build_config(documents))
+        loaded = _read_all(paths)
     except ConfigError as error:
         loaded = _fall_back(last_good, error)
     if remember and not loaded.problem:
@@ -46,6 +45,16 @@ def validate_file(path: Path) -> Config:
     """Reads one file without its drop-ins."""
     config, _ = build_config(read_documents(path))
     return config
+
+
+def validate_all(paths: Paths) -> Config:
+    return _read_all(paths).config
+
+
+def _read_all(paths: Paths) -> Loaded:
+    return Loaded(
+        *build_config([document for file in with_drop_ins(paths.config) for document in read_documents(file)])
+    )
 
 
 def _remember(path: Path, config: Config) -> None:

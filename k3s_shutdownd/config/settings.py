@@ -1,5 +1,6 @@
 """The keys of our configuration files: from documents to a Config, and back."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,6 +27,7 @@ _SETTINGS = {
     "cleanupGracePeriod": _Setting("cleanup_grace_period", lambda node: node.duration(at_least=5)),
     "disruptionBudgetTimeout": _Setting("disruption_budget_timeout", Node.duration),
     "handOverTimeout": _Setting("hand_over_timeout", Node.duration),
+    "jobCompletionTimeout": _Setting("job_completion_timeout", Node.duration),
     "stopInPlace": _Setting("stop_in_place", values.switch),
     "deferNotReady": _Setting("defer_not_ready", values.switch),
     "orderByConnections": _Setting("order_by_connections", Node.boolean),
@@ -35,8 +37,16 @@ _SETTINGS = {
     "stayCordoned": _Setting("stay_cordoned", Node.boolean),
     "observeOnly": _Setting("observe_only", Node.boolean),
     "metricsDirectory": _Setting("metrics_directory", values.absolute_path),
+    "k3sUnit": _Setting("k3s_unit", values.service_name),
+    "k3sDataDirectory": _Setting("k3s_data_directory", values.absolute_path),
+    "kubeletDirectory": _Setting("kubelet_directory", values.absolute_path),
 }
 _HOOK_KEYS = ("beforeDrain", "afterDrain")
+_OF_K3S = re.compile(r"[a-z-]+-arg")
+_OF_KUBELET = re.compile(
+    r"apiVersion|featureGates|maxPods|eviction|image(GC|M)|(system|kube)Reserved|cgroup|cluster(DNS|Domain)|container"
+    r"|failSwapOn|memory|cpu|authentication|authorization|nodeStatus|staticPod|serializeImagePulls|podPidsLimit"
+)
 _NEAR_MISS = 0.75
 """None of kubelet's own keys is this similar to one of ours."""
 
@@ -83,6 +93,7 @@ def describe(config: Config, *, with_commands: bool = False) -> dict[str, Any]:
         "cleanupGracePeriod": format_duration(config.cleanup_grace_period),
         "disruptionBudgetTimeout": format_duration(config.disruption_budget_timeout),
         "handOverTimeout": format_duration(config.hand_over_timeout),
+        "jobCompletionTimeout": format_duration(config.job_completion_timeout),
         "stopInPlace": config.stop_in_place.value,
         "deferNotReady": config.defer_not_ready.value,
         "orderByConnections": config.order_by_connections,
@@ -103,6 +114,9 @@ def describe(config: Config, *, with_commands: bool = False) -> dict[str, Any]:
         "stayCordoned": config.stay_cordoned,
         "observeOnly": config.observe_only,
         "metricsDirectory": config.metrics_directory,
+        "k3sUnit": config.k3s_unit,
+        "k3sDataDirectory": config.k3s_data_directory,
+        "kubeletDirectory": config.kubelet_directory,
     }
 
 
@@ -118,8 +132,18 @@ def _assignments(document: Node) -> Iterator[tuple[str, Node, bool]]:
             yield from _hook_assignments(node, appends=key != written)
         elif key in _SETTINGS:
             yield key, node, key != written
-        elif not from_kubelet or nearest(key, [*_SETTINGS, "hooks"], cutoff=_NEAR_MISS):
+        elif nearest(key, [*_SETTINGS, "hooks"], cutoff=_NEAR_MISS):
             raise node.unknown_key([*_SETTINGS, "hooks"])
+        elif not from_kubelet:
+            raise _foreign_key(key, node)
+
+
+def _foreign_key(key: str, node: Node) -> ConfigError:
+    if _OF_K3S.fullmatch(key):
+        return node.error("belongs in k3s's own config.yaml; here, give shutdownGracePeriod as a key of its own")
+    if _OF_KUBELET.match(key):
+        return node.error("looks like kubelet's; remove it, or add `kind: KubeletConfiguration` to have it ignored")
+    return node.unknown_key([*_SETTINGS, "hooks"])
 
 
 def _hook_assignments(hooks: Node, *, appends: bool) -> Iterator[tuple[str, Node, bool]]:

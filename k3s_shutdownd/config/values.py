@@ -40,6 +40,13 @@ def absolute_path(node: Node) -> str:
     return node.word()
 
 
+def service_name(node: Node) -> str:
+    name = node.word().removesuffix(".service")
+    if not re.fullmatch(r"[\w:.@\\-]+", name, re.ASCII):
+        raise node.error("must be the name of a systemd service, such as k3s.service")
+    return f"{name}.service"
+
+
 def rules(node: Node) -> tuple[Rule, ...]:
     return tuple(_rule(item) for item in node.items())
 
@@ -85,9 +92,14 @@ def _hook(node: Node) -> Hook:
 
 def _program_name(script: str) -> str:
     """The name is logged, so it must be neither a leading `TOKEN=secret` nor any other piece of shell syntax."""
+    return PurePosixPath(first_program(script) or "sh").name
+
+
+def first_program(script: str) -> str | None:
+    """None if only a shell could tell."""
     try:
         words = shlex.split(script, comments=True)
     except ValueError:
-        return "sh"
+        return None
     program = next((word for word in words if not re.fullmatch(r"\w+=[^(`{]*", word)), "")
-    return PurePosixPath(program).name if re.fullmatch(r"[\w./+-]*\w", program) else "sh"
+    return program if re.fullmatch(r"[\w./+-]*\w", program) else None

@@ -71,6 +71,9 @@ class Cri:
             await asyncio.sleep(pause)
             pause = min(pause * 3, 1)
 
+    async def remove_container(self, container: str) -> None:
+        await self._call("RemoveContainer", wire.Reference(id=container), wire.Empty)
+
     async def stop_sandbox(self, sandbox: str) -> None:
         await self._call("StopPodSandbox", wire.Reference(id=sandbox), wire.Empty, _SANDBOX_TIMEOUT)
 

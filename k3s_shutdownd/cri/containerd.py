@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from k3s_shutdownd.host.files import room_in
 from k3s_shutdownd.host.procfs import identify
 from k3s_shutdownd.host.waiting import in_thread
 from k3s_shutdownd.k3s import containerd_command
@@ -20,6 +21,7 @@ from k3s_shutdownd.model.pods import Container, Json, Pod
 from k3s_shutdownd.model.processes import Process, pod_uid_in
 
 _PREFIX = "io.kubernetes.cri."
+_ROOM_FOR_A_HOOK = 16 * 1024
 
 
 class Containerd:
@@ -35,6 +37,10 @@ class Containerd:
 
     async def has_bundles(self) -> bool:
         return await in_thread(lambda: any(self._bundles()))
+
+    def has_room(self) -> bool:
+        """For the few small files that it takes to run a hook. The directory is in memory."""
+        return room_in(self._installation.runtime_state) >= _ROOM_FOR_A_HOOK
 
     def _bundles(self) -> Iterator[Path]:
         return self._installation.runtime_state.glob("io.containerd.runtime.v2.task/k8s.io/*/config.json")

@@ -16,7 +16,7 @@ from k3s_shutdownd.model.errors import Error
 from k3s_shutdownd.model.report import Trigger
 from k3s_shutdownd.shutdown.conduct import Request, conduct
 from k3s_shutdownd.shutdown.recovery import restore_k3s
-from k3s_shutdownd.store.checkpoint import Checkpoint
+from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
 _CALL_OFF_POLL = 0.5
 _RELOAD_TRIES = 10
@@ -100,9 +100,11 @@ class Inhibitor:
                     return
 
     async def _undo_abandoned_shutdown(self) -> None:
+        """Or clears away one that ended in a soft reboot."""
         checkpoint = Checkpoint(self._state.paths)
         standing = checkpoint.load()
-        if standing is None or standing.trigger is Trigger.DRAIN or await self._systemd.is_stopping():
+        is_by_hand = standing and standing.trigger is Trigger.DRAIN and not checkpoint.has(Step.SYSTEM_STOPPED)
+        if standing is None or is_by_hand or await self._systemd.is_stopping():
             return
         await self._supervisor.look_for_k3s()
         if not checkpoint.try_lock():

@@ -13,6 +13,7 @@ from k3s_shutdownd.host.notify import Notifier
 from k3s_shutdownd.host.systemd import Systemd
 from k3s_shutdownd.host.waiting import first_of, forever, within
 from k3s_shutdownd.model.errors import SystemdError
+from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
 
 _DISK_TIMEOUT = 2.0
@@ -29,7 +30,7 @@ async def serve(paths: Paths) -> None:
     loop.add_signal_handler(signal.SIGHUP, reload.set)
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     loop.add_signal_handler(signal.SIGINT, stop.set)
-    await within(_DISK_TIMEOUT, state.announce_last_shutdown())
+    Checkpoint(paths).set_room_aside()
     gc.freeze()  # Or a full collection would walk every imported module in the middle of a shutdown.
     try:
         await systemd.arm_stop_hook()

@@ -11,9 +11,10 @@ from k3s_shutdownd.host.procfs import identify
 from k3s_shutdownd.host.waiting import in_thread
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.errors import StoreError
-from k3s_shutdownd.model.report import Report, Result
+from k3s_shutdownd.model.report import Report
 from k3s_shutdownd.shutdown.recorder import Observer
-from k3s_shutdownd.store.daemon_status import DaemonStatus, write_metrics, write_status
+from k3s_shutdownd.store.daemon_status import DaemonStatus, write_status
+from k3s_shutdownd.store.metrics import write_metrics
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports
 
@@ -49,7 +50,7 @@ class State(Observer):
 
     async def announce_last_shutdown(self) -> None:
         if last := await self.last_report():
-            write = log.warning if last.result in (Result.UNCLEAN, Result.UNFINISHED) else log.info
+            write = log.warning if last.result.is_troubled else log.info
             write(f"Last shutdown: {last.summary()}", shutdown_id=last.id, outcome=last.result)
 
     def publish(self) -> None:
@@ -85,6 +86,8 @@ class State(Observer):
     def _summary(self) -> str:
         status = self.status
         parts = ["Holding the delay lock" if status.lock_held else "Not protected: no delay lock"]
+        if status.k3s_problem:
+            parts.append("k3s isn't found")
         if status.observe_only:
             parts.append("observing only")
         if status.waiting_for:

@@ -3,21 +3,26 @@
 import asyncio
 import contextlib
 import math
+from dataclasses import replace
 
 from k3s_shutdownd.daemon import notices
+from k3s_shutdownd.daemon.boots import begin_boot
+from k3s_shutdownd.daemon.follow_up import follow_up_on_returns
 from k3s_shutdownd.daemon.offer import OfferKeeper, retract_offer
 from k3s_shutdownd.daemon.state import State
 from k3s_shutdownd.host.journal import log
 from k3s_shutdownd.host.retrying import retry_forever
-from k3s_shutdownd.host.waiting import Tasks, all_of, first_of, within
-from k3s_shutdownd.k3s import find_k3s
+from k3s_shutdownd.host.waiting import Tasks, all_of, first_of, in_thread, within
 from k3s_shutdownd.model import timing
-from k3s_shutdownd.model.errors import ApiError, Error
+from k3s_shutdownd.model.errors import ApiError, ApiRefusedError, Error
+from k3s_shutdownd.model.installation import Installation
+from k3s_shutdownd.model.report import Report
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.orphans import OrphanController
-from k3s_shutdownd.shutdown.recovery import return_to_service, see_taints_lifted
+from k3s_shutdownd.shutdown.recovery import return_to_service
 from k3s_shutdownd.shutdown.seams import Admin
+from k3s_shutdownd.shutdown.this_node import find_installation
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.last_known import save_last_known
 
@@ -25,7 +30,6 @@ _SEARCH_INTERVAL = 10.0
 _RECHECK_INTERVAL = 30.0
 _WAITING_INTERVAL = 1.0
 _SAVE_INTERVAL = 1.0
-_FOLLOW_UP = 120.0
 _SERVERS_INTERVAL = 300.0
 _RIVAL = "kubelet's own graceful shutdown is on, and will race ours: remove shutdownGracePeriod* from {file}"
 
@@ -36,7 +40,9 @@ class Supervisor:
         self._tasks = Tasks(self._crash)
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._looking = asyncio.Lock()
-        self._reloaded = asyncio.Event()
+        self._reloaded, self._look_again = asyncio.Event(), asyncio.Event()
+        self._has_begun = False
+        self._unannounced: Report | None = None
         self.node: tuple[Machine, Cache] | None = None
 
     async def run(self) -> None:
@@ -44,23 +50,28 @@ class Supervisor:
         while True:
             if not self._state.shutting_down:
                 await self.look_for_k3s()
+                await self._begin_boot()
                 self._state.publish()
-            await within(
-                _RECHECK_INTERVAL if self._state.status.node else _SEARCH_INTERVAL, asyncio.shield(self._failure)
-            )
+            self._look_again.clear()
+            interval = _RECHECK_INTERVAL if self._state.status.node else _SEARCH_INTERVAL
+            await first_of(asyncio.shield(self._failure), self._look_again.wait(), timeout=interval)
 
     async def look_for_k3s(self) -> None:
         """If k3s can't be found now, what we knew before stays: its containers may well be running."""
         async with self._looking:
             try:
-                found = await find_k3s()
+                found = await find_installation(self._state.paths, self._state.config)
             except Error as error:
+                self._state.status.k3s_problem = str(error)
                 self._state.complain("k3s", f"Waiting for k3s: {error}")
                 return
+            self._state.status.k3s_problem = None
             self._state.complain("k3s", " ".join(found.unsupported) or None)
             rival = found.kubelet_shutdown_source
             self._state.complain("kubelet", rival and _RIVAL.format(file=rival))
-            if self.node is None or self.node[0].installation != found:
+            if self.node and _has_same_clients(self.node[0].installation, found):
+                self.node[0].adopt(found)
+            else:
                 await self.close()
                 machine = Machine.of(found, self._state.paths)
                 self.node = machine, Cache(machine.api, machine.paths)
@@ -68,6 +79,7 @@ class Supervisor:
 
     def reconsider(self) -> None:
         self._reloaded.set()
+        self._look_again.set()
 
     async def leave(self) -> None:
         self._tasks.cancel()
@@ -83,14 +95,21 @@ class Supervisor:
             self.node[1].stop()
             await self.node[0].close()
 
+    async def _begin_boot(self) -> None:
+        """Once there is a node, since only then can a boot end without a drain."""
+        if self.node and not self._has_begun and (name := self.node[0].installation.node_name):
+            machine, self._has_begun = self.node[0], True
+            self._unannounced = await in_thread(lambda: begin_boot(machine.paths, name, machine.boot_id))
+            await self._state.announce_last_shutdown()
+
     def _attend(self, machine: Machine, cache: Cache) -> None:
         found = machine.installation
         self._state.status.node = found.node_name
-        log.info(f"Found {found.unit}: {found.role} {found.node_name or '(not joined yet)'}, data in {found.data_dir}")
+        log.info(f"Found {found}")
         if found.node_name:
             cache.restart()
             self._tasks.start(self._come_back(machine, cache))
-            self._tasks.start(self._follow_up_on_returns(machine, cache))
+            self._tasks.start(follow_up_on_returns(machine, cache))
             self._tasks.start(self._keep_last_known(machine, cache))
             self._tasks.start(notices.keep_bulletin(machine, cache, self._state))
             self._tasks.start(notices.end_reboot_wishes(machine, cache))
@@ -107,6 +126,10 @@ class Supervisor:
                 return f"the API ({cache.nodes.problem})" if cache.nodes.problem else self._state.status.waiting_for
             if cache.node is None:
                 return "kubelet to register the node"
+            if report := self._unannounced:
+                with contextlib.suppress(ApiRefusedError):
+                    await machine.api.post_event("BootEndedWithoutDrain", report.entries[0].detail, warning=True)
+                self._unannounced = None
             return await return_to_service(machine, cache.node, stay_cordoned=self._state.config.stay_cordoned)
 
         while True:
@@ -127,12 +150,6 @@ class Supervisor:
                 await self._reloaded.wait()
             else:
                 await first_of(OfferKeeper(machine, admin, cache, orphans).run(), self._reloaded.wait())
-
-    async def _follow_up_on_returns(self, machine: Machine, cache: Cache) -> None:
-        while True:
-            await cache.nodes.until(lambda: cache.node and cache.node.marks)
-            await cache.nodes.until(lambda: cache.node and not cache.node.marks)
-            await within(_FOLLOW_UP, see_taints_lifted(machine, cache))
 
     def _wait_for(self, what: str | None) -> None:
         status = self._state.status
@@ -160,3 +177,8 @@ class Supervisor:
             log.error("Unexpected error; the shutdown goes on", exc_info=error)
         elif not self._failure.done():
             self._failure.set_exception(error)
+
+
+def _has_same_clients(old: Installation, new: Installation) -> bool:
+    """What k3s shows only once it runs, and what its unit does as it stops, mustn't cost us our watches."""
+    return old == replace(new, containerd=old.containerd, killing_lines=old.killing_lines)

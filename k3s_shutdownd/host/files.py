@@ -1,6 +1,7 @@
 """Writing a file so that a reader, or a power cut, finds the old content or the new one."""
 
 import contextlib
+import math
 import os
 import tempfile
 from pathlib import Path
@@ -30,6 +31,14 @@ def replace_file(path: Path, text: str, *, mode: int = 0o600, durable: bool = Fa
             _sync_directory(path.parent)
     except OSError as error:
         raise StoreError(f"can't write {path}: {error.strerror}") from error
+
+
+def room_in(directory: Path) -> float:
+    """In bytes. Infinite if that can't be told."""
+    with contextlib.suppress(OSError):
+        usage = os.statvfs(directory)
+        return 0 if usage.f_files and not usage.f_favail else usage.f_bavail * usage.f_frsize
+    return math.inf
 
 
 def _sync_directory(path: Path) -> None:

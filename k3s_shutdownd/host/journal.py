@@ -33,6 +33,7 @@ class MessageId(str, Enum):
     DETAIL = "47f6a9c30e824db5916be27c8d05a308"
     FINISHED = "a03b7e58d9614c27b4e5f96c20d78109"
     RETURNED = "5de1c8946f3a47b0ac72083b9e64d50a"
+    UNDRAINED = "c7e2b05a94d1483fa6b8103d5f97e20b"
 
 
 _MESSAGE_IDS = {

@@ -16,6 +16,11 @@ def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
+def boot_time() -> int:
+    """By the wall clock as it is set now."""
+    return next(int(line.split()[1]) for line in _read("/proc/stat").splitlines() if line.startswith("btime "))
+
+
 def identify(pid: int) -> Process | None:
     """None if the process has exited, or is a kernel thread."""
     try:

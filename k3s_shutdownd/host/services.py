@@ -2,11 +2,13 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 PROPERTIES = (
     *("Id", "LoadState", "ActiveState", "UnitFileState", "Type"),
-    *("ExecStartEx", "Environment", "EnvironmentFiles", "WorkingDirectory"),
+    *("ExecStartEx", "Environment", "EnvironmentFiles", "UnsetEnvironment", "WorkingDirectory"),
+    *("KillMode", "ExecStop", "ExecStopPost", "FragmentPath", "DropInPaths"),
 )
 
 # An argument's line ends are printed as they are, so only a known name begins a property.
@@ -31,12 +33,23 @@ class Service:
     """Without what the files add."""
     environment_files: list[str]
     working_directory: str
+    unset: list[str] = field(repr=False)
+    """Names, or whole assignments, that are taken out of the environment last."""
+    stop_settings: list[str]
+    """The names of those that make stopping it do more than end its main process."""
+    files: list[str]
+    """The unit's own and its drop-ins, in the order in which they apply."""
 
 
 def parse_services(output: str) -> list[Service]:
     """Each once, though systemctl prints a unit for every name and pattern that leads to it."""
     services = [_service(block) for block in re.split(rf"\n\n{_NEXT_PROPERTY}", output.strip("\n")) if block]
     return list({service.name: service for service in services}.values())
+
+
+def stop_settings_among(values: Mapping[str, str]) -> list[str]:
+    kill_mode = ["KillMode"] if values.get("KillMode") in ("control-group", "mixed") else []
+    return kill_mode + [name for name in ("ExecStop", "ExecStopPost") if values.get(name)]
 
 
 def _service(block: str) -> Service:
@@ -63,13 +76,19 @@ def _service(block: str) -> Service:
         environment=_environment(values["Environment"]),
         environment_files=files,
         working_directory=values["WorkingDirectory"].removeprefix("!") or "/",  # "!" says that it may be missing
+        unset=_words(values["UnsetEnvironment"]),
+        stop_settings=stop_settings_among(values),
+        files=[values["FragmentPath"], *_words(values["DropInPaths"])],
     )
 
 
 def _environment(text: str) -> dict[str, str]:
+    return {name: value for name, _, value in (word.partition("=") for word in _words(text))}
+
+
+def _words(text: str) -> list[str]:
     """The quoting looks like a shell's, but has C's escapes too, which shlex would leave in."""
-    words = [bare or re.sub(r"\\([0-7]{3}|.)", _unescape, quoted) for quoted, bare in _ASSIGNMENT.findall(text)]
-    return {name: value for name, _, value in (word.partition("=") for word in words)}
+    return [bare or re.sub(r"\\([0-7]{3}|.)", _unescape, quoted) for quoted, bare in _ASSIGNMENT.findall(text)]
 
 
 def _unescape(escape: re.Match[str]) -> str:

@@ -1,16 +1,22 @@
 """PID 1, through systemctl, which reaches it even while D-Bus is down."""
 
+import contextlib
 import re
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
-from k3s_shutdownd.host.services import PROPERTIES, Service, parse_services
+from k3s_shutdownd.host.files import replace_file
+from k3s_shutdownd.host.services import PROPERTIES, Service, parse_services, stop_settings_among
 from k3s_shutdownd.host.waiting import in_thread, result_within
 from k3s_shutdownd.model.errors import SystemdError
 
 DAEMON_UNIT = "k3s-shutdownd.service"
 HOOK_UNIT = "k3s-shutdownd-hook.service"
+ROOM_TO_RELOAD = 16 * 2**20
+"""With less room in /run, systemd refuses a daemon-reload."""
 _TIMEOUT = 5.0
+_RELOAD_TIMEOUT = 20.0
 _FINAL_TARGET = re.compile(r"\b(poweroff|reboot|halt|kexec|soft-reboot|exit)\.target\s+start\b")
 
 
@@ -55,6 +61,22 @@ class Systemd:
     async def stop(self, unit: str) -> None:
         await self._run("stop", "--no-block", unit)
 
+    async def disable(self, unit: str) -> None:
+        await self._run("disable", "--no-reload", unit)
+
+    async def spare_children(self, unit: str) -> None:
+        """Makes stopping it end its main process and do nothing else, until the next boot."""
+        text = "# Written by k3s-shutdownd for a shutdown.\n[Service]\nKillMode=process\nExecStop=\nExecStopPost=\n"
+        replace_file(_override_of(unit), text, mode=0o644)
+        await self._run("daemon-reload", timeout=_RELOAD_TIMEOUT)
+        if left := stop_settings_among(await self._show("KillMode,ExecStop,ExecStopPost", unit)):
+            raise SystemdError(f"a later drop-in sets {left[0]} again")
+
+    async def restore_stop_settings(self, unit: str) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            _override_of(unit).unlink()
+            await self._run("daemon-reload", timeout=_RELOAD_TIMEOUT)
+
     async def arm_stop_hook(self) -> None:
         """The hook is ordered after k3s for the sake of stopping. At start it mustn't wait: k3s may never be ready."""
         await self._run("start", "--no-block", "--job-mode=ignore-dependencies", HOOK_UNIT)
@@ -74,13 +96,13 @@ class Systemd:
         lines = (await self._run("show", f"--property={properties}", *unit)).splitlines()
         return {key: value for key, _, value in (line.partition("=") for line in lines)}
 
-    async def _run(self, *arguments: str) -> str:
+    async def _run(self, *arguments: str, timeout: float = _TIMEOUT) -> str:
         # In a thread, since starting a program reads a disk.
         argv = ["systemctl", "--no-pager", *arguments]
-        run = in_thread(lambda: subprocess.run(argv, capture_output=True, timeout=_TIMEOUT, check=False))
-        silence = SystemdError(f"systemctl {arguments[0]} didn't answer within {_TIMEOUT:g} s")
+        run = in_thread(lambda: subprocess.run(argv, capture_output=True, timeout=timeout, check=False))
+        silence = SystemdError(f"systemctl {arguments[0]} didn't answer within {timeout:g} s")
         try:
-            done = await result_within(_TIMEOUT, run, silence)
+            done = await result_within(timeout, run, silence)
         except subprocess.TimeoutExpired:
             raise silence from None
         except OSError as error:
@@ -88,3 +110,7 @@ class Systemd:
         if done.returncode:
             raise SystemdError(f"systemctl {arguments[0]}: {' '.join(done.stderr.decode(errors='replace').split())}")
         return done.stdout.decode(errors="replace")
+
+
+def _override_of(unit: str) -> Path:
+    return Path(f"/run/systemd/system/{unit}.d/zz-k3s-shutdownd.conf")

@@ -4,11 +4,13 @@ import itertools
 import re
 import shlex
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import PurePath
 
 from k3s_shutdownd.host.services import Service
 
 _SUBCOMMANDS = ("server", "agent")
+_OPERATORS = ";&|<>"
 _SHELLS = ("sh", "bash", "dash")
 # All the flags whose paths we read, up to where the path begins.
 _PATH_FLAG = re.compile(
@@ -17,27 +19,36 @@ _PATH_FLAG = re.compile(
 )
 
 
+@dataclass(frozen=True)
+class Invocation:
+    subcommand: str
+    arguments: list[str]
+    assignments: dict[str, str]
+    """The variables that `env` or a shell sets for it."""
+
+
 def k3s_invocation(
     service: Service, environment: Mapping[str, str], exists: Callable[[str], bool]
-) -> tuple[str, list[str]] | None:
-    """The subcommand and flags of `k3s [flags] server|agent [flags]`, also behind `env`, `nice` or `sh -c`."""
+) -> Invocation | None:
+    """Of `k3s [flags] server|agent [flags]`, also behind `env`, `nice` or `sh -c`."""
     pieces = [service.program, *service.arguments.split(" ")]
     variables = environment if service.expands_variables else None
-    for index, piece in enumerate(pieces[:-1]):
-        if PurePath(piece).name in _SHELLS and re.fullmatch(r"-[a-z]*c[a-z]*", pieces[index + 1]):
-            # The script is one argument, so the quotes within it are still there.
-            script = _substitute(" ".join(pieces[index + 2 :]), variables)
-            if found := _invocation(_expand(_split(script), environment)):
-                return found
+    shell = next((index for index, piece in enumerate(pieces) if PurePath(piece).name in _SHELLS), len(pieces))
+    if option := next((i for i in range(shell + 1, len(pieces)) if re.fullmatch(r"-[a-z]*c[a-z]*", pieces[i])), None):
+        # The script is one argument, so the quotes within it are still there.
+        script = _substitute(" ".join(pieces[option + 1 :]), variables)
+        if found := _invocation(_expand(_split(script, _OPERATORS), environment)):
+            return found
     return _invocation(_rejoin_paths(_expand(pieces, variables), exists))
 
 
-def _invocation(words: list[str]) -> tuple[str, list[str]] | None:
-    for start in (index for index, word in enumerate(words) if "k3s" in PurePath(word).name):
-        rest = words[start + 1 :]
+def _invocation(words: list[str]) -> Invocation | None:
+    for start in (index for index, word in enumerate(words) if "k3s" in PurePath(word).name and "=" not in word):
+        rest = list(itertools.takewhile(lambda word: not word or word.strip(_OPERATORS), words[start + 1 :]))
+        assignments = dict(word.split("=", 1) for word in words[:start] if re.match(r"\w+=", word))
         for index, word in enumerate(rest):
             if word in _SUBCOMMANDS:
-                return word, rest[:index] + rest[index + 1 :]
+                return Invocation(word, rest[:index] + rest[index + 1 :], assignments)
             is_value = index > 0 and rest[index - 1] in ("-d", "--data-dir", "-c", "--config")
             if not word.startswith("-") and not is_value:
                 break
@@ -85,8 +96,10 @@ def _substitute(text: str, variables: Mapping[str, str] | None) -> str:
     return re.sub(r"\$\$|\$\{(\w+)\}", lambda match: variables.get(match[1], "") if match[1] else "$", text)
 
 
-def _split(text: str) -> list[str]:
+def _split(text: str, operators: str = "") -> list[str]:
+    words = shlex.shlex(text, posix=True, punctuation_chars=operators)
+    words.whitespace_split, words.commenters = True, ""
     try:
-        return shlex.split(text)
+        return list(words)
     except ValueError:  # an unclosed quote, which systemd lets pass in a variable
         return [word.strip("\"'") for word in text.split()]

@@ -4,11 +4,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from k3s_shutdownd.k3s.rooted import follow, under
-from k3s_shutdownd.k3s.settings import DEFAULT_DATA_DIR, Settings
+from k3s_shutdownd.k3s.settings import Settings
+from k3s_shutdownd.k3s.units import DEFAULT_DATA_DIR
 from k3s_shutdownd.model.errors import K3sNotFoundError
 from k3s_shutdownd.model.installation import EMBEDDED_CRI_SOCKET, ContainerdSettings, Installation
 
-_SYSTEMD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+SYSTEMD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Command:
     log: Path
 
 
-def containerd_settings(settings: Settings) -> ContainerdSettings:
+def containerd_settings(settings: Settings, binaries: str | None) -> ContainerdSettings:
     """Taken when k3s is found, so that a shutdown needn't ask systemd again. containerd has no use for the token."""
     environment = settings.unit.environment
     unpack_dir = environment.get("K3S_DATA_DIR")
@@ -27,6 +28,7 @@ def containerd_settings(settings: Settings) -> ContainerdSettings:
         tuple((name, value) for name, value in environment.items() if not name.startswith("K3S_")),
         under(settings.root, unpack_dir) if unpack_dir else None,
         settings.is_on("prefer-bundled-bin"),
+        under(settings.root, binaries) if binaries else None,
     )
 
 
@@ -35,9 +37,9 @@ def containerd_command(installation: Installation, root: Path = Path("/")) -> Co
     environment = dict(settings.environment)
     # k3s doesn't unpack at all if the default directory has its release.
     unpack_dirs = [settings.unpack_dir, data_dir, under(root, DEFAULT_DATA_DIR)]
-    binaries = _bundled_binaries(root, [directory for directory in unpack_dirs if directory])
+    binaries = _bundled_binaries(root, settings.binaries, [directory for directory in unpack_dirs if directory])
 
-    host, auxiliary = environment.get("PATH", _SYSTEMD_PATH), str(binaries / "aux")
+    host, auxiliary = environment.get("PATH", SYSTEMD_PATH), str(binaries / "aux")
     search_path = [str(binaries.parent.parent / "cni"), str(binaries)]
     search_path += [auxiliary, host] if settings.prefers_bundled else [host, auxiliary]
 
@@ -55,10 +57,10 @@ def containerd_command(installation: Installation, root: Path = Path("/")) -> Co
     return Command(argv, env, data_dir / "agent/containerd/containerd.log")
 
 
-def _bundled_binaries(root: Path, data_dirs: list[Path]) -> Path:
+def _bundled_binaries(root: Path, seen: Path | None, data_dirs: list[Path]) -> Path:
     """Never the host's containerd: another version could migrate k3s's database beyond return."""
     stores = [follow(root, data_dir / "data") for data_dir in data_dirs]
-    current = [store / "current/bin" for store in stores]
+    current = [*([seen] if seen else []), *(store / "current/bin" for store in stores)]
     unpacked = [path for store in stores for path in store.glob("*/bin") if not path.parent.name.endswith("-tmp")]
     for candidate in current + sorted(unpacked, key=lambda path: path.lstat().st_mtime, reverse=True):
         # Only the directory is resolved: containerd may be a link to k3s, which goes by the name it is called by.

@@ -14,10 +14,11 @@ from k3s_shutdownd.k3s.certificates import node_name
 from k3s_shutdownd.k3s.containerd import containerd_settings
 from k3s_shutdownd.k3s.kubelet import graceful_shutdown_source
 from k3s_shutdownd.k3s.rooted import follow, under
-from k3s_shutdownd.k3s.settings import DEFAULT_DATA_DIR, Settings, read_settings
-from k3s_shutdownd.k3s.units import choose_unit, unit_patterns
+from k3s_shutdownd.k3s.settings import Settings, read_settings
+from k3s_shutdownd.k3s.sighting import sight_k3s
+from k3s_shutdownd.k3s.units import DEFAULT_DATA_DIR, choose_unit, unit_patterns
 from k3s_shutdownd.model.errors import ConfigError, K3sNotFoundError, SystemdError
-from k3s_shutdownd.model.installation import EMBEDDED_CRI_SOCKET, Installation
+from k3s_shutdownd.model.installation import EMBEDDED_CRI_SOCKET, Installation, Location
 
 T = TypeVar("T")
 
@@ -26,24 +27,30 @@ _DOCKER_CRI_SOCKET = "/run/k3s/cri-dockerd/cri-dockerd.sock"
 _UNSUPPORTED_FLAGS = {
     "docker": "k3s runs with --docker, whose CRI endpoint stops with k3s, so pods can't be stopped in place.",
     "rootless": "k3s runs with --rootless, so its pods and mounts are in namespaces that k3s-shutdownd can't reach.",
-    "disable-agent": "k3s runs with --disable-agent, so this machine has no Node and no pods to drain.",
 }
 
 
-async def find_k3s(root: Path = Path("/")) -> Installation:
-    """Of several k3s units, the one that runs. Calls systemctl once."""
-    patterns = await _from_disk(lambda: unit_patterns(root))
+async def locate_k3s(configured: Location, last_seen: Location, root: Path = Path("/")) -> Location:
+    """As it runs now, or else as it last ran."""
+    seen = await _from_disk(lambda: sight_k3s(root, configured.unit))
+    return seen.filled_from(last_seen)
+
+
+async def find_k3s(known: Location = Location(), root: Path = Path("/")) -> Installation:  # noqa: B008 - it is frozen
+    """Calls systemctl once."""
+    patterns = await _from_disk(lambda: unit_patterns(root, known))
     try:
         services = await Systemd().services(*patterns)
     except SystemdError as error:
         if os.geteuid() != 0:  # Only root reaches systemd without D-Bus.
             raise PermissionError from error
         raise K3sNotFoundError(f"can't look for k3s's unit: {error}") from error
-    return await _from_disk(lambda: installation_among(services, root))
+    return await _from_disk(lambda: installation_among(services, root, known))
 
 
-def installation_among(services: list[Service], root: Path) -> Installation:
-    return _installation(read_settings(root, choose_unit(services, root)))
+def installation_among(services: list[Service], root: Path, known: Location = Location()) -> Installation:  # noqa: B008
+    unit = choose_unit(services, root, known)
+    return _installation(read_settings(root, unit), known if known.unit in (None, unit.name) else Location())
 
 
 async def _from_disk(read: Callable[[], T]) -> T:
@@ -51,24 +58,36 @@ async def _from_disk(read: Callable[[], T]) -> T:
     return await result_within(_DISK_TIMEOUT, in_thread(read), stalled)
 
 
-def _installation(settings: Settings) -> Installation:
-    data_dir = settings.path(settings.value("data-dir") or DEFAULT_DATA_DIR)
+def _installation(settings: Settings, known: Location) -> Installation:
+    data_dir, is_server = _data_dir(settings, known), settings.unit.is_server
+    has_agent, is_etcd_only = not settings.is_on("disable-agent"), is_server and settings.is_on("disable-apiserver")
     kubelet_shutdown_source = graceful_shutdown_source(settings, data_dir)
     proxy_kubeconfig = follow(settings.root, data_dir / "agent/kubeproxy.kubeconfig")
     return Installation(
         unit=settings.unit.name,
-        is_server=settings.unit.is_server,
+        is_server=is_server,
         data_dir=data_dir,
         # --data-dir doesn't move kubelet's directory.
-        kubelet_root=settings.path(settings.kubelet_value("root-dir") or "/var/lib/kubelet"),
-        node_name=node_name(follow(settings.root, data_dir / "agent/client-kubelet.crt")),
+        kubelet_root=settings.path(known.kubelet_root or settings.kubelet_value("root-dir") or "/var/lib/kubelet"),
+        node_name=node_name(follow(settings.root, data_dir / "agent/client-kubelet.crt")) if has_agent else None,
         cri_socket=_cri_socket(settings, data_dir),
-        admin_kubeconfig=_admin_kubeconfig(settings, data_dir) if settings.unit.is_server else None,
+        admin_kubeconfig=_admin_kubeconfig(settings, data_dir) if is_server and not is_etcd_only else None,
         proxy_kubeconfig=proxy_kubeconfig if proxy_kubeconfig.is_file() else None,
         kubelet_shutdown_source=str(kubelet_shutdown_source) if kubelet_shutdown_source else None,
         unsupported=_unsupported(settings, data_dir),
-        containerd=containerd_settings(settings),
+        has_agent=has_agent,
+        is_etcd_only=is_etcd_only,
+        killing_lines=settings.unit.killing_lines,
+        containerd=containerd_settings(settings, known.binaries),
     )
+
+
+def _data_dir(settings: Settings, known: Location) -> Path:
+    """Where `agent/` is a link, containerd shows only where that leads."""
+    named = settings.path(settings.value("data-dir") or DEFAULT_DATA_DIR)
+    seen = settings.path(known.data_dir) if known.data_dir else named
+    agree = follow(settings.root, named / "agent/containerd") == follow(settings.root, seen / "agent/containerd")
+    return named if agree else seen
 
 
 def _unsupported(settings: Settings, data_dir: Path) -> tuple[str, ...]:
@@ -78,7 +97,7 @@ def _unsupported(settings: Settings, data_dir: Path) -> tuple[str, ...]:
     if not reasons and settings.unit.is_active and not follow(settings.root, data_dir / "agent").is_dir():
         reasons.append(
             f"{settings.unit.name} runs, but not in the data directory that its settings seem to name. Restart it if "
-            "they have changed, and move any argument that holds a space from its unit to k3s's config.yaml."
+            "they have changed, move any argument that holds a space to k3s's config.yaml, or set k3sDataDirectory."
         )
     return tuple(reasons)
 

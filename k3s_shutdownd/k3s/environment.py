@@ -20,7 +20,7 @@ def read_environment(root: Path, service: Service) -> dict[str, str]:
         directory = follow(root, path.parent) if path != root else root
         for file in sorted(directory.glob(path.name)) if "*" in path.name else [directory / path.name]:
             environment |= _variables(read_text_or_nothing(follow(root, file)))
-    return environment
+    return {name: value for name, value in environment.items() if not {name, f"{name}={value}"} & set(service.unset)}
 
 
 def _variables(text: str) -> dict[str, str]:

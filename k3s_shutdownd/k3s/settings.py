@@ -10,7 +10,6 @@ from k3s_shutdownd.k3s.units import Unit
 from k3s_shutdownd.model.document import BOOLEANS, Node
 from k3s_shutdownd.model.errors import ConfigError
 
-DEFAULT_DATA_DIR = "/var/lib/rancher/k3s"
 _DEFAULT_CONFIG = "/etc/rancher/k3s/config.yaml"
 _ALIASES = {"c": "config", "d": "data-dir", "o": "write-kubeconfig"}
 _VARIABLES = {"data-dir": "K3S_DATA_DIR", "write-kubeconfig": "K3S_KUBECONFIG_OUTPUT"}

@@ -1,15 +1,19 @@
 """Which of systemd's services runs k3s."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
 from k3s_shutdownd.host.services import Service
 from k3s_shutdownd.host.systemd import UnitState
-from k3s_shutdownd.k3s.command_line import k3s_invocation
+from k3s_shutdownd.host.text_files import read_text_or_nothing
+from k3s_shutdownd.k3s.command_line import Invocation, k3s_invocation
 from k3s_shutdownd.k3s.environment import read_environment
 from k3s_shutdownd.k3s.rooted import follow, under
 from k3s_shutdownd.model.errors import K3sNotFoundError
+from k3s_shutdownd.model.installation import Location
 
+DEFAULT_DATA_DIR = "/var/lib/rancher/k3s"
 _OURS = "k3s-shutdownd"
 _INSTALLER_DIRECTORY = "etc/systemd/system"
 _USER_UNIT_DIRECTORIES = ("etc/systemd/user", "usr/lib/systemd/user", "home/*/.config/systemd/user")
@@ -24,21 +28,26 @@ class Unit:
     """k3s's flags, without the subcommand. Like the environment, they may hold its token."""
     environment: dict[str, str] = field(repr=False)
     working_directory: str
+    killing_lines: tuple[str, ...]
 
 
-def unit_patterns(root: Path) -> list[str]:
+def unit_patterns(root: Path, known: Location) -> list[str]:
     """What to ask systemd for. It forgets a unit that is disabled and stopped, so the likely ones are named."""
     installed = {file.name for file in (root / _INSTALLER_DIRECTORY).glob("k3s*.service")}
     names = [name for name in installed if not name.startswith(_OURS) and not name.endswith("@.service")]
-    return ["k3s*.service", "rke2-*.service", *sorted(names or ("k3s.service", "k3s-agent.service"))]
+    likely = {*(names or ("k3s.service", "k3s-agent.service")), *([known.unit] if known.unit else ())}
+    return ["k3s*.service", "rke2-*.service", *sorted(likely)]
 
 
-def choose_unit(services: list[Service], root: Path) -> Unit:
-    """One that runs, or else an enabled one."""
+def choose_unit(services: list[Service], root: Path, known: Location) -> Unit:
+    """The known one, or else one that runs, or else an enabled one."""
     others = [service for service in services if not service.name.startswith(_OURS)]
-    for service in sorted(others, key=_rank):
+    for service in sorted(others, key=lambda each: (each.name != known.unit, _rank(each))):
+        is_known = service.name == known.unit and service.load_state == "loaded"
         # Without its quotes, a helper's `logger "k3s server is up"` looks like k3s itself.
-        if not service.is_oneshot and not service.name.startswith("rke2-") and (unit := _unit(service, root)):
+        if service.is_oneshot or service.name.startswith("rke2-"):
+            continue
+        if unit := _unit(service, root, known if is_known else None):
             return unit
     raise K3sNotFoundError(_why_none(others, root))
 
@@ -47,17 +56,35 @@ def _rank(service: Service) -> tuple[bool, bool, str]:
     return not UnitState(service.active_state, 0).wanted, not service.is_enabled, PurePath(service.name).stem
 
 
-def _unit(service: Service, root: Path) -> Unit | None:
+def _unit(service: Service, root: Path, known: Location | None) -> Unit | None:
     def exists(path: str) -> bool:
         # k3s reads a config file's drop-ins even if the file is missing.
         return any(_exists(root, Path(service.working_directory, each)) for each in (path, f"{path}.d"))
 
     environment = read_environment(root, service)
     if not (invocation := k3s_invocation(service, environment, exists)):
-        return None
-    subcommand, arguments = invocation
-    is_active = service.active_state == "active"
-    return Unit(service.name, subcommand == "server", is_active, arguments, environment, service.working_directory)
+        if known is None:
+            return None
+        has_served = exists(f"{known.data_dir or DEFAULT_DATA_DIR}/server/cred")
+        invocation = Invocation("server" if has_served else "agent", [], {})  # A script hides the rest.
+    return Unit(
+        name=service.name,
+        is_server=known.is_server if known and known.is_server is not None else invocation.subcommand == "server",
+        is_active=service.active_state == "active",
+        arguments=invocation.arguments,
+        environment=environment | invocation.assignments,
+        working_directory=service.working_directory,
+        killing_lines=tuple(_place_of(setting, service, root) for setting in service.stop_settings),
+    )
+
+
+def _place_of(setting: str, service: Service, root: Path) -> str:
+    """Without the value, since a command may hold a secret."""
+    for file in reversed(service.files):
+        lines = read_text_or_nothing(follow(root, under(root, file))).splitlines()
+        if numbers := [number for number, line in enumerate(lines, 1) if re.match(rf"\s*{setting}\s*=", line)]:
+            return f"{setting}= at {file}:{numbers[-1]}"
+    return f"the lack of {setting}=process in {service.files[0]}"
 
 
 def _exists(root: Path, path: Path) -> bool:
@@ -77,4 +104,4 @@ def _why_none(services: list[Service], root: Path) -> str:
             return f"systemd can't load {service.name}; see `systemctl status {service.name}`"
     if any(any(root.glob(f"{directory}/k3s*.service")) for directory in _USER_UNIT_DIRECTORIES):
         return "this machine runs rootless k3s as a user's unit, which k3s-shutdownd doesn't support"
-    return "k3s isn't installed: no k3s*.service that isn't masked runs `k3s server` or `k3s agent`"
+    return "k3s isn't installed: it doesn't run, and no k3s*.service starts it; if a script does, set k3sUnit"

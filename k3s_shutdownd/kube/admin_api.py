@@ -13,7 +13,7 @@ from k3s_shutdownd.model.errors import ApiRefusedError
 from k3s_shutdownd.model.nodes import Node, node_from_api
 from k3s_shutdownd.model.orphans import Replacements, Rollout, replacements_from_api, rollout_from_api
 from k3s_shutdownd.model.placement import ClaimedVolume
-from k3s_shutdownd.model.pod_objects import controller_of, pod_from_api
+from k3s_shutdownd.model.pod_objects import controller_of, has_no_retry_left, pod_from_api
 from k3s_shutdownd.model.pods import ORPHAN_LABEL, Json, Pod
 from k3s_shutdownd.model.requests import REQUEST_LABEL
 from k3s_shutdownd.model.webhooks import WEBHOOK_KINDS, Webhooks, merged, webhooks_from_api
@@ -92,6 +92,10 @@ class AdminApi:
         selector = ",".join(f"{key}={value}" for key, value in labels.items())
         pods = await list_of(self._transport, f"/api/v1/namespaces/{pod.namespace}/pods", dict, labelSelector=selector)
         return replacements_from_api(pod, controller, pods)
+
+    async def is_last_try(self, pod: Pod) -> bool:
+        job = await self._owner(pod.namespace, pod.owner)
+        return job is not None and has_no_retry_left(job)
 
     async def patch_pod(self, pod: Pod, patch: Json) -> None:
         await self._transport.request("PATCH", f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}", patch)

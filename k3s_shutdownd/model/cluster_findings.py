@@ -8,7 +8,7 @@ from k3s_shutdownd.model.classes import PodClass
 from k3s_shutdownd.model.errors import ApiError, DisruptionBudgetError
 from k3s_shutdownd.model.findings import Finding, error, ok, warning
 from k3s_shutdownd.model.methods import why_nowhere_to_go
-from k3s_shutdownd.model.nodes import MARKS_ANNOTATION, Node, etcd_without
+from k3s_shutdownd.model.nodes import CONTROL_PLANE_LABEL, MARKS_ANNOTATION, Node, etcd_without
 from k3s_shutdownd.model.situation import Situation
 from k3s_shutdownd.model.stops import Stop
 
@@ -16,14 +16,14 @@ _NAMES_SHOWN = 5
 
 
 def examine_cluster(
-    node: Node | None, stops: Sequence[Stop], situation: Situation, refusals: Mapping[str, ApiError]
+    node: Node | None, stops: Sequence[Stop], situation: Situation, refusals: Mapping[str, ApiError], servers: int
 ) -> list[Finding]:
-    """`refusals` are those of dry-run evictions, by the pod's uid."""
+    """`refusals` are those of dry-run evictions, by the pod's uid. `servers` is how many serve the API."""
     budgets = [_budget(stop, refusals[stop.pod.uid], situation) for stop in stops if stop.pod.uid in refusals]
     findings = list(filter(None, budgets)) or [ok("budgets", "none would be overridden")]
     if node is None or (others := situation.other_nodes) is None:
         return [*findings, warning("cluster", "the other nodes can't be listed", "see the notes of `plan`")]
-    return [*findings, *_nodes(others), _quorum([node, *others], node.name), _room(stops, situation)]
+    return [*findings, *_nodes(others), _quorum([node, *others], node.name, servers), _room(stops, situation)]
 
 
 def _budget(stop: Stop, refusal: ApiError, situation: Situation) -> Finding | None:
@@ -51,10 +51,12 @@ def _nodes(others: Sequence[Node]) -> Iterator[Finding]:
         yield ok("nodes", "every other node is in service" if others else "this is the only node")
 
 
-def _quorum(nodes: Sequence[Node], name: str) -> Finding:
+def _quorum(nodes: Sequence[Node], name: str, servers: int) -> Finding:
     etcd = etcd_without(nodes, name)
     if not any(node.name == name and node.is_etcd_member for node in nodes):
         return ok("quorum", "this node is no etcd member")
+    if servers > sum(CONTROL_PLANE_LABEL in node.labels for node in nodes):
+        return warning("quorum", "unknown, since a server that runs no agent has no Node", "see that the others are up")
     if etcd.has_quorum:
         return ok("quorum", f"{etcd.ready} of {etcd.members} etcd members stay up")
     if etcd.members == 1:

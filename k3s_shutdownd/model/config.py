@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from k3s_shutdownd.model.infrastructure import Rule
+from k3s_shutdownd.model.installation import Location
 from k3s_shutdownd.model.pods import CRITICAL_PRIORITY
 
 
@@ -42,6 +43,7 @@ class Config:
     cleanup_grace_period: float = 30
     disruption_budget_timeout: float = 20
     hand_over_timeout: float = 45
+    job_completion_timeout: float = 0
     stop_in_place: Switch = Switch.AUTO
     defer_not_ready: Switch = Switch.AUTO
     order_by_connections: bool = True
@@ -51,6 +53,13 @@ class Config:
     stay_cordoned: bool = False
     observe_only: bool = False
     metrics_directory: str | None = None
+    k3s_unit: str | None = None
+    k3s_data_directory: str | None = None
+    kubelet_directory: str | None = None
+
+    @property
+    def k3s(self) -> Location:
+        return Location(self.k3s_unit, None, self.k3s_data_directory, self.kubelet_directory)
 
     @property
     def pod_seconds(self) -> float:

@@ -18,6 +18,7 @@ from k3s_shutdownd.model.errors import ConfigError
 
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
+_NEAR, _FEW = 0.65, 5
 _Choice = TypeVar("_Choice", bound=Enum)
 
 
@@ -41,7 +42,10 @@ class Node:
         return ConfigError(f"{self.origin}: {subject} {complaint}")
 
     def unknown_key(self, known: Collection[str]) -> ConfigError:
-        return self.error(f"is not a known key; the nearest is {nearest(self.key, known)}")
+        if near := nearest(self.key, known, cutoff=_NEAR):
+            return self.error(f"is not a known key; the nearest is {near}")
+        keys = f"use {', '.join(known)}" if len(known) <= _FEW else "`k3s-shutdownd config` lists them"
+        return self.error(f"is not a known key; {keys}")
 
     def pairs(self) -> tuple[Node, ...]:
         if self.value is None:
@@ -120,7 +124,7 @@ class Node:
         return self.value.strip().lower() if isinstance(self.value, str) else ""
 
 
-def nearest(key: str, known: Collection[str], *, cutoff: float = 0) -> str | None:
+def nearest(key: str, known: Collection[str], *, cutoff: float) -> str | None:
     by_lower_case = {name.lower(): name for name in known}
     matches = difflib.get_close_matches(key[:100].lower(), by_lower_case, n=1, cutoff=cutoff)
     return by_lower_case[matches[0]] if matches else None

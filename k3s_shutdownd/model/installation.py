@@ -1,9 +1,26 @@
 """How k3s is set up on this node."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 EMBEDDED_CRI_SOCKET = Path("/run/k3s/containerd/containerd.sock")
+
+
+@dataclass(frozen=True)
+class Location:
+    """Where k3s is, as it was seen running or as our settings say. Either beats what its unit seems to say."""
+
+    unit: str | None = None
+    is_server: bool | None = None
+    data_dir: str | None = None
+    kubelet_root: str | None = None
+    binaries: str | None = None
+    """Of the release that runs."""
+
+    def filled_from(self, other: "Location") -> "Location":
+        if self.unit and other.unit not in (None, self.unit):
+            return self
+        return replace(other, **{name: value for name, value in vars(self).items() if value is not None})
 
 
 @dataclass(frozen=True)
@@ -15,6 +32,8 @@ class ContainerdSettings:
     unpack_dir: Path | None = None
     """k3s unpacks its binaries under K3S_DATA_DIR, even if a flag moves its data."""
     prefers_bundled: bool = False
+    binaries: Path | None = None
+    """Where it was seen running from. After a rollback, `data/current` names another release."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +52,20 @@ class Installation:
     """The file that turns on kubelet's own graceful shutdown, if one does."""
     unsupported: tuple[str, ...] = ()
     """Why this set-up can't be drained fully, a sentence each."""
+    has_agent: bool = True
+    """Without one a server has no Node, no runtime and no pods."""
+    is_etcd_only: bool = False
+    killing_lines: tuple[str, ...] = ()
+    """Those of its unit by which stopping it may kill every container, each with its place."""
     containerd: ContainerdSettings = field(default=ContainerdSettings(), repr=False)
 
     @property
     def role(self) -> str:
         return "server" if self.is_server else "agent"
+
+    @property
+    def runs_api(self) -> bool:
+        return self.is_server and not self.is_etcd_only
 
     @property
     def node_kubeconfig(self) -> Path:
@@ -51,3 +79,7 @@ class Installation:
     def runtime_state(self) -> Path:
         """containerd keeps its bundles and mounts beside its socket."""
         return self.cri_socket.parent
+
+    def __str__(self) -> str:
+        node = f"the node {self.node_name}" if self.node_name else "no node yet" if self.has_agent else "no node"
+        return f"{self.unit} ({self.role}), {node}, data in {self.data_dir}"

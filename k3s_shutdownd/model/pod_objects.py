@@ -60,6 +60,8 @@ def pod_from_api(thing: Json) -> Pod:
         stop_before=names_in(annotations.get(STOP_BEFORE_ANNOTATION, ""), namespace),
         may_hand_over=annotations.get(HAND_OVER_ANNOTATION, "true").strip().lower() in ("true", "yes", "on"),
         static=mirrored is not None,
+        runs_to_completion=spec.get("restartPolicy", "Always") != "Always",
+        uses_devices=any("/" in name for c in containers for name in c.get("resources", {}).get("limits", ())),
         affinities=affinities_of_pod(spec),
         tolerations=tolerations,
         tolerates_cordon=any(toleration.covers(_CORDON) for toleration in tolerations),
@@ -83,8 +85,16 @@ def pod_from_api(thing: Json) -> Pod:
         # Deleting a mirror pod stops nothing.
         terminating="deletionTimestamp" in metadata and not mirrored,
         finished=status.get("phase") in ("Succeeded", "Failed"),
+        was_refused=status.get("reason") == "UnexpectedAdmissionError",
         reported=[each["containerID"].rpartition("/")[2] for each in statuses if "containerID" in each],
     )
+
+
+def has_no_retry_left(job: Json) -> bool:
+    rules = job["spec"].get("podFailurePolicy", {}).get("rules", ())
+    ignored = (each["type"] for rule in rules if rule["action"] == "Ignore" for each in rule.get("onPodConditions", ()))
+    limit = job["spec"].get("backoffLimitPerIndex", job["spec"].get("backoffLimit", 6))
+    return "DisruptionTarget" not in ignored and job.get("status", {}).get("failed", 0) >= limit
 
 
 def _former_owner(thing: Json) -> Json:

@@ -57,6 +57,9 @@ class Pod:
     stop_before: Sequence[str] = ()
     may_hand_over: bool = True
     static: bool = False
+    runs_to_completion: bool = False
+    """If it exits with 0, nobody starts it again."""
+    uses_devices: bool = False
     affinities: Sequence[Affinity] = ()
     tolerations: Sequence[Toleration] = ()
     tolerates_cordon: bool = False
@@ -84,6 +87,8 @@ class Pod:
     ready: bool = False
     terminating: bool = False
     finished: bool = False
+    was_refused: bool = False
+    """By kubelet, for lack of a device."""
     reported: Sequence[str] | None = None
     """The ids of the containers in kubelet's last status, if we have seen that."""
     containers: Sequence[Container] = ()

@@ -14,6 +14,7 @@ class Trigger(str, Enum):
     LOGIND = "logind"
     STOP_HOOK = "stop-hook"
     DRAIN = "drain"
+    NONE = "none"
 
 
 class Result(str, Enum):
@@ -22,6 +23,12 @@ class Result(str, Enum):
     UNFINISHED = "unfinished"
     CALLED_OFF = "called-off"
     OBSERVED = "observed"
+    UNDRAINED = "undrained"
+    """A boot ended, and no shutdown had begun."""
+
+    @property
+    def is_troubled(self) -> bool:
+        return self in (Result.UNCLEAN, Result.UNFINISHED, Result.UNDRAINED)
 
 
 class Topic(str, Enum):
@@ -135,6 +142,8 @@ class Report:
         return [entry for entry in self.entries if entry.topic is topic]
 
     def summary(self) -> str:
+        if self.result is Result.UNDRAINED:
+            return "undrained, as after a power cut, a crash or a forced reboot"
         if self.result is Result.UNFINISHED:
             return f"{self.action}, unfinished"
         counts = (

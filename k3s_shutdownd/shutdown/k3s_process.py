@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable
 
 from k3s_shutdownd.host.waiting import Tasks, first_of, now
 from k3s_shutdownd.model import timing
-from k3s_shutdownd.model.errors import CriError
+from k3s_shutdownd.model.errors import CriError, Error
 from k3s_shutdownd.model.processes import Process, k3s_and_runtimes
+from k3s_shutdownd.model.report import Outcome
 from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.recorder import Recorder
@@ -29,11 +30,13 @@ class K3sProcess:
     async def stop(self, deadline: Deadline, while_kubelet_runs: Callable[[list[Process]], None]) -> None:
         """`while_kubelet_runs` gets a last look at the processes, unless kubelet has gone already."""
         machine = self._machine
+        if not await self._is_safe_to_stop():
+            return
         # Side by side, since PID 1 is at its busiest now.
         stopping = self._tasks.start(machine.systemd.is_stopping())
         unit, processes = await asyncio.gather(machine.systemd.unit_state(self._unit), machine.processes.scan())
         if unit.wanted:
-            self._checkpoint.note(Step.K3S_STOPPED, now())
+            self._checkpoint.note(Step.K3S_STOPPED, now(), value=self._unit)
         main = machine.processes.find(unit.main_pid) if unit.main_pid else None
         k3s, runtimes = k3s_and_runtimes(main, processes) if main else ([], [])
         if main and unit.active:
@@ -71,6 +74,18 @@ class K3sProcess:
             self._checkpoint.note(Step.CONTAINERD, now(), str(ours[0].pid), ours[0].started)
         if await first_of(self._answer(), machine.processes.exited(ours)) != 0:
             raise CriError("it exited; see its log")
+
+    async def _is_safe_to_stop(self) -> bool:
+        if not (lines := " and ".join(self._machine.installation.killing_lines)):
+            return True
+        try:
+            await self._machine.systemd.spare_children(self._unit)
+        except Error as error:
+            detail = f"left running, since {lines} would kill the pods, and can't be set aside ({error})"
+            self._recorder.remark("k3s", detail, Outcome.DEGRADED)
+            return False
+        self._recorder.remark("k3s", f"stopped without regard to {lines}, which could kill the pods")
+        return True
 
     async def _ask_to_exit(self, main: Process | None, system_is_stopping: Awaitable[bool]) -> None:
         if not await system_is_stopping:

@@ -40,6 +40,8 @@ class Machine:
     systemd: seams.Systemd
     volumes: seams.Volumes
     pod_network_dies_on_clean_exit: Callable[[], bool]
+    holds_quorum: bool = False
+    """Whether etcd has none without this node, as the last survey found."""
 
     @classmethod
     def of(cls, installation: Installation, paths: Paths) -> "Machine":
@@ -65,7 +67,13 @@ class Machine:
 
     @property
     def is_only_server(self) -> bool:
+        """Whether the API stops with k3s here."""
+        if self.installation.is_etcd_only:
+            return self.holds_quorum
         return self.installation.is_server and len(self.api.servers) <= 1
+
+    def adopt(self, installation: Installation) -> None:
+        self.installation, self.containerd = installation, Containerd(installation)
 
     async def close(self) -> None:
         self.cri.close()

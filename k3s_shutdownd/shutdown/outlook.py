@@ -10,6 +10,7 @@ from k3s_shutdownd.model.cluster_findings import examine_cluster
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.findings import Finding
 from k3s_shutdownd.model.plan import Plan, make_plan
+from k3s_shutdownd.model.pod_findings import examine_pods
 from k3s_shutdownd.model.situation import Situation
 from k3s_shutdownd.model.tiers import Slot, order, worst_case
 from k3s_shutdownd.model.timing import API_PATIENCE, Timetable
@@ -59,7 +60,8 @@ async def look_ahead(
     stops, findings = [plan[pod] for pod in inventory.running], []
     if api_answers and not whole_cluster:
         refusals = await survey.refusals([pod for pod in inventory.running if is_budgeted(pod)])
-        findings = examine_cluster(await survey.own_node(), stops, situation, refusals)
+        findings = examine_cluster(await survey.own_node(), stops, situation, refusals, await survey.server_count())
+    findings += examine_pods(inventory.running, await survey.spent_jobs(inventory.running) if api_answers else ())
     slots = worst_case(order(stops), timetable)
     return Outlook(plan, slots, timetable, [*caveats, *survey.unknowns, *plan.caveats], findings)
 

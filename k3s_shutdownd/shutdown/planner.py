@@ -36,7 +36,7 @@ class Planner:
         connections = Connections(frozenset(map(tuple, noted["pairs"])), frozenset(noted["api"]))
         self._situation = Situation(
             machine.is_only_server,
-            machine.installation.is_server,
+            machine.installation.runs_api,
             patience=deadline.timetable.patience,
             connections=connections,
         )

@@ -1,23 +1,21 @@
 """The way back, after a boot, a drain or a shutdown that was called off."""
 
-import asyncio
 import contextlib
 import signal
 import time
 
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.waiting import in_thread, now, within
-from k3s_shutdownd.model.errors import ApiError, StoreError
+from k3s_shutdownd.model.errors import ApiError, StoreError, SystemdError
 from k3s_shutdownd.model.nodes import Marks, Node, lift_patch
 from k3s_shutdownd.model.processes import Process
 from k3s_shutdownd.model.report import Entry, Outcome, Report, Result, Topic, Trigger
-from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.store.boots import note_in_service
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
 _CONTAINERD_TIMEOUT = 2.0
 _SAVE_TIMEOUT = 2.0
-_TAINT_PATIENCE = 2.0
 
 
 def our_containerd(checkpoint: Checkpoint) -> list[Process]:
@@ -35,10 +33,16 @@ def stop_our_containerd(machine: Machine, checkpoint: Checkpoint) -> list[Proces
 
 async def restore_k3s(machine: Machine, checkpoint: Checkpoint) -> None:
     """Undoes what a shutdown did on the node itself. The caller holds the checkpoint lock."""
+    stopped, has_rebooted = checkpoint.values(Step.K3S_STOPPED), checkpoint.has(Step.SYSTEM_STOPPED)
+    unit = stopped.get("") or machine.installation.unit
     await within(_CONTAINERD_TIMEOUT, machine.processes.exited(stop_our_containerd(machine, checkpoint)))
-    if checkpoint.has(Step.K3S_STOPPED):
-        await machine.systemd.start(machine.installation.unit)
-    if (report := checkpoint.report) and report.trigger is not Trigger.DRAIN:
+    try:
+        await machine.systemd.restore_stop_settings(unit)
+    except SystemdError as error:
+        log.warning(f"{unit} has its own stop settings again only after a daemon-reload: {error}")
+    if stopped and not has_rebooted:
+        await machine.systemd.start(unit)
+    if (report := checkpoint.report) and report.trigger is not Trigger.DRAIN and not has_rebooted:
         detail = "the shutdown was called off; returning to service"
         log.warning(detail.capitalize(), shutdown_id=report.id, outcome=Result.CALLED_OFF)
         report.result = Result.CALLED_OFF
@@ -47,39 +51,57 @@ async def restore_k3s(machine: Machine, checkpoint: Checkpoint) -> None:
         )
         await _save(machine, report)
     checkpoint.discard()
+    await within(_SAVE_TIMEOUT, in_thread(lambda: note_in_service(machine.paths, machine.boot_id)))
 
 
 async def return_to_service(machine: Machine, node: Node, *, stay_cordoned: bool = False) -> str | None:
     """Lifts our marks if the time has come. If not, says what we are waiting for."""
+    checkpoint = Checkpoint(machine.paths)
+    if standing := checkpoint.load():
+        if standing.trigger is Trigger.DRAIN:
+            return await _notice_end_of_drain(machine, node, checkpoint)
+        return "the shutdown to end" if node.marks else None
     if node.marks is None:
         return None
-    if standing := Checkpoint(machine.paths).load():
-        return "`k3s-shutdownd resume`" if standing.trigger is Trigger.DRAIN else "the shutdown to end"
     # If someone has uncordoned the node, the record goes at once, or it would claim their next cordon as ours.
     if node.cordoned:
-        if stay_cordoned and node.marks.boot_id != machine.boot_id:
+        if stay_cordoned and await _has_booted_since(machine, node, node.marks):
             return "`k3s-shutdownd resume`, since stayCordoned is set"
         if not node.ready or node.boot_id != machine.boot_id:
             return "kubelet to report Ready from this boot"
         # Ready may be left over from before a drain that never got to clear it.
-        if (
-            node.marks.boot_id == machine.boot_id
-            and not (await machine.systemd.unit_state(machine.installation.unit)).active
-        ):
+        if node.marks.boot_id == machine.boot_id and not await _k3s_runs(machine):
             return f"{machine.installation.unit} to start"
     await machine.api.patch_node(lift_patch(node, node.marks))
     await _publish(machine, node, node.marks)
     return None
 
 
-async def see_taints_lifted(machine: Machine, cache: Cache) -> None:
-    """If a webhook that is still starting refuses the control plane's one try, the next comes with the next change."""
-    while True:
-        await asyncio.sleep(_TAINT_PATIENCE)
-        if not (cache.node and cache.node.has_outdated_taints):
-            return
-        with contextlib.suppress(ApiError):
-            await machine.api.touch_node()
+async def _notice_end_of_drain(machine: Machine, node: Node, checkpoint: Checkpoint) -> str | None:
+    """Someone may uncordon the node and start k3s by hand, in either order."""
+    if not (node.cordoned and node.marks) and not checkpoint.current_phase() and checkpoint.try_lock():
+        try:
+            if node.marks:
+                await machine.api.patch_node(lift_patch(node, node.marks))
+            if node.ready and checkpoint.load() and await _k3s_runs(machine):
+                log.info("The drain is over, since k3s runs and our cordon has gone")
+                await restore_k3s(machine, checkpoint)
+                return None
+        finally:
+            checkpoint.unlock()
+    return "`k3s-shutdownd resume`"
+
+
+async def _has_booted_since(machine: Machine, node: Node, marks: Marks) -> bool:
+    """A soft reboot keeps the boot id. Then it shows by a shutdown that is over, and wasn't called off."""
+    if marks.boot_id != machine.boot_id:
+        return True
+    report = await _report_of(machine, node, marks)
+    return report.action != "drain" and report.result not in (Result.CALLED_OFF, Result.UNFINISHED)
+
+
+async def _k3s_runs(machine: Machine) -> bool:
+    return (await machine.systemd.unit_state(machine.installation.unit)).active
 
 
 async def _publish(machine: Machine, node: Node, marks: Marks) -> None:
@@ -87,10 +109,9 @@ async def _publish(machine: Machine, node: Node, marks: Marks) -> None:
     kept = node.cordoned and not marks.cordon
     state = "Our marks are lifted; the cordon is someone else's and stays" if kept else "The node is back in service"
     message = f"{state}. Last shutdown: {report.summary()}"
-    troubled = report.result in (Result.UNCLEAN, Result.UNFINISHED)
     log.info(message, message_id=MessageId.RETURNED, shutdown_id=report.id, outcome=report.result)
     with contextlib.suppress(ApiError):
-        await machine.api.post_event("ReturnedToService", message, warning=troubled)
+        await machine.api.post_event("ReturnedToService", message, warning=report.result.is_troubled)
 
 
 async def _report_of(machine: Machine, node: Node, marks: Marks) -> Report:

@@ -16,6 +16,8 @@ def sequence(phases: Phases) -> list[Phase]:
         Phase("before drain", hooks.before_drain, Timetable.api_end, skip_if=hooks.none_before),
         # All at once and before any eviction, so that the replacements start while the lower tiers stop.
         Phase("hand over", hand_over.run, Timetable.api_end, skip_if=hand_over.nobody_would_notice),
+        # While everything that they may need still runs.
+        Phase("await jobs", phases.jobs.run, Timetable.api_end, skip_if=phases.jobs.none_is_awaited),
         # Through the API, so that budgets are asked and replacements start elsewhere.
         Phase("evict", evict.run, Timetable.pods_end_with_k3s, skip_if=evict.nothing_to_evict),
         # Only kubelet can let another node have a volume, and only while the volume's driver runs.

@@ -10,7 +10,7 @@ from k3s_shutdownd.host.retrying import retry_until
 from k3s_shutdownd.host.waiting import all_of, now
 from k3s_shutdownd.model.connections import Connections, connections_among
 from k3s_shutdownd.model.errors import ApiError, ApiUnavailableError, Error
-from k3s_shutdownd.model.nodes import Node
+from k3s_shutdownd.model.nodes import Node, etcd_without
 from k3s_shutdownd.model.orphans import Rollout
 from k3s_shutdownd.model.placement import ClaimedVolume
 from k3s_shutdownd.model.pods import Pod
@@ -61,6 +61,17 @@ class Survey:
                 found[pod.workload] = rollout
         return found
 
+    async def spent_jobs(self, pods: Sequence[Pod]) -> list[Pod]:
+        """Those whose Job has no retry left. Only a server can tell."""
+        if (admin := self.machine.admin) is None:
+            return []
+        jobs = [pod for pod in pods if pod.controller == "Job"]
+        return [pod for pod in jobs if await self._ask(f"the retries of {pod}", partial(admin.is_last_try, pod))]
+
+    async def server_count(self) -> int:
+        await self._ask("the API servers", self.machine.api.learn_servers)
+        return len(self.machine.api.servers)
+
     async def own_node(self) -> Node | None:
         return await self._ask("this node's own marks", self.machine.api.node)
 
@@ -84,15 +95,18 @@ class Survey:
     async def _leads_controllers(self) -> bool:
         admin = self.machine.admin
         if admin is None or self.machine.is_only_server:
-            return self.machine.installation.is_server
+            return self.machine.is_only_server or self.machine.installation.runs_api
         return await self._ask("the controllers' leaders", admin.leads_controllers) is not False
 
     async def _other_nodes(self) -> list[Node] | None:
         if (proxy := self.machine.proxy) is None:
             self.unknowns.append("the other nodes and the Services are unknown (k3s wrote no kubeproxy.kubeconfig)")
             return None
-        nodes = await self._ask("the other nodes", proxy.nodes)
-        return nodes and [node for node in nodes if node.name != self.machine.installation.node_name]
+        if (nodes := await self._ask("the other nodes", proxy.nodes)) is None:
+            return None
+        name = self.machine.installation.node_name or ""
+        self.machine.holds_quorum = not etcd_without(nodes, name).has_quorum
+        return [node for node in nodes if node.name != name]
 
     async def _services(self, pods: Sequence[Pod]) -> list[Service] | None:
         proxy = self.machine.proxy

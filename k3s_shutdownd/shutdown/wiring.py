@@ -16,6 +16,7 @@ from k3s_shutdownd.shutdown.k3s_process import K3sProcess
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.phases.ask_budgets import AskBudgets
 from k3s_shutdownd.shutdown.phases.await_fences import AwaitFences
+from k3s_shutdownd.shutdown.phases.await_jobs import AwaitJobs
 from k3s_shutdownd.shutdown.phases.await_replacements import AwaitReplacements
 from k3s_shutdownd.shutdown.phases.evict import Evict
 from k3s_shutdownd.shutdown.phases.fence import Fence
@@ -32,6 +33,7 @@ from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.deletions import Deletions
 from k3s_shutdownd.shutdown.pods.kubelet import Kubelet
 from k3s_shutdownd.shutdown.pods.mover import PodMover
+from k3s_shutdownd.shutdown.pods.reruns import Reruns
 from k3s_shutdownd.shutdown.pods.sandboxes import Sandboxes
 from k3s_shutdownd.shutdown.pods.schedule import Schedule
 from k3s_shutdownd.shutdown.pods.stopper import PodStopper
@@ -48,6 +50,7 @@ class Phases:
     fence: Fence
     hooks: OperatorHooks
     hand_over: BeginHandOvers
+    jobs: AwaitJobs
     evict: Evict
     release_volumes: ReleaseVolumes
     replacements: AwaitReplacements
@@ -85,8 +88,9 @@ def wire(
     kubelet = Kubelet(tracker, cluster, machine.processes, checkpoint, deadline)
     stopper = PodStopper(machine, tracker, checkpoint, recorder, deadline)
     mover = PodMover(machine, cluster, traffic, budgets, tracker, kubelet, stopper, checkpoint, recorder)
+    reruns = Reruns(machine.cri, tracker, recorder)
     sandboxes = Sandboxes(machine, tracker, cluster, recorder)
-    deletions = Deletions(machine, tracker, cluster, hand_overs.replaced)
+    deletions = Deletions(machine, tracker, cluster, recorder, hand_overs.replaced)
     unmounter = Unmounter(machine, tracker, recorder)
     drivers = Drivers(machine, tracker, unmounter, recorder)
     volumes = UnmountVolumes(machine, cluster, tracker, planner, without_k3s, drivers, unmounter)
@@ -99,6 +103,7 @@ def wire(
             Fence(machine, cluster, tracker, planner, convoy, veto, recorder),
             OperatorHooks(machine.hooks, config, tracker, planner, with_k3s, checkpoint, recorder),
             BeginHandOvers(k3s, cluster, planner, traffic, hand_overs, with_k3s, recorder, background),
+            AwaitJobs(config.job_completion_timeout, cluster, tracker, with_k3s, recorder),
             Evict(machine, k3s, cluster, tracker, planner, with_k3s, hand_overs, convoy, mover, recorder, deadline),
             ReleaseVolumes(machine.volumes, k3s, cluster, tracker, with_k3s, checkpoint, recorder),
             AwaitReplacements(machine.admin, cluster, tracker, planner, traffic, hand_overs, with_k3s, recorder),
@@ -119,7 +124,17 @@ def wire(
                 background,
             ),
             InPlace(
-                cluster, traffic, convoy, ask_budgets, deletions, tracker, without_k3s, stopper, sandboxes, volumes
+                cluster,
+                traffic,
+                convoy,
+                ask_budgets,
+                deletions,
+                tracker,
+                without_k3s,
+                stopper,
+                reruns,
+                sandboxes,
+                volumes,
             ),
             volumes,
             Sweep(machine, tracker, unmounter, checkpoint, recorder, runtime_users.close),

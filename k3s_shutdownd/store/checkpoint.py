@@ -25,6 +25,7 @@ from k3s_shutdownd.store.paths import Paths
 _FORMAT_VERSION = 1
 _REBOOT_DELAY = 600.0
 """For the reboot that `reboot` asks for after its drain, which others' delay locks may hold up."""
+_RESERVE = 2**20
 _DAMAGE = (ValueError, KeyError, TypeError, StoreError)
 
 
@@ -44,6 +45,8 @@ class Step(str, Enum):
     PRE_STOP = "pre-stop"
     SIGNAL = "signal"
     REBOOT = "reboot"
+    SYSTEM_STOPPED = "system-stopped"
+    """The shutdown went through. Only a soft reboot, which keeps /run, lets anyone read this afterwards."""
 
 
 class Attempt(Enum):
@@ -80,6 +83,7 @@ class Checkpoint:
         self._paths = paths
         self._file = paths.runtime / "progress.jsonl"
         self._urgency = paths.runtime / "urgency.json"
+        self._reserve = paths.runtime / "reserve"
         self._lock: int | None = None
         self.report: Report | None = None
         self.started = 0.0
@@ -117,7 +121,16 @@ class Checkpoint:
             os.close(self._lock)
             self._lock = None
 
+    def set_room_aside(self) -> None:
+        """A shutdown frees it as it begins, so that on a full /run this file and the runtime's hooks have room."""
+        with contextlib.suppress(OSError):
+            self._paths.runtime.mkdir(exist_ok=True)
+            with self._reserve.open("ab") as file:
+                os.posix_fallocate(file.fileno(), 0, _RESERVE)
+
     def begin(self, report: Report, started: float, limit: float) -> Report:
+        with contextlib.suppress(OSError):
+            self._reserve.unlink()
         self._log({"begin": report.to_json(), "started": started, "limit": None if limit == math.inf else limit})
         assert self.report
         return self.report
@@ -196,6 +209,7 @@ class Checkpoint:
         with contextlib.suppress(OSError):
             self._file.unlink()
         self.report = None
+        self.set_room_aside()
 
     def _log(self, line: Json) -> None:
         self._apply(line)

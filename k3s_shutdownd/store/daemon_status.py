@@ -1,16 +1,12 @@
-"""What the daemon tells `status` and node-exporter of itself."""
+"""What the daemon tells `status` of itself."""
 
 import contextlib
 import json
-from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 
 from k3s_shutdownd.host.files import replace_file
 from k3s_shutdownd.host.procfs import is_alive
-from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.processes import Process
-from k3s_shutdownd.model.report import Report, Result
 from k3s_shutdownd.store.paths import Paths
 
 _FORMAT_VERSION = 1
@@ -29,10 +25,11 @@ class DaemonStatus:
     config_digest: str = ""
     config_problem: str | None = None
     observe_only: bool = False
+    k3s_problem: str | None = None
 
     @property
     def protection(self) -> str:
-        if not self.lock_held:
+        if self.k3s_problem or not self.lock_held:
             return "unprotected"
         return "observing" if self.observe_only else "protected"
 
@@ -50,6 +47,7 @@ def write_status(paths: Paths, status: DaemonStatus) -> None:
         "config_digest": status.config_digest,
         "config_problem": status.config_problem,
         "observe_only": status.observe_only,
+        "k3s_problem": status.k3s_problem,
     }
     replace_file(paths.runtime / "daemon.json", json.dumps(fields))
 
@@ -69,36 +67,7 @@ def read_status(paths: Paths) -> DaemonStatus | None:
             config_digest=fields.get("config_digest", ""),
             config_problem=fields.get("config_problem"),
             observe_only=fields.get("observe_only", False),
+            k3s_problem=fields.get("k3s_problem"),
         )
         return status if is_alive(Process(status.pid, status.started)) else None
     return None
-
-
-def write_metrics(paths: Paths, config: Config, status: DaemonStatus, last: Report | None) -> None:
-    directory = config.metrics_directory or paths.runtime
-    replace_file(Path(directory, "k3s-shutdownd.prom"), render_metrics(status, last), mode=0o644)
-
-
-def render_metrics(status: DaemonStatus, last: Report | None) -> str:
-    """Labels come from our own enumerations alone, so no pod or mount can put text here."""
-    gauges: list[tuple[str, str, dict[str, float]]] = [
-        ("lock_held", "Whether the daemon holds logind's delay lock.", {"": status.lock_held}),
-        ("deadline_seconds", "The configured time for a shutdown.", {"": status.deadline}),
-        ("logind_limit_seconds", "How long logind lets a lock delay a shutdown.", {"": status.logind_limit or 0}),
-        ("config_valid", "Whether the configuration files are in use.", {"": status.config_problem is None}),
-        ("return_pending", "Whether the node waits to return to service.", {"": status.waiting_for is not None}),
-    ]
-    if last:
-        results: dict[str, float] = {f'{{result="{result.value}"}}': result is last.result for result in Result}
-        counts = Counter(f'{{topic="{e.topic.value}",outcome="{e.outcome.value}"}}' for e in last.entries)
-        gauges += [
-            ("last_shutdown_timestamp_seconds", "When the last shutdown began.", {"": last.started_at}),
-            ("last_shutdown_duration_seconds", "How long the last shutdown took.", {"": last.duration}),
-            ("last_shutdown_result", "1 for the result of the last shutdown.", results),
-            ("last_shutdown_entries", "The entries in the last shutdown's report.", dict(counts)),
-        ]
-    lines = []
-    for name, meaning, samples in gauges:
-        lines += [f"# HELP k3s_shutdownd_{name} {meaning}", f"# TYPE k3s_shutdownd_{name} gauge"]
-        lines += [f"k3s_shutdownd_{name}{labels} {float(value)}" for labels, value in samples.items()]
-    return "\n".join(lines) + "\n"

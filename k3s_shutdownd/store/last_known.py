@@ -55,6 +55,7 @@ def _to_json(pod: Pod) -> Json:
         "stop_before": pod.stop_before,
         "has_own_account": pod.has_own_account,
         "sidecar_mounts": pod.sidecar_mounts,
+        "runs_to_completion": pod.runs_to_completion,
         # Part of format 1, and always empty: only the runtime knows them.
         "containers": [],
         "sandboxes": [],
@@ -90,4 +91,5 @@ def _from_json(fields: Json) -> Pod:
         stop_before=fields.get("stop_before", ()),
         has_own_account=fields.get("has_own_account", False),
         sidecar_mounts=fields.get("sidecar_mounts", ()),
+        runs_to_completion=fields.get("runs_to_completion", False),
     )

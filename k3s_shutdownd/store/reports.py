@@ -40,6 +40,9 @@ class Reports:
         files = self.files()
         return self.read(files[0]) if files else None
 
+    def latest_id(self) -> str | None:
+        return next(map(id_of, self.files()), None)
+
     def find(self, shutdown_id: str) -> Report | None:
         file = self._file_of(shutdown_id)
         return self.read(file) if file else None
@@ -54,7 +57,11 @@ class Reports:
                 old.unlink()
 
     def _file_of(self, shutdown_id: str) -> Path | None:
-        return next((file for file in self.files() if file.stem.partition("-")[2] == shutdown_id), None)
+        return next((file for file in self.files() if id_of(file) == shutdown_id), None)
+
+
+def id_of(file: Path) -> str:
+    return file.stem.partition("-")[2]
 
 
 def _number(file: Path) -> int:

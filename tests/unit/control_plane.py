@@ -21,6 +21,7 @@ class ControlPlane:
         """What keeps every replacement from starting."""
         self.rollout = Rollout(is_deployment=True, allows_surge=True)
         self.is_led_here = False
+        self.last_tries = set()
         self._sim, self._elsewhere = sim, []
         self._metadata = {"name": "edge", "uid": "", "resourceVersion": "", "labels": {}, "annotations": {}}
 

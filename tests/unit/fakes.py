@@ -157,6 +157,9 @@ class _Admin(_Client):
     async def replacements(self, pod: Pod) -> Replacements:
         return self.sim.control_plane.replacements(pod)
 
+    async def is_last_try(self, pod: Pod) -> bool:
+        return pod.uid in self.sim.control_plane.last_tries
+
     async def patch_pod(self, pod: Pod, patch: Json) -> None:
         self.sim.control_plane.patch_pod(pod, patch)
 
@@ -227,6 +230,10 @@ class _Cri(_Adapter):
         await self.sim.programs[container].gone.wait()
         return self.sim.programs[container].code
 
+    async def remove_container(self, container: str) -> None:
+        await self.ping()
+        self.sim.note("removed", container)
+
     async def stop_sandbox(self, sandbox: str) -> None:
         await self.ping()
         self.sim.note("teardown", sandbox)
@@ -250,6 +257,9 @@ class _Containerd(_Adapter):
 
     async def has_bundles(self) -> bool:
         return bool(self.sim.sandboxes)
+
+    def has_room(self) -> bool:
+        return not self.sim.run_is_full
 
     async def pods_on_file(self) -> list[Pod]:
         return [
@@ -362,6 +372,13 @@ class _Systemd(_Adapter):
 
     async def reboot(self) -> None:
         self.sim.note("reboot")
+
+    async def disable(self, unit: str) -> None: ...
+
+    async def spare_children(self, unit: str) -> None:
+        self.sim.note("override", unit)
+
+    async def restore_stop_settings(self, unit: str) -> None: ...
 
     async def reload_logind(self) -> None: ...
 

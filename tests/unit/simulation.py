@@ -63,7 +63,7 @@ class SimulatedNode:
         """For how long after the trigger a pod's disruption budget refuses."""
         self.runtime_lags = False
         """Whether it goes on listing containers that have exited."""
-        self.kernel_tells_exit_codes = False
+        self.kernel_tells_exit_codes = self.run_is_full = False
         self.disposable: set[str] = set()
         """The sandboxes that a power-off needn't tear down."""
         self.addresses: dict[str, str] = {}

@@ -52,7 +52,7 @@ def test_help(run: Run, command: str) -> None:
 
 @pytest.mark.parametrize(
     "argv",
-    ["", "bogus", "report 0", "report x", "report 1 --list", "completion csh", "config validate", "status --bogus"],
+    ["", "bogus", "report 0", "report x", "report 1 --list", "completion csh", "config validate a b", "status --bogus"],
 )
 def test_wrong_usage(run: Run, argv: str) -> None:
     """Wrong usage exits with 2 and shows the right one."""
@@ -66,6 +66,7 @@ def test_wrong_usage(run: Run, argv: str) -> None:
         ({}, "protected", 0),
         ({"observe_only": True}, "observing", 0),
         ({"lock_held": False}, "unprotected", 3),
+        ({"k3s_problem": "k3s isn't installed"}, "unprotected", 3),
         ({"started": 0}, "unprotected", 3),
     ],
 )

@@ -120,7 +120,7 @@ async def test_one_call(tmp_path, systemctl):
     for name in ("k3s-edge.service", "k3s@.service", "k3s-shutdownd.service"):
         put(tmp_path, f"{UNITS}/{name}")
     calls = systemctl(f"cat {put(tmp_path, 'shown', SHOWN['252'])}")
-    assert (await find_k3s(tmp_path)).unit == "k3s.service"
+    assert (await find_k3s(root=tmp_path)).unit == "k3s.service"
     (call,) = calls.read_text().splitlines()
     assert [word for word in call.split() if word.endswith(".service") and "*" not in word] == ["k3s-edge.service"]
 
@@ -131,4 +131,4 @@ async def test_systemd_out_of_reach(tmp_path, systemctl, monkeypatch, uid, error
     systemctl("echo Failed to connect to bus >&2; exit 1")
     monkeypatch.setattr(os, "geteuid", lambda: uid)
     with pytest.raises(error, match=None if uid else "Failed to connect"):
-        await find_k3s(tmp_path)
+        await find_k3s(root=tmp_path)

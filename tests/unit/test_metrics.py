@@ -6,7 +6,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.report import Entry, Outcome, Report, Result, Topic
-from k3s_shutdownd.store.daemon_status import DaemonStatus, render_metrics, write_metrics
+from k3s_shutdownd.store.daemon_status import DaemonStatus
+from k3s_shutdownd.store.metrics import render_metrics, write_metrics
 from k3s_shutdownd.store.paths import Paths
 from tests.unit.samples import HOSTILE, report_numbered
 

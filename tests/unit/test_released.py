@@ -24,8 +24,9 @@ from k3s_shutdownd.host.journal import MessageId, log_entry, use_journal
 from k3s_shutdownd.model.nodes import fence_patch, lift_patch, node_from_api
 from k3s_shutdownd.model.report import Entry
 from k3s_shutdownd.store.checkpoint import Checkpoint
-from k3s_shutdownd.store.daemon_status import read_status, write_metrics, write_status
+from k3s_shutdownd.store.daemon_status import read_status, write_status
 from k3s_shutdownd.store.last_known import load_last_known, save_last_known
+from k3s_shutdownd.store.metrics import write_metrics
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports
 from tests.released import SAMPLES, commands, lost_fields, lost_values, parse, phases, sample

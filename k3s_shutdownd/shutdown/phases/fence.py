@@ -53,7 +53,9 @@ class Fence:
 
     async def _api_may_answer(self) -> bool:
         machine = self.machine
-        if machine.installation.node_name is None:
+        if not machine.installation.has_agent:
+            self.recorder.remark("API", "k3s runs with --disable-agent, so there is no Node to fence")
+        elif machine.installation.node_name is None:
             self.cluster.give_up("k3s has never joined a cluster")
         elif await self._only_server_is_down():
             self.recorder.remark("API", "k3s isn't running, and this is the only server")

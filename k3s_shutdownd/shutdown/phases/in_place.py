@@ -14,6 +14,7 @@ from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.phases.ask_budgets import AskBudgets
 from k3s_shutdownd.shutdown.phases.unmount_volumes import UnmountVolumes
 from k3s_shutdownd.shutdown.pods.deletions import Deletions
+from k3s_shutdownd.shutdown.pods.reruns import Reruns
 from k3s_shutdownd.shutdown.pods.sandboxes import Sandboxes
 from k3s_shutdownd.shutdown.pods.schedule import Schedule, Turn
 from k3s_shutdownd.shutdown.pods.stopper import PodStopper
@@ -31,13 +32,16 @@ class InPlace:
     tracker: PodTracker
     schedule: Schedule
     stopper: PodStopper
+    reruns: Reruns
     sandboxes: Sandboxes
     volumes: UnmountVolumes
 
-    async def stop_residents(self, _: Deadline) -> None:
+    async def stop_residents(self, deadline: Deadline) -> None:
         await self._await_inventory()
         self.cluster.tell(self.deletions.complete())
-        self.sandboxes.stop(each.pod for each in self.tracker.tracked if not each.running)
+        ended = [each.pod for each in self.tracker.tracked if not each.running]
+        await self._ensure_reruns([pod for pod in ended if self.tracker.interrupted_in_place(pod)], deadline)
+        self.sandboxes.stop(ended)
         while (queue := await self._next_turn()) and not queue[0].is_infrastructure:
             self.schedule.begin(queue, self._stop, Timetable.pods_end)
         await self.schedule.spare().allows(self.sandboxes.finish())
@@ -81,7 +85,12 @@ class InPlace:
         with self.cluster.despite_failure():
             await self._see_clients_off(turn)
         await self.stopper.stop(turn, for_good=True)
+        await self._ensure_reruns([turn.stop.pod], turn.end)
         self.sandboxes.stop([turn.stop.pod])
+
+    async def _ensure_reruns(self, pods: list[Pod], deadline: Deadline) -> None:
+        if pods := [pod for pod in pods if pod.runs_to_completion and not self.tracker[pod].running]:
+            await deadline.within(timing.STATUS_WAIT).allows(all_of(*map(self.reruns.ensure, pods)))
 
     async def _see_clients_off(self, turn: Turn) -> None:
         await self.convoy.outlive_clients(turn)

@@ -28,17 +28,21 @@ class Seal:
         deadline = deadline.within(timing.LAST_TRY) if cluster.is_going_down else deadline
         # It may be back, and nobody else would withdraw our endpoints.
         await deadline.portion(timing.for_others).within(timing.LAST_TRY).allows(cluster.try_again())
-        if cluster.is_reachable and not await deadline.allows(self._tell_the_rest()):
+        in_time = not cluster.is_reachable or await deadline.allows(self._tell_the_rest())
+        # An API that holds up only some deletions is not out of reach.
+        if not (self.deletions.record_the_rest() or in_time):
             cluster.give_up("time ran out before it had heard everything")
+        if cluster.is_reachable:
+            await deadline.allows(self._publish_result())
 
     async def _tell_the_rest(self) -> None:
         cluster = self.cluster
-        if not await within(timing.API_PATIENCE, cluster.all_told()):
+        if not await within(timing.API_PATIENCE, cluster.all_told()) and not self.deletions.is_held_up:
             cluster.give_up("it didn't take what it was told")
         await cluster.announce_not_ready()
-        await all_of(cluster.withdraw_endpoints(list(cluster.cache.pods.items.values())), self.deletions.complete())
+        deletions = [] if self.deletions.is_held_up else [self.deletions.complete()]
+        await all_of(cluster.withdraw_endpoints(list(cluster.cache.pods.items.values())), *deletions)
         await all_of(cluster.exclude_from_load_balancers(), self.hand_overs.conclude())
-        await self._publish_result()
 
     async def _publish_result(self) -> None:
         """Last, so that nothing can make it untrue. The daemon does it after boot, if the API has gone by now."""

@@ -4,30 +4,55 @@ import asyncio
 from collections.abc import Collection
 
 from k3s_shutdownd.host.waiting import all_of
+from k3s_shutdownd.model.errors import ApiError, ApiRefusedError
 from k3s_shutdownd.model.pod_mounts import owner_of
 from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.report import Outcome
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
+from k3s_shutdownd.shutdown.recorder import Recorder
 
 
 class Deletions:
-    def __init__(self, machine: Machine, tracker: PodTracker, cluster: Cluster, replaced: Collection[str]) -> None:
+    def __init__(
+        self, machine: Machine, tracker: PodTracker, cluster: Cluster, recorder: Recorder, replaced: Collection[str]
+    ) -> None:
         """`replaced` are the uids of the orphans that nobody needs any more, as they become known."""
-        self._replaced = replaced
+        self._replaced, self._recorder = replaced, recorder
         self._machine, self._tracker, self._cluster = machine, tracker, cluster
         self._done: set[str] = set()
+        self._troubles: dict[str, tuple[Pod, str]] = {}
         self._turn = asyncio.Lock()
+
+    @property
+    def is_held_up(self) -> bool:
+        return not self._troubles.keys() <= self._done
 
     async def complete(self) -> None:
         """A StatefulSet starts no replacement while the old object stands."""
         async with self._turn:
             await all_of(*map(self._complete, await self._due()))
 
+    def record_the_rest(self) -> bool:
+        """Whether there is any. kubelet removes them after boot, if it is let."""
+        left = [(pod, trouble) for pod, trouble in self._troubles.values() if self._cluster.cache.latest(pod)]
+        for pod, trouble in left:
+            self._recorder.remark(str(pod), f"is left Terminating, since {trouble}", Outcome.DEGRADED)
+        return bool(left)
+
     async def _complete(self, pod: Pod) -> None:
-        with self._cluster.despite_failure():
+        self._troubles[pod.uid] = pod, "its deletion wasn't answered, as when an admission webhook hangs"
+        try:
             await self._cluster.remove_object(pod)
+            del self._troubles[pod.uid]
             self._done.add(pod.uid)
+        except ApiRefusedError as error:  # A dead webhook would take as long again at each try.
+            self._troubles[pod.uid] = pod, f"its deletion was refused: {error}"
+            self._done.add(pod.uid)
+        except ApiError:
+            if not self._cluster.is_reachable:  # Its loss is on the record already.
+                del self._troubles[pod.uid]
 
     async def _due(self) -> list[Pod]:
         machine, tracked, inventory = self._machine, self._tracker.tracked, self._tracker.inventory

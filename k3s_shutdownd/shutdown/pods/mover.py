@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from k3s_shutdownd.host.waiting import Tasks, now
 from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.report import Outcome
 from k3s_shutdownd.shutdown.budgets import Budgets
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.machine import Machine
@@ -35,6 +36,7 @@ class PodMover:
         self.last_request, self._traffic, self._budgets = 0.0, traffic, budgets
         self._cluster, self._tracker, self._kubelet, self._stopper = cluster, tracker, kubelet, stopper
         self._volumes, self._checkpoint, self._recorder = machine.volumes, checkpoint, recorder
+        self._containerd = machine.containerd
         self._shims, self._tasks = ShimPriority(machine.processes), Tasks(recorder.record_failure)
 
     async def note_volumes(self, pods: Sequence[Pod]) -> None:
@@ -48,6 +50,7 @@ class PodMover:
         pod = turn.stop.pod
         if not self._tracker.was_evicted(pod) and not await self._evict(turn, budget_timeout):
             return
+        self._note_lost_hooks(pod)
         if await self._kubelet.stops(turn):
             self._tasks.start(self._lower_shim_priority(pod))
         elif self._cluster.cache.shows_deletion(pod):  # Or kubelet would restart it.
@@ -68,6 +71,11 @@ class PodMover:
             self.last_request = now()
             self._tracker.note_evicted(pod, eviction.sent_at, eviction.grace)
         return is_terminating
+
+    def _note_lost_hooks(self, pod: Pod) -> None:
+        """kubelet tells us nothing of a hook that fails."""
+        if any("exec" in (each.pre_stop or ()) for each in pod.containers) and not self._containerd.has_room():
+            self._recorder.remark(str(pod), "/run is full, so its preStop hook can't run", Outcome.DEGRADED)
 
     async def _lower_shim_priority(self, pod: Pod) -> None:
         """Only once the exit codes are known, since an old kernel leaves it to the shim to tell them."""

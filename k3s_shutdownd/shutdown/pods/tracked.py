@@ -76,6 +76,8 @@ class TrackedPod:
         assert notice
         ended = max((run.ended_at or now for run in runs), default=notice.at)
         endings = ", ".join(f"{run.container.name} {_ending(run, notice)}" for run in runs)
+        if runs and self.description.runs_to_completion:
+            endings += "; it was interrupted before it had finished"
         entry = Entry(
             Topic.POD,
             str(self.description),

@@ -82,6 +82,10 @@ class PodTracker:
     def was_evicted(self, pod: Pod) -> bool:
         return self._checkpoint.has(Step.LEFT_TO_KUBELET, pod.uid)
 
+    def interrupted_in_place(self, pod: Pod) -> list[str]:
+        """The ids of its containers, also if an earlier process told them to stop."""
+        return list(self._checkpoint.values(Step.STOPPING).get(pod.uid, {}).get("containers", ()))
+
     def note_evicted(self, pod: Pod, at: float, grace: int) -> None:
         self._checkpoint.note(Step.LEFT_TO_KUBELET, at, pod.uid, {"name": str(pod), "grace": grace})
 
@@ -92,7 +96,8 @@ class PodTracker:
     def begin(self, pod: Pod, notice: Notice) -> None:
         tracked = self[pod]
         if self.told_at(pod) is None:
-            self._checkpoint.note(Step.STOPPING, notice.at, pod.uid, {"name": str(pod)})
+            ids = [run.container.id for run in tracked.running]
+            self._checkpoint.note(Step.STOPPING, notice.at, pod.uid, {"name": str(pod), "containers": ids})
         tracked.state = State.EVICTED if notice.means is Means.EVICTED else State.STOPPING
         # Our own eviction mustn't become the reason for it.
         tracked.notice = replace(notice, stop=tracked.notice.stop) if tracked.notice else notice

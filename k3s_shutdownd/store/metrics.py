@@ -1,0 +1,57 @@
+"""The file for node-exporter's textfile collector."""
+
+import contextlib
+from collections import Counter
+from pathlib import Path
+
+from k3s_shutdownd import __version__
+from k3s_shutdownd.host.files import replace_file
+from k3s_shutdownd.host.procfs import boot_time
+from k3s_shutdownd.model.config import Config
+from k3s_shutdownd.model.report import Report, Result
+from k3s_shutdownd.store.daemon_status import DaemonStatus
+from k3s_shutdownd.store.paths import Paths
+
+
+def write_metrics(paths: Paths, config: Config, status: DaemonStatus, last: Report | None) -> None:
+    file = Path(config.metrics_directory or paths.runtime, "k3s-shutdownd.prom")
+    replace_file(file, render_metrics(status, last), mode=0o644)
+    _link_to(file, paths.state / "metrics.prom")
+
+
+def _link_to(file: Path, link: Path) -> None:
+    """By this the unit finds the file when the daemon has died, and the package when it is removed."""
+    with contextlib.suppress(OSError):
+        if link.is_symlink() and link.readlink() != file:
+            link.unlink(missing_ok=True)
+        link.parent.mkdir(exist_ok=True)
+        link.symlink_to(file)
+
+
+def render_metrics(status: DaemonStatus, last: Report | None) -> str:
+    """Labels come from our own enumerations alone, so no pod or mount can put text here."""
+    gauges: list[tuple[str, str, dict[str, float]]] = [
+        ("lock_held", "Whether the daemon holds logind's delay lock.", {"": status.lock_held}),
+        ("info", "The version that runs.", {f'{{version="{__version__}"}}': 1}),
+        ("boot_time_seconds", "The boot in which this was written, as node-exporter dates it.", {"": boot_time()}),
+        ("k3s_found", "Whether there is a k3s to drain.", {"": status.k3s_problem is None}),
+        ("observe_only", "Whether a shutdown would only be recorded.", {"": status.observe_only}),
+        ("deadline_seconds", "The configured time for a shutdown.", {"": status.deadline}),
+        ("logind_limit_seconds", "How long logind lets a lock delay a shutdown.", {"": status.logind_limit or 0}),
+        ("config_valid", "Whether the configuration files are in use.", {"": status.config_problem is None}),
+        ("return_pending", "Whether the node waits to return to service.", {"": status.waiting_for is not None}),
+    ]
+    if last:
+        results: dict[str, float] = {f'{{result="{result.value}"}}': result is last.result for result in Result}
+        counts = Counter(f'{{topic="{e.topic.value}",outcome="{e.outcome.value}"}}' for e in last.entries)
+        gauges += [
+            ("last_shutdown_timestamp_seconds", "When the last shutdown began.", {"": last.started_at}),
+            ("last_shutdown_duration_seconds", "How long the last shutdown took.", {"": last.duration}),
+            ("last_shutdown_result", "1 for the result of the last shutdown.", results),
+            ("last_shutdown_entries", "The entries in the last shutdown's report.", dict(counts)),
+        ]
+    lines = []
+    for name, meaning, samples in gauges:
+        lines += [f"# HELP k3s_shutdownd_{name} {meaning}", f"# TYPE k3s_shutdownd_{name} gauge"]
+        lines += [f"k3s_shutdownd_{name}{labels} {float(value)}" for labels, value in samples.items()]
+    return "\n".join(lines) + "\n"
