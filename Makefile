@@ -43,8 +43,9 @@ proof: lab-packages
 deb rpm: $(BIN)/.installed package-tools
 	$(BIN)/python packaging/build.py $@ $(ARGS)
 
+# One package serves every Python, so each library that it ships has one version.
 lock: $(BIN)/.installed
-	$(BIN)/uv pip compile -q --universal --python-version 3.10 --generate-hashes --no-header --no-annotate \
+	$(BIN)/uv pip compile -q --universal --fork-strategy fewest --python-version 3.10 --generate-hashes --no-header --no-annotate \
 		pyproject.toml -o packaging/requirements.lock $(ARGS)
 	$(BIN)/uv pip compile -q --universal --python-version 3.10 --generate-hashes --no-header --no-annotate \
 		pyproject.toml --group dev -c packaging/requirements.lock -o requirements.lock $(ARGS)
@@ -70,4 +71,4 @@ lab-tools:
 
 # Built before sudo, so that the dependencies' cache under build/ stays the user's.
 lab-packages: $(BIN)/.installed lab-tools
-	@for python in 3.11 3.13; do $(BIN)/python packaging/build.py deb --python $$python --out build/lab >/dev/null || exit; done
+	@$(BIN)/python packaging/build.py deb --out build/lab >/dev/null

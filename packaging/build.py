@@ -3,7 +3,6 @@
 import argparse
 import os
 import platform
-import re
 import shutil
 import subprocess
 import sys
@@ -15,7 +14,7 @@ sys.path.insert(1, str(Path(__file__).resolve().parent.parent))
 
 import deb
 import rpm
-from target import BUILD, MACHINES, PROJECT, Target, run
+from target import BUILD, MACHINES, PROJECT, Target
 
 from k3s_shutdownd.model.errors import Error
 
@@ -26,14 +25,11 @@ def main() -> None:
     native = next((arch for arch, machine in MACHINES.items() if machine == platform.machine()), None)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("format", choices=FORMATS)
-    parser.add_argument("--python", metavar="3.X", help="the nodes' Python (default: that of /usr/bin/python3)")
+    parser.add_argument("--python", help=argparse.SUPPRESS)  # Scripts may still give it. A package fits every Python.
     parser.add_argument("--arch", choices=MACHINES, default=native, required=not native, help="default: this machine's")
     parser.add_argument("--out", metavar="DIR", type=Path, default=PROJECT / "dist", help="default: dist")
     arguments = parser.parse_args()
 
-    python = arguments.python or run("/usr/bin/python3", "-Ic", "import sys; print('3.%d' % sys.version_info.minor)")
-    if not re.fullmatch(r"3\.[1-9]\d", python := python.strip()):
-        parser.error(f"can't build for Python {python}: give --python 3.10 or later, as 3.X")
     build, tool, tool_package = FORMATS[arguments.format]
     if not shutil.which(tool):
         raise Error(f"{tool} is missing; on Debian it is in the package '{tool_package}'")
@@ -42,7 +38,7 @@ def main() -> None:
     BUILD.mkdir(parents=True, exist_ok=True)
     arguments.out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=BUILD) as scratch:
-        package = build(Target(python, arguments.arch), Path(scratch))
+        package = build(Target(arguments.arch), Path(scratch))
         print(shutil.move(package, arguments.out.resolve() / package.name))
 
 

@@ -11,24 +11,24 @@ from k3s_shutdownd.install.system_files import CONFIG
 
 
 def build(target: Target, scratch: Path) -> Path:
-    version = f"{VERSION}+py{target.python}"
     tree = scratch / "tree"
     stage(tree, target, zsh_directory="vendor-completions")
 
-    changelog = target.render("debian/changelog", version=version, date=formatdate(localtime=True))
+    changelog = target.render("debian/changelog", version=VERSION, date=formatdate(localtime=True))
     write(tree / "usr/share/doc/k3s-shutdownd/changelog.gz", compressed(changelog))
     write(tree / "usr/share/doc/k3s-shutdownd/copyright", target.render("debian/copyright"))
     write(tree / "usr/share/lintian/overrides/k3s-shutdownd", target.render("debian/lintian-overrides"))
 
     files = files_under(tree)
     kibibytes = sum(path.stat().st_size // 1024 + 1 for path in files)
-    write(tree / "DEBIAN/control", target.render("debian/control", version=version, kibibytes=str(kibibytes)))
+    write(tree / "DEBIAN/control", target.render("debian/control", version=VERSION, kibibytes=str(kibibytes)))
+    write(tree / "DEBIAN/triggers", "interest-noawait /usr/bin/python3\n")
     write(tree / "DEBIAN/conffiles", f"/{CONFIG}\n")
     write(tree / "DEBIAN/md5sums", "".join(_checksum(path, tree) for path in files if path != tree / CONFIG))
     for name in ("preinst", "postinst", "prerm", "postrm"):
         write(tree / "DEBIAN" / name, maintainer_script(target, name), 0o755)
 
-    package = scratch / f"k3s-shutdownd_{version}_{target.arch}.deb"
+    package = scratch / f"k3s-shutdownd_{VERSION}_{target.arch}.deb"
     # gzip is quick, and every dpkg reads it.
     run("dpkg-deb", "--root-owner-group", "-Zgzip", "-z1", "--build", tree, package)
     return package

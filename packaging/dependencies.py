@@ -1,12 +1,13 @@
-"""The locked dependencies, prepared once for each target."""
+"""The locked dependencies, prepared once for each target. Their compiled parts are there for every Python."""
 
 import hashlib
+import re
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
-from target import BUILD, LIBRARY, PACKAGING, Target, files_under, run
+from target import BUILD, LIBRARY, PACKAGING, PYTHON_MINORS, Target, compile_bytecode, files_under, run
 
 LOCK = PACKAGING / "requirements.lock"
 UNUSED = [
@@ -19,6 +20,8 @@ UNUSED = [
     "kubernetes/__init__.py",
     # A fallback for dateutil's named time zones, in 600 files that dpkg would sync one by one.
     "tzdata*/**/*",
+    # Faster forms of code that we hardly run, which would be there once for each Python.
+    *(f"{module}*.so" for module in ("aiohttp/_websocket/", "charset_normalizer/", "frozenlist/", "multidict/_test")),
     "websocket/tests/**/*",
     "bin/*",
     ".lock",
@@ -29,14 +32,17 @@ UNUSED = [
 
 def prepared(target: Target) -> Path:
     recipe = b"".join(path.read_bytes() for path in (LOCK, Path(__file__), PACKAGING / "target.py"))
-    key = hashlib.sha256(recipe + str(bool(target.compiler)).encode()).hexdigest()[:12]
-    cached = BUILD / f"dependencies-{target.python}-{target.arch}-{key}"
+    key = hashlib.sha256(recipe + str(sys.implementation.cache_tag).encode()).hexdigest()[:12]
+    cached = BUILD / f"dependencies-{target.arch}-{key}"
     if not cached.exists():
         with tempfile.TemporaryDirectory(dir=BUILD) as scratch:
             draft = Path(scratch, "library")
-            _download(target, draft)
+            for minor in PYTHON_MINORS:
+                own = Path(scratch, f"3.{minor}")
+                (_download_for_32_bit_arm if target.arch == "armhf" else _download)(target, own.name, own)
+                shutil.copytree(own, draft, dirs_exist_ok=True)  # A compiled module has its Python in its name.
             _trim(draft)
-            target.compile(draft, LIBRARY)
+            compile_bytecode(draft, LIBRARY)
             try:
                 draft.rename(cached)
             except OSError:
@@ -45,13 +51,27 @@ def prepared(target: Target) -> Path:
     return cached
 
 
-def _download(target: Target, directory: Path) -> None:
+def _download(target: Target, python: str, directory: Path) -> None:
     uv = shutil.which("uv", path=Path(sys.executable).parent) or "uv"
     run(
         *(uv, "pip", "install", "--quiet", "--link-mode=copy", f"--python={sys.executable}", f"--target={directory}"),
         *("--require-hashes", "--no-deps", "--only-binary=:all:", f"--requirements={LOCK}"),
-        f"--python-version={target.python}",
+        f"--python-version={python}",
         f"--python-platform={target.machine}-manylinux_2_34",  # RHEL 9 has the oldest glibc that we support
+    )
+
+
+def _download_for_32_bit_arm(_target: Target, python: str, directory: Path) -> None:
+    """Not every library has wheels for it, but all except pydantic's core can do without their compiled parts."""
+    _download(Target("amd64"), python, directory)
+    for module in directory.rglob("*.so"):
+        module.unlink()
+    pin = directory.with_name("pydantic-core.txt")
+    pin.write_text("".join(re.findall(r"^pydantic-core==.*\n(?: .*\n)*", LOCK.read_text(), re.MULTILINE)))
+    run(
+        *(sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--no-compile", f"--target={directory}"),
+        *("--require-hashes", "--no-deps", "--only-binary=:all:", f"--requirement={pin}"),
+        *(f"--python-version={python}", "--platform=manylinux2014_armv7l"),
     )
 
 

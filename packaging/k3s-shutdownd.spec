@@ -6,14 +6,16 @@
 
 Name: k3s-shutdownd
 Version: @version@
-Release: 1.py@python@
+Release: 1
 Summary: Graceful shutdown for k3s nodes
 License: Apache-2.0
 Packager: @maintainer@
 # The bundled libraries are private: they provide nothing to other packages.
 AutoReqProv: no
-Requires: /usr/bin/python@python@
-Requires(post,preun): /usr/bin/python@python@
+Requires(post,preun): /usr/bin/python3
+Requires: /usr/bin/python3
+# RHEL 9's python3 is too old, and the later ones are packages of their own.
+Requires: ((python3 >= 3.@oldest@ with python3 < 3.@too_new@) or python3.11 or python3.12 or python3.13)
 
 %description
 A daemon that delays power-off until the node is drained: it cordons the
@@ -33,6 +35,10 @@ remove_bytecode
 @functions@
 compile_bytecode
 if [ "$1" -eq 1 ]; then after_install; else after_upgrade; fi
+
+%triggerin -- python3
+@functions@
+after_new_python
 
 %preun
 @functions@

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 import dependencies
-from target import LIBRARY, PROJECT, Target, files_under, run, write
+from target import LIBRARY, PROJECT, Target, compile_bytecode, files_under, run, write
 
-from k3s_shutdownd.install.system_files import system_files
+from k3s_shutdownd.install.system_files import CONFIG_DROP_INS, system_files
 
 
 def stage(tree: Path, target: Target, *, zsh_directory: str) -> None:
@@ -18,8 +18,9 @@ def stage(tree: Path, target: Target, *, zsh_directory: str) -> None:
     for source in files_under(PROJECT / "k3s_shutdownd"):
         if source.suffix not in (".pyc", ".pyi"):
             write(tree / LIBRARY / source.relative_to(PROJECT), source.read_bytes())
-    target.compile(tree / LIBRARY / "k3s_shutdownd", LIBRARY / "k3s_shutdownd")
+    compile_bytecode(tree / LIBRARY / "k3s_shutdownd", LIBRARY / "k3s_shutdownd")
     write(tree / "usr/bin/k3s-shutdownd", target.render("launcher"), 0o755)
+    (tree / CONFIG_DROP_INS).mkdir(parents=True)
 
     for path, text in system_files(Path("usr"), _completion_script, zsh_directory).items():
         if path.suffix == ".8":

@@ -14,11 +14,12 @@ from k3s_shutdownd.model.errors import Error, StoreError
 
 # Paths are relative to the root of the system, or of a package's tree.
 CONFIG = Path("etc/k3s-shutdownd/config.yaml")
+CONFIG_DROP_INS = Path("etc/k3s-shutdownd/config.yaml.d")
 RECORD = Path("usr/local/lib/k3s-shutdownd/installed.json")
 PACKAGED_UNIT = Path("usr/lib/systemd/system/k3s-shutdownd.service")
 
 _PACKAGE = Path(__file__).resolve().parent.parent
-# A wheel carries systemd/ and packaging/ inside the package. A checkout has them beside it.
+# A wheel carries systemd/, packaging/ and the manual inside the package. A checkout has them beside it.
 SOURCE = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent
 
 
@@ -32,6 +33,8 @@ def system_files(
         prefix / "share/doc/k3s-shutdownd/examples/alerts.yaml": SOURCE / "packaging/alerts.yaml",
         prefix / "lib/systemd/catalog/k3s-shutdownd.catalog": SOURCE / "systemd/k3s-shutdownd.catalog",
     }
+    for page in (SOURCE / "README.md", *sorted(SOURCE.glob("docs/*.md"))):
+        sources[prefix / "share/doc/k3s-shutdownd" / page.relative_to(SOURCE)] = page
     for source in sorted(
         [*SOURCE.glob("systemd/*.service"), *SOURCE.glob("systemd/*.timer"), *SOURCE.glob("systemd/*.d/*.conf")]
     ):
@@ -78,6 +81,7 @@ class System:
             self._write_record(new | old)
             for path in new:
                 replace_file(self.root / path, files[path], mode=0o644, durable=True)
+            (self.root / CONFIG_DROP_INS).mkdir(parents=True, exist_ok=True)
             for path in old.keys() - files.keys():
                 self._remove(path, old.pop(path))
             self._write_record(old | new)
@@ -89,6 +93,8 @@ class System:
     def remove(self) -> list[Path]:
         """Returns the files that stay because someone has changed them."""
         with _explained():
+            with contextlib.suppress(OSError):  # not empty
+                (self.root / CONFIG_DROP_INS).rmdir()
             kept = [self.root / path for path, known in self._read_record().items() if not self._remove(path, known)]
             self._remove(RECORD, self._checksum_of(RECORD))
         return kept

@@ -51,7 +51,7 @@ def compare(lab, agent, options):
 
 def release(lab, agent, options):
     """The work tree against the last release, taking turns."""
-    packages = {"release": released_package(lab.suite), "work tree": package(lab.suite)}
+    packages = {"release": released_package(lab.suite), "work tree": package()}
 
     def with_package(name, measure):
         lab.start()

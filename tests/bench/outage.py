@@ -45,7 +45,7 @@ def _set_up(lab, kind):
 def _compare(lab, kind, peer, runs):
     cycles = []
     if peer == OURS:
-        deb = package(lab.suite)
+        deb = package()
         _on_every_node(lab, lambda node: node.install(deb))
     elif peer == "kubelet":
         _switch_on_kubelet(lab, lab.servers if kind == "leader" else [lab.nodes[kind]])

@@ -22,15 +22,15 @@ LOCKS = "busctl --json=short call org.freedesktop.login1 /org/freedesktop/login1
 
 
 @functools.cache
-def package(suite):
-    argv = [sys.executable, "packaging/build.py", "deb", "--python", PYTHONS[suite], "--out", "build/lab"]
+def package():
+    argv = [sys.executable, "packaging/build.py", "deb", "--out", "build/lab"]
     output = subprocess.run(argv, cwd=ROOT, check=True, stdout=subprocess.PIPE, text=True).stdout
     return ROOT / output.splitlines()[-1]
 
 
 def install(*nodes):
     for node in nodes:
-        node.install(package(node.lab.suite))
+        node.install(package())
     for node in nodes:
         wait_protected(node)
 

@@ -43,7 +43,7 @@ def test_a_node_that_the_release_drained_is_upgraded_and_resumed(lab, agent):
     began, old = now(), daemon_and_files(agent)
     drained = cli_json(agent, "drain --yes")
 
-    agent.install(package(lab.suite))
+    agent.install(package())
 
     wait_protected(agent)
     assert not set(old) & set(daemon_and_files(agent))
@@ -68,7 +68,7 @@ def test_a_node_that_the_release_drained_is_upgraded_and_resumed(lab, agent):
 
 
 def test_what_a_node_puts_out_has_every_released_field(lab, agent):
-    install_afresh(agent, package(lab.suite))
+    install_afresh(agent, package())
 
     seen = {name: parse(name, text) for name, text in tour(lab, agent).items()}
 
@@ -85,7 +85,7 @@ def test_a_shutdown_that_the_release_began_is_finished_with_nothing_repeated(lab
         return sum(line.get("step") == "phase" and line["value"]["name"] == phase for line in progress(agent))
 
     install_afresh(agent, released_package(lab.suite))
-    agent.put("/root/new.deb", package(lab.suite).read_bytes())
+    agent.put("/root/new.deb", package().read_bytes())
     with frozen_midway(lab, agent) as shutdown:
         old, begun = daemon_and_files(agent), progress(agent)[0]["begin"]
         # Configuring the package would restart the daemon, and wake it to do so.

@@ -1,5 +1,6 @@
 """The .deb and the wheel, built for real and looked into. Installing them is the lab's job."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -8,10 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from k3s_shutdownd.install.system_files import CONFIG, system_files
+from k3s_shutdownd.install.system_files import CONFIG, CONFIG_DROP_INS, system_files
 
 PROJECT = Path(__file__).resolve().parents[2]
-PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 BUILD = (sys.executable, PROJECT / "packaging/build.py")
 
 
@@ -21,11 +21,11 @@ def run(*command: str | Path, cwd: Path = PROJECT) -> str:
 
 @pytest.fixture(scope="module")
 def tree(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    """The unpacked .deb, built for the Python that runs the tests."""
+    """The unpacked .deb."""
     if not shutil.which("dpkg-deb"):
         pytest.skip("needs dpkg-deb")
     directory = tmp_path_factory.mktemp("deb")
-    package = run(*BUILD, "deb", "--python", PYTHON, "--out", directory).splitlines()[-1]
+    package = run(*BUILD, "deb", "--out", directory).splitlines()[-1]
     run("dpkg-deb", "--raw-extract", package, directory / "tree")
     return directory / "tree"
 
@@ -39,13 +39,29 @@ def test_every_file_under_systemd_is_shipped() -> None:
 def test_the_config_is_all_that_is_under_etc(tree: Path) -> None:
     assert [path for path in (tree / "etc").rglob("*") if path.is_file()] == [tree / CONFIG]
     assert (tree / CONFIG).stat().st_mode & 0o777 == 0o644
+    assert (tree / CONFIG_DROP_INS).is_dir()
     assert (tree / "DEBIAN/conffiles").read_text() == f"/{CONFIG}\n"
 
 
-def test_the_only_dependency_is_checked_before_unpacking(tree: Path) -> None:
+def test_it_has_compiled_modules_for_just_the_pythons_that_it_accepts(tree: Path) -> None:
     control = (tree / "DEBIAN/control").read_text().splitlines()
-    assert [line for line in control if "Depends" in line] == [f"Pre-Depends: python{PYTHON}"]
-    assert (tree / "usr/bin/k3s-shutdownd").read_text().startswith(f"#!/usr/bin/python{PYTHON} -IBS\n")
+    assert [line for line in control if "Depends" in line] == [
+        "Pre-Depends: python3 (>= 3.10)",
+        "Depends: python3 (<< 3.16)",
+    ]
+    for library in ("pydantic_core", "yaml"):
+        tags = sorted(module.name.split("-")[1] for module in tree.glob(f"usr/lib/k3s-shutdownd/{library}/*.so"))
+        assert tags == [f"3{minor}" for minor in range(10, 16)]
+
+
+def test_the_manual_is_shipped_and_its_links_lead_somewhere(tree: Path) -> None:
+    pages = list(tree.glob("usr/share/doc/k3s-shutdownd/**/*.md"))
+    assert len(pages) == len(list(PROJECT.glob("docs/*.md"))) + 1
+    for page in pages:
+        for file, anchor in re.findall(r"\]\(([\w./-]+\.md|(?=#))(?:#([\w-]+))?\)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / file if file else page).read_text(), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, (page.name, file, anchor)
 
 
 def test_every_module_has_bytecode(tree: Path) -> None:
@@ -73,11 +89,6 @@ def test_the_libraries_keep_their_licences(tree: Path) -> None:
 @pytest.mark.parametrize("script", ["preinst", "postinst", "prerm", "postrm"])
 def test_maintainer_scripts_parse(tree: Path, script: str) -> None:
     run("sh", "-n", tree / "DEBIAN" / script)
-
-
-def test_a_python_that_is_too_old_is_refused() -> None:
-    result = subprocess.run([*BUILD, "deb", "--python", "3.9"], capture_output=True, text=True, check=False)
-    assert result.returncode == 2 and "3.10 or later" in result.stderr
 
 
 def test_the_wheel_carries_what_install_needs(tmp_path: Path) -> None:

@@ -1,18 +1,11 @@
-"""The product, built from the work tree for a given Python."""
+"""What pip needs to install the work tree."""
 
-import functools
 import sys
-from pathlib import Path
 
 from tests.e2e.product import ROOT
 from tests.lab import run
 
 PYTHON = ("env", "-C", ROOT, sys.executable)
-
-
-@functools.cache
-def deb(python):
-    return Path(run(*PYTHON, "packaging/build.py", "deb", "--python", python, "--out", "build/proof").splitlines()[-1])
 
 
 def wheels(python, directory):

@@ -7,11 +7,11 @@ import types
 
 import pytest
 
-from tests.e2e.product import GRACEFUL, Shutdown, configure, leftovers, locks, only_on, said
+from tests.e2e.product import GRACEFUL, Shutdown, configure, leftovers, locks, only_on, package, said
 from tests.lab import now, run, wait
 from tests.lab.storage.csi import volume_and_claim
 from tests.lab.workloads import EVIDENCE, claim, mount, pod_spec, priority_class, workload
-from tests.proof import builds, images
+from tests.proof import images
 from tests.proof.clusters import agent_on, versions
 from tests.proof.nfs_server import NfsServer, nfs_claim
 from tests.proof.virtual_node import VOLUME_DEVICE, VirtualNode
@@ -69,7 +69,7 @@ def mounts(report, fstype):
 def vm():
     with agent_on(images.bootable(), kind=VirtualNode, kubelet={"featureGates": {}}) as agent:
         agent.lab.servers[0].boot()
-        agent.make_disk(builds.deb("3.13"))
+        agent.make_disk(package())
         yield agent
 
 

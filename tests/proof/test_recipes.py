@@ -54,7 +54,7 @@ def play(lab, name, *options, **variables):
 
 
 def changes(lab, *options, **settings):
-    variables = {"k3s_shutdownd_package": str(package(lab.suite)), "k3s_shutdownd_config": settings}
+    variables = {"k3s_shutdownd_package": str(package()), "k3s_shutdownd_config": settings}
     output, code, _ = play(lab, "install", *options, **variables)
     return code, any(map(int, re.findall(r"changed=(\d+)", output)))
 
@@ -101,7 +101,9 @@ def test_a_ups_takes_three_nodes_down_in_order(lab):
             "upsdrvctl start >/dev/null 2>&1; systemctl restart nut-server; " * (node is primary)
             + "systemctl restart nut-monitor"
         )
-    wait(lambda: len(primary.sh(f"upsc -c ups@{primary.ip}", check=False).split()) == 3, 30, "three monitors")
+    wait(
+        lambda: len(primary.sh(f"upsc -c ups@{primary.ip} 2>/dev/null", check=False).split()) == 3, 30, "three monitors"
+    )
 
     began, off = now(), {}
     primary.sh("upsmon -c fsd")

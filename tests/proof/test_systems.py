@@ -1,10 +1,11 @@
-"""The .deb on each distribution, with old and new versions of Kubernetes and containerd."""
+"""One .deb on each distribution, with old and new versions of Kubernetes and containerd."""
 
 import pytest
 
+from tests.e2e.product import package
 from tests.e2e.scenes import assert_addresses_are_freed_after_boot
 from tests.lab import image
-from tests.proof import builds, images
+from tests.proof import images
 from tests.proof.clusters import agent_on, assert_orderly_shutdown_and_return, versions
 
 VERIFY = "systemd-analyze verify --man=no k3s-shutdownd.service k3s-shutdownd-hook.service 2>&1"
@@ -13,10 +14,12 @@ VERIFY = "systemd-analyze verify --man=no k3s-shutdownd.service k3s-shutdownd-ho
 def prove(agent, python, request):
     """Returns the versions that ran."""
     agent.lab.start()
-    agent.install(builds.deb(python))
+    agent.install(package())
     assert "k3s" not in agent.sh(VERIFY)  # Version 249 remarks on the image's masked units.
     assert_orderly_shutdown_and_return(agent)
     seen = versions(agent)
+    assert seen["Python"].startswith(f"{python}.")
+    assert agent.sh(f"ls /usr/lib/k3s-shutdownd/k3s_shutdownd/__pycache__/*-{python.replace('.', '')}.pyc")
     request.node.user_properties.extend(seen.items())
     return seen
 

@@ -13,6 +13,12 @@
     fail_msg: k3s-shutdownd isn't installed; set k3s_shutdownd_package to its .deb or .rpm
     quiet: true
 
+- name: Make the directory for the settings
+  ansible.builtin.file:
+    path: /etc/k3s-shutdownd/config.yaml.d
+    state: directory
+    mode: "0755"
+
 - name: Write the settings
   ansible.builtin.copy:
     content: "# Written by Ansible.\n{{ k3s_shutdownd_config | to_nice_yaml }}"
