@@ -37,14 +37,14 @@ def k3s_invocation(
     if option := next((i for i in range(shell + 1, len(pieces)) if re.fullmatch(r"-[a-z]*c[a-z]*", pieces[i])), None):
         # The script is one argument, so the quotes within it are still there.
         script = _substitute(" ".join(pieces[option + 1 :]), variables)
-        if found := _invocation(_expand(_split(script, _OPERATORS), environment)):
+        if found := _invocation(_expand(_split(script, _OPERATORS), environment), _OPERATORS):
             return found
     return _invocation(_rejoin_paths(_expand(pieces, variables), exists))
 
 
-def _invocation(words: list[str]) -> Invocation | None:
+def _invocation(words: list[str], operators: str = "") -> Invocation | None:
     for start in (index for index, word in enumerate(words) if "k3s" in PurePath(word).name and "=" not in word):
-        rest = list(itertools.takewhile(lambda word: not word or word.strip(_OPERATORS), words[start + 1 :]))
+        rest = list(itertools.takewhile(lambda word: not word or word.strip(operators), words[start + 1 :]))
         assignments = dict(word.split("=", 1) for word in words[:start] if re.match(r"\w+=", word))
         for index, word in enumerate(rest):
             if word in _SUBCOMMANDS:

@@ -48,7 +48,11 @@ class SharedCluster:
         for node in lab.nodes.values():
             if node.role == "agent" or node.path("/usr/bin/k3s-shutdownd").exists():
                 node.cut_power()
-                for file in (node.path(DROP_IN), *node.path(f"{STATE}/reports").glob("*")):
+                for file in (
+                    node.path(DROP_IN),
+                    node.path(f"{STATE}/boot.json"),
+                    *node.path(f"{STATE}/reports").glob("*"),
+                ):
                     file.unlink(missing_ok=True)
         if any(server.is_on for server in lab.servers):
             lab.clear()

@@ -65,6 +65,10 @@ def cli_json(node, arguments):
     return json.loads(node.sh(f"k3s-shutdownd {arguments} --json || true"))
 
 
+def findings(node, check):
+    return [finding["message"] for finding in cli_json(node, "check")["findings"] if finding["check"] == check]
+
+
 def configure(node, **settings):
     def reloaded():
         return json.loads(node.read("/run/k3s-shutdownd/daemon.json"))["config_digest"] != before

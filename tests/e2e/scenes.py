@@ -24,6 +24,11 @@ PHASES = (
     "seal",
 )
 API_FAULTS = {"refuses": refuse_api, "drops": drop_api, "throttles": lambda node: throttle_api(node.lab, node)}
+KILLING_LINES = (
+    "KillMode=mixed",
+    "KillMode=control-group",
+    "ExecStopPost=/bin/sh -c 'pkill -KILL -f containerd-shim; pkill -KILL -f /[e]vidence/; true'",
+)
 AWAIT_PHASE = """
 import json, os, sys, time
 phase, delay, signal = sys.argv[1], float(sys.argv[2]), int(sys.argv[3])
@@ -77,8 +82,8 @@ def small_workload(lab, node, flush=0.5):
 
 def watch_for_phase(node, phase, delay=0.0, signal=0):
     """From inside the node, since some phases last a millisecond. Then it signals the daemon."""
-    node.put("/run/await_phase.py", AWAIT_PHASE)
-    watcher = node.spawn(f"exec python3 /run/await_phase.py '{phase}' {delay} {int(signal)}")
+    node.put("/root/await_phase.py", AWAIT_PHASE)
+    watcher = node.spawn(f"exec python3 /root/await_phase.py '{phase}' {delay} {int(signal)}")
     assert watcher.stdout.readline() == "watching\n"
     return watcher
 
@@ -94,6 +99,22 @@ def break_containerd(node):
 
 def stop_k3s(node):
     node.sh(f"systemctl stop {node.unit}")
+
+
+def edit_k3s_unit(node, lines):
+    """Until the next boot."""
+    node.put(f"/run/systemd/system/{node.unit}.service.d/edit.conf", f"[Service]\n{lines}\n")
+    node.sh("systemctl daemon-reload")
+
+
+def start_k3s_by(node, command):
+    edit_k3s_unit(node, f"ExecStart=\nExecStart={command}")
+    node.sh(f"systemctl restart {node.unit} k3s-shutdownd")
+
+
+def fill_run(node):
+    node.sh("mount -o remount,size=$(($(df --output=used /run | tail -1) + 256))k /run")
+    assert "No space" in node.sh("cat /dev/zero >/run/fill", check=False)
 
 
 def crash_loop_k3s(node):

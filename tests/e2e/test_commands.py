@@ -232,7 +232,8 @@ def test_a_reload_keeps_the_lock_and_a_broken_file_keeps_the_last_good_values(la
     began = now()
     agent.put(DROP_IN, "# ours\nshutdownGracePerod: 5m\n")
     for action in ("reload", "restart"):
-        agent.sh(f"systemctl {action} k3s-shutdownd")
+        has_failed = "failed" in agent.sh(f"systemctl {action} k3s-shutdownd", check=False)
+        assert has_failed == (action == "reload")
         wait(lambda: cli_json(agent, "status")["configProblem"], 5, "word of it")
         assert cli_json(agent, "status")["deadline"] == 90 and locks(agent) == ["k3s-shutdownd"]
     assert any(f"{DROP_IN}:2" in line and "shutdownGracePeriod" in line for line in said(agent, began, "-p", "err"))

@@ -38,7 +38,8 @@ def test_only_a_shutdown_drains(lab, agent):
 
 def test_it_may_be_installed_before_k3s(lab, agent):
     unit = "/etc/systemd/system/k3s-agent.service"
-    agent.sh(f"systemctl stop k3s-agent; mv {unit} /run/unit; systemctl daemon-reload; systemctl restart k3s-shutdownd")
+    agent.sh(f"systemctl stop k3s-agent k3s-shutdownd; mv {unit} /run/unit; rm /run/k3s-shutdownd/k3s.json")
+    agent.sh("systemctl daemon-reload; systemctl start k3s-shutdownd")
     try:
         assert locks(agent) == ["k3s-shutdownd"] and cli_json(agent, "status")["node"] is None
         assert cli(agent, "plan")[0] == 1
@@ -57,6 +58,7 @@ def test_k3s_is_found_as_systemd_has_loaded_it_even_without_the_bus(agent):
     command = """/usr/local/bin/k3s agent --token "it's a" --data-dir '/run/my data' --debug"""
     agent.sh("mkdir -p /run/my '/run/my data/agent'")
     agent.put("/run/systemd/system/k3s-agent.service.d/edit.conf", f"[Service]\nExecStart=\nExecStart={command}\n")
+    agent.sh("systemctl stop k3s-shutdownd k3s-agent; rm /run/k3s-shutdownd/k3s.json")
     assert data_dir() == agent.data_dir
 
     agent.sh("systemctl daemon-reload; systemctl stop dbus.socket dbus systemd-logind")

@@ -1,9 +1,25 @@
 """A cluster of one, whose kubelet directory is a symlink."""
 
-from tests.e2e.product import assert_stopped_in_order, cli, cli_json, come_back, place, power_off, shut_down
-from tests.e2e.scenes import TIERS, small_workload, stop_k3s
+import pytest
+
+from tests.e2e.product import (
+    GRACEFUL,
+    assert_stopped_in_order,
+    cli,
+    cli_json,
+    come_back,
+    configure,
+    findings,
+    place,
+    power_off,
+    said,
+    shut_down,
+    shutting_down,
+)
+from tests.e2e.scenes import TIERS, small_workload, start_k3s_by, stop_k3s
 from tests.lab import Lab, now, stock, wait, webhook_pod
-from tests.lab.workloads import budget, mount, pod_spec, priority_class, service_account, workload
+from tests.lab.devices import install_device_plugin, with_device
+from tests.lab.workloads import EVIDENCE, budget, mount, pod_spec, priority_class, service_account, workload
 
 
 def make_lab():
@@ -94,3 +110,70 @@ def test_the_api_is_never_had_at_the_price_of_data_the_order_or_a_webhook(lab, s
     assert {name for name, detail in details.items() if detail.startswith("evicted")} == {"memory", "connected"}
     assert {name for name, detail in details.items() if "without the API" in detail} == without
     assert without == {"disk", "later", "gate"} and shutdown.report.problems == []
+
+
+def starts(node, since):
+    return sorted(who.split("-")[0] for _, who, what in node.evidence(since) if what == "start")
+
+
+def test_work_that_exits_with_0_when_it_is_interrupted_runs_again(lab, server):
+    place(
+        lab,
+        server,
+        4,
+        workload("Job", "never", pod_spec()),
+        workload("Job", "again", pod_spec(restartPolicy="OnFailure")),
+        workload("Job", "spent", pod_spec(), backoffLimit=0),
+        workload("Pod", "bare", pod_spec(restartPolicy="OnFailure")),
+    )
+    warnings = [each["message"] for each in cli_json(server, "plan")["findings"] if each["check"] == "jobs"]
+    assert [each.split()[0] for each in warnings] == ["default/spent"]
+
+    report = power_off(server).report
+
+    assert all("interrupted" in report.pod(name)["detail"] for name in ("never", "again", "spent", "bare"))
+    booted = now()
+    come_back(lab)
+    wait(lambda: {"again", "bare", "never"} <= set(starts(server, booted)), 60, "second run")
+    assert not [job for job in lab.get("jobs")["items"] if job["status"].get("succeeded")]
+
+
+@pytest.mark.variant
+def test_a_job_may_finish_first(lab, server):
+    spec = pod_spec(setup="(until [ -e /evidence/done ]; do sleep 0.1; done; kill -KILL $idle) &")
+    place(lab, server, 2, workload("Job", "backup", spec), workload("Pod", "db", pod_spec()))
+    configure(server, jobCompletionTimeout="30s")
+
+    with shutting_down(server) as shutdown:
+        wait(lambda: "default/backup" in server.console, 10, "word of it")
+        server.sh(f"sleep 3; touch {EVIDENCE}/done")
+
+    assert sorted(shutdown.stories.values()) == [["clean"], GRACEFUL] and shutdown.released_after < 25
+    assert shutdown.times("backup", "clean") < shutdown.times("db", "prestop")
+    come_back(lab)
+    lab.wait(lambda: lab.get("job", "backup")["status"].get("succeeded"), 30, "the Job's end")
+
+
+@pytest.mark.variant
+def test_a_device_plugin_that_is_late_at_boot_leaves_no_dead_pod(lab, server):
+    install_device_plugin(server, seconds_to_register=8)
+    lab.apply(workload("Deployment", "user", with_device(pod_spec())), workload("Pod", "bare", with_device(pod_spec())))
+    lab.wait_ready(3, "server", 60)
+    assert "default/bare fails for good" in cli(server, "plan")[1]
+
+    booted = power_off(server).began
+    come_back(lab)
+
+    wait(lambda: "user" in starts(server, booted), 90, "return of the Deployment")
+    dead = [pod["metadata"]["name"] for pod in lab.pods() if pod["status"]["phase"] in ("Failed", "Succeeded")]
+    assert dead == ["bare"] and any("kubelet had refused" in line for line in said(server, booted))
+
+
+@pytest.mark.variant
+def test_a_server_without_an_agent_waits_for_nothing(server):
+    start_k3s_by(server, "/usr/local/bin/k3s server --disable-agent")
+    assert "unknown" in findings(server, "quorum")[0]
+
+    report = power_off(server).report
+
+    assert report.problems == [] and report.about("phase")["fence"]["duration"] < 2

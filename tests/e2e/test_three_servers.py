@@ -5,6 +5,7 @@ import time
 import pytest
 
 from tests.e2e.product import (
+    GRACEFUL,
     Shutdown,
     all_started,
     cli,
@@ -14,10 +15,11 @@ from tests.e2e.product import (
     only_on,
     reports,
     shut_down,
+    stories,
     wait_for_pod_list,
     wait_protected,
 )
-from tests.e2e.scenes import TIERS, reach, small_workload, stop_k3s, variant, watch_for_phase
+from tests.e2e.scenes import TIERS, reach, small_workload, start_k3s_by, stop_k3s, variant, watch_for_phase
 from tests.lab import Lab, etcd, is_ready, now, wait
 from tests.lab.workloads import pod_spec, priority_class, workload
 
@@ -111,6 +113,36 @@ def test_only_the_newer_k3s_passes_on_the_lead_of_etcd_when_it_exits(lab, name, 
     assert (etcd.leader(lab) is not None) == passes_on
 
 
+@pytest.mark.variant
+def test_a_soft_reboot_is_a_shutdown_and_a_return(lab, servers):
+    node = servers[2]
+    small_workload(lab, node, flush=0.1)
+    began = now()
+
+    node.sh("systemctl soft-reboot")
+
+    wait(lambda: any(what == "start" for *_, what in node.evidence(began)), 120, "return of the residents")
+    lab.wait_schedulable(node.name, 60)
+    wait_protected(node)
+    assert [story[:3] for story in stories(node, began).values()] == [GRACEFUL] * 5
+    assert [(report["action"], report["result"]) for report in reports(node)] == [("soft-reboot", "clean")]
+    assert cli_json(node, "status")["state"] == "protected"
+
+
+@pytest.mark.variant
+def test_a_server_with_only_etcd_counts_the_servers_and_waits_for_none(lab, servers):
+    node = servers[2]
+    start_k3s_by(node, "/usr/local/bin/k3s server --disable-apiserver")
+    wait_protected(node)
+    small_workload(lab, node, flush=0.1)
+    assert cli(node, "check --wait 30s")[0] == 0
+
+    shutdown = shut_down(node)
+
+    shutdown.assert_in_order(*TIERS)
+    assert shutdown.report.problems == [] and shutdown.report.pod("db")["facts"]["method"] == "evicted"
+
+
 def test_check_and_retire_guard_the_quorum(lab, servers):
     def quorum():
         return next(finding["level"] for finding in cli_json(one, "check")["findings"] if finding["check"] == "quorum")
@@ -127,3 +159,4 @@ def test_check_and_retire_guard_the_quorum(lab, servers):
 
     code, output = cli(one, "retire --yes")
     assert (code, lab.node("one")) == (0, {}), output
+    assert one.sh("systemctl is-enabled k3s", check=False) == "disabled\n" and "new, empty cluster" in output

@@ -37,6 +37,17 @@ def assert_entries_are_true(shutdown):
     _assert_equal({pod: outcomes.get(pod) for pod in truth}, truth)
 
 
+def assert_report_is_true(shutdown, pods):
+    """No false "clean", and no false "killed" or "stopped". The report of a power cut may lack entries."""
+    report, told = shutdown.report, shutdown.stories
+    if report["result"] == "clean":
+        _assert_equal(told, dict.fromkeys(pods, GRACEFUL))
+    outcomes = {subject.removeprefix("default/"): entry["outcome"] for subject, entry in report.about("pod").items()}
+    judged = pods if report["result"] in ("clean", "unclean") else pods & outcomes.keys()
+    truth = {pod: "stopped" if "clean" in told.get(pod, ()) else "killed" for pod in judged}
+    _assert_equal({pod: outcomes.get(pod) for pod in judged}, truth)
+
+
 def assert_nothing_else_is_blamed(shutdown):
     """For a node with no disruption budget, on which nothing is wrong with hooks, mounts or the runtime."""
     problems = shutdown.report.problems

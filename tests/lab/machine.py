@@ -64,6 +64,10 @@ class Machine:
                 return int((group / "cpuacct.usage").read_text()) / 1e9
         return int((self._groups[0] / "cpu.stat").read_text().split()[1]) / 1e6
 
+    @property
+    def console(self) -> str:
+        return (self.disk.dir / "console.log").read_text()
+
     def confine(self, core: int) -> None:
         """To one of the host's cores, until the next boot."""
         for group in self._groups:

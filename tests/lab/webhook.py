@@ -1,4 +1,4 @@
-"""A validating admission webhook on evictions, which the real API server calls."""
+"""A validating admission webhook on evictions or deletions, which the real API server calls."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ PROBE = "no-such-pod"
 class Webhook:
     prefix: str
     status: int | None
+    guards_deletions: bool = False
     objected_to: set[str] = field(default_factory=set)
 
 
@@ -38,6 +39,11 @@ def hang_evictions(lab: Lab, prefix: str = "", timeout: int = 30) -> contextlib.
     return _registered(lab, Webhook(prefix, None), timeout)
 
 
+def hang_deletions(lab: Lab, timeout: int = 2) -> contextlib.AbstractContextManager[Webhook]:
+    """Of every pod, whoever asks. Evictions pass."""
+    return _registered(lab, Webhook("", None, guards_deletions=True), timeout)
+
+
 class _Reviewer(Handler):
     def do_POST(self) -> None:
         webhook, review = self.server.owner, json.loads(self.body())
@@ -45,7 +51,10 @@ class _Reviewer(Handler):
         verdict = {"allowed": True}
         if request["name"] == PROBE:
             verdict = {"allowed": False}
-        elif request["name"].startswith(webhook.prefix):
+        elif (
+            request["name"].startswith(webhook.prefix)
+            and (request["operation"] == "DELETE") == webhook.guards_deletions
+        ):
             webhook.objected_to.add(request["name"])
             if webhook.status is None:
                 self.server.closing.wait()
@@ -62,7 +71,7 @@ def _registered(lab: Lab, webhook: Webhook, timeout: int) -> Iterator[Webhook]:
         settings = {
             "name": WEBHOOK,
             "clientConfig": {"url": f"https://{GATEWAY}:{server.port}/", "caBundle": authority},
-            "rules": [evictions],
+            "rules": [evictions, {**evictions, "operations": ["DELETE"], "resources": ["pods"]}],
             "admissionReviewVersions": ["v1"],
             "sideEffects": "None",
             "failurePolicy": "Fail",

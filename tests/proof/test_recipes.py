@@ -109,7 +109,15 @@ def test_a_ups_takes_three_nodes_down_in_order(lab):
     primary.sh("upsmon -c fsd")
     wait(lambda: [off.setdefault(n.name, now() - began) for n in nodes if not n.is_on] and len(off) == 3, 90, "end")
 
-    print(off)
+    print(
+        off,
+        *(
+            f"{entry['at'] - began:5.1f} {node.name} {entry['MESSAGE']}"
+            for node in nodes
+            for entry in node.journal("-t", "k3s-shutdownd", "-t", "nut-monitor", "-p", "info", since=began)
+        ),
+        sep="\n",
+    )
     shutdowns = {node.name: Shutdown(node, began) for node in nodes}
     assert [each.report["result"] for each in shutdowns.values()] == ["clean"] * 3
     assert [story for each in shutdowns.values() for story in each.stories.values()] == [GRACEFUL] * 5

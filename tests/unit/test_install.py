@@ -125,6 +125,8 @@ def test_removal_lifts_our_cordon_and_goes_on_if_it_cannot(
     monkeypatch.setenv("FAKE_FAILS", fails)
     node.uninstall()
     assert node.calls() == [
+        "systemctl disable --now k3s-shutdownd-reboot.timer",
+        "systemctl stop k3s-shutdownd-reboot.service",
         f"systemctl stop {DAEMON}",
         "k3s-shutdownd resume --marks-only",
         f"systemctl stop {HOOK}",

@@ -102,7 +102,7 @@ def test_broken_config(tmp_path: Path) -> None:
     assert str(broken) in found.unsupported[0] and "hunter2" not in found.unsupported[0]
 
 
-@pytest.mark.parametrize("flag", ["docker", "rootless", "disable-agent"])
+@pytest.mark.parametrize("flag", ["docker", "rootless"])
 def test_unsupported(tmp_path: Path, flag: str) -> None:
     """A set-up that can't be drained is named by its flag, unless that is turned off."""
     assert f"--{flag}" in install(tmp_path, f"--{flag}", "--debug").unsupported[0]

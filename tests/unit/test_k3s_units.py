@@ -11,8 +11,10 @@ from tests.unit.k3s_samples import SHOWN, install, put, services
 
 UNITS = "etc/systemd/system"
 DATA_DIRS = {
-    "d": "equals global-flag other-name crlf words braces env shell script relative token stray spaced-program d",
-    "my data": "space space-first space-shell space-variable",
+    "d": "equals global-flag other-name crlf words braces env shell script relative token stray spaced-program d "
+    "separate-options inline-variable two-commands",
+    "var/lib/rancher/k3s": "unset",
+    "my data": "space space-first space-shell space-variable space-escaped",
     "${DIR}": "literal",
 }
 NOT_K3S = ("k3s-backup", "k3s-secrets", "k3s-notice", "k3s-masked", "k3s-missing")
@@ -55,7 +57,7 @@ def test_edited_units(tmp_path, shown, has_run):
     """ExecStart means what it means to systemd."""
     expected = {name: tmp_path / directory for directory, names in DATA_DIRS.items() for name in names.split()}
     for directory in ("my", *DATA_DIRS) if has_run else ():
-        (tmp_path / directory).mkdir()
+        (tmp_path / directory).mkdir(parents=True)
     assert {name: installation_among([shown[f"k3s-{name}"]], tmp_path).data_dir for name in expected} == expected
 
 

@@ -30,6 +30,8 @@ def parse_arguments(argv):
     parser.add_argument("role", choices=["server", "agent"])
     parser.add_argument("--data-dir", "-d", default="/var/lib/rancher/k3s")
     parser.add_argument("--node-name")
+    parser.add_argument("--disable-agent", action="store_true")
+    parser.add_argument("--disable-apiserver", action="store_true")
     parser.add_argument("--kubelet-arg", action="append", default=[])
     options, _ = parser.parse_known_args(argv)
     options.kubelet_flags = ["--" + flag.lstrip("-") for flag in options.kubelet_arg]
@@ -42,6 +44,12 @@ def start(program, *argv):
     with Path(f"/var/log/{program}.log").open("a") as log:
         argv = ["setpriv", "--pdeathsig=KILL", program, *map(str, argv)]
         children.append(subprocess.Popen(argv, stdout=log, stderr=log))
+
+
+def start_all(commands, disabled):
+    for argv in commands:
+        if argv[0] not in disabled:
+            start(*argv)
 
 
 def until(condition, every=0.05):
@@ -84,7 +92,7 @@ def api_is_ready(agent, port):
         return connection.getresponse().status == 200
 
 
-def balance(servers):
+def balance(servers, port):
     """An agent's way to the API: the first server that takes the connection."""
 
     def copy(source, sink):
@@ -109,7 +117,7 @@ def balance(servers):
 
     # Python runs its handler only in the main thread, which would sleep on if one of these took the signal.
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-    listener = socket.create_server(("127.0.0.1", 6444))
+    listener = socket.create_server(("127.0.0.1", port))
     while True:
         threading.Thread(target=serve, args=(listener.accept()[0],), daemon=True).start()
 
@@ -124,20 +132,21 @@ def serve(options, notify):
     log = Path("/var/log/containerd.log")
     logged = log.stat().st_size if log.exists() else 0
     start("containerd", "-c", agent / "etc/containerd/config.toml", "-a", SOCKET, *state)
-    for argv in lab["before_api"]:
-        start(*argv)
-    if options.role == "agent":
-        threading.Thread(target=balance, args=(lab["servers"],), daemon=True).start()
+    port, disabled = 6444 if options.role == "agent" else 6443, set()
+    disabled |= {"kubelet", "kube-proxy"} if options.disable_agent else set()
+    disabled |= {"kube-apiserver", "kube-controller-manager", "kube-scheduler"} if options.disable_apiserver else set()
+    start_all(lab["before_api"], disabled)
+    if options.role == "agent" or options.disable_apiserver:
+        threading.Thread(target=balance, args=(lab["servers"], port), daemon=True).start()
     subprocess.run(["sh", "-ec", lab["flannel"]], check=True)
     until(lambda: cri_is_ready(log, logged) and Path(SOCKET).exists())
     if not (agent / "images/imported").exists():
         subprocess.run(["ctr", "-a", SOCKET, "-n", "k8s.io", "images", "import", agent / "images/lab.tar"], check=True)
         (agent / "images/imported").touch()
-    until(lambda: api_is_ready(agent, 6444 if options.role == "agent" else 6443), 0.15)
-    for argv in lab["after_api"]:
-        start(*argv)
+    until(lambda: api_is_ready(agent, port), 0.15)
     config = ("--kubeconfig", agent / "kubelet.kubeconfig", "--config-dir", agent / "etc/kubelet.conf.d")
-    start("kubelet", *config, f"--hostname-override={lab['name']}", *options.kubelet_flags)
+    kubelet = ("kubelet", *config, f"--hostname-override={lab['name']}", *options.kubelet_flags)
+    start_all([*lab["after_api"], kubelet], disabled)
     if notify:
         socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM).sendto(b"READY=1", notify.replace("@", "\0", 1))
     os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOWAIT)

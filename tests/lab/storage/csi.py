@@ -29,12 +29,12 @@ def install_csi(lab: Lab, unstage_seconds: float = 0, kubelet_root: str = "/var/
     `unstage` as each ends. `fields` go into the pod's spec.
     """
     if lab.attacher is None:
-        _copy_driver(lab.san / ".csi")
+        copy_plugins(lab)
         lab.attacher = Attacher(lab)
         lab.on_exit.callback(lab.attacher.stop)
     spec = with_node_programs(pod_spec(**fields))
     main = spec["containers"][0]
-    main["command"] = ["/usr/bin/python3", f"{SAN}/.csi/csi_driver.py", DRIVER, kubelet_root, str(unstage_seconds)]
+    main["command"] = ["/usr/bin/python3", f"{SAN}/.plugins/csi_driver.py", DRIVER, kubelet_root, str(unstage_seconds)]
     main["env"].append({"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}})
     main["securityContext"] = {"privileged": True}
     mount(spec, SAN, host_path(SAN))
@@ -75,13 +75,17 @@ def with_node_programs(spec: Object) -> Object:
     return mount(spec, "/usr", host_path("/usr"), readOnly=True)
 
 
-def _copy_driver(target: Path) -> None:
+def copy_plugins(lab: Lab) -> None:
+    """kubelet's plugins and their libraries, to where every node sees them."""
+    if (target := lab.san / ".plugins").exists():
+        return
     # Without their compiled parts, which fit only the host's Python, these fall back to pure Python.
     compiled = shutil.ignore_patterns("*.so", "__pycache__")
     for library in LIBRARIES:
         source = importlib.util.find_spec(library).submodule_search_locations[0]
         shutil.copytree(source, target / library.replace(".", "/"), ignore=compiled)
-    shutil.copy(GUEST / "csi_driver.py", target)
+    for plugin in ("csi_driver.py", "device_plugin.py"):
+        shutil.copy(GUEST / plugin, target)
     run(sys.executable, "-m", "grpc_tools.protoc", f"-I{GUEST}", f"--python_out={target}", *GUEST.glob("*.proto"))
 
 
