@@ -11,9 +11,11 @@ from k3s_shutdownd.config.files import Loaded, load_config
 from k3s_shutdownd.host.waiting import in_thread, now
 from k3s_shutdownd.model.errors import K3sNotFoundError
 from k3s_shutdownd.model.findings import Finding, Level, error
+from k3s_shutdownd.model.report import Trigger
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.this_node import this_node
+from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
 
 _POLL = 2.0
@@ -36,7 +38,10 @@ def check(arguments: argparse.Namespace, paths: Paths) -> int:
 
 
 async def examine(machine: Machine, cache: Cache, loaded: Loaded) -> list[Finding]:
-    return await check_host.examine(machine.paths, loaded) + await check_k3s.examine(machine, cache, loaded.config)
+    findings, standing = await check_host.examine(machine.paths, loaded), Checkpoint(machine.paths).load()
+    if standing and standing.trigger is Trigger.DRAIN:  # k3s is stopped on purpose.
+        return [*findings, error("drain", "the node is drained, and out of service", "k3s-shutdownd resume")]
+    return findings + await check_k3s.examine(machine, cache, loaded.config)
 
 
 async def _examine_until_safe(paths: Paths, seconds: float) -> list[Finding]:

@@ -11,6 +11,7 @@ from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.errors import ApiError, LogindError, SystemdError
 from k3s_shutdownd.model.findings import Finding, error, ok, warning
 from k3s_shutdownd.model.installation import Installation
+from k3s_shutdownd.model.text import counted
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.outlook import look_ahead
@@ -32,7 +33,7 @@ async def examine(machine: Machine, cache: Cache, config: Config) -> list[Findin
         await _rival(found),
         error("cri", inventory.cri_problem, look)
         if inventory.cri_problem
-        else ok("cri", f"{len(inventory.running)} pods run"),
+        else ok("cri", f"it runs {counted(len(inventory.running), 'pod')}"),
     ]
     if not cache.pods.fresh:
         problem = cache.pods.problem or ("no answer" if found.node_name else "k3s hasn't joined a cluster")

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import math
 import resource
 import signal
 
@@ -34,7 +35,9 @@ _MARKS_TIMEOUT = 5.0
 def drain(arguments: argparse.Namespace, paths: Paths) -> int:
     async def run() -> Report:
         async with this_node(paths) as (machine, cache):
-            return await drain_node(machine, cache, Observer() if arguments.json else LiveProgress())
+            limit = arguments.within or math.inf
+            request = Request(Trigger.DRAIN, "drain", now(), limit, rehearses_cluster=arguments.cluster)
+            return await drain_node(machine, cache, Observer() if arguments.json else LiveProgress(), request)
 
     confirm("Stop every pod on this node, and k3s with them?", yes=arguments.yes)
     report = asyncio.run(run())

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import textwrap
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from k3s_shutdownd.model.report import Outcome, Result
 from k3s_shutdownd.model.text import printable
 
 SCHEMA_VERSION = 1
+_WIDTH = 100
 
 
 class Style(Enum):
@@ -62,6 +64,19 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
     for line in lines:
         padded = (_render(cell) + " " * (width - len(_text(cell))) for cell, width in zip(line, widths, strict=True))
         print("  ".join(padded).rstrip())
+
+
+def wrapped(rows: Sequence[Sequence[Cell]], indent: str = "") -> None:
+    """A table without headings, whose last column goes on in further lines."""
+    widths = [max(len(_text(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    margin = len(indent) + sum(width + 2 for width in widths[:-1])
+    for *labels, last in rows:
+        lead = "".join(
+            _render(each) + " " * (width + 2 - len(_text(each))) for each, width in zip(labels, widths, strict=False)
+        )
+        lines = textwrap.wrap(_text(last), _WIDTH - margin, subsequent_indent="  ", break_on_hyphens=False)
+        style = last.style if isinstance(last, Styled) else Style.PLAIN
+        print(indent + lead + f"\n{'':{margin}}".join(_render(Styled(line, style)) for line in lines))
 
 
 def show_findings(findings: Iterable[Finding]) -> None:

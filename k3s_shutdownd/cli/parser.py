@@ -1,6 +1,7 @@
 """The commands and their options. It imports nothing heavy, so that `--help` is instant."""
 
 import argparse
+import re
 import textwrap
 from typing import Any
 
@@ -47,21 +48,31 @@ def build_parser() -> argparse.ArgumentParser:
     def ask_first(command: argparse.ArgumentParser) -> None:
         command.add_argument("-y", "--yes", action="store_true", help="don't ask for confirmation")
 
+    def rehearse(command: argparse.ArgumentParser) -> None:
+        command.add_argument("--within", type=_duration, metavar="TIME", help="as under `poweroff --within TIME`")
+        command.add_argument("--cluster", action="store_true", help="as under `poweroff --cluster`; no node is told")
+
     check = add("check:check", "say whether the next reboot will be safe", "check", "check --wait 10m", json=True)
     check.add_argument("--wait", type=_duration, metavar="TIME", help="wait this long for it to be safe")
-    add("plan:plan", "show what a shutdown would do now, touching nothing", "plan", "plan --json", json=True)
+    summary = "show what a shutdown would do now, touching nothing"
+    rehearse(add("plan:plan", summary, "plan", "plan --within 60s --cluster", json=True))
 
     summary = "show the lock, the current phase and the last result"
     status = add("status:status", summary, "status", "status --all", json=True, root=False)
     status.add_argument("--all", action="store_true", help="of every node, as each has told the cluster")
 
-    report = add("report:report", "show a past shutdown", "report", "report 2", "report --list", json=True, root=False)
+    examples = "report", "report 2 --all", "report 3f9a1c07 --check", "report --list"
+    report = add("report:report", "show a past shutdown", *examples, json=True, root=False)
     which = report.add_mutually_exclusive_group()
-    which.add_argument("number", metavar="N", nargs="?", type=_positive, help="1 is the latest, and the default")
+    which.add_argument("which", metavar="N|ID", nargs="?", type=_number_or_id, help="1 is the latest, and the default")
     which.add_argument("--list", action="store_true", help="list the shutdowns on record")
+    report.add_argument("--all", action="store_true", help="show every entry")
+    report.add_argument("--check", action="store_true", help="exit with 1 unless the result is clean")
 
     summary = "run the whole sequence without powering off"
-    ask_first(add("drain:drain", summary, "drain", "drain --yes && k3s-uninstall.sh", json=True))
+    drain = add("drain:drain", summary, "drain", "drain --within 20s", "drain --yes && k3s-uninstall.sh", json=True)
+    rehearse(drain)
+    ask_first(drain)
 
     resume = add("drain:resume", "undo a drain: start k3s and lift our cordon", "resume", "resume --timeout 5m")
     resume.add_argument("--timeout", type=_duration, default=120.0, metavar="TIME", help="how long to wait (2m)")
@@ -106,10 +117,13 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} isn't a number from 1 up")
-    return int(text)
+def _number_or_id(text: str) -> int | str:
+    """An id may be cut short, or spelled as journalctl's match."""
+    if re.fullmatch(r"[1-9][0-9]{0,2}", text):
+        return int(text)
+    if found := re.fullmatch(r"(?:shutdown_id=)?([0-9a-f]{4,32})", text.strip().lower().replace("-", "")):
+        return found[1]
+    raise argparse.ArgumentTypeError(f"{text!r} is neither a number from 1 up nor a shutdown's id")
 
 
 def _duration(text: str) -> float:

@@ -10,11 +10,14 @@ from dataclasses import dataclass, replace
 from k3s_shutdownd.cli.output import Style, Styled, print_json, say, show_findings, table
 from k3s_shutdownd.config.files import Loaded, load_config
 from k3s_shutdownd.host.logind import Logind
+from k3s_shutdownd.model.config import Hook
 from k3s_shutdownd.model.decisions import Decision
 from k3s_shutdownd.model.errors import LogindError
 from k3s_shutdownd.model.findings import Level
+from k3s_shutdownd.model.methods import Purpose
 from k3s_shutdownd.model.pods import Json
 from k3s_shutdownd.model.stops import Stop
+from k3s_shutdownd.model.text import counted
 from k3s_shutdownd.shutdown.outlook import Outlook, look_ahead
 from k3s_shutdownd.shutdown.this_node import inventory_of, this_node
 from k3s_shutdownd.store.paths import Paths
@@ -40,8 +43,20 @@ def _decisions(outlook: Outlook) -> Sequence[Decision]:
     return outlook.plan.stop_in_place, outlook.plan.defer_not_ready
 
 
+def _hooks(outlook: Outlook) -> list[tuple[str, Hook]]:
+    config = outlook.timetable.config
+    lists = {"beforeDrain": config.before_drain, "afterDrain": config.after_drain}
+    return [(when, hook) for when, hooks in lists.items() for hook in hooks]
+
+
+def _fate(stop: Stop) -> str:
+    if stop.hand_over:
+        return "hands over, then moves" if stop.purpose else "hands over, then stops"
+    return {Purpose.MOVE: "moves", Purpose.KEEP_API: "is replaced at boot", None: "stops in place"}[stop.purpose]
+
+
 def plan(arguments: argparse.Namespace, paths: Paths) -> int:
-    outlook = asyncio.run(_look_ahead(paths, load_config(paths)))
+    outlook = asyncio.run(_look_ahead(paths, load_config(paths), arguments.within or math.inf, arguments.cluster))
     if arguments.json:
         print_json("Plan", _as_json(outlook))
     else:
@@ -49,7 +64,7 @@ def plan(arguments: argparse.Namespace, paths: Paths) -> int:
     return 0
 
 
-async def _look_ahead(paths: Paths, loaded: Loaded) -> Outlook:
+async def _look_ahead(paths: Paths, loaded: Loaded, within: float, whole_cluster: bool) -> Outlook:
     config, caveats, limit = loaded.config, [loaded.problem] if loaded.problem else [], math.inf
     try:
         with closing(Logind()) as connection:
@@ -62,7 +77,14 @@ async def _look_ahead(paths: Paths, loaded: Loaded) -> Outlook:
         caveats.append("observeOnly is set, so a shutdown would only record this plan")
     async with this_node(paths) as (machine, cache):
         inventory = await inventory_of(machine, cache)
-        outlook = await look_ahead(machine, inventory, config, api_answers=cache.pods.fresh, limit=limit)
+        outlook = await look_ahead(
+            machine,
+            inventory,
+            config,
+            api_answers=cache.pods.fresh,
+            limit=min(limit, within),
+            whole_cluster=whole_cluster,
+        )
     return replace(outlook, caveats=[*caveats, *outlook.caveats])
 
 
@@ -73,6 +95,7 @@ def _as_json(outlook: Outlook) -> Json:
         "decisions": [{"setting": d.setting, "applies": d.applies, "reason": d.reason} for d in _decisions(outlook)],
         "caveats": outlook.caveats,
         "findings": [finding.to_json() for finding in outlook.findings],
+        "hooks": [{"when": when, "name": hook.name, "timeout": hook.timeout} for when, hook in _hooks(outlook)],
         "services": [
             {"service": each.service, "staysUp": each.stays_up, "reason": each.reason, "cure": each.cure or None}
             for each in outlook.plan.forecasts
@@ -101,14 +124,16 @@ def _as_json(outlook: Outlook) -> Json:
 def _cells(row: _Row) -> tuple[str | Styled, ...]:
     stop, pod = row.stop, row.stop.pod
     grace = Styled(f"{row.grace}s of {pod.grace}s", Style.DOUBTFUL) if row.cut_short else f"{row.grace}s"
-    method = f"hand over, {stop.method.value}" if stop.hand_over else stop.method.value
-    return str(row.tier), str(pod), str(pod.priority), grace, method, stop.verdict.pod_class.value, stop.reason
+    return str(row.tier), str(pod), str(pod.priority), grace, _fate(stop), stop.reason
 
 
 def _show(outlook: Outlook) -> None:
     rows = _rows(outlook)
     if rows:
-        table(("TIER", "POD", "PRIORITY", "GRACE", "HOW", "CLASS", "WHY"), map(_cells, rows))
+        table(("TIER", "POD", "PRIORITY", "GRACE", "FATE", "WHY"), map(_cells, rows))
+        say()
+    if hooks := _hooks(outlook):
+        table(("HOOK", "RUNS AS", "AT MOST"), [(hook.name, when, f"{hook.timeout:g}s") for when, hook in hooks])
         say()
     if forecasts := outlook.plan.forecasts:
         fates = {True: Styled("stays up", Style.GOOD), False: Styled("goes down", Style.DOUBTFUL)}
@@ -121,7 +146,7 @@ def _show(outlook: Outlook) -> None:
     say(f"Everything ends within {outlook.timetable.total:.0f} s.")
     if cut := sum(row.cut_short for row in rows):
         say(
-            Styled(f"Cut short at worst: {cut} of {len(rows)} pods.", Style.DOUBTFUL),
+            Styled(f"Cut short at worst: {cut} of {counted(len(rows), 'pod')}.", Style.DOUBTFUL),
             " Time that a tier doesn't use passes on.",
         )
     for decision in _decisions(outlook):

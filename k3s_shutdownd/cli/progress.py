@@ -26,10 +26,16 @@ class LiveProgress(Observer):
         with contextlib.suppress(OSError):
             say(f"{'':11}waiting up to {seconds:.0f} s: {cause}")
 
-    def recorded(self, entry: Entry) -> None:
-        subject = "" if entry.topic is Topic.PHASE else entry.subject
+    def remind(self, text: str) -> None:
         with contextlib.suppress(OSError):
-            text = ": ".join(filter(None, (subject, entry.detail)))
+            say(f"{'':11}{text}")
+
+    def recorded(self, entry: Entry) -> None:
+        if entry.topic is Topic.MOUNT and entry.outcome.is_clean and "claim" not in entry.facts:
+            return  # Each pod has several.
+        subject = "" if entry.topic is Topic.PHASE else entry.facts.get("claim") or entry.subject
+        with contextlib.suppress(OSError):
+            text = ": ".join(filter(None, (str(subject), entry.detail)))
             say(f"{entry.at:8.2f}s  ", styled_outcome(entry.outcome), f" {text}".rstrip())
 
 

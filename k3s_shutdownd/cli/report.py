@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from pathlib import Path
 
 from k3s_shutdownd.cli.output import (
     Cell,
@@ -10,62 +11,45 @@ from k3s_shutdownd.cli.output import (
     local_time,
     print_json,
     say,
-    styled_outcome,
     styled_result,
     table,
 )
+from k3s_shutdownd.cli.report_layout import show_every_entry, show_report
 from k3s_shutdownd.model.errors import Error, StoreError
 from k3s_shutdownd.model.pods import Json
-from k3s_shutdownd.model.report import Report, Topic
+from k3s_shutdownd.model.report import Report, Result
 from k3s_shutdownd.store.paths import Paths
-from k3s_shutdownd.store.reports import Reports
+from k3s_shutdownd.store.reports import Reports, id_of
 
 
 def report(arguments: argparse.Namespace, paths: Paths) -> int:
     reports = Reports(paths)
     if arguments.list:
         _list(reports, as_json=arguments.json)
-        return 0
-    files, number = reports.files(), arguments.number or 1
-    if number > len(files):
-        raise Error(f"the history goes back only to number {len(files)}" if files else "no shutdown is on record yet")
-    found = reports.read(files[number - 1])
+        return _verdict(reports.latest()) if arguments.check else 0
+    found = reports.read(_choose(reports.files(), arguments.which or 1))
     if arguments.json:
         print_json("Report", found.to_json())
     else:
-        _show(found)
-    return 0
+        (show_every_entry if arguments.all else show_report)(found)
+    return _verdict(found) if arguments.check else 0
 
 
-def _show(shown: Report) -> None:
-    table(
-        (),
-        [
-            ("Shutdown:", shown.id),
-            (
-                "Trigger:",
-                f"{shown.action} of {shown.node} through {shown.trigger.value}, at {local_time(shown.started_at)}",
-            ),
-            ("Result:", styled_result(shown.result)),
-            ("Took:", f"{shown.duration:.1f} s of {shown.deadline:.0f} s"),
-        ],
-    )
-    for topic in Topic:
-        if entries := shown.about(topic):
-            say()
-            table(
-                ("START", "TOOK", topic.value.upper(), "OUTCOME", "DETAIL"),
-                [
-                    (
-                        f"{max(0, entry.at - (entry.duration or 0)):.2f}s",
-                        "-" if entry.duration is None else f"{entry.duration:.2f}s",
-                        entry.subject,
-                        styled_outcome(entry.outcome),
-                        entry.detail,
-                    )
-                    for entry in entries
-                ],
-            )
+def _verdict(found: Report | None) -> int:
+    return 0 if found and found.result is Result.CLEAN else 1
+
+
+def _choose(files: Sequence[Path], which: int | str) -> Path:
+    if not files:
+        raise Error("no shutdown is on record yet")
+    if isinstance(which, int):
+        if which > len(files):
+            raise Error(f"the history goes back only to number {len(files)}")
+        return files[which - 1]
+    matches = [file for file in files if id_of(file).startswith(which)]
+    if len(matches) != 1:
+        raise Error(f"{'several ids' if matches else 'none of the ids'} on this node begin with {which}; see --list")
+    return matches[0]
 
 
 def _list(reports: Reports, *, as_json: bool) -> None:

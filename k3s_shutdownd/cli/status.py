@@ -11,6 +11,7 @@ from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports
 
 NOT_PROTECTED = 3
+_RESUME = "run `k3s-shutdownd resume` to return the node to service"
 
 
 def status(arguments: argparse.Namespace, paths: Paths) -> int:
@@ -44,6 +45,7 @@ def status(arguments: argparse.Namespace, paths: Paths) -> int:
         rows: list[tuple[str, Cell | None]] = [
             ("State", Styled(state, Style.GOOD if state == "protected" else Style.DOUBTFUL)),
             ("Phase", phase),
+            ("Next", _RESUME if state in ("drained", "drain-interrupted") else None),
             (
                 "Daemon",
                 f"running (pid {daemon.pid})" if daemon else "not running; see `systemctl status k3s-shutdownd`",

@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 
 from k3s_shutdownd.config.files import load_config
+from k3s_shutdownd.daemon.console import Console
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.notify import Notifier
 from k3s_shutdownd.host.procfs import identify
@@ -12,14 +13,13 @@ from k3s_shutdownd.host.waiting import in_thread
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.errors import StoreError
 from k3s_shutdownd.model.report import Report
-from k3s_shutdownd.shutdown.recorder import Observer
 from k3s_shutdownd.store.daemon_status import DaemonStatus, write_status
 from k3s_shutdownd.store.metrics import write_metrics
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports
 
 
-class State(Observer):
+class State(Console):
     def __init__(self, paths: Paths, notifier: Notifier) -> None:
         myself = identify(os.getpid())
         assert myself

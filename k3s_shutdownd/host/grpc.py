@@ -8,6 +8,7 @@ from grpclib.client import Channel
 from grpclib.const import Cardinality, Status
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 
+from k3s_shutdownd.host.causes import cause_of
 from k3s_shutdownd.host.waiting import result_within
 from k3s_shutdownd.model.errors import Error
 
@@ -32,7 +33,7 @@ class UnixChannel:
         except (FileNotFoundError, ConnectionRefusedError) as error:
             raise self._error(f"nothing listens on {self._socket}") from error
         except (OSError, StreamTerminatedError, ProtocolError) as error:
-            raise self._error(f"{method}: {error}") from error
+            raise self._error(f"{method}: {cause_of(error, f'{self._peer} hung up')}") from error
 
     def close(self) -> None:
         if self._channel:

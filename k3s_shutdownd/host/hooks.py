@@ -6,6 +6,7 @@ from urllib.parse import urljoin, urlsplit
 
 import aiohttp
 
+from k3s_shutdownd.host.causes import cause_of
 from k3s_shutdownd.host.children import Child
 from k3s_shutdownd.host.waiting import in_thread
 from k3s_shutdownd.model.errors import HookError
@@ -27,7 +28,7 @@ class Hooks:
                 url = target
         except (aiohttp.ClientError, ValueError) as error:
             # The library's message holds the URL, and that may hold a token.
-            raise HookError(f"the HTTP request failed ({type(error).__name__})") from error
+            raise HookError(f"the HTTP request failed ({cause_of(error, 'no whole answer')})") from error
         raise HookError(f"it was redirected {_MOST_REQUESTS} times")
 
     async def _get(self, url: str, headers: Sequence[tuple[str, str]]) -> str | None:

@@ -7,6 +7,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
+from k3s_shutdownd.host.causes import cause_of
 from k3s_shutdownd.host.waiting import result_within
 from k3s_shutdownd.model.errors import LogindError
 
@@ -100,7 +101,7 @@ class Logind:
             reply = await result_within(_TIMEOUT, self._send(message), LogindError("logind didn't answer"))
         except _BUS_ERRORS as error:
             self.close()
-            raise LogindError(f"can't use the system bus: {error or 'it closed the connection'}") from error
+            raise LogindError(f"can't use the system bus: {cause_of(error, 'it closed the connection')}") from error
         if reply is None or reply.message_type is dbus.MessageType.ERROR:
             raise LogindError(
                 f"logind refused {member}: {reply.body[0] if reply and reply.body else 'no reason given'}"

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 
+from k3s_shutdownd.host.causes import cause_of
 from k3s_shutdownd.host.procfs import all_processes, network_of, socket_inodes, tcp_connection_count
 from k3s_shutdownd.model.connections import HOST, Socket
 from k3s_shutdownd.model.errors import Error
@@ -48,7 +49,9 @@ def sockets_here() -> dict[int, Socket]:
     try:
         rows = [row for family in (socket.AF_INET, socket.AF_INET6) for row in _dump(family)]
     except OSError as error:
-        raise Error(f"the kernel doesn't list sockets ({error}); it needs the module tcp_diag") from error
+        raise Error(
+            f"the kernel doesn't list sockets ({cause_of(error, 'no answer')}); it needs the module tcp_diag"
+        ) from error
     listening = {port for state, port, *_ in rows if state == _LISTENING}
     return {
         inode: Socket(_address(source, port), _address(target, peer_port), port in listening)

@@ -4,6 +4,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from k3s_shutdownd.host.causes import cause_of
 from k3s_shutdownd.model.errors import Error
 
 _FLAGS = ("run/reboot-required", "run/reboot-needed")
@@ -19,5 +20,5 @@ def is_reboot_required(root: Path) -> bool:
     try:
         done = subprocess.run([program, "--reboothint"], capture_output=True, timeout=_TIMEOUT, check=False)
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise Error(f"can't tell whether a reboot is required: {error}") from error
+        raise Error(f"can't tell whether a reboot is required: {cause_of(error, 'no answer')}") from error
     return done.returncode == 1 and b"Reboot is required" in done.stdout  # It exits with 1 when it fails, too.

@@ -11,6 +11,7 @@ from typing import IO
 
 from kubernetes.aio.client import ApiClient, Configuration
 
+from k3s_shutdownd.host.causes import cause_of
 from k3s_shutdownd.host.yaml_files import read_mapping
 from k3s_shutdownd.model.errors import ApiUnavailableError, ConfigError
 from k3s_shutdownd.model.pods import Json
@@ -40,7 +41,8 @@ def open_client(kubeconfig: Path) -> ApiClient:
     except ConfigError as error:
         raise ApiUnavailableError(f"no credentials: {error}") from error
     except (OSError, ssl.SSLError, ValueError) as error:
-        raise ApiUnavailableError(f"can't load the certificates of {kubeconfig}: {error}") from error
+        cause = cause_of(error, "they are damaged")
+        raise ApiUnavailableError(f"can't load the certificates of {kubeconfig}: {cause}") from error
     except (LookupError, TypeError) as error:
         raise ApiUnavailableError(f"{kubeconfig} has no server with a client certificate") from error
 

@@ -32,6 +32,7 @@ class Session:
         call = self._client.call_api(method, self.server + path, headers, body, _request_timeout=timeout)
         reply = asyncio.ensure_future(call)
         if await first_of(self._closed.wait(), reply) == 0:
+            await self._client.close()  # The call may have opened it again.
             raise aiohttp.ClientConnectionError("given up after another request had failed")
         response: aiohttp.ClientResponse = reply.result().response
         self._responses.add(response)

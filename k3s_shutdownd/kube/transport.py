@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 import aiohttp
 
 from k3s_shutdownd import __version__
+from k3s_shutdownd.host.causes import cause_of
 from k3s_shutdownd.host.waiting import in_thread, now, result_within, within
 from k3s_shutdownd.kube.refusals import error_from
 from k3s_shutdownd.kube.session import Session
@@ -37,6 +38,7 @@ class Transport:
         self._choice = 0
         self._session: Session | None = None
         self._opening = asyncio.Lock()
+        self._closing: set[asyncio.Task[None]] = set()
         self._unanswered = 0
         self._watchdog: asyncio.Task[None] | None = None
 
@@ -65,6 +67,7 @@ class Transport:
             self._watchdog.cancel()
         if self._session:
             await self._leave(self._session, self._choice)
+        await asyncio.gather(*self._closing)
 
     @contextlib.asynccontextmanager
     async def _response(
@@ -79,7 +82,7 @@ class Transport:
                 error = error_from(response.status, response.headers, await response.read())
         except (*_NETWORK_ERRORS, *_CLOSED_MEANWHILE) as failure:
             await self._leave(session, self._choice + 1)
-            raise ApiUnavailableError(f"{session.server}: {str(failure) or 'no answer'}") from failure
+            raise ApiUnavailableError(f"{session.server}: {cause_of(failure, 'no whole answer')}") from failure
         if response.status == 403 and await session.credentials_were_replaced():
             error = ApiUnavailableError("our credentials have been replaced")
         # Being busy, or failing to change one object, is no reason to think that another server would do better.
@@ -116,7 +119,9 @@ class Transport:
         """All that waits on this server fails with it, watches too, and can try the next."""
         if session is self._session:
             self._session, self._choice = None, choice
-            await session.close()
+            self._closing.add(closing := asyncio.create_task(session.close()))
+            closing.add_done_callback(self._closing.discard)
+            await asyncio.shield(closing)  # Our caller may be cancelled.
 
     async def _tell_slow_from_dead(self) -> None:
         """A server that waits for etcd or a webhook still shakes hands."""

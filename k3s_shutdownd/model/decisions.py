@@ -40,7 +40,7 @@ def stop_in_place(config: Config, situation: Situation) -> Decision:
 
 
 def _harm_of_not_ready(stops: Sequence[Stop], situation: Situation, seconds: float) -> str | None:
-    staying = [stop.pod for stop in stops if not stop.purpose]
+    staying = [stop.pod for stop in stops if not stop.purpose and not stop.pod.is_a_remnant]
     # Longhorn takes it for a crash, and may then take volumes from live writers.
     if any(rule.matches(pod) for pod in staying for rule in LONGHORN):
         return "Longhorn runs here"

@@ -1,5 +1,6 @@
 """The scheduler's rules for where a pod may run, as far as they go by a node's own labels and taints."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -60,13 +61,22 @@ class ClaimedVolume:
     affinity: Affinity | None = None
     is_shared: bool = False
     """Pods on two nodes may use it at once."""
+    names: frozenset[str] = frozenset()
+    """By which kubelet knows it: in `volumesInUse`, or as a part of a mount's path."""
+
+    def is_meant_by(self, name_or_path: str) -> bool:
+        return name_or_path in self.names or not self.names.isdisjoint(name_or_path.split("/")[-2:])
 
 
 def volume_from_api(claim: Mapping[str, Any], volume: Mapping[str, Any]) -> ClaimedVolume:
     required = volume["spec"].get("nodeAffinity", {}).get("required")
     modes = claim["spec"].get("accessModes", ())
     is_shared = "ReadWriteMany" in modes or modes == ["ReadOnlyMany"]
-    return ClaimedVolume(affinity_from_api(required) if required else None, is_shared)
+    names = {claim["spec"]["volumeName"]}
+    if csi := volume["spec"].get("csi"):
+        handle = csi["volumeHandle"]
+        names |= {f"kubernetes.io/csi/{csi['driver']}^{handle}", hashlib.sha256(handle.encode()).hexdigest()}
+    return ClaimedVolume(affinity_from_api(required) if required else None, is_shared, frozenset(names))
 
 
 def affinity_from_api(selector: Mapping[str, Any]) -> Affinity:

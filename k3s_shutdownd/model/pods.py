@@ -101,6 +101,11 @@ class Pod:
         return f"{self.namespace}/{self.workload_name or self.name}"
 
     @property
+    def is_a_remnant(self) -> bool:
+        """Nothing of it runs or will: kubelet collects the sandbox of a pod that has gone only a minute later."""
+        return not self.containers and (self.object_uid is None or self.finished)
+
+    @property
     def is_orphan(self) -> bool:
         return ORPHAN_LABEL in self.labels
 

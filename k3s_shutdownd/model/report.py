@@ -6,8 +6,11 @@ from enum import Enum
 
 from k3s_shutdownd.model.errors import StoreError
 from k3s_shutdownd.model.pods import Json
+from k3s_shutdownd.model.text import counted
 
 FORMAT_VERSION = 1
+OUTAGE = "Outage of "
+"""How the subject of a note begins that says for how long something was down."""
 
 
 class Trigger(str, Enum):
@@ -146,9 +149,8 @@ class Report:
             return "undrained, as after a power cut, a crash or a forced reboot"
         if self.result is Result.UNFINISHED:
             return f"{self.action}, unfinished"
-        counts = (
-            f"{len(self.about(Topic.POD))} pods, {len(self.about(Topic.MOUNT))} mounts, {len(self.problems)} problems"
-        )
+        kinds = {"pod": self.about(Topic.POD), "mount": self.about(Topic.MOUNT), "problem": self.problems}
+        counts = ", ".join(counted(len(entries), noun) for noun, entries in kinds.items())
         return f"{self.action}, {self.result.value} in {self.duration:.1f} s ({counts})"
 
     def heading(self) -> Json:
@@ -184,4 +186,4 @@ class Report:
                 [Entry.from_json(entry) for entry in fields["entries"]],
             )
         except (KeyError, TypeError, ValueError) as error:
-            raise StoreError(f"not a whole report ({error!r})") from error
+            raise StoreError("it isn't a whole report") from error

@@ -20,6 +20,7 @@ from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Observer, Recorder
 from k3s_shutdownd.shutdown.recovery import stop_our_containerd
+from k3s_shutdownd.shutdown.reminders import keep_reminding
 from k3s_shutdownd.shutdown.runner import run_phases
 from k3s_shutdownd.shutdown.sequence import observation, sequence
 from k3s_shutdownd.shutdown.veto import Veto
@@ -39,6 +40,8 @@ class Request:
     limit: float = math.inf
     patience: float = 0
     """If given, a budget or a hand-over that doesn't yield in so many seconds calls the drain off."""
+    rehearses_cluster: bool = False
+    """As if every node were going down, which the others aren't told."""
 
 
 async def conduct(request: Request, machine: Machine, config: Config, cache: Cache, observer: Observer) -> Report:
@@ -58,7 +61,10 @@ async def conduct(request: Request, machine: Machine, config: Config, cache: Cac
             _begin(request, machine, config, checkpoint)
             recorder = Recorder(checkpoint, machine.reports, observer)
         timetable = Timetable(config, checkpoint.limit, checkpoint.started, patience=request.patience)
-        await _run(machine, Deadline.of(timetable), cache, checkpoint, recorder)
+        cluster = Cluster(machine.api, cache, checkpoint, recorder)
+        if request.rehearses_cluster:
+            cluster.going_down.set()
+        await _run(machine, Deadline.of(timetable), cluster, checkpoint, recorder)
         return recorder.report
     finally:
         checkpoint.unlock()
@@ -92,9 +98,10 @@ def _begin(request: Request, machine: Machine, config: Config, checkpoint: Check
     )
 
 
-async def _run(machine: Machine, deadline: Deadline, cache: Cache, checkpoint: Checkpoint, recorder: Recorder) -> None:
-    cluster = Cluster(machine.api, cache, checkpoint, recorder)
-    tracker = PodTracker(machine, cache, checkpoint, recorder, deadline)
+async def _run(
+    machine: Machine, deadline: Deadline, cluster: Cluster, checkpoint: Checkpoint, recorder: Recorder
+) -> None:
+    tracker = PodTracker(machine, cluster.cache, checkpoint, recorder, deadline)
     observing = deadline.timetable.config.observe_only and recorder.report.trigger is not Trigger.DRAIN
     veto, result = Veto(deadline, recorder), Result.OBSERVED if observing else None
     urgency, background = (
@@ -105,6 +112,7 @@ async def _run(machine: Machine, deadline: Deadline, cache: Cache, checkpoint: C
         urgency.heed()
         background.start(urgency.keep_listening())
         background.start(recorder.keep_saving())
+        background.start(keep_reminding(tracker, recorder, deadline))
         with (
             contextlib.closing(cluster),
             contextlib.closing(tracker),

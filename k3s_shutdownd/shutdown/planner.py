@@ -60,6 +60,7 @@ class Planner:
         asking = asyncio.ensure_future(survey.cluster(self._pods()))
         if await first_of(asking, self._cluster.lost()) == 0:
             self._situation = self._situation.with_news(asking.result())
+            self._recorder.volumes = self._situation.volumes
             self._note_unknowns(survey)
 
     async def read_connections(self, deadline: Deadline) -> None:

@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from k3s_shutdownd.host.journal import MessageId, log, log_entry
 from k3s_shutdownd.host.waiting import in_thread, now
 from k3s_shutdownd.model.decisions import Decision
 from k3s_shutdownd.model.errors import Error
+from k3s_shutdownd.model.placement import ClaimedVolume
 from k3s_shutdownd.model.report import Entry, Outcome, Result, Topic
 from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.seams import Reports
@@ -24,6 +25,8 @@ class Observer:
 
     def waits(self, cause: str, seconds: float) -> None: ...
 
+    def remind(self, text: str) -> None: ...
+
     def recorded(self, entry: Entry) -> None: ...
 
 
@@ -31,14 +34,16 @@ class Recorder:
     def __init__(self, checkpoint: Checkpoint, reports: Reports, observer: Observer) -> None:
         assert checkpoint.report
         self.report, self.phase = checkpoint.report, ""
-        self._checkpoint, self._reports, self._observer = checkpoint, reports, observer
+        self._checkpoint, self._reports, self.observer = checkpoint, reports, observer
         self._saving = asyncio.Lock()
-        self._causes: set[str] = set()
+        self._waits: dict[str, tuple[str, Deadline]] = {}
+        self.volumes: Mapping[str, ClaimedVolume] = {}
+        """By claim, which is how people know them."""
 
     def enter_phase(self, name: str) -> None:
         self.phase = name
         self._checkpoint.enter_phase(name, now())
-        self._observer.phase_began(name)
+        self.observer.phase_began(name)
 
     def record(
         self,
@@ -55,9 +60,12 @@ class Recorder:
         """For something that ended a while ago."""
         duration = None if entry.duration is None else round(entry.duration, 3)
         entry = replace(entry, at=round(max(0.0, ended - self._checkpoint.started), 3), duration=duration)
+        if entry.topic in (Topic.MOUNT, Topic.VOLUME):
+            for claim in (claim for claim, volume in self.volumes.items() if volume.is_meant_by(entry.subject)):
+                entry = replace(entry, facts={**entry.facts, "claim": claim})
         self._checkpoint.add(entry)
         log_entry(self.report.id, entry)
-        self._observer.recorded(entry)
+        self.observer.recorded(entry)
 
     def has(self, topic: Topic, subject: str) -> bool:
         return any(entry.subject == subject for entry in self.report.about(topic))
@@ -69,10 +77,16 @@ class Recorder:
 
     def say_waiting(self, cause: str, deadline: Deadline) -> None:
         """Once for each cause."""
-        if cause not in self._causes:
-            self._causes.add(cause)
+        if cause not in self._waits:
+            self._waits[cause] = self.phase, deadline
             log.info(f"Waiting up to {deadline.left:.0f} s: {cause}", shutdown_id=self.report.id, phase=self.phase)
-            self._observer.waits(cause, deadline.left)
+            self.observer.waits(cause, deadline.left)
+
+    @property
+    def latest_wait(self) -> str | None:
+        """Of this phase, and not yet over."""
+        waits = reversed(self._waits.items())
+        return next((cause for cause, (phase, end) in waits if phase == self.phase and not end.has_passed), None)
 
     def heed(self, decision: Decision) -> bool:
         """Whether it applies, in which case that is noted."""

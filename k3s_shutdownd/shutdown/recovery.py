@@ -6,10 +6,11 @@ import time
 
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.waiting import in_thread, now, within
+from k3s_shutdownd.model.durations import format_duration
 from k3s_shutdownd.model.errors import ApiError, StoreError, SystemdError
 from k3s_shutdownd.model.nodes import Marks, Node, lift_patch
 from k3s_shutdownd.model.processes import Process
-from k3s_shutdownd.model.report import Entry, Outcome, Report, Result, Topic, Trigger
+from k3s_shutdownd.model.report import OUTAGE, Entry, Outcome, Report, Result, Topic, Trigger
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.store.boots import note_in_service
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
@@ -106,12 +107,22 @@ async def _k3s_runs(machine: Machine) -> bool:
 
 async def _publish(machine: Machine, node: Node, marks: Marks) -> None:
     report = await _report_of(machine, node, marks)
+    await _note_time_out_of_service(machine, report)
     kept = node.cordoned and not marks.cordon
     state = "Our marks are lifted; the cordon is someone else's and stays" if kept else "The node is back in service"
     message = f"{state}. Last shutdown: {report.summary()}"
     log.info(message, message_id=MessageId.RETURNED, shutdown_id=report.id, outcome=report.result)
     with contextlib.suppress(ApiError):
         await machine.api.post_event("ReturnedToService", message, warning=report.result.is_troubled)
+
+
+async def _note_time_out_of_service(machine: Machine, report: Report) -> None:
+    """Only the wall clock spans a boot. One that has gone back tells nothing."""
+    seconds = time.time() - report.started_at
+    if report.result in (Result.CLEAN, Result.UNCLEAN) and seconds > report.duration:
+        detail = f"{format_duration(round(seconds))}, from the trigger until our cordon was lifted"
+        report.entries.append(Entry(Topic.NOTE, f"{OUTAGE}this node", Outcome.NOTED, at=report.duration, detail=detail))
+        await _save(machine, report)
 
 
 async def _report_of(machine: Machine, node: Node, marks: Marks) -> Report:

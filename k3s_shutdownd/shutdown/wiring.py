@@ -14,6 +14,7 @@ from k3s_shutdownd.shutdown.drivers import Drivers
 from k3s_shutdownd.shutdown.hand_overs import HandOvers
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
 from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.outages import Outages
 from k3s_shutdownd.shutdown.phases.ask_budgets import AskBudgets
 from k3s_shutdownd.shutdown.phases.await_fences import AwaitFences
 from k3s_shutdownd.shutdown.phases.await_jobs import AwaitJobs
@@ -81,6 +82,7 @@ def wire(
     without_k3s = Schedule(tracker, planner, deadline, Timetable.pods_end, background)
     traffic = Traffic(machine.proxy, cluster, planner)
     hand_overs = HandOvers(machine, cluster, traffic, veto, recorder)
+    outages = Outages(traffic, planner, tracker, recorder)
     budgets = Budgets(cluster, veto, recorder)
     convoy = Convoy(machine, cluster, tracker, planner, recorder)
     ask_budgets = AskBudgets(budgets, tracker, planner, with_k3s, veto)
@@ -102,7 +104,7 @@ def wire(
         yield Phases(
             Fence(machine, cluster, tracker, planner, convoy, veto, recorder),
             OperatorHooks(machine.hooks, config, tracker, planner, with_k3s, checkpoint, recorder),
-            BeginHandOvers(k3s, cluster, planner, traffic, hand_overs, with_k3s, recorder, background),
+            BeginHandOvers(k3s, cluster, planner, traffic, hand_overs, outages, with_k3s, recorder, background),
             AwaitJobs(config.job_completion_timeout, cluster, tracker, with_k3s, recorder),
             Evict(machine, k3s, cluster, tracker, planner, with_k3s, hand_overs, convoy, mover, recorder, deadline),
             ReleaseVolumes(machine.volumes, k3s, cluster, tracker, with_k3s, checkpoint, recorder),
@@ -138,6 +140,6 @@ def wire(
             ),
             volumes,
             Sweep(machine, tracker, unmounter, checkpoint, recorder, runtime_users.close),
-            Seal(cluster, deletions, hand_overs, tracker, recorder),
+            Seal(cluster, deletions, hand_overs, outages, tracker, recorder),
             Observe(tracker, planner, recorder),
         )

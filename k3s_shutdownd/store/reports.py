@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 
+from k3s_shutdownd.host.causes import cause_of
 from k3s_shutdownd.host.files import replace_file
 from k3s_shutdownd.model.errors import StoreError
 from k3s_shutdownd.model.report import Report
@@ -33,8 +34,10 @@ class Reports:
             return Report.from_json(json.loads(file.read_bytes()))
         except PermissionError:
             raise
-        except (OSError, ValueError, StoreError) as error:
+        except StoreError as error:
             raise StoreError(f"can't read {file}: {error}") from error
+        except (OSError, ValueError) as error:
+            raise StoreError(f"can't read {file}: {cause_of(error, 'it is damaged')}") from error
 
     def latest(self) -> Report | None:
         files = self.files()

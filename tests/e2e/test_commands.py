@@ -95,6 +95,21 @@ def test_plan_touches_nothing_and_agrees_with_the_shutdown(lab, agent):
     assert all(graces[f"default/{pod['name']}"] >= pod["grace"] for pod in plan["pods"])
 
 
+@pytest.mark.variant
+def test_an_emergency_can_be_rehearsed(lab, server, agent):
+    small_workload(lab, agent)
+    configure(agent, hooks={"afterDrain": [{"name": "flush", "command": "sync"}]})
+    plan, began = cli_json(agent, "plan --within 30s --cluster"), now()
+
+    report = cli_json(agent, "drain --yes --within 30s --cluster")
+
+    assert plan["deadline"] == report["deadline"] == 29 and "flush" in cli(agent, "plan")[1]
+    assert {pod["method"] for pod in plan["pods"]} == {"in place"} and len(lab.pods("agent")) == 5
+    assert_stopped_in_order(agent, began, *TIERS)
+    assert not [line for line in said(server, began) if "whole cluster" in line]
+    assert cli(agent, "resume")[0] == 0
+
+
 def test_every_command_works_or_says_why_not_when_all_is_down_and_without_root(lab, agent):
     small_workload(lab, agent)
     for command in ("check", "plan", "status", "drain --yes", "resume", "poweroff", "retire --yes"):

@@ -181,7 +181,7 @@ def test_the_return_outlasts_an_absent_api_a_wrong_clock_and_a_rotated_certifica
         with refuse_api(agent):
             agent.boot()
             wait_protected(agent)
-            waits_for("Cannot connect")
+            waits_for("connection refused")
             time.sleep(absence)
         waits_for("not yet valid")
         # A certificate for someone else stands in for one that has expired.

@@ -81,6 +81,7 @@ def test_a_resident_s_csi_volume_is_unmounted_before_its_driver_stops_and_nothin
     csi_mounts = [entry for path, entry in report.about("mount").items() if "csi/" in path]
     assert [(entry["phase"], entry["outcome"]) for entry in csi_mounts] == [("unmount volumes", "unmounted")] * 2
     assert report.about("phase")["release volumes"]["outcome"] == "skipped"
+    assert [entry["facts"]["claim"] for entry in csi_mounts] == ["default/data"] * 2
     assert report.pod("csi")["phase"] == "stop infrastructure"
     assert (report.problems, shutdown.leftovers, (lab.san / "data/canary").read_text()) == ([], [], "kept\n")
 

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.e2e.product import GRACEFUL, ROOT, Shutdown, cli_json, install, package, place, reports
+from tests.e2e.product import GRACEFUL, ROOT, Shutdown, cli_json, install, package, place, reports, said
 from tests.e2e.scenes import app_and_database
 from tests.lab import Lab, now, wait
 from tests.lab.workloads import pod_spec, workload
@@ -97,10 +97,10 @@ def test_a_ups_takes_three_nodes_down_in_order(lab):
         settings = recipe("A cluster on a NUT UPS") + ("FINALDELAY 5\n" if node is primary else "")
         node.put("/etc/nut/upsmon.conf", f"MONITOR ups@{primary.ip} 1 monitor lab {role}\n{settings}")
         node.put("/etc/nut/nut.conf", f"MODE={mode}\n")
-        node.sh(
-            "upsdrvctl start >/dev/null 2>&1; systemctl restart nut-server; " * (node is primary)
-            + "systemctl restart nut-monitor"
-        )
+    primary.sh("systemctl restart nut-driver-enumerator; systemctl restart nut-driver@ups nut-server")
+    wait(lambda: "OL" in primary.sh(f"upsc ups@{primary.ip} ups.status", check=False).split(), 30, "driver", 0.5)
+    for node in nodes:
+        node.sh("systemctl restart nut-monitor")
     wait(
         lambda: len(primary.sh(f"upsc -c ups@{primary.ip} 2>/dev/null", check=False).split()) == 3, 30, "three monitors"
     )
@@ -109,15 +109,7 @@ def test_a_ups_takes_three_nodes_down_in_order(lab):
     primary.sh("upsmon -c fsd")
     wait(lambda: [off.setdefault(n.name, now() - began) for n in nodes if not n.is_on] and len(off) == 3, 90, "end")
 
-    print(
-        off,
-        *(
-            f"{entry['at'] - began:5.1f} {node.name} {entry['MESSAGE']}"
-            for node in nodes
-            for entry in node.journal("-t", "k3s-shutdownd", "-t", "nut-monitor", "-p", "info", since=began)
-        ),
-        sep="\n",
-    )
+    print(off, *(line for node in nodes for line in said(node, began, "-p", "info")), sep="\n")
     shutdowns = {node.name: Shutdown(node, began) for node in nodes}
     assert [each.report["result"] for each in shutdowns.values()] == ["clean"] * 3
     assert [story for each in shutdowns.values() for story in each.stories.values()] == [GRACEFUL] * 5

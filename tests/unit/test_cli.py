@@ -10,7 +10,10 @@ from pathlib import Path
 import pytest
 
 from k3s_shutdownd.cli.main import main
+from k3s_shutdownd.cli.parser import build_parser
+from k3s_shutdownd.config.settings import describe
 from k3s_shutdownd.host.procfs import identify
+from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.pods import Json
 from k3s_shutdownd.model.report import Entry, Outcome, Result, Topic, Trigger
 from k3s_shutdownd.store.checkpoint import Checkpoint
@@ -157,3 +160,52 @@ def test_completion(run: Run, shell: str) -> None:
     """The completion script knows the commands and their options."""
     code, out, _ = run("completion", shell)
     assert code == 0 and "retire" in out and "--within" in out
+
+
+def busy_report():
+    long = "kube-system/" + "a-very-long-name-" * 14 + "x2b4q"
+    return report_numbered(
+        0xABCDEF << 104,
+        Entry(Topic.POD, "default/web", Outcome.STOPPED, at=2, duration=2, facts={"method": "evicted"}),
+        Entry(Topic.POD, long, Outcome.KILLED, at=8, duration=4, detail="was killed at its limit " * 9),
+        Entry(Topic.NOTE, "Outage of default/db", Outcome.NOTED, at=8, duration=3, detail="3.0 s"),
+        Entry(Topic.MOUNT, "/k/pods/1/volumes/pv/mount", Outcome.UNMOUNTED, at=8, facts={"claim": "default/data"}),
+        *(Entry(Topic.MOUNT, f"/run/k3s/sandbox{number}/shm", Outcome.UNMOUNTED, at=8) for number in range(40)),
+    )
+
+
+def test_a_report_fits_100_columns_and_leads_with_what_matters(run, paths):
+    Reports(paths).save(replace(busy_report(), result=Result.UNCLEAN))
+    text = run("report")[1]
+    marks = ["unclean", "killed", "default/db: 3.0 s", "|========  ", "  ================|", "default/data", "40 other"]
+    assert sorted(marks, key=text.index) == marks and max(map(len, text.splitlines())) <= 100
+    assert "sandbox7" not in text and "sandbox7" in run("report", "--all")[1]
+
+
+def test_a_report_is_found_by_its_id_and_can_be_checked(run, paths):
+    unclean = replace(busy_report(), result=Result.UNCLEAN)
+    for each in (unclean, report_numbered(1), report_numbered(2)):
+        Reports(paths).save(each)
+    for name in (unclean.id, "ABCDEF", f"SHUTDOWN_ID={unclean.id}", "3"):
+        assert unclean.id in run("report", name)[1] and run("report", name, "--check")[0] == 1
+    assert run("report", "--check")[0] == run("report", "--list", "--check")[0] == 0
+    assert "several" in run("report", "0000")[2] and "none" in run("report", "ffff")[2]
+
+
+def test_one_of_a_thing_is_singular():
+    assert "(1 pod, 0 mounts, 1 problem)" in report_numbered(1, Entry(Topic.POD, "a", Outcome.KILLED)).summary()
+
+
+def test_validate_without_a_file_checks_the_files_together(run, paths):
+    paths.config.write_text("shutdownGracePeriod: 1m\n")
+    assert run("config", "validate")[0] == 0
+    paths.config.with_suffix(".yaml.d").mkdir()
+    (paths.config.with_suffix(".yaml.d") / "a.yaml").write_text("shutdownGracePeriodCriticalPods: 90s\n")
+    assert run("config", "validate")[0] == 1
+
+
+def test_the_man_page_has_every_command_option_and_key():
+    page = (Path(__file__).parents[2] / "packaging/k3s-shutdownd.8").read_text().replace("\\-", "-")
+    commands = build_parser()._subparsers._group_actions[0].choices
+    options = {name for each in commands.values() for action in each._actions for name in action.option_strings[-1:]}
+    assert [word for word in (*commands, *options, *describe(Config())) if word not in page] == []

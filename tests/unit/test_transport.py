@@ -201,3 +201,13 @@ async def test_no_credentials(tmp_path: Path) -> None:
     """A kubeconfig that k3s hasn't written yet is worth another try."""
     with pytest.raises(ApiUnavailableError):
         await Transport(tmp_path / "absent").request("GET", "/")
+
+
+async def test_a_refused_connection_is_told_in_plain_words(certificate):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        server = f"https://127.0.0.1:{closed.getsockname()[1]}"
+        transport = Transport(kubeconfig(certificate, server))
+        with pytest.raises(ApiUnavailableError, match=f"^{server}: connection refused$"):
+            await transport.request("GET", "/")
+        await transport.close()

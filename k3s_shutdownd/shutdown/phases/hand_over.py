@@ -12,6 +12,7 @@ from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.hand_overs import HandOvers
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
+from k3s_shutdownd.shutdown.outages import Outages
 from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.schedule import Schedule
 from k3s_shutdownd.shutdown.recorder import Recorder
@@ -25,6 +26,7 @@ class BeginHandOvers:
     planner: Planner
     traffic: Traffic
     hand_overs: HandOvers
+    outages: Outages
     schedule: Schedule
     recorder: Recorder
     background: Tasks
@@ -50,6 +52,7 @@ class BeginHandOvers:
             each.selector for each in self.traffic.situation.services
         ):
             self.traffic.follow()
+            self.background.start(self.outages.watch())
             self.background.start(self._exclude_once_announced_elsewhere())
             patience = self.schedule.spare(timing.API_PATIENCE).until(Timetable.api_end)
             await patience.allows(self.hand_overs.begin(list(plan.stops.values()), deadline))

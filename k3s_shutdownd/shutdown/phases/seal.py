@@ -9,6 +9,7 @@ from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.hand_overs import HandOvers
+from k3s_shutdownd.shutdown.outages import Outages
 from k3s_shutdownd.shutdown.pods.deletions import Deletions
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
@@ -19,12 +20,14 @@ class Seal:
     cluster: Cluster
     deletions: Deletions
     hand_overs: HandOvers
+    outages: Outages
     tracker: PodTracker
     recorder: Recorder
 
     async def run(self, deadline: Deadline) -> None:
         cluster, deadline = self.cluster, deadline.until(Timetable.seal_end)
         self.tracker.record_the_rest()  # In case the sweep didn't get that far.
+        self.outages.record()
         deadline = deadline.within(timing.LAST_TRY) if cluster.is_going_down else deadline
         # It may be back, and nobody else would withdraw our endpoints.
         await deadline.portion(timing.for_others).within(timing.LAST_TRY).allows(cluster.try_again())

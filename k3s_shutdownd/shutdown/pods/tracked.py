@@ -76,8 +76,11 @@ class TrackedPod:
         assert notice
         ended = max((run.ended_at or now for run in runs), default=notice.at)
         endings = ", ".join(f"{run.container.name} {_ending(run, notice)}" for run in runs)
+        losses = list(notice.stop.gives_up)
         if runs and self.description.runs_to_completion:
-            endings += "; it was interrupted before it had finished"
+            losses.append("it was interrupted before it had finished")
+            endings += f"; {losses[-1]}"
+        facts = {"class": notice.stop.verdict.pod_class.value, "method": notice.means.value}
         entry = Entry(
             Topic.POD,
             str(self.description),
@@ -85,7 +88,7 @@ class TrackedPod:
             self.stopped_in,
             duration=ended - notice.at,
             detail=f"{notice.means.value} ({notice.stop.reason}); {endings or 'no container was seen running'}",
-            facts={"class": notice.stop.verdict.pod_class.value, "method": notice.means.value, "grace": notice.grace},
+            facts={**facts, "grace": notice.grace, **({"caveat": "; ".join(losses)} if losses else {})},
         )
         return entry, ended
 

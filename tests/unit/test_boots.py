@@ -1,0 +1,33 @@
+"""A boot that ended without a drain."""
+
+from dataclasses import replace
+
+import pytest
+
+from k3s_shutdownd.daemon.boots import begin_boot
+from k3s_shutdownd.model.report import Result
+from k3s_shutdownd.store.boots import note_in_service
+from k3s_shutdownd.store.reports import Reports
+from tests.unit.samples import report_numbered
+
+
+@pytest.mark.parametrize(
+    ("result", "was_resumed", "is_undrained"),
+    [
+        (None, False, True),
+        (Result.CLEAN, False, False),
+        (Result.UNFINISHED, False, False),
+        (Result.OBSERVED, False, False),
+        (Result.CALLED_OFF, False, True),
+        (Result.CLEAN, True, True),
+    ],
+)
+def test_it_is_reported_once_and_only_if_pods_ran_to_the_end(paths, result, was_resumed, is_undrained):
+    assert begin_boot(paths, "edge", "boot") is None
+    if result:
+        Reports(paths).save(replace(report_numbered(1), result=result))
+    if was_resumed:
+        note_in_service(paths, "boot")
+
+    assert [bool(begin_boot(paths, "edge", "next")) for _ in range(2)] == [is_undrained, False]
+    assert (Reports(paths).latest().result is Result.UNDRAINED) == is_undrained
