@@ -64,7 +64,9 @@ def build_parser() -> argparse.ArgumentParser:
     examples = "report", "report 2 --all", "report 3f9a1c07 --check", "report --list"
     report = add("report:report", "show a past shutdown", *examples, json=True, root=False)
     which = report.add_mutually_exclusive_group()
-    which.add_argument("which", metavar="N|ID", nargs="?", type=_number_or_id, help="1 is the latest, and the default")
+    which.add_argument(
+        "which", metavar="WHICH", nargs="?", type=_number_or_id, help="an id, or a number: 1 is the latest"
+    )
     which.add_argument("--list", action="store_true", help="list the shutdowns on record")
     report.add_argument("--all", action="store_true", help="show every entry")
     report.add_argument("--check", action="store_true", help="exit with 1 unless the result is clean")

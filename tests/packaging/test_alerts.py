@@ -41,6 +41,13 @@ CASES = [
 ]
 
 
+def unpack_promtool(directory):
+    """Installing it would start a server. Older systems have it in that server's package."""
+    directory.mkdir()
+    script = "{ apt-get download promtool || apt-get download prometheus; } && dpkg-deb --extract *.deb ."
+    subprocess.run(script, shell=True, cwd=directory, check=True)
+
+
 def series(sample, minutes):
     name, value = sample.rsplit(" ", 1)
     labelled = name.replace("{", '{instance="edge",') if "{" in name else f'{name}{{instance="edge"}}'
@@ -54,9 +61,11 @@ def test_just_these_alerts_fire(tmp_path, expected, metrics, minutes, booted_lat
     firing = [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in (expected or "").split()]
     query = {"expr": 'count by (alertname) (ALERTS{alertstate="firing"})', "eval_time": f"{MINUTES}m"}
     test = {"interval": "1m", "input_series": inputs, "promql_expr_test": [{**query, "exp_samples": firing}]}
-    (tmp_path / "test.yaml").write_text(json.dumps({"rule_files": [str(ALERTS)], "tests": [test]}))
+    (tmp_path / "test.yaml").write_text(
+        json.dumps({"rule_files": [str(ALERTS)], "evaluation_interval": "5m", "tests": [test]})
+    )
 
-    promtool = image.cached("prometheus", image.install_from_conda, "prometheus") / "bin/promtool"
+    promtool = image.cached("promtool", unpack_promtool) / "usr/bin/promtool"
     done = subprocess.run([promtool, "test", "rules", tmp_path / "test.yaml"], capture_output=True, text=True)
 
     assert done.returncode == 0, done.stdout + done.stderr

@@ -51,3 +51,18 @@ def test_containerd_2(request):
         assert_addresses_are_freed_after_boot(agent)
     assert seen["containerd"].startswith("2.") and seen["containerd"].split("+")[0] in alone
     assert "StopContainer" in alone and "StopPodSandbox" not in alone
+
+
+def test_the_package_outlives_a_change_of_python():
+    """As a distribution upgrade makes it: python3 leads to another version, and dpkg runs the triggers on that path."""
+    with agent_on(images.python("3.15"), image.debian("bookworm")) as agent:
+        agent.lab.start()
+        agent.install(package())
+        agent.sh(f"""
+            set -e
+            ln -sf /{images.PYTHON_PREFIX}/bin/python3.15 /usr/bin/python3
+            dpkg-trigger --by-package=python3-minimal --no-await /usr/bin/python3
+            dpkg --triggers-only --pending
+        """)
+        assert versions(agent)["Python"].startswith("3.15.")
+        assert_orderly_shutdown_and_return(agent)

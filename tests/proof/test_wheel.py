@@ -15,7 +15,7 @@ OUR_FILES = "find /etc/systemd /usr/local/lib /usr/local/share /run/systemd/logi
 def test_install_shutdown_uninstall(python, dbus_library, request):
     newer = [] if python == PYTHONS["bookworm"] else [images.python(python)]
     with agent_on(*newer, image.debian("bookworm")) as agent:
-        builds.wheels(python, agent.lab.san)
+        builds.wheels(python, agent.lab.san, from_git=not newer)
         agent.lab.start()
         agent.sh(f"""
             set -e
