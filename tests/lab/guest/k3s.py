@@ -126,7 +126,7 @@ def serve(options, notify):
     data = Path(options.data_dir)
     agent, lab = data / "agent", json.loads(Path("/etc/lab.json").read_text())
     signal.signal(signal.SIGTERM, lambda *_: leave(lab["waits_for_etcd"]))
-    os.environ["PATH"] = f"{data}/data/current/bin:{os.environ['PATH']}"
+    os.environ["PATH"] = f"{(data / 'data/current').resolve()}/bin:{os.environ['PATH']}"
     os.environ["GOGC"] = "400"  # memory is cheaper here than processor time
     state = ("--state", "/run/k3s/containerd", "--root", agent / "containerd")
     log = Path("/var/log/containerd.log")
