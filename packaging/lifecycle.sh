@@ -99,7 +99,7 @@ before_removal() {
 after_removal() {
     remove_from "$root/run/systemd/logind.conf.d" zz-k3s-shutdownd.conf
     for overrides in "$root"/run/systemd/system/*.service.d; do
-        remove_from "$overrides" zz-k3s-shutdownd.conf
+        remove_from "$overrides" '~k3s-shutdownd.conf'
     done
     # Stale metrics would go on saying that the node is protected.
     if metrics=$(readlink "$root/var/lib/k3s-shutdownd/metrics.prom"); then

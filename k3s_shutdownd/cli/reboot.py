@@ -46,6 +46,7 @@ def reboot(arguments: argparse.Namespace, paths: Paths) -> int:
 async def _reboot_or_undo(machine: Machine, cache: Cache, until: float) -> None:
     if Checkpoint(machine.paths).load():
         raise Error("the node is drained or going down; see `k3s-shutdownd status`")
+    Checkpoint(machine.paths).drop_stale_urgency()
     turn, interrupted = RebootTurn(machine), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, interrupted.set)
@@ -68,6 +69,7 @@ async def _take_turn_and_reboot(machine: Machine, cache: Cache, turn: RebootTurn
         report = await drain_node(machine, cache, LiveProgress(), request)
         if report.result is Result.CALLED_OFF:
             raise Error(next(note.detail for note in report.about(Topic.NOTE) if note.subject == CALLED_OFF))
+        await wait_until_clear(lambda: _who_blocks(machine), until, _POLL, ": ")
         Checkpoint(machine.paths).note(Step.REBOOT, now())
     if not await _is_going_down(machine):
         await machine.systemd.reboot()
@@ -81,6 +83,13 @@ async def _why_unsafe(machine: Machine, cache: Cache) -> str | None:
         # With observeOnly, a reboot that drains nothing is what was asked for.
         if finding.level is Level.ERROR and not (finding.check == "config" and not loaded.problem):
             return f"{finding.check}: {finding.message}"
+    return await _who_blocks(machine)
+
+
+async def _who_blocks(machine: Machine) -> str | None:
+    """systemd before 257 lets root reboot regardless."""
+    if await _is_going_down(machine):
+        return None
     with contextlib.closing(Logind()) as logind:
         blocks = [lock for lock in await logind.shutdown_inhibitors() if lock.mode != "delay"]
     return f"{blocks[0].who} blocks shutdowns (pid {blocks[0].pid})" if blocks else None

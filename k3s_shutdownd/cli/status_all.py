@@ -1,12 +1,14 @@
 """`status --all`."""
 
 import asyncio
+from dataclasses import replace
 
 from k3s_shutdownd.cli.output import Cell, Style, Styled, local_time, print_json, styled_result, table
 from k3s_shutdownd.model.errors import Error
 from k3s_shutdownd.model.nodes import Node
 from k3s_shutdownd.model.pods import Json
 from k3s_shutdownd.shutdown.this_node import this_node
+from k3s_shutdownd.store.daemon_status import read_status
 from k3s_shutdownd.store.paths import Paths
 
 
@@ -24,7 +26,15 @@ async def _list_nodes(paths: Paths) -> list[Node]:
     async with this_node(paths) as (machine, _):
         if machine.proxy is None:
             raise Error("the nodes can't be listed, since k3s hasn't joined a cluster")
-        return await machine.proxy.nodes()
+        nodes = await machine.proxy.nodes()
+    return [_as_it_is_here(node, paths) if node.name == machine.installation.node_name else node for node in nodes]
+
+
+def _as_it_is_here(node: Node, paths: Paths) -> Node:
+    """A daemon that was killed has had no chance to take its word back."""
+    if node.bulletin and read_status(paths) is None:
+        return replace(node, bulletin=replace(node.bulletin, protection="unprotected"))
+    return node
 
 
 def _state(node: Node) -> str:

@@ -17,6 +17,7 @@ from k3s_shutdownd.model.reboots import reboot_patch
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.in_service import why_not_in_service
 from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.recovery import undo_abandoned_reboot
 from k3s_shutdownd.shutdown.seams import Proxy
 from k3s_shutdownd.store.announcements import drop_announcement, keep_announcement
 from k3s_shutdownd.store.checkpoint import Checkpoint
@@ -48,7 +49,10 @@ async def end_reboot_wishes(machine: Machine, cache: Cache) -> None:
 
     async def is_over(node: Node) -> bool:
         if node.reboot and node.reboot.boot_id == machine.boot_id:
-            return not (machine.processes.is_alive(node.reboot.waiter) or Checkpoint(machine.paths).load())
+            if machine.processes.is_alive(node.reboot.waiter):
+                return False
+            await undo_abandoned_reboot(machine)
+            return not Checkpoint(machine.paths).load()
         return node.marks is None and (node.cordoned or not await why_not_in_service(machine, cache))
 
     while True:

@@ -113,4 +113,5 @@ class Systemd:
 
 
 def _override_of(unit: str) -> Path:
-    return Path(f"/run/systemd/system/{unit}.d/zz-k3s-shutdownd.conf")
+    """The last file by name wins, and a tilde sorts after all the rest of ASCII."""
+    return Path(f"/run/systemd/system/{unit}.d/~k3s-shutdownd.conf")

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from k3s_shutdownd.model.installation import Location
+from k3s_shutdownd.model.processes import K3S_NAMES
 
-_ROLES = {"k3s-server": True, "k3s-agent": False}
 _SYSTEM_SERVICE = re.compile(r"^\d+:(?:name=systemd)?:(?:/(?!user)[^/]+\.slice)+/([^/]+\.service)$", re.MULTILINE)
 _DATABASE = "/agent/containerd/io.containerd.metadata.v1.bolt/meta.db"
 _RELEASE = re.compile(r"(/.*/data/[0-9a-f]+/bin)/[^/]+")
@@ -21,11 +21,11 @@ def sight_k3s(root: Path, unit: str | None = None) -> Location:
     members: dict[str, dict[str, Path]] = defaultdict(dict)
     for own_unit, name, process in _processes(root):
         members[own_unit][name] = process
-    running = [name for name, own in sorted(members.items()) if own.keys() & _ROLES and unit in (None, name)]
+    running = [name for name, own in sorted(members.items()) if own.keys() & K3S_NAMES and unit in (None, name)]
     if not running:
         return Location()
     unit = max(running, key=lambda name: "containerd" in members[name])
-    is_server = any(_ROLES.get(name) for name in members[unit])
+    is_server = "k3s-server" in members[unit]
     data_dir = binaries = None
     if containerd := members[unit].get("containerd"):
         with contextlib.suppress(OSError):
@@ -41,7 +41,7 @@ def _processes(root: Path) -> Iterator[tuple[str, str, Path]]:
         for entry in (entry for entry in os.scandir(root / "proc") if entry.name.isdigit()):
             with contextlib.suppress(OSError), open(f"{entry.path}/comm", "rb", buffering=0) as file:  # noqa: PTH123
                 name, process = os.fsdecode(file.readall()).strip(), Path(entry.path)
-                if name in (*_ROLES, "containerd") and (unit := _SYSTEM_SERVICE.search(_read(process / "cgroup"))):
+                if name in (*K3S_NAMES, "containerd") and (unit := _SYSTEM_SERVICE.search(_read(process / "cgroup"))):
                     yield unit[1], name, process
 
 

@@ -12,6 +12,7 @@ _YIELD_ONLY_TO_A_DRAIN = (
     Rule("CloudNativePG", labels=(("cnpg.io/instanceRole", "primary"),)),
     Rule("CloudNativePG", labels=(("cnpg.io/podRole", "instance"), ("role", "primary"))),
     Rule("KubeVirt", labels=(("kubevirt.io", "virt-launcher"),)),
+    Rule("Strimzi", labels=(("strimzi.io/kind", "Kafka"),)),
 )
 
 
@@ -34,7 +35,8 @@ def holds_data(stop: Stop) -> bool:
 def who_waits_for_a_drain(pod: Pod, refusal: ApiError) -> str | None:
     """Until the drain has begun, these refuse in any case, and in the same words as when they mean it."""
     known = next((rule.name for rule in _YIELD_ONLY_TO_A_DRAIN if rule.matches(pod)), None)
-    return known or ("an admission webhook" if refusal.is_by_webhook else None)
+    says_not_yet = refusal.is_by_webhook and isinstance(refusal, DisruptionBudgetError)
+    return known or ("an admission webhook" if says_not_yet else None)
 
 
 def is_met_by_hand_over(stop: Stop, refusal: ApiError) -> bool:

@@ -15,15 +15,20 @@ from k3s_shutdownd.model.stops import Stop
 _NAMES_SHOWN = 5
 
 
-def examine_cluster(
-    node: Node | None, stops: Sequence[Stop], situation: Situation, refusals: Mapping[str, ApiError], servers: int
-) -> list[Finding]:
-    """`refusals` are those of dry-run evictions, by the pod's uid. `servers` is how many serve the API."""
+def examine_budgets(stops: Sequence[Stop], situation: Situation, refusals: Mapping[str, ApiError]) -> list[Finding]:
+    """`refusals` are those of dry-run evictions, by the pod's uid."""
     budgets = [_budget(stop, refusals[stop.pod.uid], situation) for stop in stops if stop.pod.uid in refusals]
-    findings = list(filter(None, budgets)) or [ok("budgets", "none would be overridden")]
+    return list(filter(None, budgets)) or [ok("budgets", "none would be overridden")]
+
+
+def examine_nodes(
+    node: Node | None, stops: Sequence[Stop], situation: Situation, servers: int, *, may_list: bool
+) -> list[Finding]:
+    """`servers` is how many serve the API. Without the means to list the nodes, no retry would ever be safe."""
     if node is None or (others := situation.other_nodes) is None:
-        return [*findings, warning("cluster", "the other nodes can't be listed", "see the notes of `plan`")]
-    return [*findings, *_nodes(others), _quorum([node, *others], node.name, servers), _room(stops, situation)]
+        finding = error if may_list else warning
+        return [finding("cluster", "the other nodes can't be listed", "see the notes of `plan`")]
+    return [*_nodes(others), _quorum([node, *others], node.name, servers), _room(stops, situation)]
 
 
 def _budget(stop: Stop, refusal: ApiError, situation: Situation) -> Finding | None:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+K3S_NAMES = ("k3s-server", "k3s-agent")
 _CONTAINER_ID = re.compile(r"[0-9a-f]{64}")
 _POD_UID = re.compile(r"pod([0-9a-f][0-9a-f_-]{31,35})")
 
@@ -41,8 +42,12 @@ def leaders(processes: Iterable[Process]) -> tuple[Process, ...]:
 
 
 def k3s_and_runtimes(main: Process, processes: Sequence[Process]) -> tuple[list[Process], list[Process]]:
-    """With `--log`, the unit's main process only forks the real k3s, which comes first here."""
-    candidates = {main.pid} | {process.pid for process in processes if process.parent == main.pid}
-    runtimes = [process for process in processes if process.name == "containerd" and process.parent in candidates]
-    forks = {runtime.parent for runtime in runtimes} - {main.pid}
-    return [*(process for process in processes if process.pid in forks), main], runtimes
+    """The unit's main process comes last. Before it are those that a wrapper, or `--log`, has forked to be k3s."""
+    family, generation = [main], {main.pid}
+    while children := [process for process in processes if process.parent in generation]:
+        family += children
+        generation = {child.pid for child in children if child.name != "containerd"}
+    runtimes = [process for process in family if process.name == "containerd"]
+    parents = {runtime.parent for runtime in runtimes}
+    forks = [process for process in family[1:] if process.pid in parents or process.name in K3S_NAMES]
+    return [*reversed(forks), main], runtimes

@@ -19,6 +19,10 @@ class Budgets:
     def __init__(self, cluster: Cluster, veto: Veto, recorder: Recorder) -> None:
         self._cluster, self._veto, self._recorder = cluster, veto, recorder
 
+    @property
+    def are_binding(self) -> bool:
+        return self._veto.is_held
+
     async def ask_before_withdrawal(self, pod: Pod) -> None:
         """A webhook hears the real eviction in any case, since only that makes KubeVirt's move a machine."""
         try:
@@ -52,7 +56,7 @@ class Budgets:
 
     def waits_out(self, refusal: ApiError) -> bool:
         """Some webhooks, such as Strimzi's, answer with an error while their operator moves the pod."""
-        return self._veto.is_held and refusal.is_by_webhook
+        return self.are_binding and refusal.is_by_webhook
 
     async def pause_after(self, pod: Pod, refusal: ApiError, patience: Deadline) -> None:
         self._recorder.say_waiting(f"{pod} may not stop yet ({refusal})", patience)

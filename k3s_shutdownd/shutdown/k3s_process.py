@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from k3s_shutdownd.host.waiting import Tasks, first_of, now
 from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.errors import CriError, Error
-from k3s_shutdownd.model.processes import Process, k3s_and_runtimes
+from k3s_shutdownd.model.processes import K3S_NAMES, Process, k3s_and_runtimes
 from k3s_shutdownd.model.report import Outcome
 from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.machine import Machine
@@ -53,7 +53,7 @@ class K3sProcess:
         if main and machine.pod_network_dies_on_clean_exit():
             kill("a clean exit would take down flannel's WireGuard device")
         await patience().allows(asyncio.wait([self._tasks.start(self._ask_to_exit(main, stopping))]))
-        if k3s and not await patience().allows(machine.processes.exited(k3s)):
+        if k3s and not await patience().allows(self._exit_of(k3s)):
             kill("it didn't exit in time")
         await patience().allows(machine.processes.exited(runtimes))
 
@@ -92,6 +92,14 @@ class K3sProcess:
             await self._machine.systemd.stop(self._unit)
         elif main:  # Its stop job is queued behind ours, which also keeps it from being restarted.
             self._machine.processes.signal(main, signal.SIGTERM)
+
+    async def _exit_of(self, k3s: list[Process]) -> None:
+        """A shell that has run k3s without `exec` ends on TERM, and doesn't pass it on."""
+        *forks, main = k3s
+        if forks and main.name not in K3S_NAMES:
+            await self._machine.processes.exited([main])
+            self._machine.processes.signal(forks[-1], signal.SIGTERM)
+        await self._machine.processes.exited(k3s)
 
     async def _answer(self) -> None:
         began = now()

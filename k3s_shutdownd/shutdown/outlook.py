@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model.budgets import is_budgeted
-from k3s_shutdownd.model.cluster_findings import examine_cluster
+from k3s_shutdownd.model.cluster_findings import examine_budgets, examine_nodes
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.findings import Finding
 from k3s_shutdownd.model.plan import Plan, make_plan
@@ -60,7 +60,9 @@ async def look_ahead(
     stops, findings = [plan[pod] for pod in inventory.running], []
     if api_answers and not whole_cluster:
         refusals = await survey.refusals([pod for pod in inventory.running if is_budgeted(pod)])
-        findings = examine_cluster(await survey.own_node(), stops, situation, refusals, await survey.server_count())
+        node, servers = await survey.own_node(), await survey.server_count()
+        findings += examine_budgets(stops, situation, refusals)
+        findings += examine_nodes(node, stops, situation, servers, may_list=machine.proxy is not None)
     findings += examine_pods(inventory.running, await survey.spent_jobs(inventory.running) if api_answers else ())
     slots = worst_case(order(stops), timetable)
     return Outlook(plan, slots, timetable, [*caveats, *survey.unknowns, *plan.caveats], findings)

@@ -52,8 +52,10 @@ class RebootTurn:
         if not self._is_written:
             self._refuse_second_waiter(own)
             await self._write(claim=0)
-        if self._wish.claim:
-            return None
+        if self._wish.claim:  # It has had to wait, so what was safe then may be so no longer.
+            if obstacle := await why_unsafe():
+                await self._write(claim=0)
+            return obstacle
         if obstacle := self._queue.obstacle_to_claiming(nodes, now()) or await why_unsafe():
             return obstacle
         self._claims += 1

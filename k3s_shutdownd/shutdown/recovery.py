@@ -55,6 +55,21 @@ async def restore_k3s(machine: Machine, checkpoint: Checkpoint) -> None:
     await within(_SAVE_TIMEOUT, in_thread(lambda: note_in_service(machine.paths, machine.boot_id)))
 
 
+async def undo_abandoned_reboot(machine: Machine) -> None:
+    """For a `reboot` that has died after it began to drain. Nobody else would end that drain, or give up its turn."""
+    checkpoint = Checkpoint(machine.paths)
+    if await machine.systemd.is_stopping() or not checkpoint.try_lock():
+        return
+    try:
+        drain = checkpoint.load()
+        is_its_drain = drain and (drain.trigger, drain.action) == (Trigger.DRAIN, "reboot")
+        if is_its_drain and not checkpoint.covers_shutdown(now()):
+            log.warning("`k3s-shutdownd reboot` has died; returning to service")
+            await restore_k3s(machine, checkpoint)
+    finally:
+        checkpoint.unlock()
+
+
 async def return_to_service(machine: Machine, node: Node, *, stay_cordoned: bool = False) -> str | None:
     """Lifts our marks if the time has come. If not, says what we are waiting for."""
     checkpoint = Checkpoint(machine.paths)

@@ -31,6 +31,8 @@ def last_boot(paths: Paths) -> Boot | None:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, StoreError):
         fields, reports = json.loads((paths.state / _FILE).read_bytes()), Reports(paths)
         latest = reports.latest() if reports.latest_id() != fields["lastReport"] else None
+        if latest and latest.boot_id != fields["bootId"] and latest.result is not Result.UNFINISHED:
+            return None  # A release that keeps no such file has run since.
         counts = latest and latest.boot_id == fields["bootId"] and latest.result is not Result.CALLED_OFF
         return Boot(str(fields["bootId"]), latest if counts else None)
     return None

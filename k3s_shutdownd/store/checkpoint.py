@@ -8,6 +8,7 @@ import fcntl
 import json
 import math
 import os
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from k3s_shutdownd.store.paths import Paths
 _FORMAT_VERSION = 1
 _REBOOT_DELAY = 600.0
 """For the reboot that `reboot` asks for after its drain, which others' delay locks may hold up."""
+_URGENCY_LIFE = 60.0
 _RESERVE = 2**20
 _DAMAGE = (ValueError, KeyError, TypeError, StoreError)
 
@@ -203,6 +205,12 @@ class Checkpoint:
     def calm(self) -> None:
         with contextlib.suppress(OSError):
             self._urgency.unlink()
+
+    def drop_stale_urgency(self) -> None:
+        """One that no shutdown has taken up for a minute is left from a power-off that never came."""
+        with contextlib.suppress(OSError):
+            if time.time() > self._urgency.stat().st_mtime + _URGENCY_LIFE:
+                self.calm()
 
     def discard(self) -> None:
         self.calm()

@@ -26,6 +26,18 @@ def test_k3s_is_found_by_what_runs_and_remembered_when_it_has_stopped(lab, agent
     assert (shutdown.report.problems, shutdown.leftovers) == ([], [])
 
 
+@pytest.mark.variant
+def test_k3s_is_stopped_behind_a_shell_that_passes_no_signal_on(lab, agent):
+    start_k3s_by(agent, "/bin/sh -c '/usr/local/bin/k3s agent; true'\nNotifyAccess=all")
+    wait_protected(agent)
+    small_workload(lab, agent, flush=0.1)
+
+    shutdown = shut_down(agent)
+
+    shutdown.assert_in_order(*TIERS)
+    assert (shutdown.report.problems, shutdown.leftovers) == ([], []) and "k3s" not in shutdown.report.about("note")
+
+
 def test_without_k3s_the_node_isn_t_protected_until_a_setting_names_the_unit(agent):
     stop_k3s(agent)
     edit_k3s_unit(agent, f"ExecStart=\nExecStart={WRAPPER}")

@@ -99,6 +99,19 @@ def test_reboot_undoes_its_drain_if_a_budget_doesn_t_yield(lab, agent):
     assert stories(agent, began) == {} and our_annotations(agent) == {"status"}
 
 
+@pytest.mark.variant
+def test_a_reboot_that_is_killed_in_its_drain_doesn_t_stop_the_queue(lab, agent):
+    place(lab, agent, 1, *guarded("primary", {"cnpg.io/instanceRole": "primary"}))
+    began, waiter = now(), agent.spawn("exec k3s-shutdownd reboot --yes")
+    lab.wait(lambda: "marks" in our_annotations(agent), 30, "fence")
+
+    waiter.kill()
+
+    lab.wait(lambda: our_annotations(agent) == {"status"}, 30, "end of its turn")
+    lab.wait_schedulable("agent", 15)
+    assert stories(agent, began) == {} and cli_json(agent, "status")["state"] == "protected"
+
+
 def test_storage_s_budget_counts(lab, agent):
     place(lab, agent, 2, *guarded("osd", {"app": "rook-ceph-osd"}), workload("Deployment", "web", pod_spec(0.2)))
     wait(lambda: [level for level, _ in budget_findings(agent)] == ["error"], 10, "error")

@@ -479,7 +479,7 @@ def begin_shutdown(
     """As a fresh process would. The node's clock starts at the first call."""
     if not node.triggered:
         node.start()
-    request = Request(trigger, "poweroff", now(), limit, patience)
+    request = Request(trigger, "reboot" if patience else "poweroff", now(), limit, patience)
     return asyncio.ensure_future(
         conduct(request, machine, config or Config(), Cache(machine.api, machine.paths), Observer())
     )

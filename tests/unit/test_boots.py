@@ -31,3 +31,9 @@ def test_it_is_reported_once_and_only_if_pods_ran_to_the_end(paths, result, was_
 
     assert [bool(begin_boot(paths, "edge", "next")) for _ in range(2)] == [is_undrained, False]
     assert (Reports(paths).latest().result is Result.UNDRAINED) == is_undrained
+
+
+def test_boots_under_an_older_release_aren_t_taken_for_undrained(paths):
+    begin_boot(paths, "edge", "before the downgrade")
+    Reports(paths).save(replace(report_numbered(1), result=Result.CLEAN))
+    assert begin_boot(paths, "edge", "after the upgrade") is None

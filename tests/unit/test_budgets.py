@@ -7,12 +7,13 @@ import pytest
 
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.errors import DisruptionBudgetError
+from k3s_shutdownd.model.errors import ApiRefusedError, DisruptionBudgetError
 from k3s_shutdownd.model.nodes import Marks, Node
 from k3s_shutdownd.model.report import Outcome, Result, Topic, Trigger
 from k3s_shutdownd.shutdown.outlook import look_ahead
 from k3s_shutdownd.shutdown.pods.inventory import take_inventory
-from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
+from k3s_shutdownd.shutdown.recovery import undo_abandoned_reboot
+from k3s_shutdownd.store.checkpoint import Checkpoint, Step, Urgency
 from tests.unit.fakes import as_only_server, begin_shutdown, fail, start_server_daemon
 from tests.unit.simulation import LONGHORN, NEVER, SPARE_NODE, outcomes
 from tests.unit.virtual_time import in_virtual_time
@@ -48,6 +49,27 @@ async def test_a_refusal_is_an_error_unless_it_would_come_in_any_case(node, mach
     node.budgets["db"] = NEVER
     ((check, found, message),) = await concerns(node, machine)
     assert (check, found) == ("budgets", level) and "default/db" in message
+
+
+@pytest.mark.parametrize(
+    ("refusal", "level"),
+    [
+        (DisruptionBudgetError('admission webhook "migrate" denied the request', permanent=False), "warning"),
+        (ApiRefusedError(400, 'admission webhook "policy" denied the request'), "error"),
+    ],
+    ids=["not yet", "no"],
+)
+@in_virtual_time
+async def test_a_webhook_s_refusal_is_an_error_unless_it_means_not_yet(node, machine, refusal, level):
+    node.add_pod("db", "StatefulSet")
+    node.faults["api.evict"] = fail(refusal)
+    assert [each[:2] for each in await concerns(node, machine)] == [("budgets", level)]
+
+
+@in_virtual_time
+async def test_it_isn_t_safe_while_the_other_nodes_can_t_be_listed(node, machine):
+    node.faults["proxy.nodes"] = fail(ApiRefusedError(403, "forbidden"))
+    assert [each[:2] for each in await concerns(node, machine)] == [("cluster", "error")]
 
 
 @in_virtual_time
@@ -126,6 +148,16 @@ async def test_reboot_is_called_off_by_a_budget_that_never_yields(node, machine,
     assert node.story("db") == node.story("shipper") == node.times("stop") == [] and node.elapsed < 105
 
 
+@pytest.mark.parametrize(
+    ("others", "result"), [([], Result.CLEAN), ([Node("spare", cordoned=True)], Result.CALLED_OFF)]
+)
+@in_virtual_time
+async def test_reboot_heeds_the_budget_of_a_pod_that_is_evicted_only_to_keep_the_api(node, machine, others, result):
+    node.add_pod("operator", has_own_account=True)
+    node.budgets["operator"], node.other_nodes = NEVER, others
+    assert (await reboot(node, as_only_server(node, machine), 100)).result is result
+
+
 @in_virtual_time
 async def test_reboot_is_called_off_by_a_hand_over_that_fails(node, machine):
     node.control_plane.add_app("web")
@@ -152,3 +184,14 @@ async def test_a_power_off_ends_the_patience_of_a_reboot(node, machine):
     await begin_shutdown(node, machine, limit=60)
     assert outcomes(await waiting, Topic.OVERRIDE) == {"db": Outcome.OVERRIDDEN}
     assert node.story("db") == ["signal", "exited"] and node.elapsed < 260
+
+
+@pytest.mark.parametrize(("has_asked_to_reboot", "starts"), [(False, 1), (True, 0)])
+@in_virtual_time
+async def test_the_drain_of_a_reboot_that_has_died_is_undone(node, machine, has_asked_to_reboot, starts):
+    node.add_pod("web")
+    await reboot(node, machine, 100)
+    if has_asked_to_reboot:
+        Checkpoint(machine.paths).note(Step.REBOOT, now())
+    await undo_abandoned_reboot(machine)
+    assert len(node.times("start")) == starts and bool(Checkpoint(machine.paths).load()) == has_asked_to_reboot

@@ -114,3 +114,11 @@ def test_k3s_and_runtimes(parent: int, k3s: list[int]) -> None:
     others = [Process(11, 0, "exe", 10), Process(12, 0, "iptables", 10), Process(30, 0, "containerd", 1)]
     found, runtimes = k3s_and_runtimes(main, [main, ours, *others])
     assert ([process.pid for process in found], runtimes) == (k3s, [ours])
+
+
+@pytest.mark.parametrize("has_containerd", [True, False])
+def test_k3s_is_found_behind_any_wrapper(has_containerd: bool) -> None:
+    shell, sudo, k3s = Process(10, 0, "sh", 1), Process(11, 0, "sudo", 10), Process(12, 0, "k3s-agent", 11)
+    runtimes = [Process(13, 0, "containerd", 12)] * has_containerd
+    nested = [Process(14, 0, "containerd-shim", 13), Process(15, 0, "k3s-server", 14)]
+    assert k3s_and_runtimes(shell, [shell, sudo, k3s, *runtimes, *nested]) == ([k3s, shell], runtimes)

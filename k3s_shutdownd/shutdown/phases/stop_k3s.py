@@ -51,7 +51,8 @@ class StopK3s:
             cluster.end()
         cluster.keep_lease()
         spare, began = self.schedule.spare(), now()
-        for_runtime = deadline.portion(lambda left: timing.for_the_runtime(left, spare.at - began))
+        usual = deadline.within(deadline.timetable.config.total_seconds)  # `reboot` has patience only with budgets.
+        for_runtime = usual.portion(lambda left: timing.for_the_runtime(left, spare.at - began))
         self.background.start(self.machine.mounts.prepare())
         stopping = self.background.start(self.k3s.stop(deadline, self._last_look))
         starting = self.background.start(self._start_runtime_after(stopping))

@@ -4,6 +4,7 @@ import asyncio
 
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model import timing
+from k3s_shutdownd.model.budgets import budgets_can_be_met
 from k3s_shutdownd.model.errors import ApiError, DisruptionBudgetError, PodChangedError
 from k3s_shutdownd.model.methods import Purpose
 from k3s_shutdownd.model.report import Outcome
@@ -59,7 +60,7 @@ class Eviction:
             except PodChangedError:
                 await asyncio.sleep(_CHANGE_PAUSE)
             except DisruptionBudgetError as error:
-                if self._turn.stop.purpose is Purpose.KEEP_API:  # With nowhere to go, no wait could meet the budget.
+                if self._stops_either_way():
                     self._recorder.remark(str(self._pod), f"deleted, since it would stop either way ({error})")
                     return False
                 objection = error
@@ -81,6 +82,11 @@ class Eviction:
         else:
             await self._budgets.bypass(self._pod, f"its eviction wasn't answered in {now() - self._began:.0f} s")
         return False
+
+    def _stops_either_way(self) -> bool:
+        """No wait brings a replacement for a pod with nowhere to go. Only `reboot` has the choice not to stop it."""
+        has_choice = self._budgets.are_binding and budgets_can_be_met(self._traffic.situation)
+        return self._turn.stop.purpose is Purpose.KEEP_API and not has_choice
 
     async def _leave_services(self, *, asking: bool) -> str:
         """Returns the pod's version if it is out of them, since kubelet may put it back at the last moment."""
