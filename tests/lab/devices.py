@@ -11,13 +11,14 @@ if TYPE_CHECKING:
     from .node import Node
 
 RESOURCE = "lab.test/widget"
+SOCKETS = "/var/lib/kubelet/device-plugins"  # Whatever kubelet's root-dir is.
 
 
 def install_device_plugin(node: Node, seconds_to_register: float) -> None:
-    lab, sockets = node.lab, f"{node.kubelet_root}/device-plugins"
+    lab = node.lab
     copy_plugins(lab)
     spec = mount(
-        mount(with_node_programs(pod_spec(prestop=False)), SAN, host_path(SAN)), "/sockets", host_path(sockets)
+        mount(with_node_programs(pod_spec(prestop=False)), SAN, host_path(SAN)), "/sockets", host_path(SOCKETS)
     )
     program = f"{SAN}/.plugins/device_plugin.py"
     spec["containers"][0]["command"] = ["/usr/bin/python3", program, RESOURCE, str(seconds_to_register)]
