@@ -157,3 +157,10 @@ def assert_addresses_are_freed_after_boot(node):
             assert len(old) == 3 and old & leases(node, on_disk)
         come_back(lab)
         wait(lambda: not old & leases(node, on_disk), 150, "return of the addresses", 1)
+
+
+def keep_disks_mounted(node):
+    """For a soft reboot. They are in no fstab, so nothing would mount them again."""
+    for unit in node.sh(f"systemd-escape --path --suffix=mount {' '.join(node.disk.binds)}").split():
+        node.put(f"/run/systemd/system/{unit}.d/keep.conf", "[Unit]\nDefaultDependencies=no\n")
+    node.sh("systemctl daemon-reload")

@@ -19,7 +19,16 @@ from tests.e2e.product import (
     wait_for_pod_list,
     wait_protected,
 )
-from tests.e2e.scenes import TIERS, reach, small_workload, start_k3s_by, stop_k3s, variant, watch_for_phase
+from tests.e2e.scenes import (
+    TIERS,
+    keep_disks_mounted,
+    reach,
+    small_workload,
+    start_k3s_by,
+    stop_k3s,
+    variant,
+    watch_for_phase,
+)
 from tests.lab import Lab, etcd, is_ready, now, wait
 from tests.lab.workloads import pod_spec, priority_class, workload
 
@@ -117,6 +126,7 @@ def test_only_the_newer_k3s_passes_on_the_lead_of_etcd_when_it_exits(lab, name, 
 def test_a_soft_reboot_is_a_shutdown_and_a_return(lab, servers):
     node = servers[2]
     small_workload(lab, node, flush=0.1)
+    keep_disks_mounted(node)
     began = now()
 
     node.sh("systemctl soft-reboot")
