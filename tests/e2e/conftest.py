@@ -22,6 +22,12 @@ def server_and_agent():
     return lab, ["agent"]
 
 
+def one_server():
+    lab = Lab()
+    lab.add("server")
+    return lab, ["server"]
+
+
 class SharedCluster:
     """A module may define `make_lab`, which returns a lab and the names of the nodes to install on."""
 
@@ -68,6 +74,17 @@ def cluster(request):
     shared = SharedCluster(getattr(request.module, "make_lab", server_and_agent))
     yield shared
     shared.discard()
+
+
+class OnTheOnlyNode:
+    """Each test of such a class gets a single node instead of its module's cluster."""
+
+    @pytest.fixture
+    def cluster(self, cluster):
+        cluster.discard()  # One lab at a time.
+        own = SharedCluster(one_server)
+        yield own
+        own.discard()
 
 
 @pytest.fixture

@@ -89,7 +89,9 @@ def test_pods_stop_in_order_without_the_api(lab, agent, fault, when):
                 stack.enter_context(API_FAULTS[fault](agent))
     shutdown.assert_in_order(*TIERS)
     report = shutdown.report
-    assert (report.problems, shutdown.leftovers) == ([("note", "API", "degraded")], [])
+    # The second web pod is kept back for the first's replacement, which the fault may or may not hide.
+    problems = [each for each in report.problems if not (midway and each[1] == "Service default/web")]
+    assert (problems, shutdown.leftovers) == ([("note", "API", "degraded")], [])
     waiting_for_pods = sum(report.pod(name)["duration"] for name in TIERS[1:]) + 2
     assert report["duration"] - waiting_for_pods < (18 if fault == "throttles" else 10)  # That one is slow, not dead.
     come_back(lab)

@@ -1,10 +1,8 @@
 """A fresh k3s install with the workloads that come with it, and pods that need them in order to stop."""
 
-import pytest
-
-from tests.e2e.conftest import SharedCluster
+from tests.e2e.conftest import OnTheOnlyNode
 from tests.e2e.product import come_back, only_on, power_off, stories, wait_for_pod_list
-from tests.lab import Lab, now, shop, stock, wait
+from tests.lab import now, shop, stock, wait
 from tests.lab.pod_network import CLUSTER_DNS
 from tests.lab.stock.traefik import request
 from tests.lab.storage.csi import with_node_programs
@@ -88,19 +86,6 @@ def test_a_shop_that_moves_to_another_node_loses_nothing(agent):
     assert assert_a_power_cycle_does_the_shop_no_harm(agent) == "server"
 
 
-def one_server():
-    lab = Lab()
-    lab.add("server")
-    return lab, ["server"]
-
-
-class TestOnTheOnlyNode:
-    @pytest.fixture
-    def cluster(self, cluster):
-        cluster.discard()  # One lab at a time.
-        own = SharedCluster(one_server)
-        yield own
-        own.discard()
-
+class TestOnTheOnlyNode(OnTheOnlyNode):
     def test_a_shop_that_has_nowhere_to_go_loses_nothing(self, server):
         assert assert_a_power_cycle_does_the_shop_no_harm(server) == "server"

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.e2e.conftest import SharedCluster
+from tests.e2e.conftest import OnTheOnlyNode
 from tests.e2e.product import GRACEFUL, cli_json, configure, only_on, place, shut_down, shutting_down, wait_for_pod_list
 from tests.e2e.scenes import TIERS, reach, small_workload, variant, watch_for_phase
 from tests.e2e.verdicts import (
@@ -18,7 +18,7 @@ from tests.e2e.verdicts import (
     pod_names,
     requests,
 )
-from tests.lab import Lab, drop_api, now
+from tests.lab import drop_api, now
 from tests.lab.slowness import delay_containerd, keep_busy
 from tests.lab.webhook import hang_evictions
 from tests.lab.workloads import SAN, budget, host_path, mount, pod_spec, priority_class, workload
@@ -36,20 +36,7 @@ def assert_kept_to(shutdown, seconds):
     assert shutdown.released_after < seconds + 5
 
 
-def one_server():
-    lab = Lab()
-    lab.add("server")
-    return lab, ["server"]
-
-
-class TestOnTheOnlyNode:
-    @pytest.fixture
-    def cluster(self, cluster):
-        cluster.discard()  # One lab at a time.
-        own = SharedCluster(one_server)
-        yield own
-        own.discard()
-
+class TestOnTheOnlyNode(OnTheOnlyNode):
     def test_a_slow_pod_gets_the_time_that_later_tiers_do_not_need(self, lab, server):
         place(
             lab,
