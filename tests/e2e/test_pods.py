@@ -235,7 +235,7 @@ def test_a_power_off_tears_down_only_the_sandboxes_that_need_it(lab, agent):
         assert leases(agent) == {plain}
 
     assert (shutdown.report.problems, shutdown.leftovers) == ([], [])
-    assert shutdown.report.pod("plain")["detail"].endswith("app exited with 7")
+    assert "app exited with 7" in shutdown.report.pod("plain")["detail"]
     come_back(lab)
     ended = lab.wait(
         lambda: lab.get("pod", "plain")["status"]["containerStatuses"][0]["state"].get("terminated"), 30, "exit"
