@@ -81,8 +81,8 @@ def watching_through_a_proxy(node):
         pytest.param(Failure(500, "InternalError", "etcdserver: leader changed"), id="500"),
         variant(Failure(503, "ServiceUnavailable", "the server is currently unable to handle the request"), id="503"),
         variant(Failure(*THROTTLED), id="429"),
-        pytest.param(Failure(*THROTTLED, retry_after=3), id="429 with Retry-After"),
-        pytest.param(CONTENDED, id="409"),
+        variant(Failure(*THROTTLED, retry_after=3), id="429 with Retry-After"),
+        variant(CONTENDED, id="409"),
     ],
 )
 def test_one_failed_request_is_tried_again_and_changes_nothing(lab, agent, failure):
@@ -145,6 +145,7 @@ def test_a_pod_that_hangs_in_post_start_affects_no_other(lab, agent):
     assert_nothing_else_is_blamed(shutdown)
 
 
+@pytest.mark.variant
 def test_an_api_whose_every_answer_takes_two_seconds_is_waited_for(lab, agent):
     pods, movable = three_tiers(lab, agent)
 
@@ -155,6 +156,7 @@ def test_an_api_whose_every_answer_takes_two_seconds_is_waited_for(lab, agent):
     assert_as_if_nothing_had_happened(shutdown, pods, movable)
 
 
+@pytest.mark.variant
 def test_an_etcd_election_is_waited_for(lab, agent, server):
     pods, movable = three_tiers(lab, agent)
 

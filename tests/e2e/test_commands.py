@@ -74,6 +74,7 @@ def test_check_passes_on_a_sound_node_and_finds_each_fault(lab, server, agent):
     assert errors >= {"lock", "stop-hook", "config", "set-up", "cri"}
 
 
+@pytest.mark.variant
 def test_plan_touches_nothing_and_agrees_with_the_shutdown(lab, agent):
     small_workload(lab, agent)
     configure(agent, shutdownGracePeriod="50s")
@@ -110,6 +111,7 @@ def test_an_emergency_can_be_rehearsed(lab, server, agent):
     assert cli(agent, "resume")[0] == 0
 
 
+@pytest.mark.variant
 def test_every_command_works_or_says_why_not_when_all_is_down_and_without_root(lab, agent):
     small_workload(lab, agent)
     for command in ("check", "plan", "status", "drain --yes", "resume", "poweroff", "retire --yes"):
@@ -163,6 +165,7 @@ def test_drain_is_a_whole_shutdown_that_resume_undoes(lab, agent):
     agent.sh("nft delete table ip keep")
 
 
+@pytest.mark.variant
 def test_a_power_off_during_a_drain_repeats_nothing(lab, agent):
     small_workload(lab, agent, flush=1)
     began = now()
@@ -174,7 +177,7 @@ def test_a_power_off_during_a_drain_repeats_nothing(lab, agent):
     assert shutdown.leftovers == []
 
 
-@pytest.mark.parametrize("under_way", [False, True], ids=["at first", "under way"])
+@pytest.mark.parametrize("under_way", [False, variant(True)], ids=["at first", "under way"])
 def test_poweroff_within_shortens_the_deadline(lab, agent, under_way):
     slow = pod_spec(grace=100, ignore=True)
     place(lab, agent, 2, workload("Deployment", "slow", slow), workload("Pod", "resident", pod_spec(0.2)))
@@ -254,6 +257,7 @@ def test_a_reload_keeps_the_lock_and_a_broken_file_keeps_the_last_good_values(la
     assert any(f"{DROP_IN}:2" in line and "shutdownGracePeriod" in line for line in said(agent, began, "-p", "err"))
 
 
+@pytest.mark.variant
 def test_an_idle_daemon_listens_on_no_port_and_writes_to_no_disk(lab, agent):
     pid = agent.sh("systemctl show -P MainPID k3s-shutdownd").strip()
     agent.sh("touch /run/since")
@@ -265,6 +269,7 @@ def test_an_idle_daemon_listens_on_no_port_and_writes_to_no_disk(lab, agent):
     assert f"pid={pid}," not in agent.sh("ss -lptuxH | grep LISTEN") and f"pid={pid}," in agent.sh("ss -ptH")
 
 
+@pytest.mark.variant
 def test_retire_removes_a_dead_node_but_not_a_live_one_and_names_a_finalizer(lab, server, agent):
     assert "admin credentials" in cli(agent, "retire --yes")[1]
     assert "no node named" in cli(server, "retire nowhere --yes")[1]
@@ -285,6 +290,7 @@ def test_retire_removes_a_dead_node_but_not_a_live_one_and_names_a_finalizer(lab
     assert (cli(server, "retire agent --yes")[0], lab.node("agent")) == (0, {})
 
 
+@pytest.mark.variant
 def test_an_agent_retires_itself_with_borrowed_credentials(lab, server, agent):
     small_workload(lab, agent)
     agent.put("/run/admin.yaml", server.read("/etc/rancher/k3s/k3s.yaml"))

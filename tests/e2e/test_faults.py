@@ -36,10 +36,9 @@ from tests.lab.workloads import pod_spec, workload
 @pytest.mark.parametrize(
     ("phase", "delay"),
     [
-        ("fence", 0),
         ("evict", 0.8),
-        ("stop residents", 0.6),
-        *(variant(p, 0) for p in PHASES if p != "fence"),
+        variant("stop residents", 0.6),
+        *(variant(p, 0) for p in PHASES),
     ],
 )
 def test_the_stop_hook_finishes_for_a_daemon_that_is_killed(lab, agent, phase, delay):
@@ -59,6 +58,7 @@ def test_the_stop_hook_finishes_for_a_daemon_that_is_killed(lab, agent, phase, d
     ]
 
 
+@pytest.mark.variant
 def test_a_daemon_that_is_restarted_during_the_delay_resumes(lab, agent):
     small_workload(lab, agent, flush=2)
     watcher = watch_for_phase(agent, "stop residents", 0.6, SIGKILL)
@@ -73,7 +73,7 @@ def test_a_daemon_that_is_restarted_during_the_delay_resumes(lab, agent):
 @pytest.mark.parametrize(
     ("fault", "when"),
     [
-        *(("refuses", "midway"), ("drops", "from the start"), variant("throttles", "midway")),
+        *(("refuses", "midway"), variant("drops", "from the start"), variant("throttles", "midway")),
         *(variant("refuses", "from the start"), variant("drops", "midway"), variant("throttles", "from the start")),
     ],
 )
@@ -149,9 +149,11 @@ def test_after_a_power_cut_the_node_returns_and_reports_an_unfinished_shutdown(l
     [
         f"mount -t tmpfs -o size=4k full {STATE}; mount -t tmpfs -o size=4k full /run/k3s-shutdownd; "
         f"head -c 4096 /dev/zero | tee {STATE}/fill >/run/k3s-shutdownd/fill",
-        f"mount --bind -o ro {STATE} {STATE}; mount --bind -o ro /run/k3s-shutdownd /run/k3s-shutdownd",
-        f"mkdir -p {STATE}/reports; head -c 999 /dev/urandom | tee >/dev/null {STATE}/last-good-config.json "
-        f"{STATE}/reports/000001-{'0' * 32}.json /run/k3s-shutdownd/{{progress.jsonl,pods.json,urgency.json}}",
+        variant(f"mount --bind -o ro {STATE} {STATE}; mount --bind -o ro /run/k3s-shutdownd /run/k3s-shutdownd"),
+        variant(
+            f"mkdir -p {STATE}/reports; head -c 999 /dev/urandom | tee >/dev/null {STATE}/last-good-config.json "
+            f"{STATE}/reports/000001-{'0' * 32}.json /run/k3s-shutdownd/{{progress.jsonl,pods.json,urgency.json}}"
+        ),
     ],
     ids=["full", "read-only", "corrupt"],
 )
@@ -167,7 +169,8 @@ def test_the_drain_goes_on_when_our_files_fail(lab, agent, damage):
     assert next(e for e in entries if e["MESSAGE"].startswith("Finished"))["OUTCOME"] == "clean"
 
 
-@pytest.mark.parametrize("absence", [5, variant(120)])
+@pytest.mark.variant
+@pytest.mark.parametrize("absence", [5, 120])
 def test_the_return_outlasts_an_absent_api_a_wrong_clock_and_a_rotated_certificate(lab, agent, absence):
     def waits_for(words):
         return wait(lambda: words in (cli_json(agent, "status")["waitingFor"] or ""), 30, f"word of {words}", 0.5)

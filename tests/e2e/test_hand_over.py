@@ -90,6 +90,7 @@ def test_no_request_fails_and_pods_that_stay_resolve_names_to_the_end(lab, name)
     assert_owned(lab)
 
 
+@pytest.mark.variant
 def test_only_where_two_may_run_at_once(lab, agent, server):
     stock.deploy(server, with_traefik=False)
     cramped = {
@@ -128,6 +129,7 @@ def test_only_where_two_may_run_at_once(lab, agent, server):
     assert_owned(lab)
 
 
+@pytest.mark.variant
 def test_a_server_s_plan_knows_the_strategy_and_a_quota_ends_the_wait(lab, server):
     place(lab, server, 2, *app("recreate", strategy={"type": "Recreate"}), *app("capped"))
     lab.kubectl("create", "quota", "pods", "--hard=pods=2")
@@ -150,7 +152,7 @@ def test_a_server_s_plan_knows_the_strategy_and_a_quota_ends_the_wait(lab, serve
     "mishap",
     [
         orphans.cut_power_and_boot,
-        orphans.kill_both_daemons,
+        variant(orphans.kill_both_daemons),
         variant(orphans.cut_power_for_good),
         variant(orphans.delete_the_deployment),
     ],
@@ -159,6 +161,7 @@ def test_no_orphan_outlives_it(lab, agent, mishap):
     orphans.interrupt_a_hand_over(agent, mishap)
 
 
+@pytest.mark.variant
 def test_a_webhook_on_any_port_hands_over_and_stays_to_the_end(lab, agent):
     with webhook_pod.guarding(agent, "CREATE", "pods", port=8443):
         wait(lambda: "which is an admission webhook" in cli(agent, "plan")[1], 10, "word of the webhook")
@@ -169,6 +172,7 @@ def test_a_webhook_on_any_port_hands_over_and_stays_to_the_end(lab, agent):
         assert (evicted(shutdown), lab.pods("agent"), shutdown.report.problems) == (set(), [], [])
 
 
+@pytest.mark.variant
 def test_the_exclusion_label_and_ready_false_wait_while_they_would_do_harm(lab, agent):
     deployment, local = app("edge")
     local["spec"] |= {"type": "LoadBalancer", "externalTrafficPolicy": "Local"}

@@ -45,7 +45,7 @@ def tainted(node):
         node.lab.wait(lambda: node.lab.api("PATCH", url("node", node.name), {"spec": {"taints": None}}), 30, "patch")
 
 
-@pytest.mark.parametrize("method", ["evict", "in place"])
+@pytest.mark.parametrize("method", ["evict", variant("in place")])
 def test_clients_stop_before_their_servers(lab, agent, method):
     at = addresses(lab, "middle", "ping", "pong", "broker")
     probe = {"readinessProbe": {"httpGet": {"port": 80, "path": "/name"}, "periodSeconds": 1}}
@@ -78,6 +78,7 @@ def test_clients_stop_before_their_servers(lab, agent, method):
     assert max(told[name] for name in first) < min(ended[name] for name in first)
 
 
+@pytest.mark.variant
 def test_a_server_stays_for_a_client_that_stays_and_keeps_its_grace_from_one_that_never_exits(lab, agent):
     at = addresses(lab, "store")
     shipper = pod_spec(grace=3600, ignore=True, setup=holding(at["store"]), **only_on(agent))
@@ -135,7 +136,7 @@ def test_a_webhook_s_only_pod_stays_though_no_server_tells_of_it(lab, agent, ope
     assert not evicted(shutdown) and "may be an admission webhook" in shutdown.report.pod("gate")["detail"]
 
 
-@pytest.mark.parametrize("command", ["drain --yes", "poweroff --within 60s --cluster"])
+@pytest.mark.parametrize("command", [variant("drain --yes"), "poweroff --within 60s --cluster"])
 def test_a_driver_takes_down_the_volume_of_pods_that_stop_in_place_and_kubelet_sets_it_up_again(lab, agent, command):
     install_csi(lab, **only_on(agent))
     user = mount(pod_spec(setup="echo $POD >>/data/starts"), "/data", claim("data"), subPath="part")

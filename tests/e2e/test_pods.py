@@ -111,6 +111,7 @@ def test_pods_in_any_state_are_not_waited_for_in_vain_and_another_runtime_is_lef
     assert sorted(pod["metadata"]["name"][:5] for pod in lab.pods("agent")) == ["compl", "stuck"]
 
 
+@pytest.mark.variant
 def test_a_pod_that_overstays_is_killed_at_its_limit_and_later_tiers_keep_their_time(lab, agent):
     configure(agent, shutdownGracePeriod="14s", shutdownGracePeriodCriticalPods="4s")
     overstaying = {"deaf": pod_spec(grace=3, ignore=True), "hung": pod_spec(grace=3, prestop="sleep inf", flush=60)}
@@ -176,6 +177,7 @@ def test_a_container_that_the_api_has_forgotten_stops_and_is_named(lab, agent):
     assert "unknown to the API" in shutdown.report.pod("forgotten")["detail"]
 
 
+@pytest.mark.variant
 def test_pods_that_would_come_straight_back_are_not_evicted(lab, agent):
     """Even one that is forced to be movable is evicted only once."""
     forced = workload("ReplicaSet", "forced", pod_spec(0.2, nodeName="agent"))
@@ -202,6 +204,7 @@ def test_pods_that_would_come_straight_back_are_not_evicted(lab, agent):
     assert (shutdown.report.problems, shutdown.leftovers) == ([], [])
 
 
+@pytest.mark.variant
 def test_a_job_that_ignores_disruptions_is_retried_without_using_up_its_limit(lab, agent):
     """Whether its pod was evicted or stopped in place."""
     policy = {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]}

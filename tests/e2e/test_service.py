@@ -36,6 +36,7 @@ def test_only_a_shutdown_drains(lab, agent):
     assert agent.sh("pgrep -x systemd-logind") == logind
 
 
+@pytest.mark.variant
 def test_it_may_be_installed_before_k3s(lab, agent):
     unit = "/etc/systemd/system/k3s-agent.service"
     agent.sh(f"systemctl stop k3s-agent k3s-shutdownd; mv {unit} /run/unit; rm /run/k3s-shutdownd/k3s.json")
@@ -126,8 +127,10 @@ def test_under_a_cap_that_we_cannot_beat_the_plan_fits_and_the_file_is_named(lab
     [
         variant("systemctl restart systemd-logind"),
         "systemctl restart dbus; systemctl restart systemd-logind",
-        "systemctl stop dbus.socket dbus systemd-logind; systemctl restart k3s-shutdownd; "
-        "sleep 4; systemctl start dbus",
+        variant(
+            "systemctl stop dbus.socket dbus systemd-logind; systemctl restart k3s-shutdownd; "
+            "sleep 4; systemctl start dbus"
+        ),
     ],
     ids=["logind restarts", "D-Bus restarts", "both are absent at start"],
 )
@@ -163,6 +166,7 @@ def test_a_forged_signal_does_nothing(lab, agent):
     assert not lab.node("agent")["spec"].get("unschedulable")
 
 
+@pytest.mark.variant
 def test_kubelet_s_own_shutdown_is_warned_of_and_pods_still_stop_cleanly(lab, agent):
     file = f"{agent.data_dir}/agent/etc/kubelet.conf.d/50-shutdown.conf"
     agent.put(file, "apiVersion: kubelet.config.k8s.io/v1beta1\nkind: KubeletConfiguration\nshutdownGracePeriod: 30s\n")

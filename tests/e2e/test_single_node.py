@@ -60,6 +60,7 @@ def test_the_stop_hook_needs_neither_k3s_nor_its_api(lab, server):
     assert shutdown.report.problems == []
 
 
+@pytest.mark.variant
 def test_a_rehearsal_ends_with_every_pod_running_again(lab, server):
     small_workload(lab, server)
     began = now()
@@ -87,6 +88,7 @@ def test_priority_decides_whatever_the_owner_and_dns_outlives_all_but_the_networ
     assert events == [(name, what) for name in order for what in ("signal", "clean")]
 
 
+@pytest.mark.variant
 def test_the_api_is_never_had_at_the_price_of_data_the_order_or_a_webhook(lab, server):
     own = {"serviceAccountName": "own"}
     connected = "until nc $KUBERNETES_SERVICE_HOST 443 -e sleep inf; do sleep 0.2; done &"

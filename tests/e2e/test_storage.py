@@ -14,6 +14,7 @@ from tests.e2e.product import (
     shut_down,
     shutting_down,
 )
+from tests.e2e.scenes import variant
 from tests.lab import is_ready, now, wait
 from tests.lab.storage import csi_claim, fuse_claim, fuse_server, fuse_writer, install_csi, postgres
 from tests.lab.workloads import claim, host_path, mount, pod_spec, priority_class, workload
@@ -55,6 +56,7 @@ def test_postgresql_under_load_moves_without_crash_recovery_or_a_lost_row(lab, a
     assert (shutdown.report.problems, shutdown.leftovers) == ([], [])
 
 
+@pytest.mark.variant
 def test_a_slow_driver_outlives_a_user_of_higher_priority(lab, agent):
     install_csi(lab, unstage_seconds=10, **only_on(agent))
     user = mount(pod_spec(0.5, priorityClassName="db"), "/data", claim("data"))
@@ -70,6 +72,7 @@ def test_a_slow_driver_outlives_a_user_of_higher_priority(lab, agent):
     assert (shutdown.report.problems, shutdown.leftovers) == ([], [])
 
 
+@pytest.mark.variant
 def test_a_resident_s_csi_volume_is_unmounted_before_its_driver_stops_and_nothing_is_waited_for(lab, agent):
     install_csi(lab, **only_on(agent))
     user = mount(pod_spec(0.5, setup="echo kept >/data/canary"), "/data", claim("data"))
@@ -86,7 +89,7 @@ def test_a_resident_s_csi_volume_is_unmounted_before_its_driver_stops_and_nothin
     assert (report.problems, shutdown.leftovers, (lab.san / "data/canary").read_text()) == ([], [], "kept\n")
 
 
-@pytest.mark.parametrize("kind", ["Deployment", "Pod"])
+@pytest.mark.parametrize("kind", ["Deployment", variant("Pod")])
 def test_a_writer_stops_then_its_mount_goes_then_the_pod_that_serves_it(lab, agent, kind):
     """The server looks for the writer's mount at the moment of its hook."""
     look = "cut -d' ' -f5 /host/1/mountinfo | grep -c local-volume >/srv/san/share/mounts-at-hook; true"
@@ -102,6 +105,7 @@ def test_a_writer_stops_then_its_mount_goes_then_the_pod_that_serves_it(lab, age
     assert (shutdown.report.problems, shutdown.leftovers) == ([], [])
 
 
+@pytest.mark.variant
 def test_on_a_longhorn_node_ready_false_waits_for_the_unmount(lab, agent):
     engine = workload("Pod", "engine", pod_spec(1), labels={"longhorn.io/component": "instance-manager"})
     place(lab, agent, 2, engine, workload("Pod", "user", pod_spec(2)))

@@ -90,7 +90,8 @@ def test_a_whole_cluster_powers_off_and_comes_back(lab, servers, gap, boot_order
     assert lab.etcd_members() == members
 
 
-@pytest.mark.parametrize("phase", [variant("evict"), "stop residents"])
+@pytest.mark.variant
+@pytest.mark.parametrize("phase", ["evict", "stop residents"])
 def test_a_shutdown_that_is_called_off_is_undone_and_the_next_is_protected(lab, servers, phase):
     node = servers[2]
     small_workload(lab, node, flush=2)
@@ -114,7 +115,8 @@ def test_a_shutdown_that_is_called_off_is_undone_and_the_next_is_protected(lab, 
     lab.wait(lambda: not lab.ready_endpoints(node.name), 30, "withdrawal of the endpoints")
 
 
-@pytest.mark.parametrize(("name", "passes_on"), [("one", True), variant("two", False)], ids=["newer", "older"])
+@pytest.mark.variant
+@pytest.mark.parametrize(("name", "passes_on"), [("one", True), ("two", False)], ids=["newer", "older"])
 def test_only_the_newer_k3s_passes_on_the_lead_of_etcd_when_it_exits(lab, name, passes_on):
     """Of the lab's stand-in. An election would take 5 s."""
     etcd.make_leader(lab.nodes[name])
@@ -153,6 +155,7 @@ def test_a_server_with_only_etcd_counts_the_servers_and_waits_for_none(lab, serv
     assert shutdown.report.problems == [] and shutdown.report.pod("db")["facts"]["method"] == "evicted"
 
 
+@pytest.mark.variant
 def test_check_and_retire_guard_the_quorum(lab, servers):
     def quorum():
         return next(finding["level"] for finding in cli_json(one, "check")["findings"] if finding["check"] == "quorum")

@@ -37,6 +37,7 @@ def assert_kept_to(shutdown, seconds):
 
 
 class TestOnTheOnlyNode(OnTheOnlyNode):
+    @pytest.mark.variant
     def test_a_slow_pod_gets_the_time_that_later_tiers_do_not_need(self, lab, server):
         place(
             lab,
@@ -81,7 +82,8 @@ def test_the_plan_gives_a_database_its_grace_behind_a_pod_that_asks_for_an_hour(
     assert deaf["tier"] < db["tier"] and deaf["cutShort"]
 
 
-@pytest.mark.parametrize(("period", "asks", "needs"), [(30, 15, 13), variant(120, 60, 55)])
+@pytest.mark.variant
+@pytest.mark.parametrize(("period", "asks", "needs"), [(30, 15, 13), (120, 60, 55)])
 def test_a_database_starts_beside_a_pod_that_overstays_and_gets_its_grace(lab, agent, period, asks, needs):
     # With more time for the clean-up, what is left over of that would save the database.
     configure(agent, shutdownGracePeriod=f"{period}s", cleanupGracePeriod="10s")
@@ -99,6 +101,7 @@ def test_a_database_starts_beside_a_pod_that_overstays_and_gets_its_grace(lab, a
     assert_kept_to(shutdown, period + 10)
 
 
+@pytest.mark.variant
 def test_evicted_pods_that_outlast_k3s_get_one_signal_each(lab, agent):
     """k3s stops after 10 s for the resident's sake, when kubelet has signalled some and not others."""
     configure(agent, shutdownGracePeriod="30s", cleanupGracePeriod="10s")
@@ -141,6 +144,7 @@ def test_a_silent_api_does_not_use_up_a_short_deadline(lab, agent):
     assert_kept_to(shutdown, 10)
 
 
+@pytest.mark.variant
 def test_ready_false_still_waits_on_a_longhorn_node_whose_api_missed_the_fence(lab, agent):
     engine = workload("Pod", "engine", pod_spec(0.2), labels={"longhorn.io/component": "instance-manager"})
     place(lab, agent, 2, engine, workload("Pod", "user", pod_spec(2)))
@@ -159,6 +163,7 @@ def test_ready_false_still_waits_on_a_longhorn_node_whose_api_missed_the_fence(l
     assert_all_graceful(shutdown, {"user", "engine"})
 
 
+@pytest.mark.variant
 def test_a_webhook_that_hangs_leaves_the_local_path_its_time(lab, agent):
     small_workload(lab, agent, flush=0.2)
     pods = pod_names(agent)
@@ -213,6 +218,7 @@ def test_a_containerd_that_comes_late_still_runs_the_hooks(lab, agent, late, com
         shutdown.assert_in_order(*TIERS)
 
 
+@pytest.mark.variant
 def test_a_budget_is_waited_for_out_of_a_grace_that_is_cut_anyway(lab, agent):
     place(lab, agent, 1, workload("StatefulSet", "db", pod_spec(0.5, grace=1800)))
     lab.apply(budget("db", "db", minAvailable=1))

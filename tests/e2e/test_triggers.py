@@ -23,7 +23,7 @@ def make_lab():
         ("agent", "systemctl start --no-block poweroff.target"),
         variant("agent", "systemctl daemon-reload; kill -RTMIN+4 1"),
         variant("custom", "kill -RTMIN+4 1"),
-        ("custom", "systemctl daemon-reload; systemctl start --no-block poweroff.target"),
+        variant("custom", "systemctl daemon-reload; systemctl start --no-block poweroff.target"),
     ],
 )
 def test_the_stop_hook_runs_the_sequence_once_when_logind_is_skipped(lab, name, command):

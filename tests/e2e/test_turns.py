@@ -86,6 +86,7 @@ def test_reboot_waits_until_the_other_replica_is_ready_and_wait_until_the_node_i
     assert code == 1 and "someone else's cordon" in output
 
 
+@pytest.mark.variant
 def test_reboot_undoes_its_drain_if_a_budget_doesn_t_yield(lab, agent):
     place(lab, agent, 1, *guarded("primary", {"cnpg.io/instanceRole": "primary"}))
     wait(lambda: [level for level, _ in budget_findings(agent)] == ["warning"], 10, "warning")
@@ -112,6 +113,7 @@ def test_a_reboot_that_is_killed_in_its_drain_doesn_t_stop_the_queue(lab, agent)
     assert stories(agent, began) == {} and cli_json(agent, "status")["state"] == "protected"
 
 
+@pytest.mark.variant
 def test_storage_s_budget_counts(lab, agent):
     place(lab, agent, 2, *guarded("osd", {"app": "rook-ceph-osd"}), workload("Deployment", "web", pod_spec(0.2)))
     wait(lambda: [level for level, _ in budget_findings(agent)] == ["error"], 10, "error")
