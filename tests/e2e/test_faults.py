@@ -92,8 +92,9 @@ def test_pods_stop_in_order_without_the_api(lab, agent, fault, when):
     # The second web pod is kept back for the first's replacement, which the fault may or may not hide.
     problems = [each for each in report.problems if not (midway and each[1] == "Service default/web")]
     assert (problems, shutdown.leftovers) == ([("note", "API", "degraded")], [])
-    waiting_for_pods = sum(report.pod(name)["duration"] for name in TIERS[1:]) + 2
-    assert report["duration"] - waiting_for_pods < (18 if fault == "throttles" else 10)  # That one is slow, not dead.
+    # The API is waited for once, not once a pod. One that throttles is slow, not dead.
+    waiting_for_pods = sum(pod["duration"] for pod in report.about("pod").values())
+    assert report["duration"] - waiting_for_pods < (20 if fault == "throttles" else 12)
     come_back(lab)
 
 
