@@ -172,8 +172,9 @@ def test_a_device_plugin_that_is_late_at_boot_leaves_no_dead_pod(lab, server):
 
 
 @pytest.mark.variant
-def test_a_server_without_an_agent_waits_for_nothing(server):
+def test_a_server_without_an_agent_waits_for_nothing(lab, server):
     start_k3s_by(server, "/usr/local/bin/k3s server --disable-agent")
+    lab.kubectl("delete", "node", "server")  # Such a server never registers one.
     assert "unknown" in findings(server, "quorum")[0]
 
     report = power_off(server).report
