@@ -50,7 +50,7 @@ def compare(lab, agent, options):
 
 
 def release(lab, agent, options):
-    """The work tree against the last release, taking turns."""
+    """The work tree against the last release, taking turns. It has no table in the manual, so it runs on request."""
     packages = {"release": released_package(lab.suite), "work tree": package()}
 
     def with_package(name, measure):
@@ -126,7 +126,7 @@ def scale(lab, agent, _options):
 
 def parse_arguments(parts):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=[part for part in parts if part != "release"])
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS), help="plain counts only for outage")
     parser.add_argument("--victims", nargs="+", choices=VICTIMS, default=list(VICTIMS), help="for outage")
     parser.add_argument("--pods", nargs="+", type=int, default=[22, 110])
