@@ -23,7 +23,7 @@ def once():
     began = time.perf_counter()
     found = in_fresh_thread(sockets_of_pods, set(uids))
     seconds = time.perf_counter() - began
-    assert sum(map(bool, found.values())) == len(uids), "not every pod shows its connection"
+    assert all(map(found.get, uids)), "not every pod shows its connection"
     return seconds
 
 held = [in_fresh_thread(connect, path) for path in pathlib.Path("/run/netns").iterdir()]
