@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import shlex
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from . import stock
 from .api import ApiError, is_ready, url
 from .stock import coredns, traefik
+from .storage.csi import GUEST, with_node_programs
 from .system import from_wall_clock, now
 from .workloads import Object, pod_spec, scheduling_on, service, workload
 
@@ -26,8 +28,9 @@ def server_spec(startup: float = 2, **spec: Any) -> Object:
 
     The other arguments are those of `pod_spec`.
     """
-    setup = f"mkdir -p /www; echo $POD >/www/index.html; (sleep {startup}; exec httpd -f -p 80 -h /www) & server=$!"
-    pod = pod_spec(prestop=False, setup=setup, teardown="kill -KILL $server", **spec)
+    program = shlex.quote((GUEST / "web.py").read_text())
+    setup = f"(sleep {startup}; exec /usr/bin/python3 -IBSc {program}) & server=$!"
+    pod = with_node_programs(pod_spec(prestop=False, setup=setup, teardown="kill -KILL $server", **spec))
     pod["containers"][0]["readinessProbe"] = {"httpGet": {"path": "/", "port": 80}, "periodSeconds": 1}
     return pod
 
