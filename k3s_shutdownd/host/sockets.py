@@ -16,12 +16,12 @@ from k3s_shutdownd.model.connections import HOST, Socket
 from k3s_shutdownd.model.errors import Error
 from k3s_shutdownd.model.processes import Process
 
-_NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST, _ERROR, _DONE = 4, 20, 0x301, 2, 3
+_NETLINK_SOCK_DIAG, _TCPDIAG_GETSOCK, _DUMP_REQUEST, _ERROR, _DONE = 4, 18, 0x301, 2, 3
 _ESTABLISHED, _LISTENING = 1, 10
 _CLONE_NEWNET = 0x40000000
 _HEADER = struct.Struct("=IHH8x")
-_REQUEST = struct.Struct("=BB2xI48x")
-_ANSWER = struct.Struct("=xB2x2s2s16s16s28xI")
+_REQUEST = struct.Struct("=52xI4x")
+_ANSWER = struct.Struct("=BB2x2s2s16s16s28xI")
 _TIMEOUT = 1.0
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -47,7 +47,7 @@ def sockets_of_pods(uids: Collection[str]) -> dict[str, list[Socket]]:
 def sockets_here() -> dict[int, Socket]:
     """The established connections in this thread's network namespace, by inode."""
     try:
-        rows = [row for family in (socket.AF_INET, socket.AF_INET6) for row in _dump(family)]
+        rows = list(_dump())
     except OSError as error:
         raise Error(
             f"the kernel doesn't list sockets ({cause_of(error, 'no answer')}); it needs the module tcp_diag"
@@ -70,11 +70,12 @@ def _sockets_beside(process: Process) -> list[Socket]:
     return []
 
 
-def _dump(family: int) -> Iterator[tuple[int, bytes, bytes, bytes, bytes, int]]:
-    request = _REQUEST.pack(family, socket.IPPROTO_TCP, 1 << _ESTABLISHED | 1 << _LISTENING)
+def _dump() -> Iterator[tuple[int, bytes, bytes, bytes, bytes, int]]:
+    """Each dump walks a table that all namespaces share. Only this older request gets both families in one."""
+    request = _REQUEST.pack(1 << _ESTABLISHED | 1 << _LISTENING)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:
         kernel.settimeout(_TIMEOUT)
-        kernel.send(_HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST) + request)
+        kernel.send(_HEADER.pack(_HEADER.size + len(request), _TCPDIAG_GETSOCK, _DUMP_REQUEST) + request)
         while messages := memoryview(kernel.recv(1 << 16)):
             while messages:
                 size, kind, _ = _HEADER.unpack_from(messages)
@@ -83,7 +84,7 @@ def _dump(family: int) -> Iterator[tuple[int, bytes, bytes, bytes, bytes, int]]:
                     if code := -struct.unpack_from("=i", body)[0]:
                         raise OSError(code, os.strerror(code))
                     return
-                state, port, peer_port, source, target, inode = _ANSWER.unpack_from(body)
+                family, state, port, peer_port, source, target, inode = _ANSWER.unpack_from(body)
                 length = 4 if family == socket.AF_INET else 16
                 yield state, port, peer_port, source[:length], target[:length], inode
 
