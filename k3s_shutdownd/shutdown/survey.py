@@ -56,7 +56,7 @@ class Survey:
     async def rollouts(self, pods: Sequence[Pod]) -> dict[str, Rollout]:
         """A shutdown leaves this question to the server that acts."""
         admin, found = self.machine.admin, {}
-        for pod in pods:
+        for pod in {pod.workload: pod for pod in pods}.values():
             if admin and (rollout := await self._ask(f"the rollouts of {pod.workload}", partial(admin.rollout, pod))):
                 found[pod.workload] = rollout
         return found
