@@ -16,13 +16,12 @@ from k3s_shutdownd.host.updates import is_reboot_required
 from k3s_shutdownd.host.waiting import first_of, in_thread, now
 from k3s_shutdownd.model.errors import Error
 from k3s_shutdownd.model.findings import Level
-from k3s_shutdownd.model.report import Result, Topic, Trigger
+from k3s_shutdownd.model.report import CALLED_OFF, Result, Topic, Trigger
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.conduct import Request
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.reboot_turn import RebootTurn
 from k3s_shutdownd.shutdown.this_node import this_node
-from k3s_shutdownd.shutdown.veto import CALLED_OFF
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step, Urgency
 from k3s_shutdownd.store.paths import Paths
 

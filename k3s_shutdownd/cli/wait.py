@@ -8,9 +8,7 @@ from k3s_shutdownd.cli.progress import wait_until_clear
 from k3s_shutdownd.host.waiting import now, within
 from k3s_shutdownd.model.errors import Error
 from k3s_shutdownd.model.timing import LOOKUP
-from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.in_service import why_not_in_service
-from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.this_node import find_installation, this_node
 from k3s_shutdownd.store.paths import Paths
 
@@ -28,14 +26,10 @@ def wait(arguments: argparse.Namespace, paths: Paths) -> int:
         until = now() + arguments.timeout
         await wait_until_clear(has_not_joined, until, 1, " for ")
         async with this_node(paths) as (machine, cache):
-            await await_service(machine, cache, until)
+            cache.restart()
+            await within(LOOKUP, cache.until_fresh())
+            await wait_until_clear(lambda: why_not_in_service(machine, cache), until, _POLL, " for ")
 
     asyncio.run(run())
     say("The node is in service.")
     return 0
-
-
-async def await_service(machine: Machine, cache: Cache, until: float) -> None:
-    cache.restart()
-    await within(LOOKUP, cache.until_fresh())
-    await wait_until_clear(lambda: why_not_in_service(machine, cache), until, _POLL, " for ")

@@ -11,7 +11,6 @@ from k3s_shutdownd.host.services import PROPERTIES, Service, parse_services, sto
 from k3s_shutdownd.host.waiting import in_thread, result_within
 from k3s_shutdownd.model.errors import SystemdError
 
-DAEMON_UNIT = "k3s-shutdownd.service"
 HOOK_UNIT = "k3s-shutdownd-hook.service"
 ROOM_TO_RELOAD = 16 * 2**20
 """With less room in /run, systemd refuses a daemon-reload."""

@@ -11,6 +11,7 @@ from k3s_shutdownd.model.methods import why_nowhere_to_go
 from k3s_shutdownd.model.nodes import CONTROL_PLANE_LABEL, MARKS_ANNOTATION, Node, etcd_without
 from k3s_shutdownd.model.situation import Situation
 from k3s_shutdownd.model.stops import Stop
+from k3s_shutdownd.model.text import a_few
 
 _NAMES_SHOWN = 5
 
@@ -51,7 +52,8 @@ def _nodes(others: Sequence[Node]) -> Iterator[Finding]:
         fix = f"wait for it; if it is to stay away, retire it, or cordon it and remove its {MARKS_ANNOTATION}"
         yield from (error("nodes", sentence, fix) for sentence in absent)
     elif cordoned := [node.name for node in others if node.cordoned]:
-        yield warning("nodes", f"cordoned by someone else: {_some(cordoned)}", "uncordon what may take pods")
+        message = f"cordoned by someone else: {a_few(cordoned, _NAMES_SHOWN)}"
+        yield warning("nodes", message, "uncordon what may take pods")
     else:
         yield ok("nodes", "every other node is in service" if others else "this is the only node")
 
@@ -75,10 +77,6 @@ def _room(stops: Sequence[Stop], situation: Situation) -> Finding:
         return ok("room", "the pods start again here after boot")
     movable = (stop.pod for stop in stops if stop.verdict.pod_class is PodClass.MOVABLE and not stop.pod.terminating)
     if stuck := sorted({pod.workload for pod in movable if why_nowhere_to_go(pod, situation)}):
-        return warning("room", f"down until this node is back: {_some(stuck)}", "`plan` says why no node can take them")
+        message = f"down until this node is back: {a_few(stuck, _NAMES_SHOWN)}"
+        return warning("room", message, "`plan` says why no node can take them")
     return ok("room", "another node admits every pod that can move")
-
-
-def _some(names: Sequence[str]) -> str:
-    rest = len(names) - _NAMES_SHOWN
-    return ", ".join(names[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")

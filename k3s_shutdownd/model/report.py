@@ -11,6 +11,8 @@ from k3s_shutdownd.model.text import counted
 FORMAT_VERSION = 1
 OUTAGE = "Outage of "
 """How the subject of a note begins that says for how long something was down."""
+CALLED_OFF = "Called off"
+"""The subject of the note that says why."""
 
 
 class Trigger(str, Enum):

@@ -1,7 +1,7 @@
 """A Service, and where its traffic goes."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from k3s_shutdownd.model.pods import Json, Pod
@@ -50,6 +50,9 @@ class Service:
     @property
     def ready_pods(self) -> set[str]:
         return {each.pod for each in self.endpoints if each.ready}
+
+    def is_served_on(self, nodes: Collection[str]) -> bool:
+        return any(each.ready and each.node in nodes for each in self.endpoints)
 
     def selects(self, pod: Pod) -> bool:
         return bool(self.selector) and pod.namespace == self.namespace and self.selector.items() <= pod.labels.items()

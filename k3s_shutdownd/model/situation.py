@@ -39,6 +39,11 @@ class Situation:
     connections: Connections = field(default_factory=Connections)
 
     @cached_property
+    def nodes_up(self) -> frozenset[str]:
+        """The others that are ready, even if cordoned."""
+        return frozenset(node.name for node in self.other_nodes or () if node.ready)
+
+    @cached_property
     def nodes_in_service(self) -> Mapping[str, Node]:
         others = () if self.is_cluster_going_down else self.other_nodes or ()
         return {node.name: node for node in others if node.ready and not node.cordoned}
@@ -62,4 +67,4 @@ class Situation:
 
     def is_served_elsewhere(self, service: Service) -> bool:
         """An endpoint on a cordoned node doesn't count, since that node may be going down too."""
-        return any(each.ready and each.node in self.nodes_in_service for each in service.endpoints)
+        return service.is_served_on(self.nodes_in_service)

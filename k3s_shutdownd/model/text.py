@@ -12,6 +12,5 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def a_few(names: Sequence[str]) -> str:
-    """The first two, and how many more there are."""
-    return ", ".join(names[:2]) + (f" and {len(names) - 2} more" if names[2:] else "")
+def a_few(names: Sequence[str], shown: int) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if names[shown:] else "")

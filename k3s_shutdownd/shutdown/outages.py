@@ -43,7 +43,4 @@ class Outages:
 
     def _served_only_here(self) -> Iterator[Service]:
         planned = self._planner.situation
-        up = {node.name for node in planned.other_nodes or () if node.ready}
-        for service in planned.services:
-            if service.selector and not any(each.ready and each.node in up for each in service.endpoints):
-                yield service
+        return (each for each in planned.services if each.selector and not each.is_served_on(planned.nodes_up))

@@ -88,11 +88,9 @@ class Recorder:
         waits = reversed(self._waits.items())
         return next((cause for cause, (phase, end) in waits if phase == self.phase and not end.has_passed), None)
 
-    def heed(self, decision: Decision) -> bool:
-        """Whether it applies, in which case that is noted."""
+    def note_if_it_applies(self, decision: Decision) -> None:
         if decision.applies:
             self.remark(decision.setting, decision.reason)
-        return decision.applies
 
     def record_failure(self, error: BaseException) -> None:
         self.remark("Failure", self.explain(error), Outcome.FAILED)

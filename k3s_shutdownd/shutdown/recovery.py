@@ -10,7 +10,7 @@ from k3s_shutdownd.model.durations import format_duration
 from k3s_shutdownd.model.errors import ApiError, StoreError, SystemdError
 from k3s_shutdownd.model.nodes import Marks, Node, lift_patch
 from k3s_shutdownd.model.processes import Process
-from k3s_shutdownd.model.report import OUTAGE, Entry, Outcome, Report, Result, Topic, Trigger
+from k3s_shutdownd.model.report import CALLED_OFF, OUTAGE, Entry, Outcome, Report, Result, Topic, Trigger
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.store.boots import note_in_service
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
@@ -48,7 +48,7 @@ async def restore_k3s(machine: Machine, checkpoint: Checkpoint) -> None:
         log.warning(detail.capitalize(), shutdown_id=report.id, outcome=Result.CALLED_OFF)
         report.result = Result.CALLED_OFF
         report.entries.append(
-            Entry(Topic.NOTE, "Called off", Outcome.NOTED, at=now() - checkpoint.started, detail=detail)
+            Entry(Topic.NOTE, CALLED_OFF, Outcome.NOTED, at=now() - checkpoint.started, detail=detail)
         )
         await _save(machine, report)
     checkpoint.discard()

@@ -15,6 +15,6 @@ async def keep_reminding(tracker: PodTracker, recorder: Recorder, deadline: Dead
     await asyncio.sleep(_FIRST)
     while True:
         stopping = sorted(str(pod) for pod in tracker.running if tracker.told_at(pod))
-        cause = f"waiting for {a_few(stopping)} to exit" if stopping else recorder.latest_wait
+        cause = f"waiting for {a_few(stopping, 2)} to exit" if stopping else recorder.latest_wait
         recorder.observer.remind(f"{cause or f'in the phase {recorder.phase}'}; at most {deadline.left:.0f} s more")
         await asyncio.sleep(_INTERVAL)

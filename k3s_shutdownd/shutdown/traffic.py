@@ -108,6 +108,5 @@ class Traffic:
         return is_of_use and has_a_stand_in(pod, self.situation)
 
     def _is_served_elsewhere(self, pod: Pod) -> bool:
-        up = {node.name for node in self.situation.other_nodes or () if node.ready}
-        endpoints = (each for service in self.situation.services_of(pod) for each in service.endpoints)
-        return any(each.ready and each.node in up for each in endpoints)
+        situation = self.situation
+        return any(service.is_served_on(situation.nodes_up) for service in situation.services_of(pod))

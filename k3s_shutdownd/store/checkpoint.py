@@ -130,12 +130,10 @@ class Checkpoint:
             with self._reserve.open("ab") as file:
                 os.posix_fallocate(file.fileno(), 0, _RESERVE)
 
-    def begin(self, report: Report, started: float, limit: float) -> Report:
+    def begin(self, report: Report, started: float, limit: float) -> None:
         with contextlib.suppress(OSError):
             self._reserve.unlink()
         self._log({"begin": report.to_json(), "started": started, "limit": None if limit == math.inf else limit})
-        assert self.report
-        return self.report
 
     def enter_phase(self, name: str, at: float) -> None:
         myself = identify(os.getpid())

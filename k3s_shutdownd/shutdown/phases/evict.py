@@ -46,7 +46,7 @@ class Evict:
         self._kubelet = await self.k3s.with_kubelet()
         plan, obstacle = self.planner.plan, self._obstacle()
         if not obstacle:
-            self.recorder.heed(plan.stop_in_place)
+            self.recorder.note_if_it_applies(plan.stop_in_place)
         if self._kubelet and any(self._is_leaving(pod) or not obstacle for pod in self._to_evict()):
             return None
         reason = obstacle or (plan.stop_in_place.reason if plan.stop_in_place.applies else "no pod is to be evicted")

@@ -37,7 +37,7 @@ class BeginHandOvers:
             return "the whole cluster is going down"
         if self.cluster.was_lost or not self.cluster.is_cordoned:
             return "the node isn't fenced"
-        return None if any(node.ready for node in situation.other_nodes or ()) else "no other node is known to be up"
+        return None if situation.nodes_up else "no other node is known to be up"
 
     async def run(self, deadline: Deadline) -> None:
         if deadline.until(Timetable.last_eviction).has_passed or not await self.k3s.with_kubelet():
@@ -48,9 +48,8 @@ class BeginHandOvers:
         for stop in plan.stops.values():
             if is_service_lb(stop.pod):
                 self.background.start(self._keep_withdrawn(stop.pod))
-        if deadline.timetable.config.hand_over_timeout and any(
-            each.selector for each in self.traffic.situation.services
-        ):
+        has_services = any(each.selector for each in self.traffic.situation.services)
+        if has_services and deadline.timetable.config.hand_over_timeout:
             self.traffic.follow()
             self.background.start(self.outages.watch())
             self.background.start(self._exclude_once_announced_elsewhere())

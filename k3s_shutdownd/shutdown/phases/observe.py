@@ -22,8 +22,8 @@ class Observe:
         await self.planner.ask_cluster(deadline.portion(timing.for_others))
         await self.planner.read_connections(deadline)
         plan = self.planner.plan
-        self.recorder.heed(plan.defer_not_ready)
-        self.recorder.heed(plan.stop_in_place)
+        self.recorder.note_if_it_applies(plan.defer_not_ready)
+        self.recorder.note_if_it_applies(plan.stop_in_place)
         tiers = order(plan[pod] for pod in self.tracker.running)
         for number, slot in enumerate(worst_case(tiers, deadline.timetable), 1):
             for stop in slot.tier.stops:
