@@ -5,8 +5,7 @@ from tests.e2e.product import come_back, only_on, power_off, stories, wait_for_p
 from tests.lab import now, shop, stock, wait
 from tests.lab.pod_network import CLUSTER_DNS
 from tests.lab.stock.traefik import request
-from tests.lab.storage.csi import with_node_programs
-from tests.lab.workloads import claim, mount, note, pod_spec, scheduling_on, service, workload
+from tests.lab.workloads import claim, mount, note, pod_spec, scheduling_on, service, with_node_programs, workload
 
 # It answers with the address that it sees the client at.
 SERVE = r"""

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from .storage.csi import copy_plugins, with_node_programs
-from .workloads import SAN, Object, host_path, mount, pod_spec, workload
+from .storage.csi import copy_plugins
+from .workloads import SAN, Object, host_path, mount, pod_spec, with_node_programs, workload
 
 if TYPE_CHECKING:
     from .node import Node

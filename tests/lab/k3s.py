@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import uuid
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import containers, control_plane, pod_network
 from .guest.k3s import SOCKET, parse_arguments
 from .pki import kubeconfig
 from .pod_network import LEASES
+from .system import GUEST
 from .workloads import EVIDENCE
 
 if TYPE_CHECKING:
@@ -89,7 +89,7 @@ def introduce_servers(node: Node) -> None:
 
 
 def _install_unit(node: Node) -> None:
-    node.put("/usr/local/bin/k3s", (Path(__file__).parent / "guest/k3s.py").read_bytes(), 0o755)
+    node.put("/usr/local/bin/k3s", (GUEST / "k3s.py").read_bytes(), 0o755)
     args = "".join("\t'" + arg.replace("'", "'\\''") + "' \\\n" for arg in node.args)
     unit = f"/etc/systemd/system/{node.unit}.service"
     node.put(unit, UNIT.format(unit=node.unit, role=node.role, args=args))

@@ -14,9 +14,20 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from .storage import Postgres, install_csi, postgres
-from .storage.csi import GUEST, with_node_programs
-from .system import wait
-from .workloads import EVIDENCE, SAN, Object, host_path, mount, pod_spec, rule, scheduling_on, service_account, workload
+from .system import GUEST, wait
+from .workloads import (
+    EVIDENCE,
+    SAN,
+    Object,
+    host_path,
+    mount,
+    pod_spec,
+    rule,
+    scheduling_on,
+    service_account,
+    with_node_programs,
+    workload,
+)
 
 if TYPE_CHECKING:
     from .node import Node

@@ -5,9 +5,12 @@ from __future__ import annotations
 import subprocess
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+GUEST = Path(__file__).parent / "guest"
+"""The programs that run inside the nodes."""
 
 
 def run(*argv: Any, stdin: str | None = None, check: bool = True, timeout: float = 600) -> str:

@@ -8,11 +8,10 @@ import shlex
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from .pod_network import CLUSTER_DNS
-from .system import now, wait
+from .system import GUEST, now, wait
 from .traffic_apps import DAEMON, PAIR, SOLO, install, server_spec
 
 if TYPE_CHECKING:
@@ -131,7 +130,7 @@ class Traffic:
 @contextlib.contextmanager
 def sending(node: Node, targets: dict[str, Target]) -> Iterator[Traffic]:
     """From a node that stays up. The block starts once all targets work, and after it every request has its outcome."""
-    node.put(CLIENT, (Path(__file__).parent / "guest/client.py").read_bytes())
+    node.put(CLIENT, (GUEST / "client.py").read_bytes())
     addresses = shlex.quote(json.dumps([_resolve(node, target) for target in targets.values()]))
     client = node.spawn(f"exec nice -n -20 python3 {CLIENT} {RATE} {TIMEOUT} {addresses}")
     traffic = Traffic(targets)

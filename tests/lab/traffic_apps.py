@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, Any
 from . import stock
 from .api import ApiError, is_ready, url
 from .stock import coredns, traefik
-from .storage.csi import GUEST, with_node_programs
-from .system import from_wall_clock, now
-from .workloads import Object, pod_spec, scheduling_on, service, workload
+from .system import GUEST, from_wall_clock, now
+from .workloads import Object, pod_spec, scheduling_on, service, with_node_programs, workload
 
 if TYPE_CHECKING:
     from .cluster import Lab

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from .api import ApiError, url
-from .storage.csi import GUEST, with_node_programs
+from .system import GUEST
 from .webhook import KIND
-from .workloads import SAN, host_path, mount, pod_spec, scheduling_on, workload
+from .workloads import SAN, host_path, mount, pod_spec, scheduling_on, with_node_programs, workload
 
 if TYPE_CHECKING:
     from .cluster import Lab

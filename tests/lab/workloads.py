@@ -104,6 +104,10 @@ def mount(spec: Object, path: str, source: Object, **options: Any) -> Object:
     return spec
 
 
+def with_node_programs(spec: Object) -> Object:
+    return mount(spec, "/usr", host_path("/usr"), readOnly=True)
+
+
 def claim(name: str) -> Object:
     return {"persistentVolumeClaim": {"claimName": name}}
 

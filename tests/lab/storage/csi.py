@@ -7,18 +7,16 @@ import importlib.util
 import shutil
 import sys
 import threading
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..api import ApiError, url
-from ..system import run
-from ..workloads import SAN, STORAGE_LABEL, Object, host_path, mount, pod_spec, workload
+from ..system import GUEST, run
+from ..workloads import SAN, STORAGE_LABEL, Object, host_path, mount, pod_spec, with_node_programs, workload
 
 if TYPE_CHECKING:
     from ..cluster import Lab
 
 DRIVER = "san.lab.test"
-GUEST = Path(__file__).parent.parent / "guest"
 LIBRARIES = ("grpclib", "h2", "hpack", "hyperframe", "multidict", "google.protobuf")
 
 
@@ -69,10 +67,6 @@ def volume_and_claim(name: str, source: Object) -> list[Object]:
         {**head, "kind": "PersistentVolume", "spec": volume},
         {**head, "kind": "PersistentVolumeClaim", "spec": claim},
     ]
-
-
-def with_node_programs(spec: Object) -> Object:
-    return mount(spec, "/usr", host_path("/usr"), readOnly=True)
 
 
 def copy_plugins(lab: Lab) -> None:

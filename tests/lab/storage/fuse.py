@@ -4,8 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..workloads import FUSE_ROOT, SAN, STORAGE_LABEL, Object, claim, host_path, mount, on_node, pod_spec, workload
-from .csi import volume_and_claim, with_node_programs
+from ..workloads import (
+    FUSE_ROOT,
+    SAN,
+    STORAGE_LABEL,
+    Object,
+    claim,
+    host_path,
+    mount,
+    on_node,
+    pod_spec,
+    with_node_programs,
+    workload,
+)
+from .csi import volume_and_claim
 
 
 def fuse_path(name: str) -> str:

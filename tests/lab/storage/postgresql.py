@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from ..containers import POSTGRES_UID
 from ..guest import pgwire
 from ..system import wait
-from ..workloads import claim, mount, note, pod_spec, workload
-from .csi import csi_claim, with_node_programs
+from ..workloads import claim, mount, note, pod_spec, with_node_programs, workload
+from .csi import csi_claim
 
 if TYPE_CHECKING:
     from ..cluster import Lab
