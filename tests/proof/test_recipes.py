@@ -1,4 +1,4 @@
-"""The manual's recipes for Ansible and for a UPS, with real ansible-core and real NUT."""
+"""The manual's recipes, with real ansible-core and real NUT."""
 
 import json
 import os
@@ -6,11 +6,25 @@ import re
 import subprocess
 
 import pytest
+import yaml
 
-from tests.e2e.product import GRACEFUL, ROOT, Shutdown, cli_json, install, package, place, reports, said
+from tests.e2e.product import (
+    GRACEFUL,
+    ROOT,
+    Shutdown,
+    cli_json,
+    come_back,
+    configure,
+    install,
+    package,
+    place,
+    power_off,
+    reports,
+    said,
+)
 from tests.e2e.scenes import app_and_database
 from tests.lab import Lab, now, wait
-from tests.lab.workloads import pod_spec, workload
+from tests.lab.workloads import mount, pod_spec, workload
 from tests.proof import images
 from tests.proof.reboots import boot_again
 
@@ -77,9 +91,9 @@ def test_ansible_installs_configures_and_reboots(lab):
         lab.wait_schedulable(name, 0.5)
 
 
-def recipe(heading):
-    """The first block of text under it."""
-    return re.search(rf"## {heading}.*?```text\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.DOTALL)[1]
+def recipe(heading, block=0):
+    section = (ROOT / "docs/recipes.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    return re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)[block].replace("sudo ", "")
 
 
 def test_a_ups_takes_three_nodes_down_in_order(lab):
@@ -115,3 +129,52 @@ def test_a_ups_takes_three_nodes_down_in_order(lab):
     assert [story for each in shutdowns.values() for story in each.stories.values()] == [GRACEFUL] * 5
     assert shutdowns["agent"].times("app", "clean") < shutdowns["other"].times("db", "prestop")
     assert max(off, key=off.get) == "server" and off["server"] < 20
+
+
+@pytest.fixture
+def agent():
+    with Lab() as lab:
+        lab.add("server")
+        agent = lab.add("agent")
+        lab.start()
+        install(agent)
+        yield agent
+
+
+def test_a_database_gets_its_five_minutes(agent):
+    place(agent.lab, agent, 1, workload("StatefulSet", "db", pod_spec(flush=300, grace=330)))
+    configure(agent, **yaml.safe_load(recipe("A database that needs five minutes")))
+    assert [pod["grace"] for pod in cli_json(agent, "plan")["pods"]] == [330]
+
+    shutdown = Shutdown(agent, now())
+    agent.poweroff("systemctl poweroff", 400)
+
+    assert (shutdown.stories, shutdown.report["result"]) == ({"db-0": GRACEFUL}, "clean")
+    assert shutdown.times("db", "clean")[0] - shutdown.times("db", "signal")[0] > 299
+
+
+def test_an_annotated_pod_keeps_its_empty_dir(agent):
+    lab = agent.lab
+    cache = workload("Deployment", "cache", mount(pod_spec(setup="echo boot >>/kept/log"), "/kept", {"emptyDir": {}}))
+    cache["spec"]["template"]["metadata"]["annotations"] = {"k3s-shutdownd/class": "resident"}
+    place(lab, agent, 1, cache)
+
+    shutdown = power_off(agent)
+    shutdown.assert_in_order("cache")
+    come_back(lab)
+
+    kept = f"cat {agent.kubelet_root}/pods/*/volumes/kubernetes.io~empty-dir/*/log"
+    wait(lambda: agent.sh(kept, check=False) == "boot\nboot\n", 60, "second start on the same emptyDir", 0.5)
+
+
+def test_the_timer_reboots_a_node_whose_updates_ask_for_it(agent):
+    timer = "k3s-shutdownd-reboot.timer"
+    agent.sh(recipe("A rolling reboot", 1))
+    assert "03:30:00" in agent.sh(f"systemctl show --property=NextElapseUSecRealtime {timer}")
+
+    # The nodes share the host's clock, so the timer is brought forward instead.
+    agent.put(f"/run/systemd/system/{timer}.d/soon.conf", "[Timer]\nOnActiveSec=1\nAccuracySec=1\n")
+    agent.sh(f"touch /run/reboot-required; systemctl daemon-reload; systemctl restart {timer}")
+    agent.wait_off(120)
+
+    assert [(each["action"], each["result"]) for each in reports(agent)] == [("reboot", "clean")]
