@@ -1,6 +1,7 @@
 """Shutdowns during which something else is broken."""
 
 import contextlib
+import re
 import time
 from signal import SIGKILL, SIGSTOP
 
@@ -173,8 +174,8 @@ def test_the_drain_goes_on_when_our_files_fail(lab, agent, damage):
 @pytest.mark.variant
 @pytest.mark.parametrize("absence", [5, 120])
 def test_the_return_outlasts_an_absent_api_a_wrong_clock_and_a_rotated_certificate(lab, agent, absence):
-    def waits_for(words):
-        return wait(lambda: words in (cli_json(agent, "status")["waitingFor"] or ""), 30, f"word of {words}", 0.5)
+    def waits_for(cause):
+        wait(lambda: re.search(cause, cli_json(agent, "status")["waitingFor"] or ""), 30, f"word of {cause}", 0.5)
 
     shut_down(agent)
     certificate = f"{agent.data_dir}/agent/client-kubelet.crt"
@@ -187,7 +188,8 @@ def test_the_return_outlasts_an_absent_api_a_wrong_clock_and_a_rotated_certifica
         with refuse_api(agent):
             agent.boot()
             wait_protected(agent)
-            waits_for("connection refused")
+            # The cause is that of whoever was asked last: the server refuses, and the agent's proxy hangs up.
+            waits_for("connection refused|connection reset by peer|no whole answer")
             time.sleep(absence)
         waits_for("not yet valid")
         # A certificate for someone else stands in for one that has expired.
