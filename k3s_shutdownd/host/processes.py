@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection, Iterable
 from ipaddress import ip_address
 from pathlib import Path
+from signal import Signals
 
 from k3s_shutdownd.host.pidfds import await_exit, open_pidfd, wait_status
 from k3s_shutdownd.host.procfs import (
@@ -60,7 +61,7 @@ class Processes:
     async def networks_of(self, processes: Iterable[Process]) -> set[str]:
         return await in_thread(lambda: set(map(network_of, processes)))
 
-    def signal(self, process: Process, number: signal.Signals) -> None:
+    def signal(self, process: Process, number: Signals) -> None:
         """Does nothing if the pid now belongs to another process."""
         with contextlib.suppress(ProcessLookupError), open_pidfd(process) as pidfd:
             if pidfd is None:

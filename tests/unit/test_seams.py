@@ -40,3 +40,18 @@ def test_only_the_timetable_divides_time():
     files = [*PACKAGE.glob("shutdown/**/*.py"), *PACKAGE.glob("daemon/*.py"), PACKAGE / "model/timing.py"]
     dividing = {file.name for file in files if any(map(is_fraction, ast.walk(ast.parse(file.read_text()))))}
     assert dividing == {"timing.py"}
+
+
+def test_no_method_hides_a_name_that_its_class_annotates_with():
+    """Since Python 3.14 an annotation is looked up when it is read, by which time the class has all its methods."""
+
+    def hidden(cls):
+        methods = [node for node in cls.body if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+        arguments = [node for method in methods for node in ast.walk(method.args)]
+        annotations = [getattr(node, "annotation", None) for node in (*cls.body, *arguments)]
+        annotations += [method.returns for method in methods]
+        used = {node.id for each in annotations if each for node in ast.walk(each) if isinstance(node, ast.Name)}
+        return used & {method.name for method in methods}
+
+    nodes = [node for file in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))]
+    assert [(node.name, name) for node in nodes if isinstance(node, ast.ClassDef) for name in hidden(node)] == []
