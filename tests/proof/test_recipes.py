@@ -23,9 +23,10 @@ from tests.e2e.product import (
     said,
 )
 from tests.e2e.scenes import app_and_database
-from tests.lab import Lab, now, wait
+from tests.lab import Lab, image, now, wait
 from tests.lab.workloads import mount, pod_spec, workload
 from tests.proof import images
+from tests.proof.clusters import agent_on
 from tests.proof.reboots import boot_again
 
 
@@ -133,10 +134,8 @@ def test_a_ups_takes_three_nodes_down_in_order(lab):
 
 @pytest.fixture
 def agent():
-    with Lab() as lab:
-        lab.add("server")
-        agent = lab.add("agent")
-        lab.start()
+    with agent_on(image.debian("bookworm")) as agent:
+        agent.lab.start()
         install(agent)
         yield agent
 
