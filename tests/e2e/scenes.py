@@ -48,9 +48,10 @@ def variant(*values, **options):
     return pytest.param(*values, marks=pytest.mark.variant, **options)
 
 
-def holding(*addresses):
-    """Shell commands that keep a connection open to each, as a pool would."""
-    return "\n".join(f"until nc {address} 80 -e sleep inf; do sleep 0.2; done &" for address in addresses)
+def holding(address, port=80):
+    """A shell command that keeps a connection open, as a pool would."""
+    # A try that precedes kube-proxy's rule is never answered: conntrack sends its retransmissions the same way.
+    return f"until nc -w 1 {address} {port} -e sleep inf; do sleep 0.2; done &"
 
 
 def app_and_database(app_node, database_node, flush):

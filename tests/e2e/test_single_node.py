@@ -16,7 +16,7 @@ from tests.e2e.product import (
     shut_down,
     shutting_down,
 )
-from tests.e2e.scenes import TIERS, small_workload, start_k3s_by, stop_k3s
+from tests.e2e.scenes import TIERS, holding, small_workload, start_k3s_by, stop_k3s
 from tests.lab import Lab, now, stock, wait, webhook_pod
 from tests.lab.devices import install_device_plugin, with_device
 from tests.lab.workloads import EVIDENCE, budget, mount, pod_spec, priority_class, service_account, workload
@@ -91,7 +91,7 @@ def test_priority_decides_whatever_the_owner_and_dns_outlives_all_but_the_networ
 @pytest.mark.variant
 def test_the_api_is_never_had_at_the_price_of_data_the_order_or_a_webhook(lab, server):
     own = {"serviceAccountName": "own"}
-    connected = "until nc $KUBERNETES_SERVICE_HOST 443 -e sleep inf; do sleep 0.2; done &"
+    connected = holding("$KUBERNETES_SERVICE_HOST", 443)
     lab.apply(*service_account("own"), priority_class("db", 1000), budget("memory", "memory", minAvailable=1))
     with webhook_pod.guarding(server, "CREATE", "pods", port=8443, account="own"):
         pods = {
