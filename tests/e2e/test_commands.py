@@ -135,6 +135,7 @@ def test_every_command_works_or_says_why_not_when_all_is_down_and_without_root(l
     for command, expected in codes.items():
         code, output = cli(agent, command)
         assert code == expected and output and "Traceback" not in output, command
+        assert not any(raw in output for raw in ("ssl:", "Connect call", "Errno")), output
     assert [pod["name"].split("-")[0] for pod in cli_json(agent, "plan")["pods"]] == ["web", *TIERS]
     began = now()
     assert cli(agent, "drain --yes")[0] == 0
@@ -156,7 +157,10 @@ def test_drain_is_a_whole_shutdown_that_resume_undoes(lab, agent):
     assert leases(agent) == set()
     agent.sh("systemctl restart k3s-shutdownd; sleep 1")
     assert cli_json(agent, "status")["state"] == "drained" and lab.node("agent")["spec"]["unschedulable"]
-    assert "default/db-0" in cli(agent, "report")[1]
+    for command in ("status", "check"):
+        assert "k3s-shutdownd resume" in cli(agent, command)[1], command
+    report = cli(agent, "report")[1]
+    assert "default/db-0" in report and max(map(len, report.splitlines())) <= 100
 
     assert cli(agent, "resume")[0] == 0
     lab.wait_schedulable("agent", 10)
