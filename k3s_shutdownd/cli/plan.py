@@ -14,13 +14,19 @@ from k3s_shutdownd.model.config import Hook
 from k3s_shutdownd.model.decisions import Decision
 from k3s_shutdownd.model.errors import LogindError
 from k3s_shutdownd.model.findings import Level
-from k3s_shutdownd.model.methods import Purpose
 from k3s_shutdownd.model.pods import Json
-from k3s_shutdownd.model.stops import Stop
+from k3s_shutdownd.model.stops import Action, Stop
 from k3s_shutdownd.model.text import counted
 from k3s_shutdownd.shutdown.outlook import Outlook, look_ahead
 from k3s_shutdownd.shutdown.this_node import inventory_of, this_node
 from k3s_shutdownd.store.paths import Paths
+
+_FATES = {
+    Action.STAY: "stops in place",
+    Action.STOP_THEN_REPLACE: "stops, then moves",
+    Action.EVICT: "moves",
+    Action.EVICT_FOR_API: "is replaced at boot",
+}
 
 
 @dataclass(frozen=True)
@@ -51,8 +57,8 @@ def _hooks(outlook: Outlook) -> list[tuple[str, Hook]]:
 
 def _fate(stop: Stop) -> str:
     if stop.hand_over:
-        return "hands over, then moves" if stop.purpose else "hands over, then stops"
-    return {Purpose.MOVE: "moves", Purpose.KEEP_API: "is replaced at boot", None: "stops in place"}[stop.purpose]
+        return "hands over, then moves" if stop.is_evicted else "hands over, then stops"
+    return _FATES[stop.action]
 
 
 def plan(arguments: argparse.Namespace, paths: Paths) -> int:
@@ -109,6 +115,8 @@ def _as_json(outlook: Outlook) -> Json:
                 "reason": row.stop.reason,
                 "method": row.stop.method.value,
                 "handOver": row.stop.hand_over is not None,
+                "moves": row.stop.action.moves or row.stop.hand_over is not None,
+                "advice": row.stop.advice or None,
                 "after": sorted(str(outlook.plan.stops[uid].pod) for uid in row.stop.earlier),
                 "givesUp": list(row.stop.gives_up),
                 "priority": row.stop.pod.priority,
@@ -131,6 +139,10 @@ def _show(outlook: Outlook) -> None:
     rows = _rows(outlook)
     if rows:
         table(("TIER", "POD", "PRIORITY", "GRACE", "FATE", "WHY"), map(_cells, rows))
+        say()
+    if advice := sorted({(row.stop.pod.workload, row.stop.advice) for row in rows if row.stop.advice}):
+        for workload, annotation in advice:
+            say(f"To let {workload} move: {annotation}")
         say()
     if hooks := _hooks(outlook):
         table(("HOOK", "RUNS AS", "AT MOST"), [(hook.name, when, f"{hook.timeout:g}s") for when, hook in hooks])

@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,8 +16,12 @@ from k3s_shutdownd.cli.progress import LiveProgress
 from k3s_shutdownd.host.retrying import retry_until
 from k3s_shutdownd.host.waiting import in_thread, now
 from k3s_shutdownd.kube.admin_api import AdminApi
-from k3s_shutdownd.model.errors import ApiUnavailableError, Error, K3sNotFoundError
+from k3s_shutdownd.model.errors import ApiRefusedError, ApiUnavailableError, Error, K3sNotFoundError
+from k3s_shutdownd.model.local_data import all_data_here
 from k3s_shutdownd.model.nodes import Node, objection_to_retiring
+from k3s_shutdownd.model.report import Trigger
+from k3s_shutdownd.model.situation import Situation
+from k3s_shutdownd.shutdown.conduct import Request
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.this_node import this_node
 from k3s_shutdownd.store.checkpoint import Checkpoint
@@ -50,13 +55,16 @@ async def _retire(arguments: argparse.Namespace, paths: Paths) -> None:
 
         runs_server = bool(machine and name == own_name and machine.installation.is_server)
         node = await _retirable(admin, name, runs_server)
+        for loss in await _data_to_be_lost(admin, name, machine if name == own_name else None):
+            say(loss)
         consequence = "Drain this node and delete it" if name == own_name else f"Delete {name}"
         membership = ", with its etcd membership" if node.is_etcd_member else ""
         await in_thread(lambda: confirm(f"{consequence} from the cluster for good{membership}?", yes=arguments.yes))
         if machine and cache and name == own_name:
             if os.geteuid() != 0:
                 raise PermissionError
-            require_nothing_left(await drain_node(machine, cache, LiveProgress()))
+            request = Request(Trigger.DRAIN, "drain", now(), is_retiring=True)
+            require_nothing_left(await drain_node(machine, cache, LiveProgress(), request))
         else:
             await _confirm_dead(admin, name)
         await _retirable(admin, name, runs_server)  # The cluster may have changed while we waited.
@@ -97,6 +105,26 @@ async def _retirable(admin: AdminApi, name: str, runs_server: bool) -> Node:
     if objection := objection_to_retiring(replace(node, is_server=node.is_server or runs_server), nodes):
         raise Error(f"refusing to retire {name}: {objection}")
     return node
+
+
+async def _data_to_be_lost(admin: AdminApi, name: str, machine: Machine | None) -> list[str]:
+    """A sentence for each pod. Only on the node itself can we see that an emptyDir holds no files."""
+    on_node = await _ask(lambda: admin.pods_on(name))
+    pods = [pod for pod in on_node if not (pod.finished or pod.static or pod.controller == "DaemonSet")]
+    namespaces = {pod.namespace for pod in pods if pod.is_of_a_deployment}
+    deployments = [each for namespace in namespaces for each in await _ask(partial(admin.deployments, namespace))]
+    volumes = {}
+    for claim in {claim for pod in pods for claim in pod.claims}:
+        with contextlib.suppress(ApiRefusedError):  # A claim that has been deleted holds nothing.
+            volumes[claim] = await _ask(partial(admin.claimed_volume, claim))
+    situation = Situation(
+        other_nodes=[node for node in await _ask(admin.nodes) if node.name != name],
+        volumes=volumes,
+        rollouts={str(each): each.rollout for each in deployments},
+        empty_dirs_without_files=await machine.volumes.empty_dirs_without_files(pods) if machine else frozenset(),
+    )
+    losses = {str(pod): all_data_here(pod, situation) for pod in pods}
+    return [f"{pod} loses {' and '.join(data)}." for pod, data in sorted(losses.items()) if data]
 
 
 async def _confirm_dead(admin: AdminApi, name: str) -> None:

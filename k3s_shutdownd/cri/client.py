@@ -46,6 +46,11 @@ class Cri:
         pods = [_pod(own, [c for sandbox in own for c in running[sandbox.id]]) for own in by_pod.values()]
         return [pod if pod.uid in known or not pod.containers else await self._inspect(pod) for pod in pods]
 
+    async def pinned_images(self) -> frozenset[str]:
+        """Every name of each. k3s pins the images that it imports, since no registry may have them."""
+        images = await self._channel.call("/runtime.v1.ImageService/ListImages", wire.Empty(), wire.ImageList, _TIMEOUT)
+        return frozenset(name for each in images.items if each.pinned for name in (each.id, *each.tags, *each.digests))
+
     async def sandbox_address(self, sandbox: str) -> str:
         """Empty on the host's network, and once its own has been torn down."""
         return (await self._sandbox_status(sandbox)).network.ip

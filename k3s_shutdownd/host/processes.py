@@ -27,6 +27,8 @@ from k3s_shutdownd.model.processes import Process
 
 _POLL = 0.05
 
+_CONNECT_TIMEOUT = 1.0
+
 
 class Processes:
     def find(self, pid: int) -> Process | None:
@@ -41,6 +43,15 @@ class Processes:
     def is_connected(self, address: str, port: int) -> bool:
         """Whether a process on the host's network has a TCP connection open to there."""
         return any(each.peer == (str(ip_address(address)), port) for each in sockets_here().values())
+
+    async def accepts(self, address: str, port: int) -> bool:
+        """Whether a process listens there, on this machine or another."""
+        try:
+            _, writer = await asyncio.wait_for(asyncio.open_connection(address, port), _CONNECT_TIMEOUT)
+        except (OSError, asyncio.TimeoutError):
+            return False
+        writer.close()
+        return True
 
     async def sockets(self, pods: Collection[str]) -> dict[str, list[Socket]]:
         """The TCP connections of the pods with these uids."""

@@ -3,16 +3,19 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Collection, Iterator
+import os
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from k3s_shutdownd.host.waiting import in_thread
-from k3s_shutdownd.model.pods import Json
+from k3s_shutdownd.model.pod_volumes import VolumeKind
+from k3s_shutdownd.model.pods import Json, Pod
 
 _NOTES = "vol_data.json"
 _CSI_PLUGIN = "plugins/kubernetes.io/csi"
 _CSI_VOLUMES = "volumes/kubernetes.io~csi"
+_EMPTY_DIRS = "volumes/kubernetes.io~empty-dir"
 _IN_TREE_ATTACHABLE = ("iscsi", "fc")
 
 
@@ -57,6 +60,17 @@ class Volumes:
         """Their CSI and attachable volumes."""
         return await in_thread(lambda: [volume for uid in uids for volume in self._of_pod(self._root / "pods" / uid)])
 
+    async def empty_dirs_without_files(self, pods: Sequence[Pod]) -> frozenset[tuple[str, str]]:
+        """Each as a pod's uid and a volume's name. One that can't be read isn't among them."""
+
+        def has_none(uid: str, name: str) -> bool:
+            with contextlib.suppress(OSError):
+                return not _holds_a_regular_file(self._root / "pods" / uid / _EMPTY_DIRS / name)
+            return False
+
+        volumes = [(pod.uid, each.name) for pod in pods for each in pod.volumes if each.kind is VolumeKind.EMPTY_DIR]
+        return await in_thread(lambda: frozenset(volume for volume in volumes if has_none(*volume)))
+
     async def is_set_up(self, volume: Volume) -> bool:
         return await in_thread(lambda: any(Path(trace).exists() for trace in volume.traces))
 
@@ -95,6 +109,19 @@ class Volumes:
                 traces = (str(file), str(staged), str(staged_by_old_kubelet))
                 volumes.append(Volume(_csi_name(driver, handle), traces))
         return volumes
+
+
+def _holds_a_regular_file(top: Path) -> bool:
+    """Sockets, pipes, links and empty directories hold no data."""
+    directories = [top]
+    while directories:
+        with os.scandir(directories.pop()) as entries:
+            for entry in entries:
+                if entry.is_file(follow_symlinks=False):
+                    return True
+                if entry.is_dir(follow_symlinks=False):
+                    directories.append(Path(entry.path))
+    return False
 
 
 def _csi_name(driver: str, handle: str) -> str:

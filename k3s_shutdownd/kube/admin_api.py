@@ -7,18 +7,20 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from k3s_shutdownd.kube.claims import claimed_volume
-from k3s_shutdownd.kube.listing import follow, list_of
+from k3s_shutdownd.kube.listing import follow, get_if_present, list_of
 from k3s_shutdownd.kube.transport import Transport
 from k3s_shutdownd.model.errors import ApiRefusedError
 from k3s_shutdownd.model.nodes import Node, node_from_api
-from k3s_shutdownd.model.orphans import Replacements, Rollout, replacements_from_api, rollout_from_api
+from k3s_shutdownd.model.orphans import Replacements, replacements_from_api
 from k3s_shutdownd.model.placement import ClaimedVolume
 from k3s_shutdownd.model.pod_objects import controller_of, has_no_retry_left, pod_from_api
-from k3s_shutdownd.model.pods import ORPHAN_LABEL, Json, Pod
+from k3s_shutdownd.model.pods import Json, Pod
 from k3s_shutdownd.model.requests import REQUEST_LABEL
+from k3s_shutdownd.model.rollouts import Deployment, deployment_from_api
 from k3s_shutdownd.model.webhooks import WEBHOOK_KINDS, Webhooks, merged, webhooks_from_api
 
 _ADMISSION = "/apis/admissionregistration.k8s.io/v1"
+_APPS = "/apis/apps/v1"
 _LEASES = "/apis/coordination.k8s.io/v1/namespaces"
 _LEADERS = ("controller-manager", "scheduler")
 _RESOURCES = {
@@ -51,7 +53,7 @@ class AdminApi:
         return await list_of(self._transport, "/api/v1/nodes", node_from_api)
 
     async def node(self, name: str) -> Node | None:
-        found = await self._get(f"/api/v1/nodes/{name}")
+        found = await get_if_present(self._transport, f"/api/v1/nodes/{name}")
         return node_from_api(found) if found else None
 
     async def webhooks(self) -> Webhooks:
@@ -63,15 +65,17 @@ class AdminApi:
 
     async def leads_controllers(self) -> bool:
         """Whether this machine runs the controller manager or the scheduler that is in charge."""
-        leases = [await self._get(f"{_LEASES}/kube-system/leases/kube-{name}") for name in _LEADERS]
+        leases = [
+            await get_if_present(self._transport, f"{_LEASES}/kube-system/leases/kube-{name}") for name in _LEADERS
+        ]
         holders = [lease["spec"].get("holderIdentity", "") for lease in leases if lease]
         return not holders or socket.gethostname() in (holder.rpartition("_")[0] for holder in holders)
 
     def follow_requests(self) -> AsyncIterator[dict[str, Node]]:
         return follow(self._transport, "/api/v1/nodes", node_from_api, labelSelector=REQUEST_LABEL)
 
-    def follow_orphans(self) -> AsyncIterator[dict[str, Pod]]:
-        return follow(self._transport, "/api/v1/pods", pod_from_api, labelSelector=ORPHAN_LABEL)
+    def follow_orphans(self, label: str) -> AsyncIterator[dict[str, Pod]]:
+        return follow(self._transport, "/api/v1/pods", pod_from_api, labelSelector=label)
 
     async def pods_on(self, node: str) -> list[Pod]:
         return await list_of(self._transport, "/api/v1/pods", pod_from_api, fieldSelector=f"spec.nodeName={node}")
@@ -79,19 +83,26 @@ class AdminApi:
     async def claimed_volume(self, claim: str) -> ClaimedVolume:
         return await claimed_volume(self._transport, claim)
 
-    async def rollout(self, pod: Pod) -> Rollout:
+    async def deployments(self, namespace: str) -> list[Deployment]:
+        return await list_of(self._transport, f"{_APPS}/namespaces/{namespace}/deployments", deployment_from_api)
+
+    def follow_deployments(self) -> AsyncIterator[dict[str, Deployment]]:
+        return follow(self._transport, f"{_APPS}/deployments", deployment_from_api)
+
+    async def deployment_of(self, pod: Pod) -> Deployment | None:
         replica_set = await self._owner(pod.namespace, pod.owner)
         reference = controller_of(replica_set) if replica_set else None
         is_deployment = reference and reference["kind"] == "Deployment"
-        return rollout_from_api(await self._owner(pod.namespace, reference) if is_deployment else None)
+        found = await self._owner(pod.namespace, reference) if is_deployment else None
+        return deployment_from_api(found) if found else None
 
     async def replacements(self, pod: Pod) -> Replacements:
         if (controller := await self._owner(pod.namespace, pod.owner)) is None:
-            return Replacements()
+            return Replacements(wanted=0 if pod.controller in (None, *_RESOURCES) else 1)
         labels = controller["spec"].get("selector", {}).get("matchLabels", {})
         selector = ",".join(f"{key}={value}" for key, value in labels.items())
         pods = await list_of(self._transport, f"/api/v1/namespaces/{pod.namespace}/pods", dict, labelSelector=selector)
-        return replacements_from_api(pod, controller, pods)
+        return replacements_from_api(pod, controller, pods, datetime.now(timezone.utc))
 
     async def is_last_try(self, pod: Pod) -> bool:
         job = await self._owner(pod.namespace, pod.owner)
@@ -101,7 +112,7 @@ class AdminApi:
         await self._transport.request("PATCH", f"/api/v1/namespaces/{pod.namespace}/pods/{pod.name}", patch)
 
     async def lease(self, node: str) -> Lease | None:
-        found = await self._get(f"{_LEASES}/kube-node-lease/leases/{node}")
+        found = await get_if_present(self._transport, f"{_LEASES}/kube-node-lease/leases/{node}")
         spec = found["spec"] if found else {}
         return Lease(spec["renewTime"], spec.get("leaseDurationSeconds", 40)) if "renewTime" in spec else None
 
@@ -136,13 +147,7 @@ class AdminApi:
         if reference is None or reference["kind"] not in _RESOURCES:
             return None
         group = f"/apis/{reference['apiVersion']}" if "/" in reference["apiVersion"] else "/api/v1"
-        found = await self._get(f"{group}/namespaces/{namespace}/{_RESOURCES[reference['kind']]}/{reference['name']}")
+        found = await get_if_present(
+            self._transport, f"{group}/namespaces/{namespace}/{_RESOURCES[reference['kind']]}/{reference['name']}"
+        )
         return found if found and found["metadata"]["uid"] == reference["uid"] else None
-
-    async def _get(self, path: str) -> Json | None:
-        try:
-            return await self._transport.request("GET", path)
-        except ApiRefusedError as error:
-            if error.status == 404:
-                return None
-            raise

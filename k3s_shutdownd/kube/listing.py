@@ -5,9 +5,19 @@ from typing import TypeVar
 from urllib.parse import urlencode
 
 from k3s_shutdownd.kube.transport import Transport
+from k3s_shutdownd.model.errors import ApiRefusedError
 from k3s_shutdownd.model.pods import Json
 
 T = TypeVar("T")
+
+
+async def get_if_present(transport: Transport, path: str) -> Json | None:
+    try:
+        return await transport.request("GET", path)
+    except ApiRefusedError as error:
+        if error.status == 404:
+            return None
+        raise
 
 
 async def list_of(transport: Transport, path: str, parse: Callable[[Json], T], **selectors: str) -> list[T]:

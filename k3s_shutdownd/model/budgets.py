@@ -1,5 +1,7 @@
 """Whose disruption budgets count, and what a refusal means."""
 
+from collections.abc import Mapping
+
 from k3s_shutdownd.model.errors import ApiError, DisruptionBudgetError
 from k3s_shutdownd.model.infrastructure import Layer, Role, Rule
 from k3s_shutdownd.model.pods import Pod
@@ -25,6 +27,11 @@ def is_budgeted(pod: Pod) -> bool:
 def budgets_can_be_met(situation: Situation) -> bool:
     is_only_node = situation.is_only_server if situation.other_nodes is None else not situation.other_nodes
     return not (is_only_node or situation.is_cluster_going_down)
+
+
+def refused_by_budget(refusals: Mapping[str, ApiError]) -> frozenset[str]:
+    """`refusals` are those of dry-run evictions, by the pod's uid."""
+    return frozenset(uid for uid, refusal in refusals.items() if isinstance(refusal, DisruptionBudgetError))
 
 
 def holds_data(stop: Stop) -> bool:

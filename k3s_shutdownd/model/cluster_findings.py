@@ -7,7 +7,6 @@ from k3s_shutdownd.model.budgets import budgets_can_be_met, is_met_by_hand_over,
 from k3s_shutdownd.model.classes import PodClass
 from k3s_shutdownd.model.errors import ApiError, DisruptionBudgetError
 from k3s_shutdownd.model.findings import Finding, error, ok, warning
-from k3s_shutdownd.model.methods import why_nowhere_to_go
 from k3s_shutdownd.model.nodes import CONTROL_PLANE_LABEL, MARKS_ANNOTATION, Node, etcd_without
 from k3s_shutdownd.model.situation import Situation
 from k3s_shutdownd.model.stops import Stop
@@ -75,8 +74,8 @@ def _quorum(nodes: Sequence[Node], name: str, servers: int) -> Finding:
 def _room(stops: Sequence[Stop], situation: Situation) -> Finding:
     if not situation.other_nodes:
         return ok("room", "the pods start again here after boot")
-    movable = (stop.pod for stop in stops if stop.verdict.pod_class is PodClass.MOVABLE and not stop.pod.terminating)
-    if stuck := sorted({pod.workload for pod in movable if why_nowhere_to_go(pod, situation)}):
+    movable = (stop for stop in stops if stop.verdict.pod_class is PodClass.MOVABLE and not stop.pod.terminating)
+    if stuck := sorted({stop.pod.workload for stop in movable if not (stop.action.moves or stop.hand_over)}):
         message = f"down until this node is back: {a_few(stuck, _NAMES_SHOWN)}"
-        return warning("room", message, "`plan` says why no node can take them")
+        return warning("room", message, "`plan` says why each of them stays")
     return ok("room", "another node admits every pod that can move")

@@ -29,9 +29,12 @@ class Connections:
     """A client and its server."""
     api_clients: frozenset[str] = frozenset()
     are_known: bool = True
+    needs: frozenset[tuple[str, str]] = frozenset()
+    """Those of the pairs that a Service has brought together. A scraper, for one, goes to each pod's own address."""
 
     def __or__(self, other: "Connections") -> "Connections":
-        return Connections(self.pairs | other.pairs, self.api_clients | other.api_clients, other.are_known)
+        pairs, api_clients = self.pairs | other.pairs, self.api_clients | other.api_clients
+        return Connections(pairs, api_clients, other.are_known, self.needs | other.needs)
 
 
 def connections_among(
@@ -40,18 +43,22 @@ def connections_among(
     """kubelet's probes come from no pod's socket, so they have no part in it."""
     held = [(pod, socket) for pod in pods for socket in sockets.get(pod.uid, ())]
     # A Service rewrites the server's address, so the two ends agree only on the client's.
-    servers = {_scoped(socket.peer, pod): pod for pod, socket in held if socket.was_accepted}
+    servers = {_scoped(socket.peer, pod): (pod, socket.local) for pod, socket in held if socket.was_accepted}
     fronts = {address: service for service in services for address in service.addresses}
     api = _addresses_of_the_api(services)
-    pairs, api_clients = set(), set()
+    pairs, needs, api_clients = set(), set(), set()
     for client, socket in ((pod, socket) for pod, socket in held if not socket.was_accepted):
-        if server := servers.get(_scoped(socket.local, client)):
+        if other_end := servers.get(_scoped(socket.local, client)):
+            server, own_address = other_end
             pairs.add((client.uid, server.uid))
+            if socket.peer != own_address or any(each.names_port(server, own_address[1]) for each in services):
+                needs.add((client.uid, server.uid))
         elif socket.peer in api or (client.host_network and socket.peer[1] in _API_PORTS_ON_THE_HOST):
             api_clients.add(client.uid)
         elif service := fronts.get(socket.peer):
-            pairs |= {(client.uid, server.uid) for server in _masqueraded_to(service, pods)}
-    return Connections(frozenset(pair for pair in pairs if pair[0] != pair[1]), frozenset(api_clients))
+            needs |= {(client.uid, server.uid) for server in _masqueraded_to(service, pods)}
+    between_two = frozenset((client, server) for client, server in pairs | needs if client != server)
+    return Connections(between_two, frozenset(api_clients), needs=between_two & needs)
 
 
 def _scoped(address: Address, pod: Pod) -> tuple[Address, str]:

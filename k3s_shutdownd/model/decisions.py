@@ -1,12 +1,15 @@
 """The two exceptions to the usual sequence."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from k3s_shutdownd.model.api_needs import webhook_that_depends_on
 from k3s_shutdownd.model.config import Config, Switch
 from k3s_shutdownd.model.infrastructure import LONGHORN
-from k3s_shutdownd.model.methods import webhook_that_depends_on
+from k3s_shutdownd.model.local_data import data_left_behind
 from k3s_shutdownd.model.placement import Taint
+from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.situation import Situation
 from k3s_shutdownd.model.stops import Stop
 
@@ -40,7 +43,7 @@ def stop_in_place(config: Config, situation: Situation) -> Decision:
 
 
 def _harm_of_not_ready(stops: Sequence[Stop], situation: Situation, seconds: float) -> str | None:
-    staying = [stop.pod for stop in stops if not stop.purpose and not stop.pod.is_a_remnant]
+    staying = [stop.pod for stop in stops if not stop.is_evicted and not stop.pod.is_a_remnant]
     # Longhorn takes it for a crash, and may then take volumes from live writers.
     if any(rule.matches(pod) for pod in staying for rule in LONGHORN):
         return "Longhorn runs here"
@@ -48,10 +51,21 @@ def _harm_of_not_ready(stops: Sequence[Stop], situation: Situation, seconds: flo
     if webhook := next(filter(None, (webhook_that_depends_on(pod, situation) for pod in staying)), None):
         return f"the last backend of {webhook} stays here"
     for pod in (stop.pod for stop in stops if not (stop.pod.terminating or stop.pod.finished)):
-        patience = [each.seconds for each in pod.tolerations if each.covers(_NOT_READY) and each.seconds is not None]
-        if patience and min(patience) < seconds:
-            return f"{pod.workload} tolerates it for only {min(patience)} s"
+        if (patience := _patience(pod)) < seconds:
+            return f"{pod.workload} tolerates it for only {patience} s"
+    # A plain reboot starts that clock only once the node has gone, so ours must not start any sooner.
+    for pod in (pod for pod in staying if _patience(pod) < math.inf and not (pod.terminating or pod.finished)):
+        if pod.controller is None:
+            return f"nothing would replace {pod} if it were deleted"
+        if data_left_behind(pod, situation):
+            return f"{pod.workload} would lose data if it were deleted"
     return None
+
+
+def _patience(pod: Pod) -> float:
+    """For how many seconds of Ready=False Kubernetes leaves the pod alone."""
+    limits = (each.seconds for each in pod.tolerations if each.covers(_NOT_READY) and each.seconds is not None)
+    return min(limits, default=math.inf)
 
 
 def _decide(setting: str, switch: Switch, detected: bool, reason: str) -> Decision:

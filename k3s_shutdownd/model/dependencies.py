@@ -12,9 +12,19 @@ Graph = Mapping[str, Collection[str]]
 
 def clients_of(pods: Sequence[Pod], situation: Situation) -> dict[str, set[str]]:
     """By their connections and by their annotations."""
+    return _graph(situation.connections.pairs, pods, situation)
+
+
+def dependants_of(pods: Sequence[Pod], situation: Situation) -> dict[str, set[str]]:
+    """Those of the clients that need their server. Without the Services, we can't tell that one doesn't."""
+    connections = situation.connections
+    return _graph(connections.needs if situation.are_services_known else connections.pairs, pods, situation)
+
+
+def _graph(connected: Collection[tuple[str, str]], pods: Sequence[Pod], situation: Situation) -> dict[str, set[str]]:
     known, clients = {pod.uid for pod in pods}, defaultdict(set)
     stated = [(pod.uid, each.uid) for pod in pods for name in pod.stop_before for each in named(name, pods, situation)]
-    for client, server in (*situation.connections.pairs, *stated):
+    for client, server in (*connected, *stated):
         if client != server and {client, server} <= known:
             clients[server].add(client)
     return clients

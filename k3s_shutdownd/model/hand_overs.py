@@ -4,14 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.methods import Method
-from k3s_shutdownd.model.orphans import Objection, objection_to_orphaning
-from k3s_shutdownd.model.pods import HAND_OVER_ANNOTATION, TEMPLATE_HASH_LABEL
+from k3s_shutdownd.model.rules import Case, why_no_hand_over
 from k3s_shutdownd.model.services import Service
 from k3s_shutdownd.model.situation import Situation
-from k3s_shutdownd.model.stops import HandOver, Stop
+from k3s_shutdownd.model.stops import Action, HandOver, Stop
 
-_ANOTHER_REPLICA = "run a replica on another node"
+_ADD_A_PROBE = "give it a readiness probe"
 
 
 @dataclass(frozen=True)
@@ -22,6 +20,7 @@ class Forecast:
     stays_up: bool
     reason: str
     cure: str = ""
+    """It is never one that could make two pods share a volume."""
 
     def __str__(self) -> str:
         return f"{self.reason}. To keep it up, {self.cure}" if self.cure else self.reason
@@ -30,25 +29,25 @@ class Forecast:
 def plan_hand_overs(
     stops: Sequence[Stop], situation: Situation, config: Config
 ) -> tuple[dict[str, HandOver], list[Forecast]]:
-    """The hand-overs are by the pod's uid."""
-    # One that an earlier process began must be seen through.
-    orphans = (stop.pod for stop in stops if stop.pod.is_orphan and not stop.pod.terminating)
-    chosen = {pod.uid: HandOver(True, tuple(map(str, situation.services_of(pod)))) for pod in orphans}
+    """The hand-overs are by the pod's uid: those that the rules chose, and those of pods that a sibling relieves."""
+    chosen = {stop.pod.uid: stop.hand_over for stop in stops if stop.hand_over}
     forecasts = []
     # A pod that is one Service's only endpoint had best be the one that is kept for the others too.
     for service, own in sorted(_served_here(stops, situation), key=lambda each: (len(each[1]), str(each[0]))):
+        keepers = [stop for stop in own if stop.hand_over]
+        last = max(own, key=lambda stop: _suitability(stop, chosen))
         if situation.is_served_elsewhere(service):
-            forecasts.append(Forecast(str(service), True, "it has a ready endpoint on another node"))
-            continue
-        kept = max(own, key=lambda stop: _suitability(stop, chosen))
-        is_orphaned = kept.pod.uid in chosen and chosen[kept.pod.uid].is_orphaned
-        is_relieved = not is_orphaned and any(_is_replaced_meanwhile(stop, kept, situation) for stop in own)
-        if objection := _objection(kept, service, situation, config, is_relieved=is_relieved):
-            forecasts.append(Forecast(str(service), False, objection.reason, objection.cure or _ANOTHER_REPLICA))
-            continue
-        so_far = chosen.get(kept.pod.uid, HandOver(is_orphaned=not is_relieved))
-        chosen[kept.pod.uid] = replace(so_far, services=tuple(dict.fromkeys([*so_far.services, str(service)])))
-        forecasts.append(Forecast(str(service), True, _promise(kept, situation, is_relieved=is_relieved)))
+            forecast = Forecast(str(service), True, "it has a ready endpoint on another node")
+        elif keepers:
+            forecast = _promise(service, keepers[0], "its replacement is ready")
+        elif config.hand_over_timeout and any(_relieves(stop, last, situation) for stop in own):
+            keepers, forecast = [last], _promise(service, last, "another of its pods is ready elsewhere")
+        else:
+            forecast = Forecast(str(service), False, *_why_down(last, Case(last.pod, situation, config)))
+        forecasts.append(forecast)
+        for stop in keepers:
+            so_far = chosen.get(stop.pod.uid, HandOver(is_orphaned=False))
+            chosen[stop.pod.uid] = replace(so_far, services=(*so_far.services, str(service)))
     return chosen, sorted(forecasts, key=lambda forecast: forecast.service)
 
 
@@ -61,38 +60,37 @@ def _served_here(stops: Sequence[Stop], situation: Situation) -> Iterator[tuple[
 
 def _suitability(stop: Stop, chosen: Mapping[str, HandOver]) -> tuple[object, ...]:
     """The last to stop, so that it waits for nothing that comes after it."""
-    is_willing = stop.could_move and stop.pod.may_hand_over
-    return is_willing, stop.pod.uid in chosen, stop.rank, len(stop.earlier), str(stop.pod)
+    return _can_wait(stop), stop.pod.uid in chosen, stop.rank, len(stop.earlier), str(stop.pod)
 
 
-def _is_replaced_meanwhile(other: Stop, kept: Stop, situation: Situation) -> bool:
-    common = [situation.volumes.get(claim) for claim in other.pod.claims if claim in kept.pod.claims]
-    goes_first = other is not kept and other.method is Method.EVICT and other.rank <= kept.rank
-    return goes_first and other.could_move and all(volume and volume.is_shared for volume in common)
+def _can_wait(stop: Stop) -> bool:
+    return stop.could_move and stop.pod.hand_over is not False
 
 
-def _objection(
-    kept: Stop, service: Service, situation: Situation, config: Config, *, is_relieved: bool
-) -> Objection | None:
-    if not kept.could_move:
-        return Objection(f"{kept.pod.workload} stays here ({kept.verdict.reason})")
-    if not config.hand_over_timeout:
-        return Objection("handOverTimeout is 0s", "raise that")
-    if not kept.pod.may_hand_over:
-        return Objection(f'{kept.pod.workload} is annotated {HAND_OVER_ANNOTATION}: "false"', "remove that")
-    if is_relieved or kept.pod.is_orphan:
-        return None
-    if objection := objection_to_orphaning(kept.pod, situation.volumes, situation.rollouts.get(kept.pod.workload)):
-        return objection
-    if TEMPLATE_HASH_LABEL in service.selector:
-        return Objection(f"it selects on {TEMPLATE_HASH_LABEL}, which a hand-over removes", "select on other labels")
-    if not situation.can_orphan:
-        return Objection("no server's daemon offers hand-overs", "install k3s-shutdownd on a server")
-    return None
+def _relieves(other: Stop, last: Stop, situation: Situation) -> bool:
+    """Whether the replacement of `other` can get ready while `last` still runs."""
+    goes_first = other is not last and other.action is Action.EVICT and other.rank <= last.rank
+    common = [situation.volumes[claim] for claim in other.pod.claims if goes_first and claim in last.pod.claims]
+    return goes_first and _can_wait(last) and not any(volume.attaches_to_one_node for volume in common)
 
 
-def _promise(kept: Stop, situation: Situation, *, is_relieved: bool) -> str:
-    if is_relieved:
-        return f"{kept.pod} serves until another of its pods is ready elsewhere"
-    proviso = "" if kept.pod.workload in situation.rollouts else ", if its Deployment allows a surge"
-    return f"{kept.pod} serves until its replacement is ready{proviso}"
+def _promise(service: Service, keeper: Stop, until: str) -> Forecast:
+    pod = keeper.pod
+    if pod.has_probe:
+        return Forecast(str(service), True, f"{pod} serves until {until}")
+    if service.has_tcp_port:
+        caveat = "with no probe, that one also gets requests before it listens"
+        return Forecast(str(service), True, f"{pod} serves until {until} and listens; {caveat}", _ADD_A_PROBE)
+    return Forecast(str(service), False, f"nothing shows when a replacement of {pod.workload} serves", _ADD_A_PROBE)
+
+
+def _why_down(last: Stop, case: Case) -> tuple[str, str]:
+    """With the cure, if there is a safe one."""
+    workload = last.pod.workload
+    if not last.could_move or last.action is Action.STAY:
+        return f"{workload} stays here ({last.verdict.reason})", last.advice
+    if case.alone:
+        return f"{workload} stops before its replacement starts: {case.alone}", ""
+    if not last.pod.is_of_a_deployment:
+        return f"{workload} is no Deployment, so no second pod of it may start", ""
+    return why_no_hand_over(case) or (f"{workload} is evicted before it is replaced", "")

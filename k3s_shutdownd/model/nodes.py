@@ -52,6 +52,8 @@ class Node:
     bulletin: Bulletin | None = None
     networks: Sequence[str] = ()
     """Its own addresses, and the ranges of its pods'."""
+    images: frozenset[str] = frozenset()
+    """Every name of those that kubelet lists, which by default are the 50 largest."""
     is_unreachable: bool = False
     """The control plane has stopped hearing from it."""
 
@@ -106,6 +108,7 @@ def node_from_api(thing: Json) -> Node:
         departure=departure_among(annotations),
         bulletin=bulletin_among(annotations),
         networks=[*addresses, *spec.get("podCIDRs", ())],
+        images=frozenset(name for image in status.get("images") or () for name in image.get("names") or ()),
         is_unreachable=readiness == "Unknown",
     )
 

@@ -1,36 +1,25 @@
 """Taking a pod out of its ReplicaSet, which then starts another, and giving it back."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 
 from k3s_shutdownd.model.offers import Refusal
-from k3s_shutdownd.model.placement import ClaimedVolume
 from k3s_shutdownd.model.pods import (
-    HAND_OVER_ANNOTATION,
     ORPHAN_LABEL,
+    ORPHAN_LABELS,
     OWNER_ANNOTATION,
+    REPLACED_BY_ANNOTATION,
     TEMPLATE_HASH_LABEL,
     Json,
     Pod,
+    template_hash_among,
 )
+from k3s_shutdownd.model.rollouts import Deployment
 
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 _LOWEST_COST = str(-(2**31) + 1)
-
-
-@dataclass(frozen=True)
-class Objection:
-    reason: str
-    cure: str = ""
-
-
-@dataclass(frozen=True)
-class Rollout:
-    """How a ReplicaSet's pods are replaced."""
-
-    is_deployment: bool
-    allows_surge: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,68 +27,84 @@ class Replacements:
     """The other pods of a pod's controller, but for those on its own node."""
 
     ready: int = 0
+    """For at least the controller's `minReadySeconds`."""
     starting: int = 0
     obstacle: Refusal | None = None
+    wanted: int = 1
+    """The controller's replicas. It is 0 if the controller has gone."""
 
     @property
     def refusal(self) -> Refusal | None:
         return None if self.starting else self.obstacle
 
-
-def objection_to_orphaning(pod: Pod, volumes: Mapping[str, ClaimedVolume], rollout: Rollout | None) -> Objection | None:
-    """Only where two may run at once. The plan asks this, and so does the server before it acts."""
-    is_of_a_deployment = pod.controller == "ReplicaSet" and TEMPLATE_HASH_LABEL in pod.labels
-    if not is_of_a_deployment or (rollout and not rollout.is_deployment):
-        return Objection(f"{pod.workload} is no Deployment, so no second pod of it may start")
-    if not pod.may_hand_over:
-        return Objection(f'{pod.workload} is annotated {HAND_OVER_ANNOTATION}: "false"', "remove that")
-    if rollout and not rollout.allows_surge:
-        return Objection(f"{pod.workload} allows no surge", "give it a RollingUpdate strategy with maxSurge above 0")
-    if pod.has_exclusive_disk or not all(claim in volumes and volumes[claim].is_shared for claim in pod.claims):
-        return Objection(f"{pod.workload} has a volume that only one pod can use", "give it a ReadWriteMany volume")
-    return None
+    def have_replaced(self, orphan: Pod) -> bool:
+        return self.ready >= min(orphan.replaced_by, self.wanted)
 
 
-def rollout_from_api(deployment: Json | None) -> Rollout:
-    if deployment is None:
-        return Rollout(is_deployment=False)
-    surge = deployment["spec"].get("strategy", {}).get("rollingUpdate", {}).get("maxSurge", 0)
-    return Rollout(is_deployment=True, allows_surge=int(str(surge).removesuffix("%")) > 0)
-
-
-def replacements_from_api(pod: Pod, controller: Json, candidates: Sequence[Json]) -> Replacements:
-    uid = controller["metadata"]["uid"]
+def replacements_from_api(pod: Pod, controller: Json, candidates: Sequence[Json], now: datetime) -> Replacements:
+    uid, spec = controller["metadata"]["uid"], controller["spec"]
     owned = (each for each in candidates if any(o["uid"] == uid for o in each["metadata"].get("ownerReferences", ())))
     alive = [each for each in owned if "deletionTimestamp" not in each["metadata"]]
     ready, starting, obstacle = 0, 0, None
     if failure := _condition(controller, "ReplicaFailure", "True"):
         obstacle = Refusal(f"its replacement can't be created: {failure.get('message')}", has_failed=True)
     for each in (each for each in alive if each["spec"].get("nodeName") != pod.node):
-        unscheduled = _condition(each, "PodScheduled", "False")
-        if unscheduled and not each["status"].get("nominatedNodeName"):
-            reason = f"its replacement can't be scheduled: {unscheduled.get('message')}"
-            obstacle = Refusal(reason, has_failed=True, has_nowhere_to_go=True)
-        elif _condition(each, "Ready", "True"):
+        if cause := _why_it_cant_start(each):
+            obstacle = Refusal(f"its replacement {cause}", has_failed=True)
+        elif _is_available(each, spec.get("minReadySeconds", 0), now):
             ready += 1
         elif each["status"].get("phase") not in ("Succeeded", "Failed"):
             starting += 1
-    return Replacements(ready, starting, obstacle)
+    wanted = 0 if "deletionTimestamp" in controller["metadata"] else spec.get("replicas", 1)
+    return Replacements(ready, starting, obstacle, wanted)
 
 
-def orphan_patch(pod: Pod) -> Json:
+def orphan_patch(pod: Pod, deployment: Deployment, replaced_by: int) -> Json:
     """All that is needed to undo it goes into the same write."""
     labels = {TEMPLATE_HASH_LABEL: None, ORPHAN_LABEL: pod.labels[TEMPLATE_HASH_LABEL]}
-    annotations = {OWNER_ANNOTATION: json.dumps(pod.owner)}
-    return {"metadata": {"uid": pod.object_uid, "labels": labels, "annotations": annotations}}
+    annotations = {OWNER_ANNOTATION: json.dumps(pod.owner), REPLACED_BY_ANNOTATION: str(replaced_by)}
+    # With an owner, the pod is neither pruned nor denied as a bare one, and it goes if its Deployment is deleted.
+    stand_in = {"apiVersion": "apps/v1", "kind": "Deployment", "name": deployment.name, "uid": deployment.uid}
+    owners = [stand_in, *map(_removal, filter(None, [pod.owner]))]
+    return _patch(pod, labels, annotations, owners)
 
 
 def return_patch(pod: Pod, *, is_replaced: bool) -> Json:
     """The ReplicaSet then has a pod too many. If it has been deleted meanwhile, this one is collected."""
-    labels = {TEMPLATE_HASH_LABEL: pod.labels[ORPHAN_LABEL], ORPHAN_LABEL: None}
-    # On a dead node it looks as ready as its replacement, and the younger of the two would go.
-    annotations = {OWNER_ANNOTATION: None, **({_DELETION_COST: _LOWEST_COST} if is_replaced else {})}
-    owners = {"ownerReferences": [pod.owner]} if pod.owner else {}
-    return {"metadata": {"uid": pod.object_uid, "labels": labels, "annotations": annotations, **owners}}
+    labels = {TEMPLATE_HASH_LABEL: template_hash_among(pod.labels), **dict.fromkeys(ORPHAN_LABELS)}
+    annotations: dict[str, str | None] = {OWNER_ANNOTATION: None, REPLACED_BY_ANNOTATION: None}
+    if is_replaced:  # On a dead node it looks as ready as its replacement, and the younger of the two would go.
+        annotations[_DELETION_COST] = _LOWEST_COST
+    stand_ins = [_removal(owner) for owner in pod.other_owners if owner["kind"] == "Deployment"]
+    return _patch(pod, labels, annotations, [pod.owner, *stand_ins] if pod.owner else [])
+
+
+def _patch(pod: Pod, labels: Json, annotations: Json, owners: Sequence[Json]) -> Json:
+    metadata = {"uid": pod.object_uid, "labels": labels, "annotations": annotations}
+    return {"metadata": {**metadata, "ownerReferences": owners} if owners else metadata}
+
+
+def _removal(owner: Json) -> Json:
+    return {"$patch": "delete", "uid": owner["uid"]}
+
+
+def _why_it_cant_start(thing: Json) -> str | None:
+    status = thing.get("status", {})
+    if (unscheduled := _condition(thing, "PodScheduled", "False")) and not status.get("nominatedNodeName"):
+        return f"can't be scheduled: {unscheduled.get('message')}"
+    for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
+        waiting = container.get("state", {}).get("waiting", {})
+        if waiting.get("reason") == "ErrImageNeverPull":
+            return f"can't start on {thing['spec'].get('nodeName')}: {waiting.get('message')}"
+    return None
+
+
+def _is_available(thing: Json, min_ready_seconds: int, now: datetime) -> bool:
+    ready = _condition(thing, "Ready", "True")
+    if ready is None or not min_ready_seconds:
+        return ready is not None
+    since = datetime.strptime(ready["lastTransitionTime"], "%Y-%m-%dT%H:%M:%S%z")
+    return now - since >= timedelta(seconds=min_ready_seconds)
 
 
 def _condition(thing: Json, kind: str, status: str) -> Json | None:

@@ -59,8 +59,10 @@ class Affinity:
 @dataclass(frozen=True)
 class ClaimedVolume:
     affinity: Affinity | None = None
-    is_shared: bool = False
-    """Pods on two nodes may use it at once."""
+    attaches_to_one_node: bool = False
+    """Kubernetes lets no pod on another node use it until this node has let go. An access mode alone doesn't."""
+    host_path: str | None = None
+    """Of a `hostPath` or `local` volume."""
     names: frozenset[str] = frozenset()
     """By which kubelet knows it: in `volumesInUse`, or as a part of a mount's path."""
 
@@ -68,15 +70,23 @@ class ClaimedVolume:
         return name_or_path in self.names or not self.names.isdisjoint(name_or_path.split("/")[-2:])
 
 
-def volume_from_api(claim: Mapping[str, Any], volume: Mapping[str, Any]) -> ClaimedVolume:
-    required = volume["spec"].get("nodeAffinity", {}).get("required")
-    modes = claim["spec"].get("accessModes", ())
-    is_shared = "ReadWriteMany" in modes or modes == ["ReadOnlyMany"]
-    names = {claim["spec"]["volumeName"]}
-    if csi := volume["spec"].get("csi"):
+def volume_from_api(claim: Mapping[str, Any], volume: Mapping[str, Any], *, driver_attaches: bool) -> ClaimedVolume:
+    """`driver_attaches` is the `attachRequired` of its CSI driver, if it has one."""
+    spec, names = volume["spec"], {claim["spec"]["volumeName"]}
+    if csi := spec.get("csi"):
         handle = csi["volumeHandle"]
         names |= {f"kubernetes.io/csi/{csi['driver']}^{handle}", hashlib.sha256(handle.encode()).hexdigest()}
-    return ClaimedVolume(affinity_from_api(required) if required else None, is_shared, frozenset(names))
+    # The attach controller goes by the volume's modes, and the scheduler by the claim's.
+    is_attached = driver_attaches or "iscsi" in spec or "fc" in spec
+    is_for_many = not {"ReadWriteMany", "ReadOnlyMany"}.isdisjoint(spec.get("accessModes", ()))
+    is_for_one_pod = "ReadWriteOncePod" in claim["spec"].get("accessModes", ())
+    required = spec.get("nodeAffinity", {}).get("required")
+    return ClaimedVolume(
+        affinity=affinity_from_api(required) if required else None,
+        attaches_to_one_node=is_for_one_pod or (is_attached and not is_for_many),
+        host_path=(spec.get("hostPath") or spec.get("local") or {}).get("path"),
+        names=frozenset(names),
+    )
 
 
 def affinity_from_api(selector: Mapping[str, Any]) -> Affinity:

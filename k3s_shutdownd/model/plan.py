@@ -4,16 +4,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from k3s_shutdownd.model import decisions
-from k3s_shutdownd.model.classes import PodClass, Verdict, classify
+from k3s_shutdownd.model.api_needs import needs_api, webhook_that_depends_on
+from k3s_shutdownd.model.classes import PodClass, Verdict
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.decisions import Decision
-from k3s_shutdownd.model.dependencies import Graph, clients_of, idle_annotations, without_cycles
+from k3s_shutdownd.model.dependencies import Graph, clients_of, dependants_of, idle_annotations, without_cycles
 from k3s_shutdownd.model.hand_overs import Forecast, plan_hand_overs
 from k3s_shutdownd.model.infrastructure import Layer, Role, is_cluster_dns
-from k3s_shutdownd.model.methods import Purpose, Wish, needs_api, wish_for
 from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.rules import Case, advice_for, decide
 from k3s_shutdownd.model.situation import Situation
-from k3s_shutdownd.model.stops import Stop
+from k3s_shutdownd.model.stops import Action, HandOver, Stop
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,13 @@ class Plan:
 
 def make_plan(pods: Iterable[Pod], situation: Situation, config: Config) -> Plan:
     pods = sorted(pods, key=str)
-    stops = {pod.uid: _first_choice(pod, pods, situation, config) for pod in pods}
+    stops = {pod.uid: _unless_kept(_by_the_rules(Case(pod, situation, config, pods)), situation) for pod in pods}
     if not config.order_by_connections:
-        situation = replace(situation, connections=replace(situation.connections, pairs=frozenset()))
-    clients = clients_of(pods, situation)
-    while kept := _kept_by_the_order(stops, clients):
+        situation = replace(situation, connections=replace(situation.connections, pairs=frozenset(), needs=frozenset()))
+    clients, dependants = clients_of(pods, situation), dependants_of(pods, situation)
+    while kept := _kept_by_the_order(stops, dependants):
         stops |= kept
-    stops = {uid: _dns_last(_unless_obstructed(stop, situation.obstacle)) for uid, stop in stops.items()}
+    stops = {uid: _dns_last(_unless_obstructed(stop, situation)) for uid, stop in stops.items()}
     peers = {uid: [each for each in own if stops[each].rank == stops[uid].rank] for uid, own in clients.items()}
     earlier = without_cycles(peers)
     for uid, own in earlier.items():
@@ -63,30 +64,47 @@ def make_plan(pods: Iterable[Pod], situation: Situation, config: Config) -> Plan
     )
 
 
-def _first_choice(pod: Pod, pods: Sequence[Pod], situation: Situation, config: Config) -> Stop:
-    verdict, group = classify(pod, config.infrastructure, pods), config.group_of(pod.priority)
-    wish = Wish(None)
-    if verdict.pod_class is PodClass.MOVABLE:
-        wish = Wish(Purpose.MOVE) if pod.terminating else wish_for(pod, situation, config.stop_in_place)
-    if wish.purpose is Purpose.KEEP_API and is_cluster_dns(pod):
-        wish = Wish(None)
-    verdict = replace(verdict, reason=wish.reason or verdict.reason)
+def _by_the_rules(case: Case) -> Stop:
+    pod, config = case.pod, case.config
+    (action, verdict), group = decide(case), config.group_of(pod.priority)
+    # One that has begun must be seen through, whatever has changed since.
+    is_handed_over = action is Action.HAND_OVER or (case.situation.is_handed_over(pod) and not pod.terminating)
     return Stop(
-        pod, verdict, wish.purpose, group, group.priority if config.priority_groups else pod.priority, wish.could_move
+        pod,
+        verdict,
+        action,
+        group,
+        priority=group.priority if config.priority_groups else pod.priority,
+        could_move=action.moves and not pod.terminating,
+        hand_over=HandOver(is_orphaned=True) if is_handed_over else None,
+        advice=advice_for(case) if action is Action.STAY else "",
     )
 
 
-def _kept_by_the_order(stops: Mapping[str, Stop], clients: Graph) -> dict[str, Stop]:
-    """An eviction would put them ahead of a pod that stays, and that has to stop before them."""
+def _unless_kept(stop: Stop, situation: Situation) -> Stop:
+    """A pod that would go stays if its eviction has been given up, or if the API can't do without it."""
+    pod = stop.pod
+    if stop.action is Action.STAY or pod.terminating:
+        return stop
+    if pod.uid in situation.kept:
+        return _called_off(stop, situation.kept[pod.uid], situation)
+    if webhook := webhook_that_depends_on(pod, situation, even_if_optional=stop.action is Action.EVICT_FOR_API):
+        guess = "may be" if situation.webhooks is None or not situation.are_services_known else "is"
+        return _staying(stop, f"the last backend of {webhook}, which {guess} an admission webhook")
+    return stop
+
+
+def _kept_by_the_order(stops: Mapping[str, Stop], dependants: Graph) -> dict[str, Stop]:
+    """An eviction would put them ahead of a pod that stops in place, and that has to stop before them."""
     workloads = [stop for stop in stops.values() if stop.layer is Layer.WORKLOAD]
-    staying = [stop for stop in workloads if stop.pod.containers and not (stop.purpose or is_cluster_dns(stop.pod))]
+    staying = [stop for stop in workloads if stop.pod.containers and not (stop.is_evicted or is_cluster_dns(stop.pod))]
     kept = {}
-    for stop in (stop for stop in workloads if stop.purpose and not stop.pod.terminating):
-        own = clients.get(stop.pod.uid, ())
+    for stop in (stop for stop in workloads if stop.is_evicted and not stop.pod.terminating):
+        own = dependants.get(stop.pod.uid, ())
         for other in staying:
             if other.priority <= stop.priority and other.pod.uid in own:
                 reason = f"its client {other.pod.workload} stops in place"
-            elif other.priority < stop.priority and stop.purpose is Purpose.KEEP_API:
+            elif other.priority < stop.priority and stop.action is Action.EVICT_FOR_API:
                 reason = f"{other.pod.workload} has a lower priority, and stops in place"
             else:
                 continue
@@ -95,18 +113,25 @@ def _kept_by_the_order(stops: Mapping[str, Stop], clients: Graph) -> dict[str, S
     return kept
 
 
-def _unless_obstructed(stop: Stop, obstacle: str | None) -> Stop:
-    if not obstacle or stop.pod.terminating:
+def _unless_obstructed(stop: Stop, situation: Situation) -> Stop:
+    """A pod that stops in place and is deleted afterwards needs no eviction."""
+    if not situation.obstacle or stop.pod.terminating or stop.action is Action.STOP_THEN_REPLACE:
         return stop
-    return replace(_staying(stop, obstacle) if stop.purpose else stop, could_move=stop.pod.is_orphan)
+    return _called_off(stop, situation.obstacle if stop.is_evicted else stop.verdict.reason, situation)
+
+
+def _called_off(stop: Stop, reason: str, situation: Situation) -> Stop:
+    """Nothing more is begun for the pod, but a hand-over that has begun goes on."""
+    stop = _staying(stop, reason)
+    return stop if situation.is_handed_over(stop.pod) else replace(stop, could_move=False, hand_over=None)
 
 
 def _staying(stop: Stop, reason: str) -> Stop:
-    return replace(stop, purpose=None, verdict=replace(stop.verdict, reason=reason))
+    return replace(stop, action=Action.STAY, verdict=replace(stop.verdict, reason=reason))
 
 
 def _dns_last(stop: Stop) -> Stop:
-    if stop.purpose or stop.layer is not Layer.WORKLOAD or not is_cluster_dns(stop.pod):
+    if stop.is_evicted or stop.layer is not Layer.WORKLOAD or not is_cluster_dns(stop.pod):
         return stop
     return replace(stop, verdict=Verdict(PodClass.INFRASTRUCTURE, "cluster DNS that can't move", Role.DNS))
 
@@ -129,10 +154,10 @@ def _why_after(server: Pod, earlier: Sequence[Pod], peers: Graph, situation: Sit
 
 def _naming_losses(stop: Stop, situation: Situation) -> Stop:
     losses = {
-        "it doesn't move to another node": stop.could_move and not stop.hand_over,
+        "it doesn't move to another node": stop.could_move and stop.action is Action.STAY and not stop.hand_over,
         "it stops without the API": needs_api(stop.pod, situation),
     }
-    return replace(stop, gives_up=[loss for loss, applies in losses.items() if applies and not stop.purpose])
+    return replace(stop, gives_up=[loss for loss, applies in losses.items() if applies and not stop.is_evicted])
 
 
 def _clients_before(server: str, stops: Mapping[str, Stop], clients: Graph) -> list[str]:

@@ -2,29 +2,37 @@
 
 import contextlib
 import json
+import re
 from collections import Counter
 from collections.abc import Sequence
 
+from k3s_shutdownd.model.images import images_from_api
 from k3s_shutdownd.model.placement import Taint, affinities_of_pod, toleration_from_api
+from k3s_shutdownd.model.pod_volumes import volumes_from_api
 from k3s_shutdownd.model.pods import (
     CLASS_ANNOTATION,
     CRITICAL_PRIORITY,
     DEFAULT_GRACE,
+    EXPENDABLE_VOLUMES_ANNOTATION,
     HAND_OVER_ANNOTATION,
-    ORPHAN_LABEL,
+    ORPHAN_LABELS,
     OWNER_ANNOTATION,
+    REPLACED_BY_ANNOTATION,
+    SAFE_TO_EVICT_ANNOTATION,
     STOP_BEFORE_ANNOTATION,
-    TEMPLATE_HASH_LABEL,
     Json,
     Pod,
     names_in,
+    template_hash_among,
 )
 
 _BUILT_IN_PRIORITIES = {"system-cluster-critical": CRITICAL_PRIORITY, "system-node-critical": CRITICAL_PRIORITY + 1000}
 _CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
 _CONTAINER_STATUSES = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
 _LOCAL_VOLUMES = {"name", "configMap", "downwardAPI", "emptyDir", "hostPath", "image", "projected", "secret"}
-_SHAREABLE_VOLUMES = {"cephfs", "csi", "ephemeral", "nfs", "persistentVolumeClaim"}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_LONGEST_NAME_PREFIX = 58
+"""The API server cuts `generateName` there, to make room for its suffix."""
 
 
 def controller_of(thing: Json) -> Json | None:
@@ -43,6 +51,7 @@ def pod_from_api(thing: Json) -> Pod:
     host_paths = {volume["name"]: volume["hostPath"]["path"] for volume in volumes if "hostPath" in volume}
     shared, for_itself = _bidirectional_volumes(containers, volumes, controller.get("kind"))
     owner_name = "" if mirrored else controller.get("name", "")
+    replaced_by, hand_over = annotations.get(REPLACED_BY_ANNOTATION, ""), annotations.get(HAND_OVER_ANNOTATION)
     return Pod(
         uid=mirrored or metadata["uid"],
         namespace=namespace,
@@ -54,11 +63,17 @@ def pod_from_api(thing: Json) -> Pod:
         node=spec.get("nodeName", ""),
         controller=controller.get("kind"),
         owner=controller or None,
-        workload_name=owner_name.removesuffix(f"-{labels.get(TEMPLATE_HASH_LABEL) or labels.get(ORPHAN_LABEL)}"),
+        other_owners=[owner for owner in metadata.get("ownerReferences", ()) if not owner.get("controller")],
+        replaced_by=int(replaced_by) if replaced_by.isdecimal() else 1,
+        name_prefix=metadata.get("generateName", "")[:_LONGEST_NAME_PREFIX],
+        workload_name=owner_name.removesuffix(f"-{template_hash_among(labels)}"),
         labels=labels,
         requested_class=annotations.get(CLASS_ANNOTATION),
         stop_before=names_in(annotations.get(STOP_BEFORE_ANNOTATION, ""), namespace),
-        may_hand_over=annotations.get(HAND_OVER_ANNOTATION, "true").strip().lower() in ("true", "yes", "on"),
+        # A value that we can't read forbids it, since that is the safe side.
+        hand_over=None if hand_over is None else bool(_boolean(hand_over)),
+        safe_to_evict=_boolean(annotations.get(SAFE_TO_EVICT_ANNOTATION, "")),
+        expendable_volumes=re.findall(r"[\w-]+", annotations.get(EXPENDABLE_VOLUMES_ANNOTATION, "").lower()),
         static=mirrored is not None,
         runs_to_completion=spec.get("restartPolicy", "Always") != "Always",
         uses_devices=any("/" in name for c in containers for name in c.get("resources", {}).get("limits", ())),
@@ -67,15 +82,14 @@ def pod_from_api(thing: Json) -> Pod:
         tolerates_cordon=any(toleration.covers(_CORDON) for toleration in tolerations),
         names_node=any(map(_sets_node_name, metadata.get("managedFields", ()))),
         host_network=spec.get("hostNetwork", False),
+        has_host_port=any(port.get("hostPort") for c in containers for port in c.get("ports", ())),
+        has_probe=any("readinessProbe" in c or "startupProbe" in c for c in containers),
+        images=list(images_from_api(spec, status)),
         has_own_account=spec.get("serviceAccountName", "default") != "default" and any(map(_holds_a_token, volumes)),
         shares_mounts=bool(shared),
         sidecar_mounts=[host_paths[name] for name in sorted(for_itself) if name in host_paths],
         has_external_volumes=any(volume.keys() - _LOCAL_VOLUMES for volume in volumes),
-        has_scratch_disk=any(map(_is_scratch_disk, volumes)),
-        has_exclusive_disk=any(volume.keys() - _LOCAL_VOLUMES - _SHAREABLE_VOLUMES for volume in volumes),
-        claims=[
-            f"{namespace}/{v['persistentVolumeClaim']['claimName']}" for v in volumes if "persistentVolumeClaim" in v
-        ],
+        volumes=list(volumes_from_api(spec, namespace)),
         host_paths=list(host_paths.values()),
         ports=[port["containerPort"] for c in containers for port in c.get("ports", ())],
         container_names=[c["name"] for c in containers],
@@ -101,7 +115,7 @@ def _former_owner(thing: Json) -> Json:
     metadata = thing["metadata"]
     with contextlib.suppress(KeyError, ValueError, TypeError):
         reference = json.loads(metadata["annotations"][OWNER_ANNOTATION])
-        if ORPHAN_LABEL in metadata["labels"] and reference["kind"] == "ReplicaSet":
+        if any(key in metadata["labels"] for key in ORPHAN_LABELS) and reference["kind"] == "ReplicaSet":
             return {**reference, **{key: str(reference[key]) for key in ("apiVersion", "name", "uid")}}
     return {}
 
@@ -124,8 +138,8 @@ def _holds_a_token(volume: Json) -> bool:
     return any("audience" not in each["serviceAccountToken"] for each in sources if "serviceAccountToken" in each)
 
 
-def _is_scratch_disk(volume: Json) -> bool:
-    return "ephemeral" in volume or ("emptyDir" in volume and not volume["emptyDir"].get("medium"))
+def _boolean(annotation: str) -> bool | None:
+    return _BOOLEANS.get(annotation.strip().strip("\"'").lower())
 
 
 def _sets_node_name(manager: Json) -> bool:

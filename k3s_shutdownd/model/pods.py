@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from k3s_shutdownd.model.images import Image
 from k3s_shutdownd.model.placement import Affinity, Toleration
+from k3s_shutdownd.model.pod_volumes import PodVolume, VolumeKind
 from k3s_shutdownd.model.processes import Process
 
 Json = dict[str, Any]
@@ -13,10 +15,15 @@ Json = dict[str, Any]
 CLASS_ANNOTATION = "k3s-shutdownd/class"
 STOP_BEFORE_ANNOTATION = "k3s-shutdownd/stop-before"
 HAND_OVER_ANNOTATION = "k3s-shutdownd/hand-over"
+SAFE_TO_EVICT_ANNOTATION = "cluster-autoscaler.kubernetes.io/safe-to-evict"
+EXPENDABLE_VOLUMES_ANNOTATION = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 TEMPLATE_HASH_LABEL = "pod-template-hash"
-ORPHAN_LABEL = "k3s-shutdownd/pod-template-hash"
-"""Holds the hash while the pod is out of its ReplicaSet."""
+ORPHAN_LABEL = "pod-template-hash.k3s-shutdownd"
+"""Holds the hash while the pod is out of its ReplicaSet. Cilium leaves a key that begins so out of identities."""
+ORPHAN_LABELS = (ORPHAN_LABEL, "k3s-shutdownd/pod-template-hash")
+"""Earlier releases stored the second on pods, which have to be given back too."""
 OWNER_ANNOTATION = "k3s-shutdownd/owner"
+REPLACED_BY_ANNOTATION = "k3s-shutdownd/replaced-by"
 CRITICAL_PRIORITY = 2_000_000_000
 DEFAULT_GRACE = 30
 
@@ -50,12 +57,22 @@ class Pod:
     """Its kind."""
     owner: Json | None = None
     """The reference to its controller. An orphan counts as still having that."""
+    other_owners: Sequence[Json] = ()
+    """The references to the owners that don't control it."""
+    replaced_by: int = 1
+    """An orphan is replaced once its ReplicaSet has so many ready pods on other nodes."""
+    name_prefix: str = ""
+    """What its controller begins the names of all its pods with."""
     workload_name: str = ""
     """Its controller's, or that of the controller's Deployment."""
     labels: Mapping[str, str] = field(default_factory=dict)
     requested_class: str | None = None
     stop_before: Sequence[str] = ()
-    may_hand_over: bool = True
+    hand_over: bool | None = None
+    """Its annotation: whether it may run beside its replacement."""
+    safe_to_evict: bool | None = None
+    expendable_volumes: Sequence[str] = ()
+    """The names of the local volumes that it is annotated to do without."""
     static: bool = False
     runs_to_completion: bool = False
     """If it exits with 0, nobody starts it again."""
@@ -65,17 +82,17 @@ class Pod:
     tolerates_cordon: bool = False
     names_node: bool = False
     host_network: bool = False
+    has_host_port: bool = False
+    has_probe: bool = False
+    """Without a readiness or startup probe, it counts as ready before it listens."""
+    images: Sequence[Image] = ()
     has_own_account: bool = False
     """It has a token, and not that of the default service account."""
     shares_mounts: bool = False
     sidecar_mounts: Sequence[str] = ()
     """Host paths at which one of its containers mounts something for another."""
     has_external_volumes: bool = False
-    has_scratch_disk: bool = False
-    """A volume on disk that is deleted with the pod."""
-    has_exclusive_disk: bool = False
-    """One that it names without a claim, and that only one node may use."""
-    claims: Sequence[str] = ()
+    volumes: Sequence[PodVolume] = ()
     host_paths: Sequence[str] = ()
     ports: Sequence[int] = ()
     container_names: Sequence[str] = ()
@@ -107,7 +124,20 @@ class Pod:
 
     @property
     def is_orphan(self) -> bool:
-        return ORPHAN_LABEL in self.labels
+        return any(key in self.labels for key in ORPHAN_LABELS)
+
+    @property
+    def is_of_a_deployment(self) -> bool:
+        return self.controller == "ReplicaSet" and template_hash_among(self.labels) is not None
+
+    @property
+    def may_return(self) -> bool:
+        """Its replacement could start on this node in spite of the cordon."""
+        return self.tolerates_cordon or self.names_node
+
+    @property
+    def claims(self) -> list[str]:
+        return [volume.source for volume in self.volumes if volume.kind is VolumeKind.CLAIM]
 
     def stopping_before(self, sidecar: str) -> list[str]:
         """A sidecar outlives the main containers, and the sidecars that started after it."""
@@ -118,6 +148,10 @@ class Pod:
 
     def __str__(self) -> str:
         return f"{self.namespace}/{self.name}"
+
+
+def template_hash_among(labels: Mapping[str, str]) -> str | None:
+    return next((labels[key] for key in (TEMPLATE_HASH_LABEL, *ORPHAN_LABELS) if key in labels), None)
 
 
 def names_in(annotation: str, namespace: str) -> list[str]:

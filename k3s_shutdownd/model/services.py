@@ -13,6 +13,7 @@ SERVICE_LABEL = "kubernetes.io/service-name"
 _WEBHOOK_PORT = 443
 _WEBHOOK_POD_PORTS = frozenset({443, 8443, 9443})
 _WEBHOOK_WORDS = ("webhook", "admission")
+_METRICS_WORDS = ("metric", "prom", "exporter", "telemetry", "monitoring")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,9 @@ class Endpoint:
     node: str
     ready: bool = True
     addresses: frozenset[Address] = frozenset()
+    name: str = ""
+    """Its pod's."""
+    metrics_ports: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Service:
     """A client in the cluster reaches only the endpoints on its own node."""
     is_announced_locally: bool = False
     """A load balancer uses only the nodes that have an endpoint."""
+    has_tcp_port: bool = True
 
     @property
     def ready_pods(self) -> set[str]:
@@ -53,6 +58,14 @@ class Service:
 
     def is_served_on(self, nodes: Collection[str]) -> bool:
         return any(each.ready and each.node in nodes for each in self.endpoints)
+
+    def names_port(self, pod: Pod, port: int) -> bool:
+        """Whether a client that connects to the pod's own address may have been led there by this Service."""
+        if not (self.is_headless and self.selects(pod)):
+            return False
+        ports = {number for each in self.endpoints for _, number in each.addresses}
+        is_for_metrics = any(port in each.metrics_ports for each in self.endpoints)
+        return (port in ports or not ports) and not is_for_metrics
 
     def selects(self, pod: Pod) -> bool:
         return bool(self.selector) and pod.namespace == self.namespace and self.selector.items() <= pod.labels.items()
@@ -85,17 +98,21 @@ def service_from_api(thing: Json) -> Service:
         is_headless=spec.get("clusterIP") == "None",
         is_node_local=spec.get("internalTrafficPolicy") == "Local",
         is_announced_locally=spec.get("type") == "LoadBalancer" and spec.get("externalTrafficPolicy") == "Local",
+        has_tcp_port=any(port.get("protocol", "TCP") == "TCP" for port in spec.get("ports", ())),
     )
 
 
 def slice_from_api(thing: Json) -> Slice:
     metadata, ports = thing["metadata"], thing.get("ports") or ()
+    for_metrics = [port for port in ports if any(word in port.get("name", "") for word in _METRICS_WORDS)]
     endpoints = [
         Endpoint(
             pod=each.get("targetRef", {}).get("uid", ""),
             node=each.get("nodeName", ""),
             ready=all(each.get("conditions", {}).get(key, True) for key in ("ready", "serving")),
             addresses=frozenset((host, port.get("port", 0)) for host in each["addresses"] for port in ports),
+            name=each.get("targetRef", {}).get("name", ""),
+            metrics_ports=frozenset(port.get("port", 0) for port in for_metrics),
         )
         for each in thing.get("endpoints") or ()
     ]

@@ -6,9 +6,9 @@ from functools import cached_property
 
 from k3s_shutdownd.model.connections import Connections
 from k3s_shutdownd.model.nodes import Node
-from k3s_shutdownd.model.orphans import Rollout
 from k3s_shutdownd.model.placement import ClaimedVolume
 from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.rollouts import Rollout, Rollouts
 from k3s_shutdownd.model.services import Service
 from k3s_shutdownd.model.webhooks import Webhooks
 
@@ -21,12 +21,18 @@ class Situation:
     can_orphan: bool = False
     """This node, or a server that offers it, may take a pod out of its ReplicaSet."""
     is_cluster_going_down: bool = False
+    is_retiring: bool = False
+    """The node leaves the cluster for good."""
     patience: float = 0
     """For how long `reboot` may wait, on top of the usual time."""
     obstacle: str | None = None
     """Why no pod can be evicted."""
     kept: Mapping[str, str] = field(default_factory=dict)
     """By uid, why a pod that was to be evicted has to stay."""
+    handed_over: frozenset[str] = frozenset()
+    """The uids of the pods whose hand-over we have asked for."""
+    refused_by_budget: frozenset[str] = frozenset()
+    """The uids of the pods whose eviction a disruption budget would refuse."""
     other_nodes: Sequence[Node] | None = None
     services: Sequence[Service] = ()
     """Those of this node's pods, and the API's."""
@@ -34,8 +40,11 @@ class Situation:
     webhooks: Webhooks | None = None
     volumes: Mapping[str, ClaimedVolume] = field(default_factory=dict)
     """By the claim's `namespace/name`."""
-    rollouts: Mapping[str, Rollout] = field(default_factory=dict)
-    """By workload. Only a server can tell."""
+    empty_dirs_without_files: frozenset[tuple[str, str]] = frozenset()
+    """Each as a pod's uid and a volume's name."""
+    pinned_images: frozenset[str] = frozenset()
+    """Every name of those that k3s has imported from its images directory."""
+    rollouts: Rollouts | None = None
     connections: Connections = field(default_factory=Connections)
 
     @cached_property
@@ -60,7 +69,27 @@ class Situation:
             are_services_known=survey.are_services_known or bool(self.services),
             webhooks=self.webhooks if survey.webhooks is None else survey.webhooks,
             volumes={**self.volumes, **survey.volumes},
+            empty_dirs_without_files=survey.empty_dirs_without_files,
+            rollouts=self.rollouts if survey.rollouts is None else survey.rollouts,
         )
+
+    def rollout_of(self, pod: Pod) -> Rollout | None:
+        if self.rollouts is None or not pod.is_of_a_deployment:
+            return None
+        return self.rollouts.get(pod.workload, Rollout())
+
+    def is_handed_over(self, pod: Pod) -> bool:
+        """Or is being. An earlier process may have begun it."""
+        return pod.is_orphan or pod.uid in self.handed_over
+
+    def has_a_ready_twin(self, pod: Pod) -> bool:
+        """On another node. A node may not list other nodes' pods, so this goes by the endpoints of its Services."""
+
+        def has_one(service: Service) -> bool:
+            elsewhere = (each for each in service.endpoints if each.ready and each.node in self.nodes_in_service)
+            return any(each.name.startswith(pod.name_prefix) for each in elsewhere)
+
+        return any(map(has_one, self.services_of(pod)))
 
     def services_of(self, pod: Pod) -> list[Service]:
         return [service for service in self.services if service.selects(pod)]

@@ -2,18 +2,39 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from k3s_shutdownd.model.classes import PodClass, Verdict
 from k3s_shutdownd.model.config import PriorityGroup
 from k3s_shutdownd.model.infrastructure import Layer, layer_of
-from k3s_shutdownd.model.methods import Method, Purpose
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.turns import grace_within
 
 
+class Action(Enum):
+    STAY = auto()
+    """It stops in place, and starts again at boot."""
+    STOP_THEN_REPLACE = auto()
+    """It stops in place, and is deleted once it has exited, so that its replacement never runs beside it."""
+    HAND_OVER = auto()
+    """It is evicted once its replacement is ready."""
+    EVICT = auto()
+    EVICT_FOR_API = auto()
+    """It has nowhere to go, but kubelet stops it while the only server's API is still up."""
+
+    @property
+    def moves(self) -> bool:
+        return self not in (Action.STAY, Action.EVICT_FOR_API)
+
+
+class Method(str, Enum):
+    EVICT = "evict"
+    IN_PLACE = "in place"
+
+
 @dataclass(frozen=True)
 class HandOver:
-    """The pod serves until its Services have a ready endpoint on another node."""
+    """The pod runs until its replacement is ready, and its Services have a ready endpoint on another node."""
 
     is_orphaned: bool
     """It is taken out of its ReplicaSet, to start a replacement. If not, the eviction of its siblings starts one."""
@@ -24,14 +45,16 @@ class HandOver:
 class Stop:
     pod: Pod
     verdict: Verdict
-    purpose: Purpose | None
-    """Of its eviction. None if it stops in place."""
+    action: Action
     group: PriorityGroup
     priority: int
     """Its group's, where groups are configured."""
     could_move: bool = False
     """Another node could run it, even if it stays for some other reason."""
     hand_over: HandOver | None = None
+    """A pod that stops in place for the sake of the order can have one too."""
+    advice: str = ""
+    """How to let it move."""
     has_clients: bool = False
     """Here, that stop before it."""
     has_servers: bool = False
@@ -42,8 +65,12 @@ class Stop:
     gives_up: Sequence[str] = ()
 
     @property
+    def is_evicted(self) -> bool:
+        return self.action not in (Action.STAY, Action.STOP_THEN_REPLACE)
+
+    @property
     def method(self) -> Method:
-        return Method.EVICT if self.purpose else Method.IN_PLACE
+        return Method.EVICT if self.is_evicted else Method.IN_PLACE
 
     @property
     def grace(self) -> int:

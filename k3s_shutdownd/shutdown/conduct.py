@@ -39,9 +39,11 @@ class Request:
     at: float
     limit: float = math.inf
     patience: float = 0
-    """If given, a budget or a hand-over that doesn't yield in so many seconds calls the drain off."""
+    """If given, a budget that doesn't yield in so many seconds calls the drain off."""
     rehearses_cluster: bool = False
     """As if every node were going down, which the others aren't told."""
+    is_retiring: bool = False
+    """The node won't come back, and whoever asks has agreed to lose the data on it."""
 
 
 async def conduct(request: Request, machine: Machine, config: Config, cache: Cache, observer: Observer) -> Report:
@@ -64,7 +66,7 @@ async def conduct(request: Request, machine: Machine, config: Config, cache: Cac
         cluster = Cluster(machine.api, cache, checkpoint, recorder)
         if request.rehearses_cluster:
             cluster.going_down.set()
-        await _run(machine, Deadline.of(timetable), cluster, checkpoint, recorder)
+        await _run(request, machine, Deadline.of(timetable), cluster, checkpoint, recorder)
         return recorder.report
     finally:
         checkpoint.unlock()
@@ -99,7 +101,7 @@ def _begin(request: Request, machine: Machine, config: Config, checkpoint: Check
 
 
 async def _run(
-    machine: Machine, deadline: Deadline, cluster: Cluster, checkpoint: Checkpoint, recorder: Recorder
+    request: Request, machine: Machine, deadline: Deadline, cluster: Cluster, checkpoint: Checkpoint, recorder: Recorder
 ) -> None:
     tracker = PodTracker(machine, cluster.cache, checkpoint, recorder, deadline)
     observing = deadline.timetable.config.observe_only and recorder.report.trigger is not Trigger.DRAIN
@@ -116,7 +118,9 @@ async def _run(
         with (
             contextlib.closing(cluster),
             contextlib.closing(tracker),
-            wire(machine, deadline, cluster, tracker, checkpoint, recorder, veto) as phases,
+            wire(
+                machine, deadline, cluster, tracker, checkpoint, recorder, veto, is_retiring=request.is_retiring
+            ) as phases,
         ):
             work = run_phases(observation(phases) if observing else sequence(phases), deadline, recorder)
             if await first_of(work, veto.was_cast()) == 1:

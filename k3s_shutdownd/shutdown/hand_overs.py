@@ -2,37 +2,39 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import replace
 
-from k3s_shutdownd.host.waiting import Tasks, first_of, forever, now, within
+from k3s_shutdownd.host.waiting import Tasks, now
 from k3s_shutdownd.kube.informer import Informer
 from k3s_shutdownd.model import timing
-from k3s_shutdownd.model.infrastructure import is_cluster_dns
-from k3s_shutdownd.model.methods import webhook_that_depends_on
+from k3s_shutdownd.model.destinations import why_nowhere_to_go
 from k3s_shutdownd.model.nodes import Node
-from k3s_shutdownd.model.offers import Refusal, refusal_key
+from k3s_shutdownd.model.offers import Offer, Refusal, answer_key
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.report import Outcome
 from k3s_shutdownd.model.requests import HandOverRequest, request_patch
 from k3s_shutdownd.model.stops import HandOver, Stop
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.listeners import Listeners
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.orphans import OrphanController
+from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.traffic import Traffic
-from k3s_shutdownd.shutdown.veto import Veto
 
 _POLL = 0.1
+_SILENCE = Refusal("no server's daemon answered", has_failed=True)
 
 
 class HandOvers:
-    def __init__(self, machine: Machine, cluster: Cluster, traffic: Traffic, veto: Veto, recorder: Recorder) -> None:
-        self.replaced: set[str] = set()
-        """The uids of the orphans whose replacement serves."""
+    def __init__(
+        self, machine: Machine, cluster: Cluster, planner: Planner, traffic: Traffic, recorder: Recorder
+    ) -> None:
         self._machine, self._cluster, self._traffic, self._recorder = machine, cluster, traffic, recorder
-        self._veto = veto
+        self._planner = planner
         self._planned: dict[str, HandOver] = {}
+        self._listeners: dict[str, Listeners] = {}
+        self._taken: set[str] = set()
         self._ended: set[str] = set()
         self._request: HandOverRequest | None = None
         self._began, self._tasks = now(), Tasks(recorder.record_failure)
@@ -46,9 +48,17 @@ class HandOvers:
         """When its replacement was set off, if by a hand-over."""
         return self._began if pod.uid in self._planned and self._planned[pod.uid].is_orphaned else None
 
+    def is_replaced(self, orphan: Pod) -> bool:
+        """Only a server can see its replacement, unless that is behind a Service."""
+        key = answer_key(self._recorder.report.id, orphan.uid)
+        return any(key in each.replaced for each in self._answers())
+
     async def begin(self, stops: Sequence[Stop], deadline: Deadline) -> None:
         """All at once, whatever their tier."""
         self._planned, self._began = {stop.pod.uid: stop.hand_over for stop in stops if stop.hand_over}, now()
+        for pod in (stop.pod for stop in stops if stop.hand_over and not stop.pod.has_probe):
+            self._listeners[pod.uid] = Listeners(self._machine.processes, self._traffic, pod)
+            self._tasks.start(self._listeners[pod.uid].watch())
         if not (self._planned and self._traffic.situation.can_orphan):
             return
         if admin := self._machine.admin:
@@ -58,59 +68,35 @@ class HandOvers:
             self._servers.restart()
         orphans = [uid for uid, each in self._planned.items() if each.is_orphaned]
         watched = [uid for uid in self._planned if uid not in orphans]
+        self._planner.note_hand_overs(orphans)
         await self._ask(HandOverRequest(self._recorder.report.id, deadline.timetable.total, orphans, watched))
 
-    async def see_through(self, stop: Stop, deadline: Deadline) -> str | None:
-        """Returns a reason if the pod had better not be evicted now."""
-        pod, hand_over = stop.pod, self._planned.get(stop.pod.uid)
-        if hand_over is None or pod.uid in self._ended:
-            return None
-        if not hand_over.services:  # An earlier process knew them, and we can't tell whether it has been replaced.
-            self._ended.add(pod.uid)
-            await deadline.within(timing.SERVER_ANSWER).allows(self._give_back(pod))
-            return "its Services are unknown"
+    async def see_through(self, pod: Pod, deadline: Deadline) -> None:
+        """A pod that hasn't been replaced by then is kept here, since its replacement may never come."""
+        if pod.uid not in self._planned or pod.uid in self._ended:
+            return
         since, timeout = self.began_at(pod) or now(), deadline.timetable.config.hand_over_timeout
-        refused = asyncio.ensure_future(self._refusal(pod, hand_over))
-        served = self._traffic.until(lambda _: not self._unserved(hand_over))
-        deadline = deadline.until(lambda _: since + timeout).patiently()
-        if self._unserved(hand_over):
+        deadline = deadline.patiently().until(lambda _: since + timeout)
+        if not self._is_relieved(pod):
             self._recorder.say_waiting(f"the replacement of {pod} isn't ready", deadline)
-        ending = await deadline.first_of(served, refused, self._cluster.going_down.wait())
+        await deadline.allows(self._outcome(pod))
         self._ended.add(pod.uid)
-        if not (down := self._unserved(hand_over)):
-            self.replaced.update([pod.uid] if hand_over.is_orphaned else ())
-            self._recorder.remark(str(pod), f"handed over {', '.join(hand_over.services)} to a replacement")
-            return None
-        if self._cluster.is_going_down:
-            await deadline.within(timing.LAST_TRY).allows(self._give_back(pod))
-            return "the whole cluster is going down"
-        late = f"no replacement was ready after {now() - since:.0f} s" if ending is None else "the API is out of reach"
-        refusal = refused.result() if ending == 1 else Refusal(late, has_failed=True)
-        if refusal.has_failed:
-            await self._veto.cast(f"{pod} couldn't hand over {', '.join(down)}: {refusal.reason}")
-        if ending is None and hand_over.is_orphaned and is_cluster_dns(pod) and not self._machine.is_only_server:
-            self.replaced.add(pod.uid)  # Its replacement goes on starting, while the pods here still resolve names.
-            self._recorder.remark(str(pod), f"stops last, since {late}", Outcome.DEGRADED)
-            return late
-        stays = refusal.has_nowhere_to_go or not stop.purpose or webhook_that_depends_on(pod, self._traffic.situation)
-        until = "this node is back" if stays else "a replacement is ready"
-        for service in down:
-            detail = f"down until {until}, since {pod} couldn't hand over: {refusal.reason}"
-            self._recorder.remark(
-                f"Service {service}", detail, Outcome.DEGRADED if refusal.has_failed else Outcome.NOTED
-            )
-        # One that is evicted needn't go back, and its ReplicaSet would delete a replacement that is on its way.
-        if stays:
-            await deadline.within(timing.SERVER_ANSWER).allows(self._give_back(pod))
-        return refusal.reason if stays else None
+        if self._is_deleted(pod):
+            self._recorder.remark(str(pod), "it was deleted during its hand-over, so nothing waits for a replacement")
+        elif self._is_relieved(pod):
+            services = ", ".join(self._planned[pod.uid].services)
+            self._recorder.remark(str(pod), f"handed over {services or 'its work'} to a replacement")
+        elif self._cluster.is_going_down:
+            self._planner.keep(pod, "the whole cluster is going down")
+        else:
+            late = Refusal(f"no replacement was ready after {now() - since:.0f} s", has_failed=True)
+            self._give_up(pod, self._refusal(pod) or late)
 
     async def conclude(self, running: Sequence[Pod] = ()) -> None:
-        """Ends the request, unless a pod that has been replaced still runs: its ReplicaSet would delete it at once."""
-        node, cache = self._cluster.cache.node, self._cluster.cache
-        if (self._request or (node and node.request)) and self.replaced.isdisjoint(pod.uid for pod in running):
+        """Ends the request, unless an orphan still runs: once it is back, its ReplicaSet would delete it at once."""
+        node = self._cluster.cache.node
+        if (self._request or (node and node.request)) and not any(map(self._is_orphan, running)):
             await self._ask(None)
-            if self._own:
-                await within(timing.LAST_TRY, cache.pods.until(self._has_no_orphan))
 
     def close(self) -> None:
         self._tasks.cancel()
@@ -121,10 +107,55 @@ class HandOvers:
         self._request = request
         await self._cluster.annotate(request_patch(request))
 
-    async def _give_back(self, pod: Pod) -> None:
-        if self._request:
-            await self._ask(replace(self._request, orphans=[uid for uid in self._request.orphans if uid != pod.uid]))
-            await self._cluster.cache.pods.until(lambda: not self._is_orphan(pod))
+    async def _outcome(self, pod: Pod) -> None:
+        def is_known() -> bool:
+            return bool(self._is_deleted(pod) or self._is_relieved(pod) or self._refusal(pod))
+
+        while not (is_known() or self._cluster.is_going_down):  # noqa: ASYNC110 - these have no one source
+            await asyncio.sleep(_POLL)
+
+    def _give_up(self, pod: Pod, refusal: Refusal) -> None:
+        if refusal is _SILENCE:
+            self._planner.do_without_hand_over(pod)
+        else:
+            self._planner.keep(pod, f"it couldn't hand over: {refusal.reason}")
+        outcome = Outcome.DEGRADED if refusal.has_failed else Outcome.NOTED
+        until = (
+            "a replacement is ready" if self._planner.plan[pod].is_evicted else "it is replaced or this node is back"
+        )
+        down = self._unserved(self._planned[pod.uid])
+        for service in down:
+            detail = f"down until {until}, since {pod} couldn't hand over: {refusal.reason}"
+            self._recorder.remark(f"Service {service}", detail, outcome)
+        if not down:
+            has_a_twin = self._traffic.situation.has_a_ready_twin(pod)
+            detail = f"it couldn't hand over: {refusal.reason}"
+            self._recorder.remark(str(pod), detail, Outcome.NOTED if has_a_twin else outcome)
+
+    def _is_relieved(self, pod: Pod) -> bool:
+        hand_over, listeners = self._planned[pod.uid], self._listeners.get(pod.uid)
+        if hand_over.is_orphaned and not self.is_replaced(pod):
+            return False
+        return not self._unserved(hand_over) and (listeners is None or listeners.all_listen)
+
+    def _refusal(self, pod: Pod) -> Refusal | None:
+        if not self._cluster.is_reachable:
+            return Refusal("the API is out of reach", has_failed=True)
+        key = answer_key(self._recorder.report.id, pod.uid)
+        if refusal := next((each.refusals[key] for each in self._answers() if key in each.refusals), None):
+            return refusal
+        if nowhere := why_nowhere_to_go(pod, self._planner.situation):
+            return Refusal(nowhere, has_failed=True)
+        if self._is_orphan(pod):
+            self._taken.add(pod.uid)
+        is_overdue = self._planned[pod.uid].is_orphaned and now() >= self._began + timing.SERVER_ANSWER
+        return _SILENCE if is_overdue and pod.uid not in self._taken else None
+
+    def _answers(self) -> Sequence[Offer | OrphanController]:
+        if self._own:
+            return [self._own]
+        servers = self._servers.items.values() if self._servers else ()
+        return [node.offer for node in servers if node.offer]
 
     def _unserved(self, hand_over: HandOver) -> list[str]:
         situation = self._traffic.situation
@@ -135,23 +166,6 @@ class HandOvers:
         latest = self._cluster.cache.latest(pod)
         return latest is not None and latest.is_orphan
 
-    def _has_no_orphan(self) -> bool:
-        return not any(pod.is_orphan and not pod.terminating for pod in self._cluster.cache.pods.items.values())
-
-    async def _refusal(self, pod: Pod, hand_over: HandOver) -> Refusal:
-        refused = asyncio.ensure_future(self._refusal_by_a_server(refusal_key(self._recorder.report.id, pod.uid)))
-        silence = self._silence(pod) if hand_over.is_orphaned else forever()
-        return Refusal("no server's daemon answered", True) if await first_of(refused, silence) else refused.result()
-
-    async def _silence(self, pod: Pod) -> None:
-        patience = self._began + timing.SERVER_ANSWER - now()
-        if await within(patience, self._cluster.cache.pods.until(lambda: self._is_orphan(pod))) or self._is_orphan(pod):
-            await forever()
-
-    async def _refusal_by_a_server(self, key: str) -> Refusal:
-        while True:
-            offers = [node.offer for node in self._servers.items.values() if node.offer] if self._servers else []
-            for refusals in (*(offer.refusals for offer in offers), self._own.refusals if self._own else {}):
-                if key in refusals:
-                    return refusals[key]
-            await asyncio.sleep(_POLL)
+    def _is_deleted(self, pod: Pod) -> bool:
+        """As when its Deployment is deleted, scaled to 0 or rolled out."""
+        return self._cluster.cache.shows_deletion(pod)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.model.budgets import is_budgeted
+from k3s_shutdownd.model.budgets import is_budgeted, refused_by_budget
 from k3s_shutdownd.model.cluster_findings import examine_budgets, examine_nodes
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.findings import Finding
@@ -44,7 +44,7 @@ async def look_ahead(
     whole_cluster: bool = False,
 ) -> Outlook:
     survey = Survey(machine, Deadline.of(Timetable(Config(), trigger=now())).within(API_PATIENCE))
-    situation = await _ask_cluster(survey, inventory, config) if api_answers else Situation(machine.is_only_server)
+    situation = await survey.cluster(inventory.pods) if api_answers else Situation(machine.is_only_server)
     connections = await survey.connections(inventory.running, situation.services)
     timetable, obstacle, caveats = Timetable(config, limit, pods=len(inventory.running)), None, []
     if timetable.last_eviction() <= 0:
@@ -55,21 +55,22 @@ async def look_ahead(
         caveats.append(f"{obstacle}, so this goes by the last known pods, and none would be evicted")
     if inventory.cri_problem:
         caveats.append(f"the runtime doesn't answer ({inventory.cri_problem}), so containers were found from its files")
-    situation = replace(situation, connections=connections, obstacle=obstacle, is_cluster_going_down=whole_cluster)
+    asks_cluster = api_answers and not whole_cluster
+    refusals = await survey.refusals(list(filter(is_budgeted, inventory.running))) if asks_cluster else {}
+    situation = replace(
+        situation,
+        connections=connections,
+        obstacle=obstacle,
+        is_cluster_going_down=whole_cluster,
+        refused_by_budget=refused_by_budget(refusals),
+        pinned_images=await survey.pinned_images() if situation.other_nodes else frozenset(),
+    )
     plan = make_plan(inventory.pods, situation, config)
     stops, findings = [plan[pod] for pod in inventory.running], []
-    if api_answers and not whole_cluster:
-        refusals = await survey.refusals([pod for pod in inventory.running if is_budgeted(pod)])
+    if asks_cluster:
         node, servers = await survey.own_node(), await survey.server_count()
         findings += examine_budgets(stops, situation, refusals)
         findings += examine_nodes(node, stops, situation, servers, may_list=machine.proxy is not None)
     findings += examine_pods(inventory.running, await survey.spent_jobs(inventory.running) if api_answers else ())
     slots = worst_case(order(stops), timetable)
     return Outlook(plan, slots, timetable, [*caveats, *survey.unknowns, *plan.caveats], findings)
-
-
-async def _ask_cluster(survey: Survey, inventory: Inventory, config: Config) -> Situation:
-    situation = await survey.cluster(inventory.pods)
-    movable = [stop.pod for stop in make_plan(inventory.pods, situation, config).stops.values() if stop.could_move]
-    last = [pod for pod in movable if not all(map(situation.is_served_elsewhere, situation.services_of(pod)))]
-    return replace(situation, rollouts=await survey.rollouts(last))

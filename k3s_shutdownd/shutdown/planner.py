@@ -1,11 +1,15 @@
 """The owner of the plan. It gathers what the plan goes by, and makes it anew when that changes."""
 
 import asyncio
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from k3s_shutdownd.host.waiting import first_of, now
+from k3s_shutdownd.kube.informer import Informer
 from k3s_shutdownd.model import timing
+from k3s_shutdownd.model.budgets import is_budgeted, refused_by_budget
 from k3s_shutdownd.model.connections import Connections
+from k3s_shutdownd.model.nodes import Node
 from k3s_shutdownd.model.plan import Plan, make_plan
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.situation import Situation
@@ -28,24 +32,35 @@ class Planner:
         checkpoint: Checkpoint,
         recorder: Recorder,
         deadline: Deadline,
+        *,
+        is_retiring: bool,
     ) -> None:
         self._machine, self._cluster, self._tracker = machine, cluster, tracker
         self._checkpoint, self._recorder, self._config = checkpoint, recorder, deadline.timetable.config
         # A client that an earlier process has signalled may have hung up, and still have its last write to make.
         noted = checkpoint.values(Step.CONNECTIONS).get("", {"pairs": (), "api": ()})
-        connections = Connections(frozenset(map(tuple, noted["pairs"])), frozenset(noted["api"]))
+        pairs, needs = (frozenset(map(tuple, noted.get(key, noted["pairs"]))) for key in ("pairs", "needs"))
+        connections = Connections(pairs, frozenset(noted["api"]), needs=needs)
         self._situation = Situation(
             machine.is_only_server,
             machine.installation.runs_api,
+            is_retiring=is_retiring,
             patience=deadline.timetable.patience,
             connections=connections,
         )
         self._made: tuple[Plan, Inventory, Situation] | None = None
+        self._nodes = Informer[Node](machine.proxy.follow_nodes, {}) if machine.proxy else None
+        self._nodes_seen: asyncio.Event | None = None
 
     @property
     def situation(self) -> Situation:
         if self._cluster.is_going_down and not self._situation.is_cluster_going_down:
             self._situation = replace(self._situation, is_cluster_going_down=True)
+        if (nodes := self._nodes) and nodes.items and self._nodes_seen is not nodes.changed():
+            self._nodes_seen, own = nodes.changed(), self._machine.installation.node_name
+            others = [node for node in nodes.items.values() if node.name != own]
+            if _standing_of(others) != _standing_of(self._situation.other_nodes or ()):
+                self._situation = replace(self._situation, other_nodes=others)
         return self._situation
 
     @property
@@ -62,23 +77,48 @@ class Planner:
             self._situation = self._situation.with_news(asking.result())
             self._recorder.volumes = self._situation.volumes
             self._note_unknowns(survey)
+            # A drain can last minutes, and a pod is evicted on what is true when its turn comes.
+            if self._nodes and self._situation.other_nodes:
+                self._nodes.restart()
+
+    async def ask_about_moves(self, deadline: Deadline) -> None:
+        """What matters only if another node is up, and needn't hold up the cordon."""
+        survey, situation = Survey(self._machine, deadline.within(timing.LOOKUP)), self.situation
+        # Their budget alone decides whether they are handed over.
+        spare = [pod for pod in self._tracker.running if pod.is_of_a_deployment and situation.has_a_ready_twin(pod)]
+        refusals, images = await asyncio.gather(
+            survey.refusals(list(filter(is_budgeted, spare)) if situation.can_orphan else []), survey.pinned_images()
+        )
+        self._situation = replace(self._situation, refused_by_budget=refused_by_budget(refusals), pinned_images=images)
+        self._note_unknowns(survey)
 
     async def read_connections(self, deadline: Deadline) -> None:
         survey = Survey(self._machine, deadline.portion(timing.for_others).within(timing.LOOKUP))
         found = await survey.connections(self._tracker.running, self._situation.services)
         known = self._situation.connections | found
         self._situation = replace(self._situation, connections=known)
-        self._checkpoint.note(
-            Step.CONNECTIONS, now(), value={"pairs": list(known.pairs), "api": list(known.api_clients)}
-        )
+        noted = {"pairs": list(known.pairs), "needs": list(known.needs), "api": list(known.api_clients)}
+        self._checkpoint.note(Step.CONNECTIONS, now(), value=noted)
         self._note_unknowns(survey)
 
     def keep(self, pod: Pod, reason: str) -> None:
         """It stays after all, so its servers have to stay too."""
         self._situation = replace(self._situation, kept={**self._situation.kept, pod.uid: reason})
 
+    def note_hand_overs(self, uids: Iterable[str]) -> None:
+        self._situation = replace(self._situation, handed_over=frozenset(uids))
+
+    def do_without_hand_over(self, pod: Pod) -> None:
+        """No server has taken it up, so the rules for a cluster without hand-overs decide."""
+        handed_over = self._situation.handed_over - {pod.uid}
+        self._situation = replace(self._situation, can_orphan=False, handed_over=handed_over)
+
     def end_evictions(self, reason: str) -> None:
         self._situation = replace(self._situation, obstacle=reason)
+
+    def close(self) -> None:
+        if self._nodes:
+            self._nodes.stop()
 
     def _pods(self) -> list[Pod]:
         pods = {pod.uid: pod for pod in self._tracker.known}.values()
@@ -87,3 +127,8 @@ class Planner:
     def _note_unknowns(self, survey: Survey) -> None:
         for unknown in survey.unknowns:
             self._recorder.remark("Plan", unknown)
+
+
+def _standing_of(nodes: Sequence[Node]) -> dict[str, object]:
+    """What the plan goes by. A node's heartbeat alone is no reason to make it anew."""
+    return {node.name: (node.ready, node.cordoned, list(node.taints), node.labels) for node in nodes}

@@ -2,18 +2,19 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
 from k3s_shutdownd.host.retrying import retry_until
 from k3s_shutdownd.host.waiting import all_of, now
+from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.connections import Connections, connections_among
 from k3s_shutdownd.model.errors import ApiError, ApiUnavailableError, Error
 from k3s_shutdownd.model.nodes import Node, etcd_without
-from k3s_shutdownd.model.orphans import Rollout
 from k3s_shutdownd.model.placement import ClaimedVolume
 from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.rollouts import Rollouts
 from k3s_shutdownd.model.services import Service
 from k3s_shutdownd.model.situation import Situation
 from k3s_shutdownd.model.webhooks import Webhooks, merged
@@ -33,19 +34,23 @@ class Survey:
     """What couldn't be found out, and why."""
 
     async def cluster(self, pods: Sequence[Pod]) -> Situation:
-        others, services, webhooks, volumes, leads = await asyncio.gather(
-            self._other_nodes(), self._services(pods), self._webhooks(), self._volumes(pods), self._leads_controllers()
+        (others, services, webhooks, leads), (volumes, empty_dirs, rollouts) = await asyncio.gather(
+            asyncio.gather(self._other_nodes(), self._services(pods), self._webhooks(), self._leads_controllers()),
+            asyncio.gather(self._volumes(pods), self._empty_dirs_without_files(pods), self._rollouts(pods)),
         )
-        offers = [offer.webhooks for node in others or () if (offer := node.standing_offer)]
+        offers = [offer for node in others or () if (offer := node.standing_offer)]
+        offered = next((offer.rollouts for offer in offers if offer.rollouts is not None), None)
         return Situation(
             is_only_server=self.machine.is_only_server,
             leads_controllers=leads,
-            can_orphan=bool(self.machine.admin or offers),
+            can_orphan=self.machine.admin is not None or offered is not None,
             other_nodes=others,
             services=services or (),
             are_services_known=services is not None,
-            webhooks=merged(offers) if webhooks is None and offers else webhooks,
+            webhooks=merged(offer.webhooks for offer in offers) if webhooks is None and offers else webhooks,
             volumes=volumes,
+            empty_dirs_without_files=empty_dirs,
+            rollouts=offered if rollouts is None else rollouts,
         )
 
     async def connections(self, pods: Sequence[Pod], services: Sequence[Service]) -> Connections:
@@ -53,13 +58,8 @@ class Survey:
         sockets = await self._ask("the pods' connections", lambda: self.machine.processes.sockets(uids))
         return Connections(are_known=False) if sockets is None else connections_among(pods, sockets, services)
 
-    async def rollouts(self, pods: Sequence[Pod]) -> dict[str, Rollout]:
-        """A shutdown leaves this question to the server that acts."""
-        admin, found = self.machine.admin, {}
-        for pod in {pod.workload: pod for pod in pods}.values():
-            if admin and (rollout := await self._ask(f"the rollouts of {pod.workload}", partial(admin.rollout, pod))):
-                found[pod.workload] = rollout
-        return found
+    async def pinned_images(self) -> frozenset[str]:
+        return await self._briefly()._ask("the imported images", self.machine.cri.pinned_images) or frozenset()
 
     async def spent_jobs(self, pods: Sequence[Pod]) -> list[Pod]:
         """Those whose Job has no retry left. Only a server can tell."""
@@ -125,6 +125,29 @@ class Survey:
         claims = sorted({claim for pod in pods if not pod.finished for claim in pod.claims})
         found = await asyncio.gather(*map(volume, claims))
         return {claim: each for claim, each in zip(claims, found, strict=True) if each}
+
+    async def _empty_dirs_without_files(self, pods: Sequence[Pod]) -> frozenset[tuple[str, str]]:
+        look = partial(self.machine.volumes.empty_dirs_without_files, pods)
+        return await self._briefly()._ask("the contents of the emptyDirs", look) or frozenset()
+
+    async def _rollouts(self, pods: Sequence[Pod]) -> Rollouts | None:
+        if (admin := self.machine.admin) is None:
+            return None
+        turn = asyncio.Semaphore(_AT_ONCE)
+
+        async def of(namespace: str) -> Rollouts:
+            async with turn:
+                return {str(each): each.rollout for each in await admin.deployments(namespace)}
+
+        async def of_all() -> Rollouts:
+            found = await asyncio.gather(*map(of, {pod.namespace for pod in pods if pod.is_of_a_deployment}))
+            return {name: rollout for each in found for name, rollout in each.items()}
+
+        return await self._ask("the Deployments' strategies and replicas", of_all)
+
+    def _briefly(self) -> "Survey":
+        """For a question to this machine, where a stuck disk or runtime mustn't use up the API's time."""
+        return replace(self, deadline=self.deadline.within(timing.LOOKUP))
 
     async def _ask(self, about: str, question: Callable[[], Awaitable[T]]) -> T | None:
         answer = asyncio.ensure_future(retry_until(now() + self.deadline.left, question, ApiUnavailableError))

@@ -23,7 +23,7 @@ class Traffic:
     def __init__(self, proxy: Proxy | None, cluster: Cluster, planner: Planner) -> None:
         self._proxy, self._cluster, self._planner = proxy, cluster, planner
         self._slices: Informer[Slice] | None = None
-        self._seen: tuple[asyncio.Event, Situation] | None = None
+        self._seen: tuple[asyncio.Event, Situation, Situation] | None = None
         self._one_at_a_time: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._stands_still = False
         self._seen_off: set[str] = set()
@@ -39,12 +39,10 @@ class Traffic:
         planned, slices = self._planner.situation, self._slices
         if slices is None or not slices.items:
             return planned
-        if not (self._seen and self._seen[0] is slices.changed()):
-            self._seen = (
-                slices.changed(),
-                replace(planned, services=with_endpoints(planned.services, slices.items.values())),
-            )
-        return self._seen[1]
+        if not (self._seen and self._seen[0] is slices.changed() and self._seen[1] is planned):
+            services = with_endpoints(planned.services, slices.items.values())
+            self._seen = slices.changed(), planned, replace(planned, services=services)
+        return self._seen[2]
 
     def follow(self) -> None:
         if proxy := self._proxy:

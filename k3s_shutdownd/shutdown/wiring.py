@@ -74,14 +74,16 @@ def wire(
     checkpoint: Checkpoint,
     recorder: Recorder,
     veto: Veto,
+    *,
+    is_retiring: bool,
 ) -> Iterator[Phases]:
     """Whatever the phases leave running in the background ends with the block."""
     config, background = deadline.timetable.config, Tasks(recorder.record_failure)
-    planner = Planner(machine, cluster, tracker, checkpoint, recorder, deadline)
+    planner = Planner(machine, cluster, tracker, checkpoint, recorder, deadline, is_retiring=is_retiring)
     with_k3s = Schedule(tracker, planner, deadline, Timetable.pods_end_with_k3s, Tasks(recorder.record_failure))
     without_k3s = Schedule(tracker, planner, deadline, Timetable.pods_end, background)
     traffic = Traffic(machine.proxy, cluster, planner)
-    hand_overs = HandOvers(machine, cluster, traffic, veto, recorder)
+    hand_overs = HandOvers(machine, cluster, planner, traffic, recorder)
     outages = Outages(traffic, planner, tracker, recorder)
     budgets = Budgets(cluster, veto, recorder)
     convoy = Convoy(machine, cluster, tracker, planner, recorder)
@@ -92,12 +94,12 @@ def wire(
     mover = PodMover(machine, cluster, traffic, budgets, tracker, kubelet, stopper, checkpoint, recorder)
     reruns = Reruns(machine.cri, tracker, recorder)
     sandboxes = Sandboxes(machine, tracker, cluster, recorder)
-    deletions = Deletions(machine, tracker, cluster, recorder, hand_overs.replaced)
+    deletions = Deletions(machine, tracker, cluster, planner, hand_overs, recorder)
     unmounter = Unmounter(machine, tracker, recorder)
     drivers = Drivers(machine, tracker, unmounter, recorder)
     volumes = UnmountVolumes(machine, cluster, tracker, planner, without_k3s, drivers, unmounter)
     with contextlib.ExitStack() as owners, contextlib.ExitStack() as runtime_users:
-        for close in (traffic.close, hand_overs.close, convoy.close):
+        for close in (planner.close, traffic.close, hand_overs.close, convoy.close):
             owners.callback(close)
         for close in (with_k3s.close, background.cancel, stopper.close, sandboxes.close):
             runtime_users.callback(close)

@@ -18,7 +18,7 @@ COMMON = (
     "systemd,systemd-sysv,dbus,containerd,runc,containernetworking-plugins,etcd-server,iproute2,iptables,nftables,"
     "busybox-static,python3,procps"
 )
-PACKAGES = {"bookworm": f"{COMMON},postgresql-15,bindfs,libfaketime,fuse3", "trixie": COMMON}
+PACKAGES = {"bookworm": f"{COMMON},postgresql-15,redis-server,mosquitto,bindfs,libfaketime,fuse3", "trixie": COMMON}
 # Units that would touch the shared kernel, that k3s replaces, or that only cost time.
 MASKED = """
     containerd.service etcd.service postgresql.service nftables.service getty.target console-getty.service
@@ -26,6 +26,7 @@ MASKED = """
     sys-kernel-debug.mount sys-kernel-tracing.mount sys-kernel-config.mount systemd-pstore.service fstrim.timer
     e2scrub_all.timer e2scrub_reap.service apt-daily.timer apt-daily-upgrade.timer dpkg-db-backup.timer
     systemd-firstboot.service ldconfig.service systemd-random-seed.service systemd-journald-audit.socket
+    redis-server.service mosquitto.service
 """
 
 

@@ -5,8 +5,9 @@ import math
 from dataclasses import replace
 
 from k3s_shutdownd.model.nodes import node_from_api
-from k3s_shutdownd.model.orphans import Replacements, Rollout
-from k3s_shutdownd.model.pods import TEMPLATE_HASH_LABEL
+from k3s_shutdownd.model.orphans import Replacements
+from k3s_shutdownd.model.pods import REPLACED_BY_ANNOTATION, TEMPLATE_HASH_LABEL
+from k3s_shutdownd.model.rollouts import Deployment, Rollout
 from k3s_shutdownd.model.services import Endpoint, Service
 
 
@@ -14,27 +15,48 @@ def merge(values, changes):
     return {key: value for key, value in {**values, **changes}.items() if value is not None}
 
 
+def _endpoint(pod):
+    return Endpoint(
+        pod.object_uid, pod.node, pod.ready, frozenset({(pod.address, 80)} if pod.address else ()), pod.name
+    )
+
+
 class ControlPlane:
     def __init__(self, sim):
         self.replacement_takes = 3.0
         self.obstacle = None
         """What keeps every replacement from starting."""
-        self.rollout = Rollout(is_deployment=True, allows_surge=True)
+        self.listens_after = 0.0
+        """How long after it is ready a replacement accepts connections."""
+        self.deployments, self.replicas, self._listens_at = {}, {}, {}
         self.is_led_here = False
         self.last_tries = set()
         self._sim, self._elsewhere = sim, []
         self._metadata = {"name": "edge", "uid": "", "resourceVersion": "", "labels": {}, "annotations": {}}
 
-    def add_app(self, name, replicas=1, controller="ReplicaSet", elsewhere=0, service=None, **options):
-        """Behind a Service. Its pods are `name`, `name2` and so on."""
+    def add_app(self, name, replicas=1, controller="ReplicaSet", elsewhere=0, service=(), surge=True, **options):
+        """Behind a Service, unless `service` is None. Its pods are `name`, `name2` and so on."""
         labels = {"app": name, **options.pop("labels", {})}
         labels |= {TEMPLATE_HASH_LABEL: "hash"} if controller == "ReplicaSet" else {}
+        if controller == "ReplicaSet":
+            rollout = Rollout(surge, has_several_replicas=replicas + elsewhere > 1)
+            self.deployments[f"default/{name}"] = Deployment("default", name, name, rollout)
+        self.replicas[f"default/{name}"] = replicas + elsewhere
+        options = {"owner": {"uid": f"owner of {name}"}, "address": "192.0.2.10", **options}
         for suffix in ["", *range(2, replicas + 1)]:
             self._sim.add_pod(f"{name}{suffix}", controller, labels=labels, workload_name=name, **options)
-        self._sim.services.append(Service("default", name, {"app": name}, **service or {}))
+        if service is not None:
+            self._sim.services.append(Service("default", name, {"app": name}, **dict(service)))
         self._elsewhere += [
             replace(self._sim.objects[name], object_uid=f"twin {n}", node="spare") for n in range(elsewhere)
         ]
+
+    @property
+    def rollouts(self):
+        return {name: each.rollout for name, each in self.deployments.items()}
+
+    def accepts(self, address):
+        return asyncio.get_running_loop().time() >= self._listens_at.get(address, 0)
 
     def services(self):
         pods = [pod for pod in (*self._sim.objects.values(), *self._elsewhere) if not pod.terminating]
@@ -43,7 +65,7 @@ class ControlPlane:
                 each,
                 endpoints=[
                     *each.endpoints,
-                    *(Endpoint(p.object_uid, p.node, p.ready) for p in pods if each.selects(p)),
+                    *(_endpoint(p) for p in pods if each.selects(p)),
                 ],
             )
             for each in self._sim.services
@@ -51,25 +73,36 @@ class ControlPlane:
 
     def replace(self, pod):
         def become_ready():
+            address = f"203.0.113.{len(self._elsewhere)}"
+            self._listens_at[address] = asyncio.get_running_loop().time() + self.listens_after
             self._elsewhere.append(
-                replace(pod, object_uid=f"after {pod.uid}", node="spare", ready=True, terminating=False)
+                replace(
+                    pod, object_uid=f"after {pod.uid}", node="spare", address=address, ready=True, terminating=False
+                )
             )
             self._sim.note("replaced", pod.uid)
             self._sim.update_node()
 
-        if pod.workload_name and not self.obstacle and self.replacement_takes < math.inf:
+        is_wanted = pod.workload_name and self.replicas.get(pod.workload, 1)
+        if is_wanted:
+            self._sim.note("replacement started", pod.uid)
+        if is_wanted and not self.obstacle and self.replacement_takes < math.inf:
             asyncio.get_running_loop().call_later(self.replacement_takes, become_ready)
 
     def replacements(self, pod):
-        return Replacements(sum(each.workload == pod.workload for each in self._elsewhere), 0, self.obstacle)
+        ready = sum(each.workload == pod.workload for each in self._elsewhere)
+        return Replacements(ready, 0, self.obstacle, self.replicas.get(pod.workload, 1))
 
     def patch_pod(self, pod, patch):
         before = self._sim.objects[pod.uid]
-        self._sim.update_pod(pod.uid, labels=merge(before.labels, patch["metadata"]["labels"]))
+        replaced_by = int(patch["metadata"]["annotations"][REPLACED_BY_ANNOTATION] or 1)
+        self._sim.update_pod(pod.uid, labels=merge(before.labels, patch["metadata"]["labels"]), replaced_by=replaced_by)
         if self._sim.objects[pod.uid].is_orphan != before.is_orphan:
             self._sim.note("given back" if before.is_orphan else "orphaned", pod.uid)
             if not before.is_orphan:
                 self.replace(before)
+            elif not self.replicas.get(pod.workload, 1):
+                self._sim.delete(pod.uid, pod.grace)
 
     def patch_node(self, patch):
         before = self._sim.object

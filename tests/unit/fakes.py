@@ -20,11 +20,12 @@ from k3s_shutdownd.model.installation import Installation
 from k3s_shutdownd.model.mountinfo import Mount
 from k3s_shutdownd.model.nodes import Node
 from k3s_shutdownd.model.offers import Offer
-from k3s_shutdownd.model.orphans import Replacements, Rollout
+from k3s_shutdownd.model.orphans import Replacements
 from k3s_shutdownd.model.placement import ClaimedVolume
 from k3s_shutdownd.model.pods import Json, Pod
 from k3s_shutdownd.model.processes import Process
 from k3s_shutdownd.model.report import Report, Trigger
+from k3s_shutdownd.model.rollouts import Deployment
 from k3s_shutdownd.model.services import Service, Slice
 from k3s_shutdownd.model.webhooks import Webhooks
 from k3s_shutdownd.shutdown.cache import Cache
@@ -96,7 +97,7 @@ class _Api(_Client):
         return self._follow(lambda: dict(self.sim.objects))
 
     async def claimed_volume(self, claim: str) -> ClaimedVolume:
-        return ClaimedVolume()
+        return self.sim.claims.get(claim, ClaimedVolume())
 
     async def renew_lease(self) -> None:
         self.sim.note("lease")
@@ -139,8 +140,8 @@ class _Admin(_Client):
     def follow_requests(self) -> AsyncIterator[dict[str, Node]]:
         return self._follow(lambda: {"": self.sim.object} if self.sim.object.request else {})
 
-    def follow_orphans(self) -> AsyncIterator[dict[str, Pod]]:
-        return self._follow(lambda: {uid: pod for uid, pod in self.sim.objects.items() if pod.is_orphan})
+    def follow_orphans(self, label: str) -> AsyncIterator[dict[str, Pod]]:
+        return self._follow(lambda: {uid: pod for uid, pod in self.sim.objects.items() if label in pod.labels})
 
     async def node(self, name: str) -> Node | None:
         return self.sim.object if name == self.sim.object.name else None
@@ -149,10 +150,16 @@ class _Admin(_Client):
         return [pod for pod in self.sim.objects.values() if pod.node == node]
 
     async def claimed_volume(self, claim: str) -> ClaimedVolume:
-        return ClaimedVolume()
+        return self.sim.claims.get(claim, ClaimedVolume())
 
-    async def rollout(self, pod: Pod) -> Rollout:
-        return self.sim.control_plane.rollout
+    async def deployments(self, namespace: str) -> list[Deployment]:
+        return list(self.sim.control_plane.deployments.values())
+
+    def follow_deployments(self) -> AsyncIterator[dict[str, Deployment]]:
+        return self._follow(lambda: self.sim.control_plane.deployments)
+
+    async def deployment_of(self, pod: Pod) -> Deployment | None:
+        return self.sim.control_plane.deployments.get(pod.workload)
 
     async def replacements(self, pod: Pod) -> Replacements:
         return self.sim.control_plane.replacements(pod)
@@ -241,6 +248,9 @@ class _Cri(_Adapter):
             self.sim.kill(self.sim.programs[container.id])
         await asyncio.sleep(0.01)
 
+    async def pinned_images(self) -> frozenset[str]:
+        return frozenset()
+
     async def sandbox_address(self, sandbox: str) -> str:
         await self.ping()
         return self.sim.addresses.get(sandbox, "")
@@ -318,6 +328,9 @@ class _Processes(_Adapter):
     def is_connected(self, address: str, port: int) -> bool:
         return (address, port) in self.sim.open_requests
 
+    async def accepts(self, address: str, port: int) -> bool:
+        return self.sim.control_plane.accepts(address)
+
     async def sockets(self, pods: Collection[str]) -> dict[str, list[Socket]]:
         return self.sim.sockets
 
@@ -390,6 +403,9 @@ class _Volumes(_Adapter):
     async def of_pods(self, uids: Collection[str]) -> list[Volume]:
         return [Volume(uid, ()) for uid in uids if uid in self.sim.csi_volumes]
 
+    async def empty_dirs_without_files(self, pods: Sequence[Pod]) -> frozenset[tuple[str, str]]:
+        return frozenset((pod.uid, each.name) for pod in pods for each in pod.volumes) - self.sim.volumes_with_files
+
     async def csi_mounts(self) -> list[CsiMount]:
         published = [CsiMount("driver", uid, self.sim.volume_of(uid), uid) for uid in self.sim.csi_volumes]
         return [*published, *(replace(each, path=f"/staged/{each.pod}", pod=None) for each in published)]
@@ -458,9 +474,9 @@ def start_server_daemon(node: SimulatedNode) -> "asyncio.Future[None]":
 
     async def publish() -> None:
         while True:
-            offer = Offer("", {}, orphans.refusals)
+            offer = Offer("", {}, node.control_plane.rollouts, orphans.refusals, orphans.replaced)
             if node.other_nodes[0].offer != offer:
-                node.other_nodes[0] = replace(SPARE_NODE, is_server=True, offer=offer)
+                node.other_nodes[0] = replace(node.other_nodes[0], is_server=True, offer=offer)
                 node.update_node()
             orphans.changed.clear()
             await orphans.changed.wait()

@@ -12,6 +12,7 @@ from k3s_shutdownd.host.waiting import now, within
 from k3s_shutdownd.model.connections import Socket
 from k3s_shutdownd.model.mountinfo import Mount
 from k3s_shutdownd.model.nodes import Node
+from k3s_shutdownd.model.placement import ClaimedVolume
 from k3s_shutdownd.model.pods import Container, Pod
 from k3s_shutdownd.model.processes import Process
 from k3s_shutdownd.model.report import Topic
@@ -59,6 +60,8 @@ class SimulatedNode:
         self.sandboxes: dict[str, Pod] = {}
         self.programs: dict[str, Program] = {}
         self.mounts = [Mount(1, 0, "8:1", "/", "/", "ext4")]
+        self.claims: dict[str, ClaimedVolume] = {}
+        self.volumes_with_files: set[tuple[str, str]] = set()
         self.budgets: dict[str, float] = {}
         """For how long after the trigger a pod's disruption budget refuses."""
         self.runtime_lags = False
@@ -112,6 +115,7 @@ class SimulatedNode:
             "has_external_volumes": csi,
             "node": "edge",
             "ready": True,
+            "has_probe": True,
             **fields,
         }
         pod = self.objects[name] = Pod(name, "default", name, name, controller=controller, **fields)
@@ -144,10 +148,11 @@ class SimulatedNode:
 
         self._kubelet.append(asyncio.ensure_future(start()))
 
-    def connect(self, client: str, server: str) -> None:
-        ends = ("192.0.2.1", next(self._numbers)), ("192.0.2.2", 80)
-        self.sockets[client].append(Socket(*ends, was_accepted=False))
-        self.sockets[server].append(Socket(*reversed(ends), was_accepted=True))
+    def connect(self, client: str, server: str, *, through_a_service: bool = True) -> None:
+        source, own_address = ("192.0.2.1", next(self._numbers)), ("192.0.2.2", 80)
+        dialled = ("198.51.100.1", 80) if through_a_service else own_address
+        self.sockets[client].append(Socket(source, dialled, was_accepted=False))
+        self.sockets[server].append(Socket(own_address, source, was_accepted=True))
 
     def restart(self, pod: str) -> None:
         """Its one container crashes, and comes back as `pod/again`."""
@@ -234,10 +239,12 @@ class SimulatedNode:
 
     def delete(self, uid: str, grace: int) -> None:
         if grace == 0:
-            self.objects.pop(uid, None)
+            pod = self.objects.pop(uid, None)
+            if pod and (pod.controller == "StatefulSet" or not (pod.terminating or pod.is_orphan)):
+                self.control_plane.replace(pod)
         elif uid in self.objects and not self.objects[uid].terminating:
             self.objects[uid] = replace(self.objects[uid], terminating=True, grace=grace)
-            if not self.objects[uid].is_orphan:
+            if not (self.objects[uid].is_orphan or self.objects[uid].controller == "StatefulSet"):
                 self.control_plane.replace(self.objects[uid])
             if self.k3s.code is None:
                 self._kubelet.append(asyncio.ensure_future(self._terminate(uid, grace)))

@@ -3,15 +3,22 @@ from typing import Any
 
 import pytest
 
-from k3s_shutdownd.model.classes import PodClass, classify
+from k3s_shutdownd.model.classes import PodClass, Verdict
+from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.infrastructure import KNOWN, Role, Rule
 from k3s_shutdownd.model.pods import CLASS_ANNOTATION, Json, Pod
+from k3s_shutdownd.model.rules import Case, decide
+from k3s_shutdownd.model.situation import Situation
 from tests.unit.objects import api_pod
 
 MOVABLE, RESIDENT, INFRASTRUCTURE = PodClass
 MIRROR = {"kubernetes.io/config.mirror": "hash"}
 MEDIA = {"hostPath": {"path": "/mnt/media"}}
 READER = {"name": "reader", "volumeMounts": [{"name": "shared"}]}
+
+
+def classify(pod: Pod, rules: Any = (), neighbours: Any = ()) -> Verdict:
+    return decide(Case(pod, Situation(), Config(infrastructure=rules), neighbours))[1]
 
 
 def tolerating(**toleration: str) -> Pod:

@@ -10,8 +10,9 @@ from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.errors import ApiRefusedError, Error
 from k3s_shutdownd.model.nodes import Marks
 from k3s_shutdownd.model.offers import Offer, Refusal
-from k3s_shutdownd.model.orphans import Rollout
 from k3s_shutdownd.model.placement import Toleration
+from k3s_shutdownd.model.pod_volumes import PodVolume, VolumeKind
+from k3s_shutdownd.model.pods import ORPHAN_LABELS, TEMPLATE_HASH_LABEL
 from k3s_shutdownd.model.report import Outcome, Result, Topic
 from k3s_shutdownd.model.requests import HandOverRequest
 from k3s_shutdownd.model.timing import SPREAD
@@ -19,7 +20,8 @@ from tests.unit.fakes import as_only_server, begin_shutdown, fail, start_server_
 from tests.unit.simulation import NEVER, SPARE_NODE
 from tests.unit.virtual_time import in_virtual_time
 
-UNSCHEDULABLE = Refusal("no room", has_failed=True, has_nowhere_to_go=True)
+UNSCHEDULABLE = Refusal("no room", has_failed=True)
+NFS = PodVolume("data", VolumeKind.NETWORK)
 
 
 def told(node, name):
@@ -65,32 +67,139 @@ async def test_one_of_several_is_kept_back_with_no_help(node, machine):
     node.control_plane.add_app("web", 3, "StatefulSet")
     await begin_shutdown(node, machine)
     assert told(node, "web") == told(node, "web2") == SPREAD and not node.times("orphaned")
-    assert told(node, "web3") == node.when("replaced", "web") + SPREAD
+    assert told(node, "web3") == pytest.approx(node.when("replaced", "web") + SPREAD, abs=0.11)
 
 
 @pytest.mark.parametrize(
-    ("app", "rollout", "config", "cause"),
+    ("app", "config", "cause"),
     [
-        ({"controller": "StatefulSet"}, None, {}, "no Deployment"),
-        ({}, Rollout(is_deployment=False), {}, "no Deployment"),
-        ({}, Rollout(is_deployment=True), {}, "allows no surge"),
-        ({"claims": ["default/data"]}, None, {}, "only one pod"),
-        ({"has_exclusive_disk": True}, None, {}, "only one pod"),
-        ({"may_hand_over": False}, None, {}, "is annotated"),
-        ({}, None, {"hand_over_timeout": 0}, "handOverTimeout"),
+        ({"controller": "StatefulSet"}, {}, "no Deployment"),
+        ({"surge": False}, {}, "allows no surge"),
+        ({"volumes": [NFS]}, {}, "two of it can write"),
+        ({"volumes": [PodVolume("data", VolumeKind.DISK)]}, {}, "attaches to one node"),
+        ({"hand_over": False}, {}, "is annotated"),
+        ({}, {"hand_over_timeout": 0}, "handOverTimeout"),
     ],
 )
 @in_virtual_time
-async def test_only_where_two_may_run_at_once(node, machine, app, rollout, config, cause):
+async def test_only_where_two_may_run_at_once(node, machine, app, config, cause):
     node.control_plane.add_app("web", **app)
-    node.control_plane.rollout = rollout or node.control_plane.rollout
     await with_a_server(node)
     report = await begin_shutdown(node, machine, Config(**config))
     ((outcome, detail),) = about(report, "web")
-    assert not node.times("orphaned") and told(node, "web") < 0.3 and outcome is Outcome.NOTED and cause in detail
+    assert not node.times("orphaned") and told(node, "web") < 1 and outcome is Outcome.NOTED and cause in detail
 
 
-@pytest.mark.parametrize(("offer", "wait"), [(None, 0), (Offer("", {}), 5)], ids=["no offer", "a dead daemon's"])
+@pytest.mark.parametrize("app", [{}, {"surge": False}, {"hand_over": False}], ids=["default", "Recreate", "annotated"])
+@in_virtual_time
+async def test_a_pod_that_runs_alone_is_replaced_once_it_has_exited_and_its_volume_is_unmounted(node, machine, app):
+    node.control_plane.add_app("db", volumes=[NFS], volume=True, has_external_volumes=True, hook_takes=10, **app)
+    await with_a_server(node)
+    report = await begin_shutdown(node, machine)
+    expected = [("exited", "db/main"), ("unmount", node.volume_of("db")), ("replacement started", "db")]
+    assert node.order(*expected) == expected and not node.times("evict") and report.result is Result.CLEAN
+
+
+@in_virtual_time
+async def test_a_pod_that_runs_alone_stays_on_the_only_server(node, machine):
+    node.control_plane.add_app("db", volumes=[NFS])
+    await begin_shutdown(node, as_server_with_an_agent(node, machine))
+    assert node.story("db") == ["signal", "exited"] and "db" in node.objects and not node.times("replacement started")
+
+
+@in_virtual_time
+async def test_the_server_refuses_a_second_pod_that_a_node_asks_for_by_mistake(node, machine):
+    node.control_plane.add_app("db", surge=False)
+    node.update_node(cordoned=True, marks=Marks("id", "boot", True, True), request=HandOverRequest("id", 60, ["db"]))
+    await with_a_server(node)
+    await asyncio.sleep(5)
+    assert not node.times("orphaned") and "must run alone" in node.other_nodes[0].offer.refusals["id/db"].reason
+
+
+@pytest.mark.parametrize(("replicas", "elsewhere", "service"), [(1, 0, None), (2, 0, ()), (1, 1, ())])
+@in_virtual_time
+async def test_a_surge_meets_a_budget_that_spares_no_pod(node, machine, replicas, elsewhere, service):
+    node.control_plane.add_app("web", replicas, elsewhere=elsewhere, service=service)
+    node.budgets = dict.fromkeys(node.objects, node.control_plane.replacement_takes)
+    await with_a_server(node)
+    report = await begin_shutdown(node, machine)
+    assert len(node.times("orphaned")) == replicas == len(node.times("evict")) and not report.problems
+    assert max(node.times("replaced")) <= min(node.times("evict"))
+
+
+@in_virtual_time
+async def test_each_orphan_waits_for_a_replacement_of_its_own(node, machine):
+    node.control_plane.add_app("web", 2, elsewhere=1, service=None)
+    node.control_plane.replacement_takes = NEVER
+    await with_a_server(node)
+    await begin_shutdown(node, machine)
+    assert sorted(pod.replaced_by for pod in node.objects.values()) == [2, 3] and not node.times("evict")
+
+
+@in_virtual_time
+async def test_a_replacement_without_a_probe_counts_once_it_listens(node, machine):
+    node.control_plane.add_app("web", has_probe=False)
+    node.control_plane.listens_after = 15
+    await with_a_server(node)
+    report = await begin_shutdown(node, machine)
+    assert 15 <= node.when("unready", "web") - node.when("replaced", "web") < 16 and not report.problems
+
+
+@pytest.mark.parametrize("patience", [0, 3600], ids=["power-off", "reboot"])
+@in_virtual_time
+async def test_a_pod_whose_deployment_is_scaled_to_nothing_stops(node, machine, patience):
+    node.control_plane.add_app("web")
+    node.control_plane.replacement_takes = NEVER
+    await with_a_server(node)
+    shutdown = begin_shutdown(node, machine, patience=patience)
+    await asyncio.sleep(8)
+    node.control_plane.replicas["default/web"] = 0
+    report = await shutdown
+    assert 8 <= told(node, "web") < 9 and node.elapsed < 15 and report.result is Result.CLEAN
+
+
+@pytest.mark.parametrize("change", [{"cordoned": True}, {"ready": False}])
+@in_virtual_time
+async def test_a_pod_is_evicted_on_what_is_true_at_its_turn(node, machine, change):
+    node.add_pod("first", exits_after=10)
+    node.add_pod("waits-for-its-budget")
+    node.add_pod("later", priority=1)
+    node.control_plane.add_app("web", priority=1)
+    node.budgets["waits-for-its-budget"], node.control_plane.replacement_takes = 8, NEVER
+    await with_a_server(node)
+    shutdown = begin_shutdown(node, machine)
+    await asyncio.sleep(5)
+    node.other_nodes[0] = replace(node.other_nodes[0], **change)
+    node.update_node()
+    report = await shutdown
+    assert sorted(node.objects) == ["later", "waits-for-its-budget", "web"] and node.elapsed < 20
+    assert all(node.story(name) == ["signal", "exited"] for name in node.objects)
+    assert "no other node is in service" in about(report, "web")[0][1] and report.result is Result.UNCLEAN
+
+
+@pytest.mark.parametrize("label", ORPHAN_LABELS)
+@pytest.mark.parametrize("sequel", ["replaced", "booted"])
+@in_virtual_time
+async def test_an_orphan_is_given_back_once_one_of_the_two_is_ready(node, label, sequel):
+    node.control_plane.add_app("web")
+    node.update_pod("web", labels={"app": "web", label: "hash"})
+    node.update_node(cordoned=True, marks=Marks("id", "boot", True, True))
+    await with_a_server(node)
+    await asyncio.sleep(200)
+    assert not node.times("given back")
+    if sequel == "replaced":
+        node.control_plane.replace(node.objects["web"])
+    else:
+        node.update_node(boot_id="next")
+    await asyncio.sleep(10)
+    assert node.objects["web"].labels == {"app": "web", TEMPLATE_HASH_LABEL: "hash"}
+
+
+@pytest.mark.parametrize(
+    ("offer", "wait"),
+    [(None, 0), (Offer("", {}, {}), 5), (Offer("", {}), 0)],
+    ids=["no offer", "a dead daemon's", "an earlier release's"],
+)
 @in_virtual_time
 async def test_nobody_answers(node, machine, offer, wait):
     node.control_plane.add_app("web")
@@ -99,14 +208,13 @@ async def test_nobody_answers(node, machine, offer, wait):
     assert told(node, "web") == pytest.approx(wait, abs=0.1) and "no server's daemon" in about(report, "web")[0][1]
 
 
-@pytest.mark.parametrize(("obstacle", "evictions"), [(UNSCHEDULABLE, 0), (Refusal("quota", has_failed=True), 1)])
 @in_virtual_time
-async def test_replacement_that_cannot_come(node, machine, obstacle, evictions):
+async def test_a_pod_whose_replacement_cannot_come_stops_in_place(node, machine):
     node.control_plane.add_app("web")
-    node.control_plane.obstacle = obstacle
+    node.control_plane.obstacle = UNSCHEDULABLE
     await with_a_server(node)
     report = await begin_shutdown(node, machine)
-    assert node.when("given back", "web") <= told(node, "web") < 4 and len(node.times("evict")) == evictions
+    assert told(node, "web") < 4 and not node.objects["web"].terminating and not node.times("given back")
     assert about(report, "web")[0][0] is Outcome.DEGRADED
 
 
@@ -121,7 +229,7 @@ async def test_replacement_that_never_gets_ready(node, machine, role, limit, lon
         await with_a_server(node)
     report = await begin_shutdown(node, machine, limit=limit)
     assert node.story("web") == ["hook", "signal", "exited"] and told(node, "web") <= longest and about(report, "web")
-    assert node.elapsed < min(limit - 1, 48)
+    assert node.elapsed < min(limit - 1, 48) and not node.objects["web"].terminating
 
 
 @in_virtual_time
@@ -153,18 +261,27 @@ async def test_kubelet_undoes_it_while_the_eviction_is_on_its_way(node, machine)
 @in_virtual_time
 async def test_a_server_that_stays_for_its_client_hands_over_all_the_same(node, machine):
     node.control_plane.add_app("store")
-    node.add_pod("scraper", "DaemonSet")
-    node.connect("scraper", "store")
+    node.add_pod("shipper", "DaemonSet")
+    node.connect("shipper", "store")
     await with_a_server(node)
     await begin_shutdown(node, machine)
     expected = [
         ("replaced", "store"),
         ("stop", "k3s"),
-        ("exited", "scraper/main"),
+        ("exited", "shipper/main"),
         ("signal", "store/main"),
         ("drop", "store"),
     ]
     assert node.order(*expected) == expected and not node.times("given back")
+
+
+@in_virtual_time
+async def test_a_scraper_holds_nothing_back(node, machine):
+    node.control_plane.add_app("web", elsewhere=1)
+    node.add_pod("scraper", "DaemonSet")
+    node.connect("scraper", "web", through_a_service=False)
+    await begin_shutdown(node, machine)
+    assert node.when("evict", "web") < node.when("stop", "k3s")
 
 
 @pytest.mark.parametrize(
@@ -264,6 +381,9 @@ async def test_no_orphan_outlives_it(node, machine, seed):
     servers[0].cancel()
     await with_a_server(node)
     await asyncio.sleep(310)
+    node.update_node(is_unreachable=False, ready=True, boot_id="last")
+    node.update_pod("web", ready=True)
+    await asyncio.sleep(5)
     assert not [pod for pod in node.objects.values() if pod.is_orphan and not pod.terminating]
     assert len(node.times("orphaned")) <= 2
 
@@ -332,7 +452,7 @@ async def test_dns_whose_replacement_is_late_outlives_the_residents(node, machin
     node.control_plane.replacement_takes = NEVER
     await with_a_server(node)
     report = await begin_shutdown(node, machine)
-    assert node.when("exited", "resident/main") <= told(node, "coredns") < node.when("drop", "coredns")
+    assert node.when("exited", "resident/main") <= told(node, "coredns") and "coredns" in node.objects
     assert report.result is Result.UNCLEAN
 
 
@@ -346,7 +466,7 @@ async def test_a_successor_takes_no_orphan_for_replaced(node, machine):
     first.cancel()
     node.other_nodes[0] = replace(node.other_nodes[0], cordoned=True)
     report = await begin_shutdown(node, machine)
-    assert node.times("given back", "web") and "web" in node.objects and report.result is Result.UNCLEAN
+    assert not node.objects["web"].terminating and report.result is Result.UNCLEAN
 
 
 @in_virtual_time

@@ -11,6 +11,7 @@ from k3s_shutdownd.model.offers import Offer, offer_patch
 from k3s_shutdownd.model.placement import ClaimedVolume, Taint, affinity_from_api
 from k3s_shutdownd.model.plan import make_plan
 from k3s_shutdownd.model.pods import Container
+from k3s_shutdownd.model.rollouts import Rollout
 from k3s_shutdownd.model.services import Endpoint, Service
 from k3s_shutdownd.model.situation import Situation
 from k3s_shutdownd.model.webhooks import merged, webhooks_from_api
@@ -77,7 +78,7 @@ def test_placement(spec, node, moves):
 
 
 def test_one_node_must_fit_the_pod_and_all_its_volumes():
-    claims = [{"name": name, "persistentVolumeClaim": {"claimName": name}} for name in "ab"]
+    claims = [{"name": name, "persistentVolumeClaim": {"claimName": name, "readOnly": True}} for name in "ab"]
     volumes = {
         f"default/{zone}": ClaimedVolume(affinity_from_api({"nodeSelectorTerms": [term("zone", "In", zone)]}))
         for zone in "ab"
@@ -113,7 +114,8 @@ def test_need_for_the_api(pod, situation, settings, method, goes_without):
 
 def test_the_order_keeps_a_whole_chain_in_place():
     pods = [running("a", api_pod("DaemonSet")), *(running(name, api_pod(), priority=ord(name)) for name in "bcd")]
-    situation = Situation(connections=Connections(frozenset({("a", "b"), ("b", "c"), ("d", "a")})))
+    pairs = frozenset({("a", "b"), ("b", "c"), ("d", "a")})
+    situation = Situation(connections=Connections(pairs, needs=pairs))
     stops = make_plan(pods, situation, Config()).stops
     assert [uid for uid, stop in stops.items() if stop.method == "evict"] == ["d"]
     assert stops["c"].reason == "its client default/b stops in place; it doesn't move to another node"
@@ -171,7 +173,10 @@ def test_reading_webhooks():
     [("this", "control-plane", True), ("last", "control-plane", False), ("this", "x", False)],
 )
 def test_an_offer_counts_only_from_a_server_s_current_boot(boot, role, stands):
-    offer, labels = Offer(boot, {"ns/a": True}), {f"node-role.kubernetes.io/{role}": "true"}
+    offer, labels = (
+        Offer(boot, {"ns/a": True}, {"ns/b": Rollout(allows_surge=False)}),
+        {f"node-role.kubernetes.io/{role}": "true"},
+    )
     metadata = {"name": "a", "uid": "a", "resourceVersion": "1", **offer_patch(offer)["metadata"], "labels": labels}
     status = {"nodeInfo": {"bootID": "this"}, "conditions": [{"type": "Ready", "status": "True"}]}
     assert node_from_api({"metadata": metadata, "status": status}).standing_offer == (offer if stands else None)

@@ -1,11 +1,11 @@
-"""Asking the budgets of pods that stop in place: storage's in every shutdown, and for `reboot` all of them."""
+"""Asking the budgets of pods that stop in place: all for `reboot`, and else storage's and those to be deleted."""
 
 from dataclasses import dataclass, field
 
 from k3s_shutdownd.host.waiting import all_of
 from k3s_shutdownd.model.budgets import budgets_can_be_met, holds_data, is_budgeted
 from k3s_shutdownd.model.infrastructure import Layer
-from k3s_shutdownd.model.stops import Stop
+from k3s_shutdownd.model.stops import Action, Stop
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.budgets import Budgets
 from k3s_shutdownd.shutdown.deadline import Deadline
@@ -46,7 +46,9 @@ class AskBudgets:
             return []
         pods = [pod for pod in self.tracker.running if is_budgeted(pod) and not self.tracker.told_at(pod)]
         stops = (self.planner.plan[pod] for pod in pods if pod.uid not in self._asked)
-        return [stop for stop in stops if holds_data(stop) or self.veto.is_held]
+        return [
+            stop for stop in stops if holds_data(stop) or stop.action is Action.STOP_THEN_REPLACE or self.veto.is_held
+        ]
 
     def _due_while_k3s_runs(self) -> list[Stop]:
         """Storage's can wait for the users that stop in place, unless the API goes before they do."""

@@ -5,10 +5,11 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from k3s_shutdownd.host.waiting import all_of, forever, now
+from k3s_shutdownd.host.waiting import all_of, now
 from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.errors import ApiError
 from k3s_shutdownd.model.infrastructure import is_cluster_dns
+from k3s_shutdownd.model.orphans import Replacements
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.report import Outcome
 from k3s_shutdownd.model.services import Service
@@ -50,7 +51,7 @@ class AwaitReplacements:
         patience = self.schedule.spare(deadline.timetable.config.hand_over_timeout).until(Timetable.api_end)
         patience = patience.until(lambda _: spare.at)
         await all_of(
-            *(self.hand_overs.see_through(plan[pod], patience) for pod in self.tracker.running),
+            *(self.hand_overs.see_through(pod, patience) for pod in self.tracker.running),
             *(self._await_service(service, moved, patience) for service, moved in awaited),
         )
         if self.tracker.running and self._is_news(awaited):  # Our own kube-proxy has to hear of the last one too.
@@ -84,17 +85,19 @@ class AwaitReplacements:
         since = max(self.hand_overs.began_at(pod) or self.tracker.told_at(pod) or now() for pod in moved)
         going = self.cluster.going_down.wait()
         arrival = self.traffic.until(lambda situation: ready(situation) >= wanted)
-        await patience.until(lambda _: since + timeout).first_of(arrival, self._none_can_come(moved[0]), going)
-        if not (ready(self.traffic.situation) or self.cluster.is_going_down):
+        none_can_come = asyncio.ensure_future(self._none_can_come(moved[0]))
+        ending = await patience.until(lambda _: since + timeout).first_of(arrival, none_can_come, going)
+        is_unwanted = ending == 1 and not none_can_come.result().wanted
+        if not (ready(self.traffic.situation) or self.cluster.is_going_down or is_unwanted):
             self.recorder.remark(f"Service {before}", "it has no ready endpoint as k3s stops", Outcome.DEGRADED)
 
-    async def _none_can_come(self, pod: Pod) -> None:
-        while self.admin:
+    async def _none_can_come(self, pod: Pod) -> Replacements:
+        while True:
             await asyncio.sleep(_POLL)
             with contextlib.suppress(ApiError):
-                if (await self.admin.replacements(pod)).refusal:
-                    return
-        await forever()
+                found = await self.admin.replacements(pod) if self.admin else Replacements()
+                if found.refusal or not found.wanted:
+                    return found
 
 
 def _ready_elsewhere(service: Service, situation: Situation) -> int:

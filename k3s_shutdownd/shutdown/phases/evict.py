@@ -6,9 +6,9 @@ from functools import partial
 
 from k3s_shutdownd.host.waiting import all_of
 from k3s_shutdownd.model import timing
-from k3s_shutdownd.model.methods import Method
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.processes import Process
+from k3s_shutdownd.model.stops import Action
 from k3s_shutdownd.model.tiers import Tier, order
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
@@ -91,7 +91,7 @@ class Evict:
         return [pod for each in present if not (pod := each.pod).finished and self._is_to_be_evicted(pod)]
 
     def _is_to_be_evicted(self, pod: Pod) -> bool:
-        return self.planner.plan.stops[pod.uid].method is Method.EVICT
+        return self.planner.plan.stops[pod.uid].is_evicted
 
     def _is_leaving(self, pod: Pod) -> bool:
         return pod.terminating or self.tracker.was_evicted(pod)
@@ -113,16 +113,29 @@ class Evict:
         self.schedule.begin(queue, move, Timetable.pods_end, holds_order=holds_order)
 
     async def _move(self, turn: Turn, budget_timeout: float) -> None:
-        pod, patience = turn.stop.pod, turn.wait_for_traffic().until(Timetable.last_hand_over)
-        if pod in self.hand_overs and not self._is_leaving(pod):
-            reason_to_stay = await self.hand_overs.see_through(turn.stop, patience) or self._obstacle()
-            if reason_to_stay or not self._is_to_be_evicted(pod):
-                return self.planner.keep(pod, reason_to_stay or self.planner.plan[pod].verdict.reason)
+        pod = turn.stop.pod
+        if not self._is_leaving(pod):
+            await self.hand_overs.see_through(pod, turn.wait_for_traffic().until(Timetable.last_hand_over))
+        if (
+            pod in self.hand_overs
+            and not self._is_leaving(pod)
+            and (reason := self._obstacle() or self._why_it_stays(pod))
+        ):
+            return self.planner.keep(pod, reason)
         await self.convoy.outlive_clients(turn)
-        await self.mover.move(turn, budget_timeout)
+        await self.mover.move(turn, budget_timeout, is_called_off=lambda: bool(self._why_it_stays(pod)))
         if not self._is_leaving(pod) and self.cluster.is_reachable:
-            self.planner.keep(pod, "the API won't delete it")
+            self.planner.keep(pod, self._why_it_stays(pod) or "the API won't delete it")
         return None
+
+    def _why_it_stays(self, pod: Pod) -> str | None:
+        """By the plan as it is now, since the other nodes may have changed while the pod waited."""
+        stop = self.planner.plan[pod]
+        if self.cluster.cache.shows_deletion(pod):
+            return None
+        if stop.action is Action.HAND_OVER and pod not in self.hand_overs:
+            return "it is too late to begin its hand-over"
+        return None if stop.is_evicted else stop.verdict.reason
 
     async def _evict_all(self, pods: Sequence[Pod], deadline: Deadline) -> None:
         schedule = self.schedule

@@ -42,6 +42,8 @@ class BeginHandOvers:
     async def run(self, deadline: Deadline) -> None:
         if deadline.until(Timetable.last_eviction).has_passed or not await self.k3s.with_kubelet():
             self.planner.end_evictions("no pod can be evicted now")
+        else:
+            await self.planner.ask_about_moves(self.schedule.spare(timing.LOOKUP).until(Timetable.last_eviction))
         plan = self.planner.plan
         for forecast in (each for each in plan.forecasts if not each.stays_up):
             self.recorder.remark(f"Service {forecast.service}", f"down for a time, since {forecast}")
@@ -53,8 +55,8 @@ class BeginHandOvers:
             self.traffic.follow()
             self.background.start(self.outages.watch())
             self.background.start(self._exclude_once_announced_elsewhere())
-            patience = self.schedule.spare(timing.API_PATIENCE).until(Timetable.api_end)
-            await patience.allows(self.hand_overs.begin(list(plan.stops.values()), deadline))
+        patience = self.schedule.spare(timing.API_PATIENCE).until(Timetable.api_end)
+        await patience.allows(self.hand_overs.begin(list(plan.stops.values()), deadline))
 
     async def _keep_withdrawn(self, pod: Pod) -> None:
         """ServiceLB goes by nothing else. The pod forwards all the same, to clients that are slow to hear of it."""

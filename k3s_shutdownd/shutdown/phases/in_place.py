@@ -50,6 +50,7 @@ class InPlace:
         return None if self.tracker.running else "none runs here"
 
     async def stop_infrastructure(self, deadline: Deadline) -> None:
+        self.cluster.tell(self.deletions.complete())  # The workloads' volumes have been unmounted by now.
         lingering = deadline.until(Timetable.pods_end).portion(timing.for_other_nodes).until(self.volumes.end())
         await self.storage_budgets.now_that_users_have_gone(lingering)
         # Of pods that overstay, at first.
@@ -87,6 +88,8 @@ class InPlace:
         await self.stopper.stop(turn, for_good=True)
         await self._ensure_reruns([turn.stop.pod], turn.end)
         self.sandboxes.stop([turn.stop.pod])
+        if turn.stop.could_move:  # Its replacement needn't wait for the later tiers.
+            self.cluster.tell(self.deletions.complete())
 
     async def _ensure_reruns(self, pods: list[Pod], deadline: Deadline) -> None:
         if pods := [pod for pod in pods if pod.runs_to_completion and not self.tracker[pod].running]:

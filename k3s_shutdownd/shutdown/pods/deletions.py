@@ -1,25 +1,32 @@
-"""Removing the objects of evicted pods, once nothing of them can write."""
+"""Removing the objects of the pods that leave this node, once nothing of them can write."""
 
 import asyncio
-from collections.abc import Collection
 
 from k3s_shutdownd.host.waiting import all_of
 from k3s_shutdownd.model.errors import ApiError, ApiRefusedError
 from k3s_shutdownd.model.pod_mounts import owner_of
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.report import Outcome
+from k3s_shutdownd.model.stops import Action
 from k3s_shutdownd.shutdown.cluster import Cluster
+from k3s_shutdownd.shutdown.hand_overs import HandOvers
 from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 
 
 class Deletions:
     def __init__(
-        self, machine: Machine, tracker: PodTracker, cluster: Cluster, recorder: Recorder, replaced: Collection[str]
+        self,
+        machine: Machine,
+        tracker: PodTracker,
+        cluster: Cluster,
+        planner: Planner,
+        hand_overs: HandOvers,
+        recorder: Recorder,
     ) -> None:
-        """`replaced` are the uids of the orphans that nobody needs any more, as they become known."""
-        self._replaced, self._recorder = replaced, recorder
+        self._planner, self._hand_overs, self._recorder = planner, hand_overs, recorder
         self._machine, self._tracker, self._cluster = machine, tracker, cluster
         self._done: set[str] = set()
         self._troubles: dict[str, tuple[Pod, str]] = {}
@@ -38,7 +45,8 @@ class Deletions:
         """Whether there is any. kubelet removes them after boot, if it is let."""
         left = [(pod, trouble) for pod, trouble in self._troubles.values() if self._cluster.cache.latest(pod)]
         for pod, trouble in left:
-            self._recorder.remark(str(pod), f"is left Terminating, since {trouble}", Outcome.DEGRADED)
+            state = "is left Terminating" if pod.terminating else "starts again here"
+            self._recorder.remark(str(pod), f"{state}, since {trouble}", Outcome.DEGRADED)
         return bool(left)
 
     async def _complete(self, pod: Pod) -> None:
@@ -47,6 +55,8 @@ class Deletions:
             await self._cluster.remove_object(pod)
             del self._troubles[pod.uid]
             self._done.add(pod.uid)
+            if not (pod.terminating or pod.is_orphan):
+                self._recorder.remark(str(pod), "deleted now that it has exited, so that another node runs it")
         except ApiRefusedError as error:  # A dead webhook would take as long again at each try.
             self._troubles[pod.uid] = pod, f"its deletion was refused: {error}"
             self._done.add(pod.uid)
@@ -54,11 +64,19 @@ class Deletions:
             if not self._cluster.is_reachable:  # Its loss is on the record already.
                 del self._troubles[pod.uid]
 
+    def _leaves(self, pod: Pod) -> bool:
+        if pod.terminating:
+            return True
+        if pod.is_orphan:
+            return self._hand_overs.is_replaced(pod)
+        is_to_be_replaced = self._planner.plan[pod].action is Action.STOP_THEN_REPLACE
+        return is_to_be_replaced and self._cluster.is_cordoned and not pod.finished
+
     async def _due(self) -> list[Pod]:
         machine, tracked, inventory = self._machine, self._tracker.tracked, self._tracker.inventory
         stopped = {each.description.uid for each in tracked if not each.running} - self._done
         ended = (pod for pod in self._cluster.cache.pods.items.values() if pod.uid in stopped)
-        pods = [pod for pod in ended if pod.terminating or (pod.is_orphan and pod.uid in self._replaced)]
+        pods = [pod for pod in ended if self._leaves(pod)]
         if not (pods and self._cluster.is_reachable and inventory.is_complete):
             return []
         # kubelet may have started a container since the inventory. Under runc, a sandbox alone does no work.

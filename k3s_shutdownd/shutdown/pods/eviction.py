@@ -1,13 +1,14 @@
 """Asking the API to take one pod away, and insisting if it won't."""
 
 import asyncio
+from collections.abc import Callable
 
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.budgets import budgets_can_be_met
 from k3s_shutdownd.model.errors import ApiError, DisruptionBudgetError, PodChangedError
-from k3s_shutdownd.model.methods import Purpose
 from k3s_shutdownd.model.report import Outcome
+from k3s_shutdownd.model.stops import Action
 from k3s_shutdownd.model.timing import Timetable
 from k3s_shutdownd.shutdown.budgets import Budgets
 from k3s_shutdownd.shutdown.cluster import Cluster
@@ -18,8 +19,21 @@ from k3s_shutdownd.shutdown.traffic import Traffic
 _CHANGE_PAUSE = 0.1
 
 
+class _CalledOffError(Exception):
+    """The plan no longer evicts the pod."""
+
+
 class Eviction:
-    def __init__(self, turn: Turn, cluster: Cluster, traffic: Traffic, budgets: Budgets, recorder: Recorder) -> None:
+    def __init__(
+        self,
+        turn: Turn,
+        cluster: Cluster,
+        traffic: Traffic,
+        budgets: Budgets,
+        recorder: Recorder,
+        is_called_off: Callable[[], bool],
+    ) -> None:
+        self._is_called_off = is_called_off
         self._turn, self._pod, self._cluster, self._recorder = turn, turn.stop.pod, cluster, recorder
         self._traffic, self._budgets, self._began = traffic, budgets, now()
         self._for_traffic = turn.wait_for_traffic().until(Timetable.last_withdrawal)
@@ -35,6 +49,8 @@ class Eviction:
                 await self._leave_services(asking=False)
                 await self._cluster.mark_disrupted(self._pod)
                 await self._cluster.delete(self._pod, self._grace_from_now)
+        except _CalledOffError:
+            return False
         except ApiError as error:
             if not self._cluster.cache.shows_deletion(self._pod):  # Else only the answer was lost.
                 if self._cluster.is_reachable:
@@ -77,6 +93,7 @@ class Eviction:
                 return False
         if self._cluster.cache.shows_deletion(self._pod):
             return True
+        self._go_on_if_planned()
         if objection:
             await self._budgets.override(self._pod, objection, now() - self._began)
         else:
@@ -86,19 +103,25 @@ class Eviction:
     def _stops_either_way(self) -> bool:
         """No wait brings a replacement for a pod with nowhere to go. Only `reboot` has the choice not to stop it."""
         has_choice = self._budgets.are_binding and budgets_can_be_met(self._traffic.situation)
-        return self._turn.stop.purpose is Purpose.KEEP_API and not has_choice
+        return self._turn.stop.action is Action.EVICT_FOR_API and not has_choice
 
     async def _leave_services(self, *, asking: bool) -> str:
         """Returns the pod's version if it is out of them, since kubelet may put it back at the last moment."""
         patience = self._for_traffic
-        if not patience.has_passed and self._turn.stop.purpose is Purpose.MOVE:
+        self._go_on_if_planned()
+        if not patience.has_passed and self._turn.stop.action.moves:
             await patience.allows(
                 self._traffic.leave(self._pod, self._budgets.ask_before_withdrawal if asking else None)
             )
+            self._go_on_if_planned()
             latest = self._cluster.cache.latest(self._pod)
             if latest and not latest.ready and self._pod.uid in self._cluster.withdrawn_at:
                 return latest.version
         return ""
+
+    def _go_on_if_planned(self) -> None:
+        if self._is_called_off():
+            raise _CalledOffError
 
     def _grace_from_now(self) -> int:
         self.sent_at, self.grace = now(), self._turn.grace()

@@ -41,7 +41,7 @@ class Turn:
 
     def wait_for_traffic(self) -> Deadline:
         timetable, grace = self.end.timetable, self.stop.grace
-        lag = timetable.kubelet_lag if self.stop.purpose else 0
+        lag = timetable.kubelet_lag if self.stop.is_evicted else 0
 
         def share(left: float, turn: float) -> float:
             seconds = timing.for_traffic(left, turn, grace, lag)

@@ -1,0 +1,95 @@
+"""The data that a pod would leave behind if it moved to another node."""
+
+import posixpath
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from k3s_shutdownd.model.pod_volumes import PodVolume, VolumeKind
+from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.situation import Situation
+
+_SCRATCH = ("/tmp", "/run", "/var/run", "/var/tmp", "/var/cache", "/var/log")
+_SAME_ON_EVERY_NODE = (
+    "/etc/localtime",
+    "/etc/timezone",
+    "/usr/share/zoneinfo",
+    "/etc/ca-certificates",
+    "/etc/pki/ca-trust",
+    "/etc/pki/tls/certs",
+    "/etc/ssl/cert.pem",
+    "/etc/ssl/certs",
+    "/usr/local/share/ca-certificates",
+    "/usr/share/ca-certificates",
+)
+
+
+@dataclass(frozen=True)
+class LocalData:
+    volume: str
+    """Its name in the pod's spec."""
+    description: str
+
+
+def data_left_behind(pod: Pod, situation: Situation) -> list[LocalData]:
+    """Without the volumes that its annotations say it can do without."""
+    if pod.safe_to_evict:
+        return []
+    needed = (volume for volume in pod.volumes if volume.name not in pod.expendable_volumes)
+    return [LocalData(each.name, what) for each in needed if (what := _data_in(each, pod, situation))]
+
+
+def node_bound_claims(pod: Pod, situation: Situation) -> Iterator[str]:
+    """Their data can't be left behind, since the scheduler puts the pod nowhere else."""
+    return (claim for claim in pod.claims if _is_bound_to_this_node(claim, situation))
+
+
+def all_data_here(pod: Pod, situation: Situation) -> list[str]:
+    """What it loses if this node never comes back."""
+    bound = [f"the volume {claim}" for claim in node_bound_claims(pod, situation)]
+    return [*bound, *(each.description for each in data_left_behind(pod, situation))]
+
+
+def _data_in(volume: PodVolume, pod: Pod, situation: Situation) -> str | None:
+    match volume.kind:
+        case VolumeKind.HOST_PATH if not _is_below(volume.source, _SAME_ON_EVERY_NODE):
+            return f"the hostPath {volume.source}"
+        case VolumeKind.CLAIM if path := _host_path_behind(volume.source, situation):
+            return f"the hostPath {path} behind the claim {volume.source}"
+        case VolumeKind.EPHEMERAL:
+            return f"the ephemeral volume {volume.name}"
+        case VolumeKind.EMPTY_DIR if _holds_data(volume, pod, situation):
+            return f"the files in the emptyDir at {next(iter(volume.mount_paths), volume.name)}"
+    return None
+
+
+def _host_path_behind(claim: str, situation: Situation) -> str | None:
+    volume = situation.volumes.get(claim)
+    if volume is None or volume.host_path is None or _is_bound_to_this_node(claim, situation):
+        return None
+    return None if _is_below(volume.host_path, _SAME_ON_EVERY_NODE) else volume.host_path
+
+
+def _is_bound_to_this_node(claim: str, situation: Situation) -> bool:
+    volume = situation.volumes.get(claim)
+    if volume is None or volume.affinity is None:
+        return False
+    return not any(volume.affinity.admits(node.name, node.labels) for node in situation.other_nodes or ())
+
+
+def _holds_data(empty_dir: PodVolume, pod: Pod, situation: Situation) -> bool:
+    rollout = situation.rollout_of(pod)
+    is_scratch = (
+        any(_is_below(path, _SCRATCH) for path in empty_dir.mount_paths)
+        # Whoever gave it a claim keeps there what must last.
+        or any(volume.kind is VolumeKind.CLAIM and volume.is_writable for volume in pod.volumes)
+        # Replicas are interchangeable, so none of them has files that only it can have.
+        or (rollout is not None and rollout.has_several_replicas)
+    )
+    return not is_scratch and (pod.uid, empty_dir.name) not in situation.empty_dirs_without_files
+
+
+def _is_below(path: str, directories: Sequence[str]) -> bool:
+    """Or at one of them. The API takes paths as they were typed, such as `tmp/` or `/var//cache`."""
+    absolute = PurePosixPath(posixpath.normpath(f"/{path.lstrip('/')}"))
+    return any(absolute.is_relative_to(directory) for directory in directories)

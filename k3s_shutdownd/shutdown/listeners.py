@@ -1,0 +1,54 @@
+"""Whether the replacements of a pod that has no probe listen yet. Kubernetes calls them ready as soon as they run."""
+
+import asyncio
+from ipaddress import ip_address
+
+from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.services import Address, Endpoint
+from k3s_shutdownd.shutdown.seams import Processes
+from k3s_shutdownd.shutdown.traffic import Traffic
+
+_POLL = 0.25
+
+
+class Listeners:
+    def __init__(self, processes: Processes, traffic: Traffic, pod: Pod) -> None:
+        self._processes, self._traffic, self._pod = processes, traffic, pod
+        self._at_first = self._endpoints()
+        self._ports: set[tuple[int, int]] | None = None
+        """Those on which the old pod listens, each with its IP version."""
+        self._accepted: set[Address] = set()
+
+    @property
+    def all_listen(self) -> bool:
+        return self._ports is not None and not self._silent()
+
+    async def watch(self) -> None:
+        """Each address gets one connection at most, since some servers ban a client that keeps hanging up."""
+        # A Service may name ports that are UDP, or on which nothing ever listens. The old pod shows which count.
+        own = {address for each in self._at_first if each.pod == self._pod.object_uid for address in each.addresses}
+        self._ports = set(map(_port_and_version, await self._accepting(own)))
+        while True:
+            self._accepted |= await self._accepting(self._silent())
+            await asyncio.sleep(_POLL)
+
+    def _silent(self) -> set[Address]:
+        older = {each.pod for each in self._at_first}
+        new = (each for each in self._endpoints() if each.pod not in older)
+        addresses = {
+            address for each in new if each.name.startswith(self._pod.name_prefix) for address in each.addresses
+        }
+        return {address for address in addresses - self._accepted if _port_and_version(address) in (self._ports or ())}
+
+    def _endpoints(self) -> list[Endpoint]:
+        services = self._traffic.situation.services_of(self._pod)
+        return [each for service in services for each in service.endpoints if each.ready]
+
+    async def _accepting(self, addresses: set[Address]) -> set[Address]:
+        asked = sorted(addresses)
+        answers = await asyncio.gather(*(self._processes.accepts(*address) for address in asked))
+        return {address for address, accepts in zip(asked, answers, strict=True) if accepts}
+
+
+def _port_and_version(address: Address) -> tuple[int, int]:
+    return address[1], ip_address(address[0]).version
