@@ -473,9 +473,11 @@ def start_server_daemon(node: SimulatedNode) -> "asyncio.Future[None]":
     orphans = OrphanController(_Admin(node), lambda _: True)
 
     async def publish() -> None:
+        published = None  # Several daemons share the one node, and mustn't answer each other's offers for good.
         while True:
             offer = Offer("", {}, node.control_plane.rollouts, orphans.refusals, orphans.replaced)
-            if node.other_nodes[0].offer != offer:
+            if offer != published:
+                published = offer
                 node.other_nodes[0] = replace(node.other_nodes[0], is_server=True, offer=offer)
                 node.update_node()
             orphans.changed.clear()

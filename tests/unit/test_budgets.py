@@ -159,13 +159,14 @@ async def test_reboot_heeds_the_budget_of_a_pod_that_is_evicted_only_to_keep_the
 
 
 @in_virtual_time
-async def test_reboot_is_called_off_by_a_hand_over_that_fails(node, machine):
+async def test_reboot_waits_for_a_replacement_no_longer_than_the_hand_over_timeout(node, machine):
     node.control_plane.add_app("web")
     node.control_plane.replacement_takes = NEVER
     start_server_daemon(node)
     await asyncio.sleep(1)
-    assert "couldn't hand over default/web" in cause(await reboot(node, machine, 100))
-    assert node.story("web") == [] and node.elapsed >= 100
+    report = await reboot(node, machine, 4 * 3600)
+    assert report.result is Result.UNCLEAN and 45 <= node.elapsed < 50
+    assert node.story("web") == ["signal", "exited"] and not node.objects["web"].terminating
 
 
 @in_virtual_time

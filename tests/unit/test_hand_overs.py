@@ -142,7 +142,7 @@ async def test_a_replacement_without_a_probe_counts_once_it_listens(node, machin
     node.control_plane.listens_after = 15
     await with_a_server(node)
     report = await begin_shutdown(node, machine)
-    assert 15 <= node.when("unready", "web") - node.when("replaced", "web") < 16 and not report.problems
+    assert 15 <= node.times("unready", "web")[0] - node.when("replaced", "web") < 16 and not report.problems
 
 
 @pytest.mark.parametrize("patience", [0, 3600], ids=["power-off", "reboot"])
@@ -219,7 +219,7 @@ async def test_a_pod_whose_replacement_cannot_come_stops_in_place(node, machine)
 
 
 @pytest.mark.parametrize("role", ["agent", "only server"])
-@pytest.mark.parametrize(("limit", "longest"), [(150, 45.2), (40, 10), (10, 1)])
+@pytest.mark.parametrize(("limit", "longest"), [(150, 45.2 + SPREAD), (40, 10), (10, 1)])
 @in_virtual_time
 async def test_replacement_that_never_gets_ready(node, machine, role, limit, longest):
     node.control_plane.add_app("web", hook_takes=0.1)

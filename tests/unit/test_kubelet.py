@@ -106,7 +106,7 @@ async def test_terminating_pod_whose_object_goes(node, machine):
 
 def test_kubelet_reports_every_kind_of_container():
     kinds = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
-    status = {kind: [{"containerID": f"containerd://{kind}"}, {"name": "waiting"}] for kind in kinds}
+    status = {kind: [{"name": kind, "containerID": f"containerd://{kind}"}, {"name": "waiting"}] for kind in kinds}
     thing = {"metadata": {"uid": "a", "namespace": "a", "name": "a"}, "spec": {"containers": []}, "status": status}
     assert pod_from_api(thing).reported == list(kinds)
 

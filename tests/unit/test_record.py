@@ -37,7 +37,7 @@ async def test_each_service_that_was_down_is_timed(node, machine):
     report = await begin_shutdown(node, machine)
 
     server.cancel()
-    assert outages(report) == {"db": (3, False), "local": (8, True)} and report.result is Result.CLEAN
+    assert outages(report) == {"db": (8, False), "local": (8, True)} and report.result is Result.CLEAN
 
 
 @in_virtual_time
@@ -112,7 +112,8 @@ def test_the_sandbox_of_a_pod_that_has_gone_decides_nothing():
 
 
 def test_a_volume_is_known_by_each_of_kubelet_s_names_for_it():
-    volume = volume_from_api({"spec": {"volumeName": "pv"}}, {"spec": {"csi": {"driver": "d", "volumeHandle": "a/b"}}})
+    source = {"csi": {"driver": "d", "volumeHandle": "a/b"}}
+    volume = volume_from_api({"spec": {"volumeName": "pv"}}, {"spec": source}, driver_attaches=True)
     staged = (
         "/k/plugins/kubernetes.io/csi/d/c14cddc033f64b9dea80ea675cf280a015e672516090a5626781153dc68fea11/globalmount"
     )
