@@ -65,7 +65,7 @@ def _pods_without_containers(lab, agent, count):
     agent.sh("pkill -STOP -x kubelet")
     pods = [workload("Pod", f"pod-{number}", pod_spec(nodeName="agent")) for number in range(count)]
     for pod in pods:
-        pod["metadata"]["annotations"] = {"k3s-shutdownd/class": "movable"}
+        pod["metadata"]["annotations"] |= {"k3s-shutdownd/class": "movable"}
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lab.apply, pods))
     wait_for_pod_list(agent, count)

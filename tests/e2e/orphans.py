@@ -54,7 +54,7 @@ def assert_owned(lab):
     """Each Deployment ends with just its replicas, and no pod of one is left without its ReplicaSet."""
 
     def is_settled():
-        owners = [_owner(pod) for pod in _live(lab)]
+        owners = [_controller(pod) for pod in _live(lab)]
         replica_sets = lab.get("replicasets")["items"]
         counts = [(owners.count(each["metadata"]["name"]), each["spec"]["replicas"]) for each in replica_sets]
         return not _strays(lab) and all(have == want for have, want in counts)
@@ -66,9 +66,11 @@ def _live(lab):
     return [pod for pod in lab.pods() if "deletionTimestamp" not in pod["metadata"]]
 
 
-def _owner(pod):
-    return next((owner["name"] for owner in pod["metadata"].get("ownerReferences", ())), None)
+def _controller(pod):
+    return next(
+        (owner["name"] for owner in pod["metadata"].get("ownerReferences", ()) if owner.get("controller")), None
+    )
 
 
 def _strays(lab):
-    return [pod for pod in _live(lab) if "generateName" in pod["metadata"] and not _owner(pod)]
+    return [pod for pod in _live(lab) if "generateName" in pod["metadata"] and not _controller(pod)]

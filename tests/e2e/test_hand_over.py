@@ -30,10 +30,8 @@ def _offered(lab):
     lab.wait(lambda: "k3s-shutdownd/offer" in lab.node("server")["metadata"]["annotations"], 30, "offer")
 
 
-def app(name, spec=None, annotations=None, kind="Deployment", **fields):
-    made = workload(kind, name, spec or server_spec(), **fields)
-    made["spec"]["template"]["metadata"]["annotations"] = annotations or {}
-    return made, service(name)
+def app(name, spec=None, kind="Deployment", **fields):
+    return workload(kind, name, spec or server_spec(), **fields), service(name)
 
 
 def forecasts(node):
@@ -114,18 +112,20 @@ def test_only_where_two_may_run_at_once(lab, agent, server):
     )
     lab.wait(lambda: len(lab.ready_endpoints("agent")) == 6, 30, "endpoints")
     foreseen = forecasts(agent)
-    assert {name for name, each in foreseen.items() if not each["staysUp"]} == {"stateful", "unwilling", "local"}
-    assert "if its Deployment allows a surge" in foreseen["recreate"]["reason"] and foreseen["stateful"]["cure"]
+    assert {name for name, each in foreseen.items() if each["staysUp"]} == {"cramped"}
+    assert "must run alone" in foreseen["recreate"]["reason"] and not any(each["cure"] for each in foreseen.values())
 
     shutdown = shut_down(agent)
 
     assert orphaned(shutdown) == {"cramped"}
-    assert {name.split("-")[0] for name in evicted(shutdown)} == {"recreate", "nosurge", "stateful", "unwilling"}
+    assert {name.split("-")[0] for name in evicted(shutdown)} == {"stateful"}
+    assert {pod["metadata"]["labels"]["app"] for pod in lab.pods("agent")} == {"local", "cramped"}
     assert list(shutdown.stories.values()) == [["signal", "clean"]] * 6
     notes = shutdown.report.about("note")
     assert all("down" in notes[f"Service default/{name}"]["detail"] for name in foreseen)
     assert "can't be scheduled" in notes["Service default/cramped"]["detail"]
     assert shutdown.report.problems == [("note", "Service default/cramped", "degraded")]
+    come_back(lab)
     assert_owned(lab)
 
 
@@ -135,7 +135,7 @@ def test_a_server_s_plan_knows_the_strategy_and_a_quota_ends_the_wait(lab, serve
     lab.kubectl("create", "quota", "pods", "--hard=pods=2")
     try:
         lab.wait(lambda: len(lab.ready_endpoints("server")) == 2, 30, "endpoints")
-        assert "maxSurge" in forecasts(server)["recreate"]["cure"]
+        assert "must run alone" in forecasts(server)["recreate"]["reason"]
         lab.kubectl("scale", "deployment", "recreate", "--replicas=0")
         lab.kubectl("patch", "quota", "pods", "-p", json.dumps({"spec": {"hard": {"pods": "1"}}}))
 

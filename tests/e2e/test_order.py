@@ -13,14 +13,13 @@ from tests.lab.storage import csi_claim, install_csi
 from tests.lab.workloads import budget, claim, container, host_path, mount, pod_spec, service, workload
 
 WITH_ADDRESS = "ip address add fd00::{}/64 dev eth0"
+MOVABLE = {"k3s-shutdownd/class": "movable"}
 
 
 def deployment(name, setup=":", flush=1, annotations=None, container=None, **fields):
     spec = pod_spec(flush, setup=setup, **fields)
     spec["containers"][0].update(securityContext={"capabilities": {"add": ["NET_ADMIN"]}}, **container or {})
-    made = workload("Deployment", name, spec)
-    made["spec"]["template"]["metadata"]["annotations"] = annotations or {}
-    return made
+    return workload("Deployment", name, spec, annotations=annotations)
 
 
 def addresses(lab, *names):
@@ -55,7 +54,7 @@ def test_clients_stop_before_their_servers(lab, agent, method):
         deployment("back", f"{SERVE}; {WITH_ADDRESS.format(2)}"),
         deployment("ping", f"{SERVE}; {holding(at['pong'])}"),
         deployment("pong", f"{SERVE}; {holding(at['ping'])}"),
-        deployment("host", holding(at["broker"]), hostNetwork=True),
+        deployment("host", holding(at["broker"]), annotations=MOVABLE, hostNetwork=True),
         deployment("broker", SERVE),
         deployment("cron", annotations={"k3s-shutdownd/stop-before": "queue"}),
         deployment("queue"),

@@ -180,8 +180,8 @@ def test_a_container_that_the_api_has_forgotten_stops_and_is_named(lab, agent):
 @pytest.mark.variant
 def test_pods_that_would_come_straight_back_are_not_evicted(lab, agent):
     """Even one that is forced to be movable is evicted only once."""
-    forced = workload("ReplicaSet", "forced", pod_spec(0.2, nodeName="agent"))
-    forced["spec"]["template"]["metadata"]["annotations"] = {"k3s-shutdownd/class": "movable"}
+    movable = {"k3s-shutdownd/class": "movable"}
+    forced = workload("ReplicaSet", "forced", pod_spec(0.2, nodeName="agent"), annotations=movable)
     place(
         lab,
         agent,

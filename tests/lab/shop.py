@@ -19,8 +19,7 @@ from .workloads import (
     EVIDENCE,
     SAN,
     Object,
-    host_path,
-    mount,
+    mount_programs,
     pod_spec,
     rule,
     scheduling_on,
@@ -132,7 +131,7 @@ def _pod(program: str, hook: bool = False, **fields: Any) -> Object:
     spec["containers"][0]["command"] = [*python, program]
     if hook:
         spec["containers"][0]["lifecycle"] = {"preStop": {"exec": {"command": [*python, f"{program}-hook"]}}}
-    return mount(spec, "/shop", host_path(f"{SAN}/.shop"), readOnly=True)
+    return mount_programs(spec, "/shop", f"{SAN}/.shop")
 
 
 def _notes(node: Node, name: str, since: float) -> list[str]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from .api import ApiError, url
 from .system import GUEST
 from .webhook import KIND
-from .workloads import SAN, host_path, mount, pod_spec, scheduling_on, with_node_programs, workload
+from .workloads import SAN, mount_programs, pod_spec, scheduling_on, with_node_programs, workload
 
 if TYPE_CHECKING:
     from .cluster import Lab
@@ -35,7 +35,7 @@ def guarding(
     address = {"selector": {"app": NAME}, "ports": [{"port": port, "targetPort": 8000}]}
     with scheduling_on(node):
         lab.apply(
-            workload("Deployment", NAME, mount(spec, "/gate", host_path(f"{SAN}/{NAME}")), **fields),
+            workload("Deployment", NAME, mount_programs(spec, "/gate", f"{SAN}/{NAME}"), **fields),
             {"apiVersion": "v1", "kind": "Service", "metadata": {"name": NAME}, "spec": address},
         )
         lab.wait(lambda: any(pod.startswith(NAME) for pod in lab.ready_endpoints(node.name)), 60, "webhook's pod")

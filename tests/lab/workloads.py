@@ -17,6 +17,7 @@ Object = dict[str, Any]
 EVIDENCE = "/var/lib/rancher/evidence"
 SAN = "/srv/san"
 FUSE_ROOT = "/srv/fuse"
+EXPENDABLE = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 STORAGE_LABEL = "lab.test/serves-storage"
 REFERENCE_TIERS = ("web", "db", "net")
 
@@ -64,7 +65,7 @@ def container(
             {"name": "POD", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}},
             {"name": "PART", "value": "" if name == "app" else f"/{name}"},
         ],
-        "volumeMounts": [{"name": "evidence", "mountPath": "/evidence"}, {"name": "info", "mountPath": "/info"}],
+        "volumeMounts": [{"name": "lab-evidence", "mountPath": "/evidence"}, {"name": "info", "mountPath": "/info"}],
         "lifecycle": {"preStop": {"exec": {"command": ["sh", "-c", hook]}}} if prestop else {},
         **fields,
     }
@@ -87,7 +88,7 @@ def pod_spec(
 ) -> Object:
     """A pod with one `container`. Its downward API volume is a tmpfs, so every pod has a mount to clean up."""
     info = {"items": [{"path": "name", "fieldRef": {"fieldPath": "metadata.name"}}]}
-    volumes = [{"name": "evidence", "hostPath": {"path": EVIDENCE}}, {"name": "info", "downwardAPI": info}]
+    volumes = [{"name": "lab-evidence", "hostPath": {"path": EVIDENCE}}, {"name": "info", "downwardAPI": info}]
     return {
         "containers": [container("app", flush, stop_signal, prestop, ignore, setup, teardown)],
         "terminationGracePeriodSeconds": grace,
@@ -96,16 +97,27 @@ def pod_spec(
     }
 
 
-def mount(spec: Object, path: str, source: Object, **options: Any) -> Object:
+def mount(spec: Object, path: str, source: Object, prefix: str = "volume", **options: Any) -> Object:
     """Adds a volume to the pod's first container, and returns the spec."""
-    name = f"volume-{len(spec['volumes'])}"
+    name = f"{prefix}-{len(spec['volumes'])}"
     spec["volumes"].append({"name": name, **source})
     spec["containers"][0]["volumeMounts"].append({"name": name, "mountPath": path, **options})
     return spec
 
 
+def mount_programs(spec: Object, path: str, directory: str) -> Object:
+    """A directory of the node, for what a real pod would have in its image."""
+    return mount(spec, path, host_path(directory), "lab", readOnly=True)
+
+
 def with_node_programs(spec: Object) -> Object:
-    return mount(spec, "/usr", host_path("/usr"), readOnly=True)
+    return mount_programs(spec, "/usr", "/usr")
+
+
+def pod_metadata(spec: Object, labels: Object, annotations: Object | None = None) -> Object:
+    """It declares the hostPaths expendable that only the lab needs, since they would keep every pod on its node."""
+    own = [volume["name"] for volume in spec.get("volumes", ()) if volume["name"].startswith("lab-")]
+    return {"labels": labels, "annotations": {EXPENDABLE: ",".join(own), **(annotations or {})}}
 
 
 def claim(name: str) -> Object:
@@ -122,17 +134,24 @@ def on_node(name: str) -> Object:
 
 
 def workload(
-    kind: str, name: str, spec: Object, replicas: int = 1, labels: Object | None = None, **fields: Any
+    kind: str,
+    name: str,
+    spec: Object,
+    replicas: int = 1,
+    labels: Object | None = None,
+    annotations: Object | None = None,
+    **fields: Any,
 ) -> Object:
     """A Pod, Deployment, ReplicaSet, StatefulSet, DaemonSet or Job. `fields` go into the controller's spec."""
     labels = {"app": name, **(labels or {})}
     head = {"kind": kind, "metadata": {"name": name, "labels": labels}}
+    metadata = pod_metadata(spec, labels, annotations)
     if kind == "Pod":
-        return {"apiVersion": "v1", **head, "spec": spec}
+        return {"apiVersion": "v1", "kind": kind, "metadata": {"name": name, **metadata}, "spec": spec}
     if kind == "Job":
-        template = {"metadata": {"labels": labels}, "spec": {"restartPolicy": "Never", **spec}}
+        template = {"metadata": metadata, "spec": {"restartPolicy": "Never", **spec}}
         return {"apiVersion": "batch/v1", **head, "spec": {"template": template, "parallelism": replicas, **fields}}
-    body = {"selector": {"matchLabels": {"app": name}}, "template": {"metadata": {"labels": labels}, "spec": spec}}
+    body = {"selector": {"matchLabels": {"app": name}}, "template": {"metadata": metadata, "spec": spec}}
     count = {} if kind == "DaemonSet" else {"replicas": replicas}
     return {"apiVersion": "apps/v1", **head, "spec": {**body, **count, **fields}}
 

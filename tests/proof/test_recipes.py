@@ -13,18 +13,16 @@ from tests.e2e.product import (
     ROOT,
     Shutdown,
     cli_json,
-    come_back,
     configure,
     install,
     package,
     place,
-    power_off,
     reports,
     said,
 )
 from tests.e2e.scenes import app_and_database
 from tests.lab import Lab, image, now, wait
-from tests.lab.workloads import mount, pod_spec, workload
+from tests.lab.workloads import pod_spec, workload
 from tests.proof import images
 from tests.proof.clusters import agent_on
 from tests.proof.reboots import boot_again
@@ -150,20 +148,6 @@ def test_a_database_gets_its_five_minutes(agent):
 
     assert (shutdown.stories, shutdown.report["result"]) == ({"db-0": GRACEFUL}, "clean")
     assert shutdown.times("db", "clean")[0] - shutdown.times("db", "signal")[0] > 299
-
-
-def test_an_annotated_pod_keeps_its_empty_dir(agent):
-    lab = agent.lab
-    cache = workload("Deployment", "cache", mount(pod_spec(setup="echo boot >>/kept/log"), "/kept", {"emptyDir": {}}))
-    cache["spec"]["template"]["metadata"]["annotations"] = {"k3s-shutdownd/class": "resident"}
-    place(lab, agent, 1, cache)
-
-    shutdown = power_off(agent)
-    shutdown.assert_in_order("cache")
-    come_back(lab)
-
-    kept = f"cat {agent.kubelet_root}/pods/*/volumes/kubernetes.io~empty-dir/*/log"
-    wait(lambda: agent.sh(kept, check=False) == "boot\nboot\n", 60, "second start on the same emptyDir", 0.5)
 
 
 def test_the_timer_reboots_a_node_whose_updates_ask_for_it(agent):

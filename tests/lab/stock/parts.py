@@ -6,7 +6,7 @@ import shutil
 from typing import TYPE_CHECKING, Any
 
 from .. import image
-from ..workloads import SAN, Object, host_path, mount, pod_spec
+from ..workloads import SAN, Object, mount_programs, pod_metadata, pod_spec, with_node_programs
 
 if TYPE_CHECKING:
     from ..cluster import Lab
@@ -33,8 +33,8 @@ def program_pod(lab: Lab, program: str, arguments: str, **spec: Any) -> Object:
         tolerations=TOLERATIONS,
         **spec,
     )
-    mount(pod, "/usr", host_path("/usr"), readOnly=True)  # for the C library
-    return mount(pod, "/programs", host_path(f"{SAN}/.programs"), readOnly=True)
+    with_node_programs(pod)  # for the C library
+    return mount_programs(pod, "/programs", f"{SAN}/.programs")
 
 
 def system_object(version: str, kind: str, name: str, labels: Object, **body: Any) -> Object:
@@ -47,7 +47,7 @@ def deployment(name: str, labels: Object, pod: Object, **rolling_update: int) ->
         "replicas": 1,
         "strategy": {"type": "RollingUpdate", "rollingUpdate": rolling_update},
         "selector": {"matchLabels": labels},
-        "template": {"metadata": {"labels": labels}, "spec": pod},
+        "template": {"metadata": pod_metadata(pod, labels), "spec": pod},
     }
     return system_object("apps/v1", "Deployment", name, labels, spec=spec)
 
