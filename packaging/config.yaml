@@ -22,13 +22,15 @@
 # The longest wait for a PodDisruptionBudget. After it, the pod is deleted and the report says so.
 #disruptionBudgetTimeout: 20s
 
-# The longest wait for a pod's replacement to take over its Services. 0s turns all waiting for traffic off.
+# The longest wait for a pod's replacement, also under `reboot`. After it, the pod stops in place.
+# 0s turns hand-overs and all waiting for traffic off.
 #handOverTimeout: 45s
 
 # How long Jobs may go on running before any pod is stopped. One that is interrupted runs again.
 #jobCompletionTimeout: 0s
 
-# Stop pods where they are instead of evicting them: auto (those that no other node could take), always or never.
+# Stop pods where they are instead of evicting them: auto (unless moving is known to be safe), always, or never
+# (which only takes for granted that another node fits).
 #stopInPlace: auto
 
 # Hold back Ready=False until volumes are unmounted: auto (if a pod would suffer from it), always or never.
