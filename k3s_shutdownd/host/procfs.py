@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from k3s_shutdownd.model.mountinfo import is_below
@@ -75,6 +75,11 @@ def holds(process: Process, path: str) -> bool:
         if _read(f"{base}/stat").rpartition(") ")[2][:1] != "D":
             used += [line[line.index("/") :] for line in _read(f"{base}/maps").split("\n") if "/" in line]
     return any(name == path or is_below(name, path) for name in used)
+
+
+def working_directories(pod_uid: str, processes: Iterable[Process]) -> set[str]:
+    """Of the pod's processes, each as its own container sees it."""
+    return {_link(f"/proc/{process.pid}/cwd") for process in processes if pod_uid in process.owners}
 
 
 def network_of(process: Process) -> str:

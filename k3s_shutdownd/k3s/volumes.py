@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from k3s_shutdownd.host.procfs import all_processes, working_directories
 from k3s_shutdownd.host.waiting import in_thread
-from k3s_shutdownd.model.pod_volumes import VolumeKind
+from k3s_shutdownd.model.pod_volumes import VolumeKind, is_at_or_below
 from k3s_shutdownd.model.pods import Json, Pod
 
 _NOTES = "vol_data.json"
@@ -61,15 +62,8 @@ class Volumes:
         return await in_thread(lambda: [volume for uid in uids for volume in self._of_pod(self._root / "pods" / uid)])
 
     async def empty_dirs_without_files(self, pods: Sequence[Pod]) -> frozenset[tuple[str, str]]:
-        """Each as a pod's uid and a volume's name. One that can't be read isn't among them."""
-
-        def has_none(uid: str, name: str) -> bool:
-            with contextlib.suppress(OSError):
-                return not _holds_a_regular_file(self._root / "pods" / uid / _EMPTY_DIRS / name)
-            return False
-
-        volumes = [(pod.uid, each.name) for pod in pods for each in pod.volumes if each.kind is VolumeKind.EMPTY_DIR]
-        return await in_thread(lambda: frozenset(volume for volume in volumes if has_none(*volume)))
+        """Each as a pod's uid and a volume's name. One that can't be read, or that a process works in, is left out."""
+        return await in_thread(lambda: frozenset(self._empty_dirs_without_files(pods)))
 
     async def is_set_up(self, volume: Volume) -> bool:
         return await in_thread(lambda: any(Path(trace).exists() for trace in volume.traces))
@@ -77,6 +71,17 @@ class Volumes:
     async def csi_mounts(self) -> list[CsiMount]:
         """Raw block volumes aren't among them: kubelet holds those open with a loop device."""
         return await in_thread(lambda: list(self._csi_mounts()))
+
+    def _empty_dirs_without_files(self, pods: Sequence[Pod]) -> Iterator[tuple[str, str]]:
+        empty_dirs = [(pod.uid, each) for pod in pods for each in pod.volumes if each.kind is VolumeKind.EMPTY_DIR]
+        processes = list(all_processes()) if empty_dirs else []
+        for uid, volume in empty_dirs:
+            # Redis, for one, works in its data directory, and may write its first file there only as it stops.
+            if any(is_at_or_below(each, volume.mount_paths) for each in working_directories(uid, processes)):
+                continue
+            with contextlib.suppress(OSError):
+                if not _holds_a_regular_file(self._root / "pods" / uid / _EMPTY_DIRS / volume.name):
+                    yield uid, volume.name
 
     def _csi_mounts(self) -> Iterator[CsiMount]:
         pods, plugin = self._root / "pods", self._root / _CSI_PLUGIN

@@ -29,7 +29,7 @@ def image_out_of_reach(pod: Pod, situation: Situation) -> Image | None:
     # If no node can take the pod now, the first that comes back into service will.
     nodes = _admitting(pod, situation, filter(_taints(pod)[0], situation.nodes_in_service.values()))
     nodes = nodes or _admitting(pod, situation, situation.other_nodes)
-    return next((image for image in local if not all(image.is_among(node.images) for node in nodes)), None)
+    return next((image for image in local if not all(image.name in node.images for node in nodes)), None)
 
 
 _Filter = tuple[Callable[[Node], bool], str]

@@ -28,5 +28,12 @@ def images_from_api(spec: Mapping[str, Any], status: Mapping[str, Any]) -> Itera
     by_container = {each["name"]: each for each in reported}
     for container in (*spec.get("initContainers", ()), *spec["containers"]):
         own = by_container.get(container["name"], {})
-        name = own.get("image") or container.get("image", "")
-        yield Image(name, own.get("imageID", ""), is_never_pulled=container.get("imagePullPolicy") == "Never")
+        reference = own.get("imageID", "")
+        name = _in_full(container.get("image", ""), own.get("image", ""), reference)
+        yield Image(name, reference, is_never_pulled=container.get("imagePullPolicy") == "Never")
+
+
+def _in_full(typed: str, *reported: str) -> str:
+    """The runtime adds the default registry and tag. Of an image with several tags, it may report any."""
+    endings = (f"/{typed}", f"/{typed}:latest")
+    return next((name for name in reported if f"/{name}".endswith(endings)), typed)

@@ -1,11 +1,9 @@
 """The data that a pod would leave behind if it moved to another node."""
 
-import posixpath
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
-from k3s_shutdownd.model.pod_volumes import PodVolume, VolumeKind
+from k3s_shutdownd.model.pod_volumes import PodVolume, VolumeKind, is_at_or_below
 from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.situation import Situation
 
@@ -52,7 +50,7 @@ def all_data_here(pod: Pod, situation: Situation) -> list[str]:
 
 def _data_in(volume: PodVolume, pod: Pod, situation: Situation) -> str | None:
     match volume.kind:
-        case VolumeKind.HOST_PATH if not _is_below(volume.source, _SAME_ON_EVERY_NODE):
+        case VolumeKind.HOST_PATH if not is_at_or_below(volume.source, _SAME_ON_EVERY_NODE):
             return f"the hostPath {volume.source}"
         case VolumeKind.CLAIM if path := _host_path_behind(volume.source, situation):
             return f"the hostPath {path} behind the claim {volume.source}"
@@ -67,7 +65,7 @@ def _host_path_behind(claim: str, situation: Situation) -> str | None:
     volume = situation.volumes.get(claim)
     if volume is None or volume.host_path is None or _is_bound_to_this_node(claim, situation):
         return None
-    return None if _is_below(volume.host_path, _SAME_ON_EVERY_NODE) else volume.host_path
+    return None if is_at_or_below(volume.host_path, _SAME_ON_EVERY_NODE) else volume.host_path
 
 
 def _is_bound_to_this_node(claim: str, situation: Situation) -> bool:
@@ -80,16 +78,10 @@ def _is_bound_to_this_node(claim: str, situation: Situation) -> bool:
 def _holds_data(empty_dir: PodVolume, pod: Pod, situation: Situation) -> bool:
     rollout = situation.rollout_of(pod)
     is_scratch = (
-        any(_is_below(path, _SCRATCH) for path in empty_dir.mount_paths)
+        any(is_at_or_below(path, _SCRATCH) for path in empty_dir.mount_paths)
         # Whoever gave it a claim keeps there what must last.
         or any(volume.kind is VolumeKind.CLAIM and volume.is_writable for volume in pod.volumes)
         # Replicas are interchangeable, so none of them has files that only it can have.
         or (rollout is not None and rollout.has_several_replicas)
     )
     return not is_scratch and (pod.uid, empty_dir.name) not in situation.empty_dirs_without_files
-
-
-def _is_below(path: str, directories: Sequence[str]) -> bool:
-    """Or at one of them. The API takes paths as they were typed, such as `tmp/` or `/var//cache`."""
-    absolute = PurePosixPath(posixpath.normpath(f"/{path.lstrip('/')}"))
-    return any(absolute.is_relative_to(directory) for directory in directories)

@@ -1,8 +1,10 @@
 """The volumes in a pod's spec that can hold data."""
 
+import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from pathlib import PurePosixPath
 from typing import Any
 
 _FILLED_BY_KUBELET = {"configMap", "downwardAPI", "gitRepo", "image", "projected", "secret"}
@@ -30,6 +32,15 @@ class PodVolume:
     """The path of a hostPath, or the `namespace/name` of a claim."""
     mount_paths: Sequence[str] = ()
     is_writable: bool = True
+
+
+def is_at_or_below(path: str, directories: Sequence[str]) -> bool:
+    return any(_normalized(path).is_relative_to(_normalized(directory)) for directory in directories)
+
+
+def _normalized(path: str) -> PurePosixPath:
+    """The API takes paths as they were typed, such as `tmp/` or `/var//cache`."""
+    return PurePosixPath(posixpath.normpath(f"/{path.lstrip('/')}"))
 
 
 def volumes_from_api(spec: Mapping[str, Any], namespace: str) -> Iterator[PodVolume]:
