@@ -1,10 +1,13 @@
 import hashlib
 import json
+import os
 from pathlib import Path
 
 import pytest
 
 from k3s_shutdownd.k3s.volumes import Volumes
+from k3s_shutdownd.model.processes import Process
+from tests.unit.manifests import empty_dir, host_path, pod_of
 
 CSI = "plugins/kubernetes.io/csi"
 MOUNTED = "pods/uid/volumes/kubernetes.io~csi/pv"
@@ -54,3 +57,53 @@ async def test_an_inline_volume_is_never_unpublished(tmp_path):
         notes = {"driverName": "driver", "volumeHandle": name, "volumeLifecycleMode": mode}
         (directory / "vol_data.json").write_text(json.dumps(notes))
     assert [each.handle for each in await Volumes(tmp_path).csi_mounts()] == ["data"]
+
+
+def put_nested_file(top):
+    (top / ".hidden/wal").mkdir(parents=True)
+    (top / ".hidden/wal/0001").write_text("row")
+
+
+def put_links(top):
+    (top.parent / "elsewhere").mkdir()
+    (top.parent / "elsewhere/file").write_text("row")
+    for name, target in {"file": "../elsewhere/file", "directory": "../elsewhere", "loop": ".", "dead": "x"}.items():
+        (top / name).symlink_to(target)
+
+
+CONTENTS = {
+    "nothing": (lambda top: None, False),
+    "directories": (lambda top: (top / "a/b").mkdir(parents=True), False),
+    "a pipe": (lambda top: os.mkfifo(top / "pipe"), False),
+    "links": (put_links, False),
+    "an empty file": (lambda top: (top / "initialised").touch(), True),
+    "a nested file": (put_nested_file, True),
+    "a directory that can't be read": (Path.rmdir, True),
+}
+
+
+@pytest.mark.parametrize(("fill", "may_hold_data"), CONTENTS.values(), ids=CONTENTS)
+async def test_only_regular_files_are_data_in_an_empty_dir(tmp_path, fill, may_hold_data):
+    directory = tmp_path / "pods/app/volumes/kubernetes.io~empty-dir"
+    for name in ("data", "unused"):
+        (directory / name).mkdir(parents=True)
+    fill(directory / "data")
+    pod = pod_of(empty_dir(), empty_dir(name="unused"), host_path("/srv", name="host"))
+    expected = {("app", "unused")} if may_hold_data else {("app", "unused"), ("app", "data")}
+    assert await Volumes(tmp_path).empty_dirs_without_files([pod]) == expected
+
+
+@pytest.mark.parametrize(
+    ("owner", "works_in", "may_hold_data"),
+    [("app", "data", True), ("app", "data/db", True), ("app", "database", False), ("other", "data", False)],
+)
+async def test_an_empty_dir_that_the_pod_works_in_may_get_its_first_file_at_the_end(
+    tmp_path, monkeypatch, owner, works_in, may_hold_data
+):
+    for directory in ("pods/app/volumes/kubernetes.io~empty-dir/data", works_in):
+        (tmp_path / directory).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / works_in)
+    this_process = Process(os.getpid(), 0, "redis", 1, frozenset({owner}))
+    monkeypatch.setattr("k3s_shutdownd.k3s.volumes.all_processes", lambda: [this_process])
+    found = await Volumes(tmp_path).empty_dirs_without_files([pod_of(empty_dir(f"{tmp_path}/data/"))])
+    assert found == (set() if may_hold_data else {("app", "data")})
