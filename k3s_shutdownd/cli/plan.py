@@ -115,7 +115,7 @@ def _as_json(outlook: Outlook) -> Json:
                 "reason": row.stop.reason,
                 "method": row.stop.method.value,
                 "handOver": row.stop.hand_over is not None,
-                "moves": row.stop.action.moves or row.stop.hand_over is not None,
+                "moves": row.stop.moves,
                 "advice": row.stop.advice or None,
                 "after": sorted(str(outlook.plan.stops[uid].pod) for uid in row.stop.earlier),
                 "givesUp": list(row.stop.gives_up),

@@ -23,7 +23,13 @@ class Verdict:
 
 def requested_class(pod: Pod) -> PodClass | None:
     """None also if its annotation names no class."""
-    return next((each for each in PodClass if each.value == pod.requested_class), None)
+    return next((each for each in PodClass if each.value == (pod.requested_class or "").strip().lower()), None)
+
+
+def is_annotated_to_stay(pod: Pod) -> bool:
+    """A class that we can't read may be a misspelt wish to stay, so it counts as one."""
+    names_no_class = pod.requested_class is not None and requested_class(pod) is None
+    return pod.safe_to_evict is False or requested_class(pod) is PodClass.RESIDENT or names_no_class
 
 
 def as_infrastructure(pod: Pod, rules: Iterable[Rule], neighbours: Sequence[Pod]) -> tuple[Role, str] | None:

@@ -75,7 +75,7 @@ def _room(stops: Sequence[Stop], situation: Situation) -> Finding:
     if not situation.other_nodes:
         return ok("room", "the pods start again here after boot")
     movable = (stop for stop in stops if stop.verdict.pod_class is PodClass.MOVABLE and not stop.pod.terminating)
-    if stuck := sorted({stop.pod.workload for stop in movable if not (stop.action.moves or stop.hand_over)}):
+    if stuck := sorted({stop.pod.workload for stop in movable if not stop.moves}):
         message = f"down until this node is back: {a_few(stuck, _NAMES_SHOWN)}"
         return warning("room", message, "`plan` says why each of them stays")
     return ok("room", "another node admits every pod that can move")

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from k3s_shutdownd.model.api_needs import webhook_that_depends_on
+from k3s_shutdownd.model.classes import is_annotated_to_stay
 from k3s_shutdownd.model.config import Config, Switch
+from k3s_shutdownd.model.destinations import image_out_of_reach
 from k3s_shutdownd.model.infrastructure import LONGHORN
 from k3s_shutdownd.model.local_data import data_left_behind
 from k3s_shutdownd.model.placement import Taint
@@ -55,11 +57,20 @@ def _harm_of_not_ready(stops: Sequence[Stop], situation: Situation, seconds: flo
             return f"{pod.workload} tolerates it for only {patience} s"
     # A plain reboot starts that clock only once the node has gone, so ours must not start any sooner.
     for pod in (pod for pod in staying if _patience(pod) < math.inf and not (pod.terminating or pod.finished)):
-        if pod.controller is None:
-            return f"nothing would replace {pod} if it were deleted"
-        if data_left_behind(pod, situation):
-            return f"{pod.workload} would lose data if it were deleted"
+        if harm := _harm_of_deletion(pod, situation):
+            return harm
     return None
+
+
+def _harm_of_deletion(pod: Pod, situation: Situation) -> str | None:
+    harms = (
+        (pod.controller is None, f"nothing would replace {pod} if it were deleted"),
+        (data_left_behind(pod, situation), f"{pod.workload} would lose data if it were deleted"),
+        (pod.uses_node_address, f"{pod.workload} would lose its address if it were deleted"),
+        (image_out_of_reach(pod, situation), f"{pod.workload} could lose its image if it were deleted"),
+        (is_annotated_to_stay(pod), f"{pod.workload} is annotated to stay"),
+    )
+    return next((harm for applies, harm in harms if applies), None)
 
 
 def _patience(pod: Pod) -> float:

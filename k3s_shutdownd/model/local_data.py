@@ -1,7 +1,7 @@
 """The data that a pod would leave behind if it moved to another node."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from k3s_shutdownd.model.pod_volumes import PodVolume, VolumeKind, is_at_or_below
 from k3s_shutdownd.model.pods import Pod
@@ -35,6 +35,12 @@ def data_left_behind(pod: Pod, situation: Situation) -> list[LocalData]:
         return []
     needed = (volume for volume in pod.volumes if volume.name not in pod.expendable_volumes)
     return [LocalData(each.name, what) for each in needed if (what := _data_in(each, pod, situation))]
+
+
+def counts_on_empty_dirs(pod: Pod, situation: Situation) -> bool:
+    """Whether a first file in one of its emptyDirs would be data."""
+    with_files = replace(situation, empty_dirs_without_files=frozenset())
+    return data_left_behind(pod, with_files) != data_left_behind(pod, situation)
 
 
 def node_bound_claims(pod: Pod, situation: Situation) -> Iterator[str]:

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 _ESCAPE = re.compile(r"\\([0-3][0-7]{2})")
+_SHARED_FILE_SYSTEMS = {"9p", "ceph", "cifs", "fuse", "gfs2", "lustre", "nfs", "nfs4", "ocfs2", "smb3", "virtiofs"}
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,11 @@ class Mount:
     fstype: str
     peer_group: int | None = None
     master_group: int | None = None
+
+    @property
+    def may_be_shared(self) -> bool:
+        """Other machines may have the same files mounted. FUSE stands for GlusterFS, JuiceFS and their like."""
+        return self.fstype.partition(".")[0] in _SHARED_FILE_SYSTEMS
 
 
 def parse_mountinfo(text: str) -> list[Mount]:

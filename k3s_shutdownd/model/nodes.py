@@ -1,7 +1,7 @@
 """The Node object, and the marks that a shutdown puts on it."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from k3s_shutdownd.model.bulletins import Bulletin, bulletin_among
@@ -11,6 +11,7 @@ from k3s_shutdownd.model.placement import Taint
 from k3s_shutdownd.model.pods import Json
 from k3s_shutdownd.model.reboots import RebootWish, reboot_wish_among
 from k3s_shutdownd.model.requests import REQUEST_ANNOTATION, REQUEST_LABEL, HandOverRequest, request_among
+from k3s_shutdownd.model.rollouts import Rollouts
 
 MARKS_ANNOTATION = "k3s-shutdownd/marks"
 EXCLUDE_LABEL = "node.kubernetes.io/exclude-from-external-load-balancers"
@@ -80,6 +81,11 @@ class Node:
     def standing_offer(self) -> Offer | None:
         is_current = self.is_server and self.ready and self.offer and self.offer.boot_id == self.boot_id
         return self.offer if is_current else None
+
+
+def offered_rollouts(nodes: Iterable[Node]) -> list[Rollouts]:
+    offers = (offer for node in nodes if (offer := node.standing_offer))
+    return [offer.rollouts for offer in offers if offer.rollouts is not None]
 
 
 def node_from_api(thing: Json) -> Node:

@@ -154,7 +154,7 @@ def _why_after(server: Pod, earlier: Sequence[Pod], peers: Graph, situation: Sit
 
 def _naming_losses(stop: Stop, situation: Situation) -> Stop:
     losses = {
-        "it doesn't move to another node": stop.could_move and stop.action is Action.STAY and not stop.hand_over,
+        "it doesn't move to another node": stop.could_move and stop.action is Action.STAY and not stop.moves,
         "it stops without the API": needs_api(stop.pod, situation),
     }
     return replace(stop, gives_up=[loss for loss, applies in losses.items() if applies and not stop.is_evicted])

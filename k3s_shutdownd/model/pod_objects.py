@@ -30,7 +30,6 @@ _BUILT_IN_PRIORITIES = {"system-cluster-critical": CRITICAL_PRIORITY, "system-no
 _CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
 _CONTAINER_STATUSES = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
 _LOCAL_VOLUMES = {"name", "configMap", "downwardAPI", "emptyDir", "hostPath", "image", "projected", "secret"}
-_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _LONGEST_NAME_PREFIX = 58
 """The API server cuts `generateName` there, to make room for its suffix."""
 
@@ -51,7 +50,7 @@ def pod_from_api(thing: Json) -> Pod:
     host_paths = {volume["name"]: volume["hostPath"]["path"] for volume in volumes if "hostPath" in volume}
     shared, for_itself = _bidirectional_volumes(containers, volumes, controller.get("kind"))
     owner_name = "" if mirrored else controller.get("name", "")
-    replaced_by, hand_over = annotations.get(REPLACED_BY_ANNOTATION, ""), annotations.get(HAND_OVER_ANNOTATION)
+    replaced_by = annotations.get(REPLACED_BY_ANNOTATION, "")
     return Pod(
         uid=mirrored or metadata["uid"],
         namespace=namespace,
@@ -70,9 +69,8 @@ def pod_from_api(thing: Json) -> Pod:
         labels=labels,
         requested_class=annotations.get(CLASS_ANNOTATION),
         stop_before=names_in(annotations.get(STOP_BEFORE_ANNOTATION, ""), namespace),
-        # A value that we can't read forbids it, since that is the safe side.
-        hand_over=None if hand_over is None else bool(_boolean(hand_over)),
-        safe_to_evict=_boolean(annotations.get(SAFE_TO_EVICT_ANNOTATION, "")),
+        hand_over=_consent(annotations.get(HAND_OVER_ANNOTATION)),
+        safe_to_evict=_consent(annotations.get(SAFE_TO_EVICT_ANNOTATION)),
         expendable_volumes=re.findall(r"[\w-]+", annotations.get(EXPENDABLE_VOLUMES_ANNOTATION, "").lower()),
         static=mirrored is not None,
         runs_to_completion=spec.get("restartPolicy", "Always") != "Always",
@@ -138,8 +136,9 @@ def _holds_a_token(volume: Json) -> bool:
     return any("audience" not in each["serviceAccountToken"] for each in sources if "serviceAccountToken" in each)
 
 
-def _boolean(annotation: str) -> bool | None:
-    return _BOOLEANS.get(annotation.strip().strip("\"'").lower())
+def _consent(annotation: str | None) -> bool | None:
+    """A value that we can't read is a no, since that is the safe side."""
+    return None if annotation is None else annotation.strip().strip("\"'").lower() in ("true", "yes", "on")
 
 
 def _sets_node_name(manager: Json) -> bool:

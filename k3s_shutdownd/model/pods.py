@@ -131,6 +131,10 @@ class Pod:
         return self.controller == "ReplicaSet" and template_hash_among(self.labels) is not None
 
     @property
+    def uses_node_address(self) -> bool:
+        return self.host_network or self.has_host_port
+
+    @property
     def may_return(self) -> bool:
         """Its replacement could start on this node in spite of the cordon."""
         return self.tolerates_cordon or self.names_node

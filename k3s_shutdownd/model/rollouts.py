@@ -1,6 +1,6 @@
 """What a Deployment's spec says of how its pods may be replaced. Only a server can read it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from k3s_shutdownd.model.pods import Json
@@ -16,6 +16,16 @@ class Rollout:
 
 Rollouts = Mapping[str, Rollout]
 """By the Deployment's `namespace/name`. One that has the defaults may be left out."""
+
+
+def most_cautious(accounts: Sequence[Rollouts]) -> Rollouts:
+    """Where servers disagree, or a Deployment changes during a drain, only what all accounts allow is evidence."""
+
+    def of(name: str) -> Rollout:
+        told = [account.get(name, Rollout()) for account in accounts]
+        return Rollout(all(each.allows_surge for each in told), all(each.has_several_replicas for each in told))
+
+    return {name: of(name) for account in accounts for name in account}
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from k3s_shutdownd.model.api_needs import needs_api
-from k3s_shutdownd.model.classes import PodClass, Verdict, as_infrastructure, requested_class
+from k3s_shutdownd.model.classes import PodClass, Verdict, as_infrastructure, is_annotated_to_stay, requested_class
 from k3s_shutdownd.model.config import Config, Switch
 from k3s_shutdownd.model.destinations import image_out_of_reach, why_nowhere_to_go
 from k3s_shutdownd.model.infrastructure import Role, is_cluster_dns
@@ -45,7 +45,8 @@ class Case:
     @cached_property
     def alone(self) -> str | None:
         """Why it must not run beside its replacement."""
-        reason = why_it_runs_alone(self.pod, self.situation.volumes, self.situation.rollout_of(self.pod))
+        pod, situation = self.pod, self.situation
+        reason = why_it_runs_alone(pod, situation.volumes, situation.rollout_of(pod), situation.shared_mounts)
         return reason and f"it must run alone, since {reason}"
 
     @property
@@ -73,9 +74,9 @@ def _terminating(case: Case) -> str | None:
 
 
 def _annotated_to_stay(case: Case) -> str | None:
-    if requested_class(case.pod) is PodClass.RESIDENT:
-        return f"annotation {CLASS_ANNOTATION}"
-    return f'annotation {SAFE_TO_EVICT_ANNOTATION}: "false"' if case.pod.safe_to_evict is False else None
+    if not is_annotated_to_stay(case.pod):
+        return None
+    return f"annotation {SAFE_TO_EVICT_ANNOTATION if case.pod.safe_to_evict is False else CLASS_ANNOTATION}"
 
 
 def _nothing_to_evict(case: Case) -> str | None:
@@ -119,7 +120,7 @@ def _data_here(case: Case) -> str | None:
 
 
 def _address_here(case: Case) -> str | None:
-    if case.is_annotated_movable or not (case.pod.host_network or case.pod.has_host_port):
+    if case.is_annotated_movable or not case.pod.uses_node_address:
         return None
     return f"its clients use this node's address ({'hostNetwork' if case.pod.host_network else 'hostPort'})"
 
@@ -136,9 +137,8 @@ def _needs_the_api(case: Case) -> str | None:
     if not (case.nowhere and needs_api(pod, situation)) or is_cluster_dns(pod):
         return None
     may_have_clients_in_place = not situation.connections.are_known and situation.services_of(pod)
-    # Another node may come into service while the pod stops, and start its replacement.
-    is_only_node = situation.other_nodes is not None and not situation.other_nodes and not pod.may_return
-    may_get_a_twin = case.alone and not (is_only_node or eviction_keeps_it_alone(pod, situation.volumes))
+    # A node may come into service while the pod stops, and start its replacement. So may this one, after a Ctrl-C.
+    may_get_a_twin = case.alone and not eviction_keeps_it_alone(pod, situation.volumes)
     return None if may_have_clients_in_place or may_get_a_twin else "it needs the API, which stops with this node"
 
 

@@ -42,6 +42,8 @@ class Situation:
     """By the claim's `namespace/name`."""
     empty_dirs_without_files: frozenset[tuple[str, str]] = frozenset()
     """Each as a pod's uid and a volume's name."""
+    shared_mounts: Sequence[str] = ()
+    """Where this node has mounted file systems that other nodes may have mounted too."""
     pinned_images: frozenset[str] = frozenset()
     """Every name of those that k3s has imported from its images directory."""
     rollouts: Rollouts | None = None
@@ -70,6 +72,7 @@ class Situation:
             webhooks=self.webhooks if survey.webhooks is None else survey.webhooks,
             volumes={**self.volumes, **survey.volumes},
             empty_dirs_without_files=survey.empty_dirs_without_files,
+            shared_mounts=survey.shared_mounts,
             rollouts=self.rollouts if survey.rollouts is None else survey.rollouts,
         )
 

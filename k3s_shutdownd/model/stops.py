@@ -69,6 +69,11 @@ class Stop:
         return self.action not in (Action.STAY, Action.STOP_THEN_REPLACE)
 
     @property
+    def moves(self) -> bool:
+        """Another node takes over its work, even if the pod itself stops in place."""
+        return self.action.moves or (self.hand_over is not None and self.hand_over.is_orphaned)
+
+    @property
     def method(self) -> Method:
         return Method.EVICT if self.is_evicted else Method.IN_PLACE
 

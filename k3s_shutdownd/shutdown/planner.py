@@ -9,9 +9,11 @@ from k3s_shutdownd.kube.informer import Informer
 from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.budgets import is_budgeted, refused_by_budget
 from k3s_shutdownd.model.connections import Connections
-from k3s_shutdownd.model.nodes import Node
+from k3s_shutdownd.model.local_data import counts_on_empty_dirs
+from k3s_shutdownd.model.nodes import Node, offered_rollouts
 from k3s_shutdownd.model.plan import Plan, make_plan
 from k3s_shutdownd.model.pods import Pod
+from k3s_shutdownd.model.rollouts import Rollouts, most_cautious
 from k3s_shutdownd.model.situation import Situation
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
@@ -35,7 +37,7 @@ class Planner:
         *,
         is_retiring: bool,
     ) -> None:
-        self._machine, self._cluster, self._tracker = machine, cluster, tracker
+        self._machine, self._cluster, self._tracker, self._deadline = machine, cluster, tracker, deadline
         self._checkpoint, self._recorder, self._config = checkpoint, recorder, deadline.timetable.config
         # A client that an earlier process has signalled may have hung up, and still have its last write to make.
         noted = checkpoint.values(Step.CONNECTIONS).get("", {"pairs": (), "api": ()})
@@ -61,6 +63,7 @@ class Planner:
             others = [node for node in nodes.items.values() if node.name != own]
             if _standing_of(others) != _standing_of(self._situation.other_nodes or ()):
                 self._situation = replace(self._situation, other_nodes=others)
+            self._heed(offered_rollouts(nodes.items.values()))
         return self._situation
 
     @property
@@ -81,16 +84,20 @@ class Planner:
             if self._nodes and self._situation.other_nodes:
                 self._nodes.restart()
 
-    async def ask_about_moves(self, deadline: Deadline) -> None:
-        """What matters only if another node is up, and needn't hold up the cordon."""
+    async def ask_budgets(self, deadline: Deadline) -> None:
+        """A pod with a ready twin elsewhere is handed over only if its budget refuses."""
         survey, situation = Survey(self._machine, deadline.within(timing.LOOKUP)), self.situation
-        # Their budget alone decides whether they are handed over.
         spare = [pod for pod in self._tracker.running if pod.is_of_a_deployment and situation.has_a_ready_twin(pod)]
-        refusals, images = await asyncio.gather(
-            survey.refusals(list(filter(is_budgeted, spare)) if situation.can_orphan else []), survey.pinned_images()
-        )
-        self._situation = replace(self._situation, refused_by_budget=refused_by_budget(refusals), pinned_images=images)
-        self._note_unknowns(survey)
+        refusals = await survey.refusals(list(filter(is_budgeted, spare)) if situation.can_orphan else [])
+        self._situation = replace(self._situation, refused_by_budget=refused_by_budget(refusals))
+
+    async def read_images(self, deadline: Deadline) -> None:
+        """They matter only to a pod that could be evicted, and might then start on another node."""
+        if self._situation.other_nodes and not self._cluster.was_lost:
+            survey = Survey(self._machine, deadline.portion(timing.for_others))
+            images = await survey.pinned_images()
+            self._situation = replace(self._situation, pinned_images=images)
+            self._note_unknowns(survey)
 
     async def read_connections(self, deadline: Deadline) -> None:
         survey = Survey(self._machine, deadline.portion(timing.for_others).within(timing.LOOKUP))
@@ -99,6 +106,19 @@ class Planner:
         self._situation = replace(self._situation, connections=known)
         noted = {"pairs": list(known.pairs), "needs": list(known.needs), "api": list(known.api_clients)}
         self._checkpoint.note(Step.CONNECTIONS, now(), value=noted)
+        self._note_unknowns(survey)
+
+    async def look_into_empty_dirs(self, pods: Iterable[Pod]) -> None:
+        """Once more, before the pods lose them. One that has held a file counts as data from then on."""
+        situation = self.situation
+        pods = [pod for pod in pods if counts_on_empty_dirs(pod, situation) and not situation.is_handed_over(pod)]
+        if not pods:
+            return
+        survey, uids = Survey(self._machine, self._deadline), {pod.uid for pod in pods}
+        still_empty = await survey.empty_dirs_without_files(pods)
+        known = self._situation.empty_dirs_without_files
+        if filled := {(uid, name) for uid, name in known if uid in uids} - still_empty:
+            self._situation = replace(self._situation, empty_dirs_without_files=known - filled)
         self._note_unknowns(survey)
 
     def keep(self, pod: Pod, reason: str) -> None:
@@ -112,6 +132,8 @@ class Planner:
         """No server has taken it up, so the rules for a cluster without hand-overs decide."""
         handed_over = self._situation.handed_over - {pod.uid}
         self._situation = replace(self._situation, can_orphan=False, handed_over=handed_over)
+        # Its daemon may have died long ago, so its word that a Deployment has several replicas no longer counts.
+        self._heed([{}])
 
     def end_evictions(self, reason: str) -> None:
         self._situation = replace(self._situation, obstacle=reason)
@@ -119,6 +141,11 @@ class Planner:
     def close(self) -> None:
         if self._nodes:
             self._nodes.stop()
+
+    def _heed(self, accounts: Sequence[Rollouts]) -> None:
+        known = self._situation.rollouts
+        if known is not None and (rollouts := most_cautious([known, *accounts])) != known:
+            self._situation = replace(self._situation, rollouts=rollouts)
 
     def _pods(self) -> list[Pod]:
         pods = {pod.uid: pod for pod in self._tracker.known}.values()

@@ -11,10 +11,10 @@ from k3s_shutdownd.host.waiting import all_of, now
 from k3s_shutdownd.model import timing
 from k3s_shutdownd.model.connections import Connections, connections_among
 from k3s_shutdownd.model.errors import ApiError, ApiUnavailableError, Error
-from k3s_shutdownd.model.nodes import Node, etcd_without
+from k3s_shutdownd.model.nodes import Node, etcd_without, offered_rollouts
 from k3s_shutdownd.model.placement import ClaimedVolume
 from k3s_shutdownd.model.pods import Pod
-from k3s_shutdownd.model.rollouts import Rollouts
+from k3s_shutdownd.model.rollouts import Rollouts, most_cautious
 from k3s_shutdownd.model.services import Service
 from k3s_shutdownd.model.situation import Situation
 from k3s_shutdownd.model.webhooks import Webhooks, merged
@@ -36,27 +36,33 @@ class Survey:
     async def cluster(self, pods: Sequence[Pod]) -> Situation:
         (others, services, webhooks, leads), (volumes, empty_dirs, rollouts) = await asyncio.gather(
             asyncio.gather(self._other_nodes(), self._services(pods), self._webhooks(), self._leads_controllers()),
-            asyncio.gather(self._volumes(pods), self._empty_dirs_without_files(pods), self._rollouts(pods)),
+            asyncio.gather(self._volumes(pods), self.empty_dirs_without_files(pods), self._rollouts(pods)),
         )
         offers = [offer for node in others or () if (offer := node.standing_offer)]
-        offered = next((offer.rollouts for offer in offers if offer.rollouts is not None), None)
+        offered = offered_rollouts(others or ())
+        accounts = offered if rollouts is None else [rollouts, *offered]
         return Situation(
             is_only_server=self.machine.is_only_server,
             leads_controllers=leads,
-            can_orphan=self.machine.admin is not None or offered is not None,
+            can_orphan=self.machine.admin is not None or bool(offered),
             other_nodes=others,
             services=services or (),
             are_services_known=services is not None,
             webhooks=merged(offer.webhooks for offer in offers) if webhooks is None and offers else webhooks,
             volumes=volumes,
             empty_dirs_without_files=empty_dirs,
-            rollouts=offered if rollouts is None else rollouts,
+            shared_mounts=[mount.path for mount in self.machine.mounts.table() if mount.may_be_shared],
+            rollouts=most_cautious(accounts) if accounts else None,
         )
 
     async def connections(self, pods: Sequence[Pod], services: Sequence[Service]) -> Connections:
         uids = {pod.uid for pod in pods}
         sockets = await self._ask("the pods' connections", lambda: self.machine.processes.sockets(uids))
         return Connections(are_known=False) if sockets is None else connections_among(pods, sockets, services)
+
+    async def empty_dirs_without_files(self, pods: Sequence[Pod]) -> frozenset[tuple[str, str]]:
+        look = partial(self.machine.volumes.empty_dirs_without_files, pods)
+        return await self._briefly()._ask("the contents of the emptyDirs", look) or frozenset()
 
     async def pinned_images(self) -> frozenset[str]:
         return await self._briefly()._ask("the imported images", self.machine.cri.pinned_images) or frozenset()
@@ -125,10 +131,6 @@ class Survey:
         claims = sorted({claim for pod in pods if not pod.finished for claim in pod.claims})
         found = await asyncio.gather(*map(volume, claims))
         return {claim: each for claim, each in zip(claims, found, strict=True) if each}
-
-    async def _empty_dirs_without_files(self, pods: Sequence[Pod]) -> frozenset[tuple[str, str]]:
-        look = partial(self.machine.volumes.empty_dirs_without_files, pods)
-        return await self._briefly()._ask("the contents of the emptyDirs", look) or frozenset()
 
     async def _rollouts(self, pods: Sequence[Pod]) -> Rollouts | None:
         if (admin := self.machine.admin) is None:

@@ -1,6 +1,7 @@
 """Hand-overs, on a simulated node with a server's daemon beside it."""
 
 import asyncio
+import math
 import random
 from dataclasses import replace
 
@@ -8,6 +9,7 @@ import pytest
 
 from k3s_shutdownd.model.config import Config
 from k3s_shutdownd.model.errors import ApiRefusedError, Error
+from k3s_shutdownd.model.mountinfo import Mount
 from k3s_shutdownd.model.nodes import Marks
 from k3s_shutdownd.model.offers import Offer, Refusal
 from k3s_shutdownd.model.placement import Toleration
@@ -15,6 +17,7 @@ from k3s_shutdownd.model.pod_volumes import PodVolume, VolumeKind
 from k3s_shutdownd.model.pods import ORPHAN_LABELS, TEMPLATE_HASH_LABEL
 from k3s_shutdownd.model.report import Outcome, Result, Topic
 from k3s_shutdownd.model.requests import HandOverRequest
+from k3s_shutdownd.model.rollouts import Rollout
 from k3s_shutdownd.model.timing import SPREAD
 from tests.unit.fakes import as_only_server, begin_shutdown, fail, start_server_daemon
 from tests.unit.simulation import NEVER, SPARE_NODE
@@ -22,6 +25,7 @@ from tests.unit.virtual_time import in_virtual_time
 
 UNSCHEDULABLE = Refusal("no room", has_failed=True)
 NFS = PodVolume("data", VolumeKind.NETWORK)
+EMPTY_DIR = PodVolume("data", VolumeKind.EMPTY_DIR, mount_paths=["/data"])
 
 
 def told(node, name):
@@ -175,6 +179,66 @@ async def test_a_pod_is_evicted_on_what_is_true_at_its_turn(node, machine, chang
     assert sorted(node.objects) == ["later", "waits-for-its-budget", "web"] and node.elapsed < 20
     assert all(node.story(name) == ["signal", "exited"] for name in node.objects)
     assert "no other node is in service" in about(report, "web")[0][1] and report.result is Result.UNCLEAN
+
+
+@in_virtual_time
+async def test_a_pod_stays_if_its_empty_dir_gets_a_file_while_it_waits(node, machine):
+    node.add_pod("first", exits_after=10)
+    for name in ("filled", "still-empty"):
+        node.add_pod(name, priority=1, volumes=[EMPTY_DIR])
+    shutdown = begin_shutdown(node, machine)
+    await asyncio.sleep(5)
+    node.volumes_with_files = {("filled", "data")}
+    await shutdown
+    assert list(node.objects) == ["filled"] and node.story("filled") == ["signal", "exited"]
+
+
+@in_virtual_time
+async def test_a_pod_that_runs_alone_stays_if_it_writes_its_first_file_as_it_stops(node, machine):
+    for name in ("filled", "still-empty"):
+        node.control_plane.add_app(name, volumes=[EMPTY_DIR], hand_over=False, exits_after=10)
+    shutdown = begin_shutdown(node, machine)
+    await asyncio.sleep(8)
+    node.volumes_with_files = {("filled", "data")}
+    await shutdown
+    assert list(node.objects) == ["filled"] and told(node, "filled") < 8
+
+
+@in_virtual_time
+async def test_a_deployment_that_changes_during_the_drain_is_heeded(node, machine):
+    def offer(rollout):
+        node.other_nodes = [replace(SPARE_NODE, is_server=True, offer=Offer("", {}, {"default/db": rollout}))]
+        node.update_node()
+
+    node.add_pod("first", exits_after=10)
+    node.control_plane.add_app("db", elsewhere=1, priority=1, volumes=[EMPTY_DIR])
+    node.volumes_with_files = {("db", "data")}
+    offer(Rollout(has_several_replicas=True))
+    shutdown = begin_shutdown(node, machine)
+    await asyncio.sleep(5)
+    offer(Rollout())
+    await shutdown
+    assert list(node.objects) == ["db"]
+
+
+@in_virtual_time
+async def test_a_dead_daemon_s_word_lets_no_two_pods_share_a_volume(node, machine):
+    node.control_plane.add_app("db", volumes=[NFS], exits_after=2)
+    stale = Offer("", {}, {"default/db": Rollout(has_several_replicas=True)})
+    node.other_nodes = [replace(SPARE_NODE, is_server=True, offer=stale)]
+    await begin_shutdown(node, machine)
+    assert node.when("exited", "db/main") <= min(node.times("replacement started", "db"), default=math.inf)
+
+
+@pytest.mark.parametrize(("fstype", "is_handed_over"), [("nfs4", False), ("fuse.glusterfs", False), ("ext4", True)])
+@in_virtual_time
+async def test_the_file_system_under_a_host_path_says_whether_it_is_shared(node, machine, fstype, is_handed_over):
+    node.control_plane.add_app("db", volumes=[PodVolume("data", VolumeKind.HOST_PATH, "/nas/db")], safe_to_evict=True)
+    own_mounts = machine.mounts.table
+    machine.mounts.table = lambda: [*own_mounts(), Mount(999, 1, "0:99", "/", "/nas", fstype)]
+    await with_a_server(node)
+    await begin_shutdown(node, machine)
+    assert bool(node.times("orphaned")) is is_handed_over and not node.objects
 
 
 @pytest.mark.parametrize("label", ORPHAN_LABELS)

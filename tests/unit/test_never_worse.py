@@ -187,7 +187,7 @@ def harm_to(node, workload, pod):
     exited, twin_started = first(node, f"{pod}/main", "exited", "killed"), first(node, pod, "replacement started")
     deleted, orphaned = first(node, pod, "evict", "delete", "drop"), first(node, pod, "orphaned")
     # The simulated controllers create a replacement even where Kubernetes would then keep it from starting.
-    is_held_back = (workload.has("locks others out") or not node.other_nodes) and not workload.has("may return")
+    is_held_back = workload.has("locks others out") and not workload.has("may return")
     if workload.must_run_alone and (orphaned < math.inf or (twin_started < exited and not is_held_back)):
         yield "it had a live twin"
     if min(deleted, twin_started) < math.inf:

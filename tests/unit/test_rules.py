@@ -66,6 +66,10 @@ def image_known_as(reference):
     return {"status": {"containerStatuses": [{"name": "main", "image": IMAGE, "imageID": reference}]}}
 
 
+def of_class(text):
+    return annotated("k3s-shutdownd/class", text)
+
+
 RECREATE, REPLICATED = deployed(strategy={"type": "Recreate"}), deployed(replicas=2)
 
 
@@ -93,8 +97,10 @@ def cases(**by_name):
         Job=("Job", [], "owned by a Job"),
         Job_that_is_safe_to_evict=("Job", [safe_to_evict("true")], "owned by a Job"),
         bare_and_safe_to_evict=(None, [safe_to_evict("true")], "no controller"),
-        unsafe_to_evict=("Deployment", [safe_to_evict("false")], 'safe-to-evict: "false"'),
-        unsafe_to_evict_and_movable=("Deployment", [safe_to_evict("false"), MOVABLE], 'safe-to-evict: "false"'),
+        unsafe_to_evict=("Deployment", [safe_to_evict("false")], "safe-to-evict"),
+        unsafe_to_evict_and_movable=("Deployment", [safe_to_evict("false"), MOVABLE], "safe-to-evict"),
+        misspelt_no=("Deployment", [safe_to_evict("flase")], "safe-to-evict"),
+        misspelt_class=("Deployment", [of_class("resdent")], "k3s-shutdownd/class names no class"),
         resident_and_safe_to_evict=("Deployment", [RESIDENT, safe_to_evict("true")], "k3s-shutdownd/class"),
         hostPath=("Deployment", [host_path("/srv/data")], "the hostPath /srv/data"),
         device=("Deployment", [host_path("/dev/ttyUSB0")], "the hostPath /dev/ttyUSB0"),
@@ -218,6 +224,26 @@ def test_yes_as_people_type_it(text):
 @pytest.mark.parametrize("text", ["false", "False", " false\n", '"false"', "no", "off"])
 def test_no_as_people_type_it(text):
     assert (fate(safe_to_evict(text)), fate(hand_over(text))) == (STAY, STOP_THEN_REPLACE)
+
+
+@pytest.mark.parametrize("text", ["Movable", " movable\n"])
+def test_a_class_as_people_type_it(text):
+    assert fate(HOST_PORT, of_class(text)) is HAND_OVER
+
+
+@pytest.mark.parametrize(
+    ("path", "options", "action"),
+    [
+        ("/mnt/nas/db", {}, STOP_THEN_REPLACE),
+        ("/mnt", {}, STOP_THEN_REPLACE),
+        ("/mnt/nas/media", {"readOnly": True}, HAND_OVER),
+        ("/mnt/nas-cache", {}, HAND_OVER),
+    ],
+)
+def test_a_host_path_on_shared_storage_is_a_network_volume(path, options, action):
+    on = replace(AGENT, shared_mounts=["/mnt/nas"])
+    assert fate(host_path(path, **options), safe_to_evict("true"), on=on) is action
+    assert fate(host_path(path, **options), on=replace(on, is_retiring=True)) is action
 
 
 @pytest.mark.parametrize("text", ["", "ture", "not true"])
@@ -420,7 +446,8 @@ BESIDE_A_CORDONED_NODE = replace(ONLY_SERVER, other_nodes=[replace(OTHER, cordon
         image_with_no_other_node=([NEVER_PULLED], SINGLE_NODE, EVICT_FOR_API),
         image_that_a_node_may_come_back_without=([NEVER_PULLED], BESIDE_A_CORDONED_NODE, STAY),
         alone_and_a_node_may_come_back=([nfs()], BESIDE_A_CORDONED_NODE, STAY),
-        alone_and_it_tolerates_the_cordon=([nfs(), TOLERATES_THE_CORDON, MOVABLE], SINGLE_NODE, STAY),
+        alone_and_the_cordon_may_be_lifted=([nfs()], SINGLE_NODE, STAY),
+        alone_and_its_volume_locks_others_out=([claim("block")], SINGLE_NODE, EVICT_FOR_API),
     ),
 )
 def test_a_need_for_the_api_outweighs_only_the_lack_of_another_node(pieces, on, action):
@@ -448,7 +475,10 @@ def test_retire_consents_to_losses_but_not_to_twins(pieces, action):
         bare=(None, [], "nothing would replace default/app"),
         emptyDir=("Deployment", [empty_dir()], "default/app would lose data"),
         hostPath=("StatefulSet", [host_path("/srv/data")], "default/app would lose data"),
-        consent=("Deployment", [empty_dir(), safe_to_evict("true"), RESIDENT], None),
+        address=("Deployment", [HOST_PORT], "default/app would lose its address"),
+        image=("StatefulSet", [NEVER_PULLED], "default/app could lose its image"),
+        annotated=("Deployment", [safe_to_evict("false")], "default/app is annotated to stay"),
+        consent=("Deployment", [empty_dir(), safe_to_evict("true"), TOLERATES_THE_CORDON], None),
         volume_that_outlasts_the_pod=("Deployment", [claim("local-path")], None),
         pod_that_moves=("Deployment", [empty_dir("/tmp")], None),
     ),

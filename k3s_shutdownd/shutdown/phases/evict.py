@@ -123,10 +123,14 @@ class Evict:
         ):
             return self.planner.keep(pod, reason)
         await self.convoy.outlive_clients(turn)
-        await self.mover.move(turn, budget_timeout, is_called_off=lambda: bool(self._why_it_stays(pod)))
+        await self.mover.move(turn, budget_timeout, is_called_off=partial(self._stays_after_all, pod))
         if not self._is_leaving(pod) and self.cluster.is_reachable:
             self.planner.keep(pod, self._why_it_stays(pod) or "the API won't delete it")
         return None
+
+    async def _stays_after_all(self, pod: Pod) -> bool:
+        await self.planner.look_into_empty_dirs([pod])
+        return self._why_it_stays(pod) is not None
 
     def _why_it_stays(self, pod: Pod) -> str | None:
         """By the plan as it is now, since the other nodes may have changed while the pod waited."""

@@ -43,7 +43,7 @@ class BeginHandOvers:
         if deadline.until(Timetable.last_eviction).has_passed or not await self.k3s.with_kubelet():
             self.planner.end_evictions("no pod can be evicted now")
         else:
-            await self.planner.ask_about_moves(self.schedule.spare(timing.LOOKUP).until(Timetable.last_eviction))
+            await self.planner.ask_budgets(self.schedule.spare(timing.LOOKUP).until(Timetable.last_eviction))
         plan = self.planner.plan
         for forecast in (each for each in plan.forecasts if not each.stays_up):
             self.recorder.remark(f"Service {forecast.service}", f"down for a time, since {forecast}")

@@ -21,6 +21,7 @@ class Observe:
         await self.tracker.refresh()
         await self.planner.ask_cluster(deadline.portion(timing.for_others))
         await self.planner.read_connections(deadline)
+        await self.planner.read_images(deadline)
         plan = self.planner.plan
         self.recorder.note_if_it_applies(plan.defer_not_ready)
         self.recorder.note_if_it_applies(plan.stop_in_place)

@@ -83,4 +83,7 @@ class Deletions:
         idle = {sandbox for each in tracked for sandbox in each.description.sandboxes} & set(inventory.under_runc)
         alive = {owner for p in await machine.processes.scan() if not p.owners & idle for owner in p.owners}
         mounted = {owner_of(mount, machine.installation.kubelet_root) for mount in machine.mounts.table()}
-        return [pod for pod in pods if pod.uid not in alive and not (pod.has_external_volumes and pod.uid in mounted)]
+        pods = [pod for pod in pods if pod.uid not in alive and not (pod.has_external_volumes and pod.uid in mounted)]
+        # A program may write its first file as it stops.
+        await self._planner.look_into_empty_dirs(pod for pod in pods if not pod.terminating)
+        return [pod for pod in pods if self._leaves(pod)]

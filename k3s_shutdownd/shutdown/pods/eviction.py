@@ -1,7 +1,7 @@
 """Asking the API to take one pod away, and insisting if it won't."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.model import timing
@@ -31,7 +31,7 @@ class Eviction:
         traffic: Traffic,
         budgets: Budgets,
         recorder: Recorder,
-        is_called_off: Callable[[], bool],
+        is_called_off: Callable[[], Awaitable[bool]],
     ) -> None:
         self._is_called_off = is_called_off
         self._turn, self._pod, self._cluster, self._recorder = turn, turn.stop.pod, cluster, recorder
@@ -93,7 +93,7 @@ class Eviction:
                 return False
         if self._cluster.cache.shows_deletion(self._pod):
             return True
-        self._go_on_if_planned()
+        await self._go_on_if_planned()
         if objection:
             await self._budgets.override(self._pod, objection, now() - self._began)
         else:
@@ -108,19 +108,19 @@ class Eviction:
     async def _leave_services(self, *, asking: bool) -> str:
         """Returns the pod's version if it is out of them, since kubelet may put it back at the last moment."""
         patience = self._for_traffic
-        self._go_on_if_planned()
+        await self._go_on_if_planned()
         if not patience.has_passed and self._turn.stop.action.moves:
             await patience.allows(
                 self._traffic.leave(self._pod, self._budgets.ask_before_withdrawal if asking else None)
             )
-            self._go_on_if_planned()
+            await self._go_on_if_planned()
             latest = self._cluster.cache.latest(self._pod)
             if latest and not latest.ready and self._pod.uid in self._cluster.withdrawn_at:
                 return latest.version
         return ""
 
-    def _go_on_if_planned(self) -> None:
-        if self._is_called_off():
+    async def _go_on_if_planned(self) -> None:
+        if await self._is_called_off():
             raise _CalledOffError
 
     def _grace_from_now(self) -> int:

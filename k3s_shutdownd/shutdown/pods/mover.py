@@ -1,7 +1,7 @@
 """Moving one pod away: the API evicts it, kubelet stops it, and we step in where kubelet doesn't."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 from k3s_shutdownd.host.waiting import Tasks, now
 from k3s_shutdownd.model.pods import Pod
@@ -45,7 +45,7 @@ class PodMover:
             for volume in await self._volumes.of_pods([pod.uid]) if pod.has_external_volumes else ():
                 self._checkpoint.note(Step.VOLUME, now(), f"{pod.uid} {volume.name}", volume.to_json())
 
-    async def move(self, turn: Turn, budget_timeout: float, is_called_off: Callable[[], bool]) -> None:
+    async def move(self, turn: Turn, budget_timeout: float, is_called_off: Callable[[], Awaitable[bool]]) -> None:
         """A pod that this leaves running is stopped in place later."""
         pod = turn.stop.pod
         if not self._tracker.was_evicted(pod) and not await self._evict(turn, budget_timeout, is_called_off):
@@ -60,7 +60,7 @@ class PodMover:
         self._tasks.cancel()
         self._shims.restore()
 
-    async def _evict(self, turn: Turn, budget_timeout: float, is_called_off: Callable[[], bool]) -> bool:
+    async def _evict(self, turn: Turn, budget_timeout: float, is_called_off: Callable[[], Awaitable[bool]]) -> bool:
         pod = turn.stop.pod
         self.last_request = now()
         if pod.terminating:
