@@ -38,7 +38,7 @@ def interrupt_a_hand_over(node, mishap, delay=0.0):
     place(lab, node, 1, workload("Deployment", APP, server_spec(startup=4)), service(APP))
     lab.wait(lambda: lab.ready_endpoints(node.name), 30, "endpoint")
     node.sh("systemctl poweroff")
-    lab.wait(lambda: _strays(lab), 10, "orphan", 0.02)
+    wait_for_orphan(lab)
     time.sleep(delay)
 
     mishap(node)
@@ -48,6 +48,10 @@ def interrupt_a_hand_over(node, mishap, delay=0.0):
     assert len(signals) == 1 or mishap is not kill_both_daemons
     if mishap is not delete_the_deployment:
         lab.wait(lambda: any(lab.ready_endpoints(each.name) for each in lab.nodes.values() if each.is_on), 30, "app")
+
+
+def wait_for_orphan(lab):
+    return lab.wait(lambda: _strays(lab), 20, "orphan", 0.02)[0]
 
 
 def assert_owned(lab):
@@ -67,10 +71,16 @@ def _live(lab):
 
 
 def _controller(pod):
-    return next(
-        (owner["name"] for owner in pod["metadata"].get("ownerReferences", ()) if owner.get("controller")), None
-    )
+    owners = pod["metadata"].get("ownerReferences", ())
+    return next((owner["name"] for owner in owners if owner.get("controller")), None)
 
 
 def _strays(lab):
     return [pod for pod in _live(lab) if "generateName" in pod["metadata"] and not _controller(pod)]
+
+
+def ready_only_on(node):
+    """A server whose replacement on any other node never gets ready."""
+    spec = server_spec(startup=f"$([ $NODE = {node.name} ] && echo 0 || echo inf)")
+    spec["containers"][0]["env"].append({"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}})
+    return spec

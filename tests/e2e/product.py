@@ -49,6 +49,11 @@ def wait_protected(node, timeout=60):
     wait(protected, timeout, f"lock on {node.name}", 0.2)
 
 
+def wait_for_offer(lab):
+    """Until the server's daemon offers hand-overs."""
+    lab.wait(lambda: "k3s-shutdownd/offer" in lab.node("server")["metadata"]["annotations"], 30, "offer")
+
+
 def wait_for_pod_list(node, count):
     """The daemon leaves the list for other processes within a second of a change."""
     wait(lambda: len(json.loads(node.read("/run/k3s-shutdownd/pods.json"))["pods"]) >= count, 10, "saved pod list")

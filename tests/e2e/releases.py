@@ -29,18 +29,20 @@ from tests.released import COMMIT, SAMPLES, parse
 
 RUN = "/run/k3s-shutdownd"
 MARKS = "k3s-shutdownd/marks"
+MOVES_BY_DEFAULT = "db4f4bffaa487b20879645b94e4868b72178e9ae"
+"""The last release that moved every pod which another node could run."""
 
 
 @functools.cache
-def released_package(suite):
+def released_package(suite, commit=COMMIT):
     """Built once, by the release's own scripts."""
-    package = ROOT / f"build/lab/released-{COMMIT[:7]}-py{PYTHONS[suite]}.deb"
+    package = ROOT / f"build/lab/released-{commit[:7]}-py{PYTHONS[suite]}.deb"
     if package.exists():
         return package
-    archive = subprocess.run(["git", "archive", COMMIT], cwd=ROOT, capture_output=True)
+    archive = subprocess.run(["git", "archive", commit], cwd=ROOT, capture_output=True)
     if archive.returncode:
         raise RuntimeError(
-            f"The released commit {COMMIT[:7]} can't be read ({archive.stderr.decode().strip()}). "
+            f"The released commit {commit[:7]} can't be read ({archive.stderr.decode().strip()}). "
             "The upgrade tests need a full clone; in a shallow one, run `git fetch --unshallow`."
         )
     dependencies = ROOT / "build/packaging"

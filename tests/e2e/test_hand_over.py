@@ -7,7 +7,19 @@ import pytest
 
 from tests.e2e import orphans
 from tests.e2e.orphans import assert_owned
-from tests.e2e.product import GRACEFUL, cli, cli_json, come_back, only_on, place, power_off, said, shut_down, stories
+from tests.e2e.product import (
+    GRACEFUL,
+    cli,
+    cli_json,
+    come_back,
+    only_on,
+    place,
+    power_off,
+    said,
+    shut_down,
+    stories,
+    wait_for_offer,
+)
 from tests.e2e.scenes import variant
 from tests.e2e.verdicts import evicted, requests
 from tests.lab import Lab, now, stock, traffic, wait, webhook_pod
@@ -27,7 +39,7 @@ def make_lab():
 
 @pytest.fixture(autouse=True)
 def _offered(lab):
-    lab.wait(lambda: "k3s-shutdownd/offer" in lab.node("server")["metadata"]["annotations"], 30, "offer")
+    wait_for_offer(lab)
 
 
 def app(name, spec=None, kind="Deployment", **fields):

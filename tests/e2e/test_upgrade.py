@@ -5,18 +5,22 @@ import time
 import pytest
 
 from tests.e2e.conftest import server_and_agent
+from tests.e2e.orphans import assert_owned, ready_only_on, wait_for_orphan
 from tests.e2e.product import (
     assert_stopped_in_order,
     cli,
     cli_json,
     come_back,
     package,
+    place,
     reports,
+    wait_for_offer,
     wait_protected,
 )
-from tests.e2e.releases import MARKS, frozen_midway, install_afresh, progress, released_package, tour
+from tests.e2e.releases import MARKS, MOVES_BY_DEFAULT, frozen_midway, install_afresh, progress, released_package, tour
 from tests.e2e.scenes import TIERS, small_workload
 from tests.lab import now, wait
+from tests.lab.workloads import service, workload
 from tests.released import lost_fields, lost_journal_fields, lost_values, parse, phases, sample
 
 EXCLUDE = "node.kubernetes.io/exclude-from-external-load-balancers"
@@ -114,3 +118,22 @@ def test_the_release_lifts_a_cordon_that_this_version_left(lab, agent):
     assert cli(agent, "--version") == (0, "k3s-shutdownd 0.1.0") and cli_json(agent, "report")["id"] == drained["id"]
     assert cli(agent, "resume")[0] == 0
     assert_marks_are_lifted(lab)
+
+
+@pytest.mark.variant
+def test_a_pod_that_the_release_handed_over_is_given_back(lab, server, agent):
+    for node in (server, agent):
+        install_afresh(node, released_package(lab.suite, MOVES_BY_DEFAULT))
+    wait_for_offer(lab)
+    place(lab, agent, 1, workload("Deployment", "web", ready_only_on(agent)), service("web"))
+    lab.wait(lambda: lab.ready_endpoints("agent"), 30, "endpoint")
+    agent.sh("systemctl poweroff")
+    orphan = wait_for_orphan(lab)["metadata"]
+    assert "k3s-shutdownd/pod-template-hash" in orphan["labels"]
+    agent.cut_power()
+
+    server.install(package())
+    come_back(lab)
+
+    assert_owned(lab)
+    assert lab.get("pod", orphan["name"])["metadata"]["labels"].keys() == {"app", "pod-template-hash"}

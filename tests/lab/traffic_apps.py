@@ -22,7 +22,7 @@ SINGLES = ({"app": SOLO}, coredns.LABELS, traefik.LABELS)
 SERVICELB = {stock.servicelb.SERVICE_NAME: "traefik"}
 
 
-def server_spec(startup: float = 2, **spec: Any) -> Object:
+def server_spec(startup: float | str = 2, **spec: Any) -> Object:
     """Serves its name on port 80 from `startup` seconds after its `start` until its `signal`. It has no preStop hook.
 
     The other arguments are those of `pod_spec`.

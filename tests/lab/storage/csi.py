@@ -58,9 +58,9 @@ def csi_claim(name: str) -> list[Object]:
     return volume_and_claim(name, {"csi": {"driver": DRIVER, "volumeHandle": name}})
 
 
-def volume_and_claim(name: str, source: Object) -> list[Object]:
+def volume_and_claim(name: str, source: Object, mode: str = "ReadWriteOnce") -> list[Object]:
     head = {"apiVersion": "v1", "metadata": {"name": name}}
-    common, size = {"accessModes": ["ReadWriteOnce"], "storageClassName": ""}, {"storage": "1Gi"}
+    common, size = {"accessModes": [mode], "storageClassName": ""}, {"storage": "1Gi"}
     volume = {**common, **source, "capacity": size, "claimRef": {"namespace": "default", "name": name}}
     claim = {**common, "resources": {"requests": size}, "volumeName": name}
     return [
