@@ -108,7 +108,7 @@ def test_pods_in_any_state_are_not_waited_for_in_vain_and_another_runtime_is_lef
     assert [what for _, who, what in agent.evidence(began) if who == "leaving"] == GRACEFUL
     assert [story for who, story in shutdown.stories.items() if who.endswith("/init")] == [["signal", "clean"]]
     assert shutdown.report.problems == [] and shutdown.released_after < 20
-    assert sorted(pod["metadata"]["name"][:5] for pod in lab.pods("agent")) == ["compl", "stuck"]
+    assert sorted(pod["metadata"]["name"][:5] for pod in lab.pods("agent")) == ["compl", "pendi", "stuck"]
 
 
 @pytest.mark.variant
@@ -209,8 +209,9 @@ def test_a_job_that_ignores_disruptions_is_retried_without_using_up_its_limit(la
     """Whether its pod was evicted or stopped in place."""
     policy = {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]}
     specs = {"moves": pod_spec(teardown="exit 1"), "stays": pod_spec(teardown="exit 1", nodeName="agent")}
-    jobs = [workload("Job", name, spec, backoffLimit=0, podFailurePolicy=policy) for name, spec in specs.items()]
-    place(lab, agent, 2, *jobs)
+    fields = {"backoffLimit": 0, "podFailurePolicy": policy}
+    movable = workload("Job", "moves", specs["moves"], annotations={"k3s-shutdownd/class": "movable"}, **fields)
+    place(lab, agent, 2, movable, workload("Job", "stays", specs["stays"], **fields))
     first = {pod["metadata"]["name"] for pod in lab.pods()}
 
     shut_down(agent)

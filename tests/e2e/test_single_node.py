@@ -96,7 +96,7 @@ def test_the_api_is_never_had_at_the_price_of_data_the_order_or_a_webhook(lab, s
     with webhook_pod.guarding(server, "CREATE", "pods", port=8443, account="own"):
         pods = {
             "memory": mount(pod_spec(**own), "/scratch", {"emptyDir": {"medium": "Memory"}}),
-            "disk": mount(pod_spec(**own), "/scratch", {"emptyDir": {}}),
+            "disk": mount(pod_spec(setup="touch /scratch/file", **own), "/scratch", {"emptyDir": {}}),
             "later": pod_spec(priorityClassName="db", **own),
             "tokenless": pod_spec(automountServiceAccountToken=False, **own),
             "connected": pod_spec(setup=connected),

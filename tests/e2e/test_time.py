@@ -60,7 +60,7 @@ class TestOnTheOnlyNode(OnTheOnlyNode):
 
 
 def deaf_pod_before_a_database(lab, node, asks, needs):
-    deaf = mount(pod_spec(grace=3600, ignore=True, setup=HEARTBEAT), "/san", host_path(SAN))
+    deaf = mount(pod_spec(grace=3600, ignore=True, setup=HEARTBEAT), "/san", host_path(SAN), "lab")
     db = pod_spec(needs, grace=asks, priorityClassName="db")
     place(
         lab,

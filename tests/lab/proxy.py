@@ -47,9 +47,14 @@ class Proxy:
         """Of every answer, the one to a TLS handshake included."""
         self._failures: dict[str, Failure] = {}
         self._lock = threading.Lock()
-        pki = node.lab.pki
-        self.tls = ssl.create_default_context(cafile=pki.ca)
-        self.tls.load_cert_chain(*(pki.dir / f"node-{node.name}.{part}" for part in ("crt", "key")))
+
+    def speaking_for(self, client: ssl.SSLSocket) -> ssl.SSLContext:
+        """The daemon uses two identities, and each may read what the other may not."""
+        pki, subject = self.node.lab.pki, (client.getpeercert() or {}).get("subject", ())
+        user = "kube-proxy" if (("commonName", "system:kube-proxy"),) in subject else "node"
+        context = ssl.create_default_context(cafile=pki.ca)
+        context.load_cert_chain(*(pki.dir / f"{user}-{self.node.name}.{part}" for part in ("crt", "key")))
+        return context
 
     def fail_once(self, ending: str, failure: Failure) -> None:
         """The next request whose path ends like this never reaches the server."""
@@ -73,10 +78,10 @@ class _Relay(Handler):
             plain.setsockopt(socket.SOL_SOCKET, socket.SO_MARK, UNPROXIED)
             plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             plain.connect((host, port))
-            self.upstream.sock = proxy.tls.wrap_socket(plain, server_hostname=host)
+            self.server.closing.wait(proxy.delay)
+            super().setup()
+            self.upstream.sock = proxy.speaking_for(self.request).wrap_socket(plain, server_hostname=host)
         self.server.connections.append(self.upstream.sock)
-        self.server.closing.wait(proxy.delay)
-        super().setup()
 
     def finish(self) -> None:
         self.upstream.close()
@@ -126,6 +131,8 @@ def proxied(node: Node) -> Iterator[Proxy]:
     lab, proxy = node.lab, Proxy(node)
     identity = lab.pki.issue("proxy", "/CN=proxy", "127.0.0.1", *(server.ip for server in lab.servers))
     with serving(node.netns, "127.0.0.1", _Relay, identity, proxy) as server:
+        server.tls.load_verify_locations(lab.pki.ca)
+        server.tls.verify_mode = ssl.CERT_OPTIONAL
         rules = f"""table ip proxy {{
             chain outgoing {{
                 type nat hook output priority -100
