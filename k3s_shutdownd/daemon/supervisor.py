@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 from dataclasses import replace
+from functools import partial
 
 from k3s_shutdownd.daemon import notices
 from k3s_shutdownd.daemon.boots import begin_boot
@@ -18,6 +19,7 @@ from k3s_shutdownd.model.errors import ApiError, ApiRefusedError, Error
 from k3s_shutdownd.model.installation import Installation
 from k3s_shutdownd.model.report import Report
 from k3s_shutdownd.shutdown.cache import Cache
+from k3s_shutdownd.shutdown.listeners import replacements_listen
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.orphans import OrphanController
 from k3s_shutdownd.shutdown.recovery import return_to_service
@@ -141,7 +143,8 @@ class Supervisor:
     async def _help_other_nodes(self, machine: Machine, admin: Admin, cache: Cache) -> None:
         """One that only observes still gives orphans back, since `drain` makes them too."""
         own = machine.installation.node_name  # Its shutdown sees to that, in whichever process it runs.
-        orphans = OrphanController(admin, lambda node: node != own and not self._state.config.observe_only)
+        listen = partial(replacements_listen, machine.proxy, machine.processes)
+        orphans = OrphanController(admin, lambda node: node != own and not self._state.config.observe_only, listen)
         self._tasks.start(orphans.run())
         while True:
             self._reloaded.clear()

@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 
 from k3s_shutdownd.k3s import api_servers
 from k3s_shutdownd.kube.claims import claimed_volume
-from k3s_shutdownd.kube.listing import follow
+from k3s_shutdownd.kube.listing import follow, list_of
 from k3s_shutdownd.kube.transport import Transport
 from k3s_shutdownd.model.errors import ApiRefusedError, ApiUnavailableError, PodChangedError
 from k3s_shutdownd.model.installation import Installation
@@ -65,6 +65,9 @@ class NodeApi:
 
     def follow_node(self) -> AsyncIterator[dict[str, Node]]:
         return follow(self._transport, "/api/v1/nodes", node_from_api, fieldSelector=f"metadata.name={self._name}")
+
+    async def pods(self) -> list[Pod]:
+        return await list_of(self._transport, "/api/v1/pods", pod_from_api, fieldSelector=f"spec.nodeName={self._name}")
 
     def follow_pods(self) -> AsyncIterator[dict[str, Pod]]:
         return follow(self._transport, "/api/v1/pods", pod_from_api, fieldSelector=f"spec.nodeName={self._name}")

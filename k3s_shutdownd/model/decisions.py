@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from k3s_shutdownd.model.api_needs import webhook_that_depends_on
 from k3s_shutdownd.model.classes import is_annotated_to_stay
@@ -63,11 +63,13 @@ def _harm_of_not_ready(stops: Sequence[Stop], situation: Situation, seconds: flo
 
 
 def _harm_of_deletion(pod: Pod, situation: Situation) -> str | None:
+    # The fence can't wait for the runtime's list of images, so this goes by the pod's own status.
+    image = image_out_of_reach(pod, replace(situation, pinned_images=frozenset()))
     harms = (
         (pod.controller is None, f"nothing would replace {pod} if it were deleted"),
         (data_left_behind(pod, situation), f"{pod.workload} would lose data if it were deleted"),
         (pod.uses_node_address, f"{pod.workload} would lose its address if it were deleted"),
-        (image_out_of_reach(pod, situation), f"{pod.workload} could lose its image if it were deleted"),
+        (image, f"{pod.workload} could lose its image if it were deleted"),
         (is_annotated_to_stay(pod), f"{pod.workload} is annotated to stay"),
     )
     return next((harm for applies, harm in harms if applies), None)

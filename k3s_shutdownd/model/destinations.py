@@ -22,8 +22,9 @@ def why_nowhere_to_go(pod: Pod, situation: Situation) -> str | None:
 
 
 def image_out_of_reach(pod: Pod, situation: Situation) -> Image | None:
-    """One that can't be pulled, and that some node which could get the pod doesn't have."""
-    local = (i for i in pod.images if i.is_never_pulled or i.was_imported or i.is_among(situation.pinned_images))
+    """One that can't be pulled, for all we know, and that some node which could get the pod doesn't have."""
+    pinned = situation.pinned_images
+    local = (i for i in pod.images if i.is_never_pulled or i.was_imported or pinned is None or i.is_among(pinned))
     if situation.other_nodes is None:
         return next(local, None)
     # If no node can take the pod now, the first that comes back into service will.

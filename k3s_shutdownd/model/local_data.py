@@ -62,6 +62,8 @@ def _data_in(volume: PodVolume, pod: Pod, situation: Situation) -> str | None:
             return f"the hostPath {path} behind the claim {volume.source}"
         case VolumeKind.EPHEMERAL:
             return f"the ephemeral volume {volume.name}"
+        case VolumeKind.INLINE_CSI if volume.is_writable:
+            return f"the inline CSI volume {volume.name}"
         case VolumeKind.EMPTY_DIR if _holds_data(volume, pod, situation):
             return f"the files in the emptyDir at {next(iter(volume.mount_paths), volume.name)}"
     return None

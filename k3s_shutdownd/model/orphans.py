@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 
 from k3s_shutdownd.model.offers import Refusal
+from k3s_shutdownd.model.pod_objects import parse_time
 from k3s_shutdownd.model.pods import (
     ORPHAN_LABEL,
     ORPHAN_LABELS,
@@ -19,12 +20,12 @@ from k3s_shutdownd.model.pods import (
 from k3s_shutdownd.model.rollouts import Deployment
 
 _DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
-_LOWEST_COST = str(-(2**31) + 1)
+_LOWEST_COST, _HIGHEST_COST = str(-(2**31) + 1), str(2**31 - 1)
 
 
 @dataclass(frozen=True)
 class Replacements:
-    """The other pods of a pod's controller, but for those on its own node."""
+    """The other pods of a pod's controller. Those on its own node are counted apart."""
 
     ready: int = 0
     """For at least the controller's `minReadySeconds`."""
@@ -32,6 +33,8 @@ class Replacements:
     obstacle: Refusal | None = None
     wanted: int = 1
     """The controller's replicas. It is 0 if the controller has gone."""
+    ready_here: int = 0
+    """On the pod's own node. They count only once that is back."""
 
     @property
     def refusal(self) -> Refusal | None:
@@ -40,23 +43,29 @@ class Replacements:
     def have_replaced(self, orphan: Pod) -> bool:
         return self.ready >= min(orphan.replaced_by, self.wanted)
 
+    @property
+    def are_complete(self) -> bool:
+        return self.ready + self.ready_here >= self.wanted
+
 
 def replacements_from_api(pod: Pod, controller: Json, candidates: Sequence[Json], now: datetime) -> Replacements:
     uid, spec = controller["metadata"]["uid"], controller["spec"]
     owned = (each for each in candidates if any(o["uid"] == uid for o in each["metadata"].get("ownerReferences", ())))
     alive = [each for each in owned if "deletionTimestamp" not in each["metadata"]]
-    ready, starting, obstacle = 0, 0, None
+    ready, starting, obstacle, min_ready_seconds = 0, 0, None, spec.get("minReadySeconds", 0)
     if failure := _condition(controller, "ReplicaFailure", "True"):
         obstacle = Refusal(f"its replacement can't be created: {failure.get('message')}", has_failed=True)
     for each in (each for each in alive if each["spec"].get("nodeName") != pod.node):
         if cause := _why_it_cant_start(each):
             obstacle = Refusal(f"its replacement {cause}", has_failed=True)
-        elif _is_available(each, spec.get("minReadySeconds", 0), now):
+        elif _is_available(each, min_ready_seconds, now):
             ready += 1
         elif each["status"].get("phase") not in ("Succeeded", "Failed"):
             starting += 1
     wanted = 0 if "deletionTimestamp" in controller["metadata"] else spec.get("replicas", 1)
-    return Replacements(ready, starting, obstacle, wanted)
+    here = [each for each in alive if each["spec"].get("nodeName") == pod.node]
+    ready_here = sum(_is_available(each, min_ready_seconds, now) for each in here)
+    return Replacements(ready, starting, obstacle, wanted, ready_here)
 
 
 def orphan_patch(pod: Pod, deployment: Deployment, replaced_by: int) -> Json:
@@ -75,6 +84,8 @@ def return_patch(pod: Pod, *, is_replaced: bool) -> Json:
     annotations: dict[str, str | None] = {OWNER_ANNOTATION: None, REPLACED_BY_ANNOTATION: None}
     if is_replaced:  # On a dead node it looks as ready as its replacement, and the younger of the two would go.
         annotations[_DELETION_COST] = _LOWEST_COST
+    elif not pod.has_probe:  # Its replacement looks ready even if it doesn't listen.
+        annotations[_DELETION_COST] = _HIGHEST_COST
     stand_ins = [_removal(owner) for owner in pod.other_owners if owner["kind"] == "Deployment"]
     return _patch(pod, labels, annotations, [pod.owner, *stand_ins] if pod.owner else [])
 
@@ -103,8 +114,7 @@ def _is_available(thing: Json, min_ready_seconds: int, now: datetime) -> bool:
     ready = _condition(thing, "Ready", "True")
     if ready is None or not min_ready_seconds:
         return ready is not None
-    since = datetime.strptime(ready["lastTransitionTime"], "%Y-%m-%dT%H:%M:%S%z")
-    return now - since >= timedelta(seconds=min_ready_seconds)
+    return now - parse_time(ready["lastTransitionTime"]) >= timedelta(seconds=min_ready_seconds)
 
 
 def _condition(thing: Json, kind: str, status: str) -> Json | None:

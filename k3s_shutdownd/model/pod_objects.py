@@ -5,6 +5,8 @@ import json
 import re
 from collections import Counter
 from collections.abc import Sequence
+from datetime import datetime
+from itertools import chain
 
 from k3s_shutdownd.model.images import images_from_api
 from k3s_shutdownd.model.placement import Taint, affinities_of_pod, toleration_from_api
@@ -81,7 +83,7 @@ def pod_from_api(thing: Json) -> Pod:
         names_node=any(map(_sets_node_name, metadata.get("managedFields", ()))),
         host_network=spec.get("hostNetwork", False),
         has_host_port=any(port.get("hostPort") for c in containers for port in c.get("ports", ())),
-        has_probe=any("readinessProbe" in c or "startupProbe" in c for c in containers),
+        has_probe=bool({"readinessProbe", "startupProbe"} & _main_container(spec, annotations).keys()),
         images=list(images_from_api(spec, status)),
         has_own_account=spec.get("serviceAccountName", "default") != "default" and any(map(_holds_a_token, volumes)),
         shares_mounts=bool(shared),
@@ -96,6 +98,7 @@ def pod_from_api(thing: Json) -> Pod:
         ready=any(each["type"] == "Ready" and each["status"] == "True" for each in status.get("conditions", ())),
         # Deleting a mirror pod stops nothing.
         terminating="deletionTimestamp" in metadata and not mirrored,
+        grace_ends=parse_time(metadata["deletionTimestamp"]).timestamp() if "deletionTimestamp" in metadata else 0,
         finished=status.get("phase") in ("Succeeded", "Failed"),
         was_refused=status.get("reason") == "UnexpectedAdmissionError",
         reported=[each["containerID"].rpartition("/")[2] for each in statuses if "containerID" in each],
@@ -107,6 +110,16 @@ def has_no_retry_left(job: Json) -> bool:
     ignored = (each["type"] for rule in rules if rule["action"] == "Ignore" for each in rule.get("onPodConditions", ()))
     limit = job["spec"].get("backoffLimitPerIndex", job["spec"].get("backoffLimit", 6))
     return "DisruptionTarget" not in ignored and job.get("status", {}).get("failed", 0) >= limit
+
+
+def parse_time(text: str) -> datetime:
+    return datetime.fromisoformat(text.replace("Z", "+00:00"))  # Python 3.10 doesn't know the Z.
+
+
+def _main_container(spec: Json, annotations: Json) -> Json:
+    """As kubectl picks it. A service mesh that puts its proxy first sets the annotation."""
+    named = (c for c in spec["containers"] if c["name"] == annotations.get("kubectl.kubernetes.io/default-container"))
+    return next(chain(named, spec["containers"]), {})
 
 
 def _former_owner(thing: Json) -> Json:

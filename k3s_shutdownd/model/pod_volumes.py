@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 _FILLED_BY_KUBELET = {"configMap", "downwardAPI", "gitRepo", "image", "projected", "secret"}
-_NETWORK_FILE_SYSTEMS = {"azureFile", "cephfs", "csi", "glusterfs", "nfs"}
+_NETWORK_FILE_SYSTEMS = {"azureFile", "cephfs", "glusterfs", "nfs"}
 
 
 class VolumeKind(Enum):
@@ -17,6 +17,8 @@ class VolumeKind(Enum):
     """On disk. One in memory is lost in any reboot."""
     EPHEMERAL = auto()
     """A claim that is deleted with the pod."""
+    INLINE_CSI = auto()
+    """Its driver may delete it with the pod, or give the same files to every pod."""
     CLAIM = auto()
     NETWORK = auto()
     """A file system that the spec names without a claim, such as an NFS export."""
@@ -68,6 +70,8 @@ def _kind_and_source(key: str, fields: Mapping[str, Any], namespace: str) -> tup
             return VolumeKind.CLAIM, f"{namespace}/{fields['claimName']}"
         case "emptyDir":
             return VolumeKind.EMPTY_DIR, ""
+        case "csi":
+            return VolumeKind.INLINE_CSI, ""
         case "ephemeral":
             return VolumeKind.EPHEMERAL, ""
     return VolumeKind.NETWORK if key in _NETWORK_FILE_SYSTEMS else VolumeKind.DISK, ""

@@ -84,7 +84,7 @@ class Pod:
     host_network: bool = False
     has_host_port: bool = False
     has_probe: bool = False
-    """Without a readiness or startup probe, it counts as ready before it listens."""
+    """Unless its main container has a readiness or startup probe, it counts as ready before it listens."""
     images: Sequence[Image] = ()
     has_own_account: bool = False
     """It has a token, and not that of the default service account."""
@@ -103,6 +103,8 @@ class Pod:
     address: str = ""
     ready: bool = False
     terminating: bool = False
+    grace_ends: float = 0
+    """If it is terminating, by the API server's wall clock."""
     finished: bool = False
     was_refused: bool = False
     """By kubelet, for lack of a device."""

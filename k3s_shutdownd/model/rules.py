@@ -129,7 +129,10 @@ def _image_here(case: Case) -> str | None:
     """A hand-over needs no such guess, since it tries the replacement first."""
     is_tried_first = not (case.nowhere or case.alone) and _hand_over(case)
     image = None if is_tried_first else image_out_of_reach(case.pod, case.situation)
-    return f"its image {image.name} can't be pulled, and another node may lack it" if image else None
+    if image is None:
+        return None
+    cause = "may have been imported" if case.situation.pinned_images is None else "can't be pulled"
+    return f"its image {image.name} {cause}, and another node may lack it"
 
 
 def _needs_the_api(case: Case) -> str | None:
@@ -216,6 +219,8 @@ def why_no_hand_over(case: Case) -> tuple[str, str] | None:
         return "no server's daemon offers hand-overs", "install or upgrade k3s-shutdownd on a server"
     if not situation.nodes_in_service:
         return "no other node is known to be in service", ""
+    if nowhere := why_nowhere_to_go(case.pod, situation):  # `stopInPlace: never` lets such a pod come this far.
+        return nowhere, ""
     if any(TEMPLATE_HASH_LABEL in service.selector for service in situation.services_of(case.pod)):
         return f"a Service selects on {TEMPLATE_HASH_LABEL}, which a hand-over removes", "select on other labels"
     return None

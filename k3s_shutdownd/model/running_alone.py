@@ -40,7 +40,7 @@ def _may_be_shared(volume: PodVolume, shared_mounts: Sequence[str]) -> bool:
     if volume.kind is VolumeKind.HOST_PATH:  # People mount their NAS on every node, and reach it in this way.
         contains_one = any(is_at_or_below(mount, [volume.source]) for mount in shared_mounts)
         return contains_one or is_at_or_below(volume.source, shared_mounts)
-    return volume.kind in (VolumeKind.CLAIM, VolumeKind.NETWORK)
+    return volume.kind in (VolumeKind.CLAIM, VolumeKind.NETWORK, VolumeKind.INLINE_CSI)
 
 
 def _attaches_to_one_node(volume: PodVolume, volumes: Mapping[str, ClaimedVolume]) -> bool:

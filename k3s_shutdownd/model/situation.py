@@ -44,8 +44,8 @@ class Situation:
     """Each as a pod's uid and a volume's name."""
     shared_mounts: Sequence[str] = ()
     """Where this node has mounted file systems that other nodes may have mounted too."""
-    pinned_images: frozenset[str] = frozenset()
-    """Every name of those that k3s has imported from its images directory."""
+    pinned_images: frozenset[str] | None = frozenset()
+    """Every name of those that k3s has imported from its images directory. None if the runtime didn't say."""
     rollouts: Rollouts | None = None
     connections: Connections = field(default_factory=Connections)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 
 from k3s_shutdownd.host.waiting import Tasks, now
 from k3s_shutdownd.kube.informer import Informer
@@ -15,7 +16,7 @@ from k3s_shutdownd.model.requests import HandOverRequest, request_patch
 from k3s_shutdownd.model.stops import HandOver, Stop
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.deadline import Deadline
-from k3s_shutdownd.shutdown.listeners import Listeners
+from k3s_shutdownd.shutdown.listeners import Listeners, replacements_listen
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.orphans import OrphanController
 from k3s_shutdownd.shutdown.planner import Planner
@@ -49,9 +50,7 @@ class HandOvers:
         return self._began if pod.uid in self._planned and self._planned[pod.uid].is_orphaned else None
 
     def is_replaced(self, orphan: Pod) -> bool:
-        """Only a server can see its replacement, unless that is behind a Service."""
-        key = answer_key(self._recorder.report.id, orphan.uid)
-        return any(key in each.replaced for each in self._answers())
+        return self._is_relieved(orphan) if orphan.uid in self._listeners else self._has_a_ready_replacement(orphan)
 
     async def begin(self, stops: Sequence[Stop], deadline: Deadline) -> None:
         """All at once, whatever their tier."""
@@ -62,7 +61,8 @@ class HandOvers:
         if not (self._planned and self._traffic.situation.can_orphan):
             return
         if admin := self._machine.admin:
-            self._own = OrphanController(admin, lambda node: node == self._machine.installation.node_name)
+            listen = partial(replacements_listen, self._machine.proxy, self._machine.processes)
+            self._own = OrphanController(admin, lambda node: node == self._machine.installation.node_name, listen)
             self._tasks.start(self._own.run())
         elif self._servers:
             self._servers.restart()
@@ -134,9 +134,14 @@ class HandOvers:
 
     def _is_relieved(self, pod: Pod) -> bool:
         hand_over, listeners = self._planned[pod.uid], self._listeners.get(pod.uid)
-        if hand_over.is_orphaned and not self.is_replaced(pod):
+        if hand_over.is_orphaned and not self._has_a_ready_replacement(pod):
             return False
         return not self._unserved(hand_over) and (listeners is None or listeners.all_listen)
+
+    def _has_a_ready_replacement(self, orphan: Pod) -> bool:
+        """Only a server can see that, unless the replacement is behind a Service."""
+        key = answer_key(self._recorder.report.id, orphan.uid)
+        return any(key in each.replaced for each in self._answers())
 
     def _refusal(self, pod: Pod) -> Refusal | None:
         if not self._cluster.is_reachable:

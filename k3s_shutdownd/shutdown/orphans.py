@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -46,11 +46,14 @@ class _Case:
 
 
 class OrphanController:
-    def __init__(self, admin: Admin, serves: Callable[[str], bool]) -> None:
-        """`serves` says, by a node's name, whether to take its requests. Orphans are given back in any case."""
+    def __init__(self, admin: Admin, serves: Callable[[str], bool], listen: Callable[[Pod], Awaitable[bool]]) -> None:
+        """`serves` says, by a node's name, whether to take its requests. Orphans are given back in any case.
+
+        `listen` says whether an orphan's replacements accept connections.
+        """
         self.changed = asyncio.Event()
         """Set when the answers may have."""
-        self._admin, self._serves = admin, serves
+        self._admin, self._serves, self._listen = admin, serves, listen
         self._nodes = Informer[Node](admin.follow_requests, {})
         self._orphans = [Informer[Pod](partial(admin.follow_orphans, label), {}) for label in ORPHAN_LABELS]
         self._cases: dict[str, _Case] = defaultdict(_Case)
@@ -153,10 +156,12 @@ class OrphanController:
         if self._is_wanted(orphan, node):  # Another server may have seen the request before we have.
             return
         with contextlib.suppress(ApiRefusedError):  # It mustn't hold up the others, and is tried again.
-            is_replaced = (await self._admin.replacements(orphan)).have_replaced(orphan)
+            replacements = await self._admin.replacements(orphan)
             # A pod on a node that has gone down still looks ready.
-            serves_again = orphan.ready and node is not None and node.ready and not node.is_going_down
-            if is_replaced or serves_again:
+            is_back = node is not None and node.ready and not node.is_going_down
+            are_ready = replacements.have_replaced(orphan) or (is_back and replacements.are_complete)
+            is_replaced = are_ready and (not replacements.wanted or await self._listen(orphan))
+            if is_replaced or (is_back and orphan.ready):
                 await self._give_back(orphan, is_replaced=is_replaced)
 
     async def _give_back(self, orphan: Pod, *, is_replaced: bool) -> None:

@@ -9,6 +9,7 @@ from k3s_shutdownd.host.waiting import in_thread, now, within
 from k3s_shutdownd.model.durations import format_duration
 from k3s_shutdownd.model.errors import ApiError, StoreError, SystemdError
 from k3s_shutdownd.model.nodes import Marks, Node, lift_patch
+from k3s_shutdownd.model.pods import Pod
 from k3s_shutdownd.model.processes import Process
 from k3s_shutdownd.model.report import CALLED_OFF, OUTAGE, Entry, Outcome, Report, Result, Topic, Trigger
 from k3s_shutdownd.shutdown.machine import Machine
@@ -17,6 +18,8 @@ from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
 _CONTAINERD_TIMEOUT = 2.0
 _SAVE_TIMEOUT = 2.0
+_KILL_TIMEOUT = 10.0
+"""For kubelet to kill a pod whose grace is over."""
 
 
 def our_containerd(checkpoint: Checkpoint) -> list[Process]:
@@ -88,9 +91,17 @@ async def return_to_service(machine: Machine, node: Node, *, stay_cordoned: bool
         # Ready may be left over from before a drain that never got to clear it.
         if node.marks.boot_id == machine.boot_id and not await _k3s_runs(machine):
             return f"{machine.installation.unit} to start"
+        if node.marks.boot_id == machine.boot_id and (pod := await _still_stopping(machine)):
+            return f"{pod} to stop, since its replacement could start beside it"
     await machine.api.patch_node(lift_patch(node, node.marks))
     await _publish(machine, node, node.marks)
     return None
+
+
+async def _still_stopping(machine: Machine) -> Pod | None:
+    """A drain that is called off may have evicted it. A volume that attaches to one node keeps out only other nodes."""
+    leaving = (pod for pod in await machine.api.pods() if pod.terminating and not pod.finished)
+    return next((pod for pod in leaving if pod.claims and time.time() < pod.grace_ends + _KILL_TIMEOUT), None)
 
 
 async def _notice_end_of_drain(machine: Machine, node: Node, checkpoint: Checkpoint) -> str | None:

@@ -64,8 +64,8 @@ class Survey:
         look = partial(self.machine.volumes.empty_dirs_without_files, pods)
         return await self._briefly()._ask("the contents of the emptyDirs", look) or frozenset()
 
-    async def pinned_images(self) -> frozenset[str]:
-        return await self._briefly()._ask("the imported images", self.machine.cri.pinned_images) or frozenset()
+    async def pinned_images(self) -> frozenset[str] | None:
+        return await self._briefly()._ask("the imported images", self.machine.cri.pinned_images)
 
     async def spent_jobs(self, pods: Sequence[Pod]) -> list[Pod]:
         """Those whose Job has no retry left. Only a server can tell."""

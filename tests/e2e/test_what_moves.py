@@ -167,6 +167,36 @@ def test_a_pod_whose_replacement_fails_holds_up_no_reboot_and_runs_again(lab, ag
 
 
 @pytest.mark.variant
+def test_a_pod_outlasts_a_replacement_that_is_ready_and_never_listens(lab, agent):
+    unprobed = ready_only_on(agent)
+    del unprobed["containers"][0]["readinessProbe"]
+    place(lab, agent, 1, workload("Deployment", "web", unprobed), service("web"))
+    wait_for_endpoints(agent, 1)
+    configure(agent, handOverTimeout="8s")
+    before = pod_names(agent)
+
+    shutdown = power_off(agent)
+
+    assert shutdown.report["result"] == "unclean" and lab.ready_endpoints("server")
+    come_back(lab)
+    assert_owned(lab)
+    lab.wait(lambda: {pod["metadata"]["name"] for pod in lab.pods() if is_ready(pod)} == before, 60, "the same pod")
+
+
+@pytest.mark.variant
+def test_an_interrupted_reboot_lifts_its_cordon_only_once_an_evicted_writer_has_exited(lab, agent):
+    place(lab, agent, 1, workload("StatefulSet", "db", mount(pod_spec(12), "/data", sloppy.shared_claim(lab, "db"))))
+    shutdown = Shutdown(agent, now())
+    agent.spawn(f"echo $$ >/run/reboot.pid; exec {REBOOT}")
+    wait(lambda: shutdown.stories, 20, "hook")
+
+    agent.sh("kill -TERM $(cat /run/reboot.pid)")
+
+    lab.wait(lambda: not lab.node("agent")["spec"].get("unschedulable"), 40, "uncordon")
+    assert shutdown.stories["db-0"][:3] == GRACEFUL and agent.is_on
+
+
+@pytest.mark.variant
 @pytest.mark.parametrize("command", [POWER_OFF, REBOOT])
 def test_a_job_that_exits_with_0_at_its_signal_runs_again(lab, agent, command):
     policy = {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]}

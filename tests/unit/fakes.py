@@ -7,6 +7,7 @@ import math
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ from k3s_shutdownd.model.services import Service, Slice
 from k3s_shutdownd.model.webhooks import Webhooks
 from k3s_shutdownd.shutdown.cache import Cache
 from k3s_shutdownd.shutdown.conduct import Request, conduct
+from k3s_shutdownd.shutdown.listeners import replacements_listen
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.orphans import OrphanController
 from k3s_shutdownd.shutdown.recorder import Observer
@@ -92,6 +94,9 @@ class _Api(_Client):
 
     def follow_node(self) -> AsyncIterator[dict[str, Node]]:
         return self._follow(lambda: {"": self.sim.object})
+
+    async def pods(self) -> list[Pod]:
+        return list(self.sim.objects.values())
 
     def follow_pods(self) -> AsyncIterator[dict[str, Pod]]:
         return self._follow(lambda: dict(self.sim.objects))
@@ -470,7 +475,9 @@ def as_only_server(node: SimulatedNode, machine: Machine) -> Machine:
 
 def start_server_daemon(node: SimulatedNode) -> "asyncio.Future[None]":
     """On the spare node."""
-    orphans = OrphanController(_Admin(node), lambda _: True)
+    orphans = OrphanController(
+        _Admin(node), lambda _: True, partial(replacements_listen, _Proxy(node), _Processes(node))
+    )
 
     async def publish() -> None:
         published = None  # Several daemons share the one node, and mustn't answer each other's offers for good.

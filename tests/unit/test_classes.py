@@ -91,8 +91,8 @@ CASES = {
     "bare": (api_pod(None), RESIDENT),
     "owner that is no controller": (api_pod(ownerReferences=[{"kind": "ReplicaSet"}]), RESIDENT),
     "static": (api_pod("Node", annotations=MIRROR), RESIDENT),
-    "deleted mirror": (api_pod("Node", annotations=MIRROR, deletionTimestamp="now"), RESIDENT),
-    "terminating": (api_pod("DaemonSet", deletionTimestamp="now"), MOVABLE),
+    "deleted mirror": (api_pod("Node", annotations=MIRROR, deletionTimestamp="2025-01-31T12:00:00Z"), RESIDENT),
+    "terminating": (api_pod("DaemonSet", deletionTimestamp="2025-01-31T12:00:00Z"), MOVABLE),
     "unknown to the API": (replace(api_pod(), object_uid=None), RESIDENT),
     "tolerates everything": (tolerating(operator="Exists"), RESIDENT),
     "tolerates the cordon": (

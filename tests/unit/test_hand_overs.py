@@ -12,6 +12,7 @@ from k3s_shutdownd.model.errors import ApiRefusedError, Error
 from k3s_shutdownd.model.mountinfo import Mount
 from k3s_shutdownd.model.nodes import Marks
 from k3s_shutdownd.model.offers import Offer, Refusal
+from k3s_shutdownd.model.orphans import Replacements
 from k3s_shutdownd.model.placement import Toleration
 from k3s_shutdownd.model.pod_volumes import PodVolume, VolumeKind
 from k3s_shutdownd.model.pods import ORPHAN_LABELS, TEMPLATE_HASH_LABEL
@@ -239,6 +240,34 @@ async def test_the_file_system_under_a_host_path_says_whether_it_is_shared(node,
     await with_a_server(node)
     await begin_shutdown(node, machine)
     assert bool(node.times("orphaned")) is is_handed_over and not node.objects
+
+
+@pytest.mark.parametrize(("listens_after", "is_given_back_before_the_boot"), [(60, True), (NEVER, False)])
+@in_virtual_time
+async def test_a_pod_outlasts_a_replacement_that_does_not_listen(
+    node, machine, listens_after, is_given_back_before_the_boot
+):
+    node.control_plane.add_app("web", has_probe=False)
+    node.control_plane.listens_after = listens_after
+    await with_a_server(node)
+    await begin_shutdown(node, machine)
+    assert "web" in node.objects and not node.times("given back")
+    await asyncio.sleep(100)
+    assert bool(node.times("given back")) is is_given_back_before_the_boot
+
+
+@in_virtual_time
+async def test_an_orphan_is_given_back_if_its_replacement_has_started_on_its_own_node(node):
+    node.control_plane.add_app("web")
+    node.update_pod("web", labels={"app": "web", ORPHAN_LABELS[0]: "hash"}, ready=False)
+    node.update_node(cordoned=True, marks=Marks("id", "boot", True, True))
+    node.control_plane.replacements = lambda _: Replacements(ready_here=1)
+    await with_a_server(node)
+    await asyncio.sleep(10)
+    assert not node.times("given back")
+    node.update_node(boot_id="next")
+    await asyncio.sleep(10)
+    assert node.times("given back")
 
 
 @pytest.mark.parametrize("label", ORPHAN_LABELS)

@@ -1,6 +1,7 @@
 """What a server writes to a pod that is handed over, and what it reads from the replacements."""
 
 import json
+from dataclasses import replace
 from datetime import datetime, timezone
 
 import pytest
@@ -28,7 +29,7 @@ def api_object(node="edge", status=None, **metadata):
         "annotations": {"team": "shop"},
         "ownerReferences": [REPLICA_SET, BYSTANDER],
     }
-    spec = {"nodeName": node, "containers": [{"name": "main"}]}
+    spec = {"nodeName": node, "containers": [{"name": "main", "readinessProbe": {}}]}
     return {"metadata": usual | metadata, "spec": spec, "status": status or {}}
 
 
@@ -78,6 +79,18 @@ def test_giving_it_back_leaves_no_trace_but_which_of_the_two_is_to_go(make, is_r
     assert back == api_object() and (cost < 0) is is_replaced
 
 
+def test_a_pod_without_a_probe_outlasts_a_replacement_that_only_looks_ready():
+    unprobed = replace(pod_from_api(orphaned()), has_probe=False)
+    assert int(return_patch(unprobed, is_replaced=False)["metadata"]["annotations"][COST]) > 0
+
+
+@pytest.mark.parametrize(("default", "has_probe"), [("", True), ("app", False)])
+def test_a_sidecar_s_probe_says_nothing_of_the_app(default, has_probe):
+    thing = api_object(annotations={"kubectl.kubernetes.io/default-container": default})
+    thing["spec"]["containers"].append({"name": "app"})
+    assert pod_from_api(thing).has_probe is has_probe
+
+
 def replacements(*candidates, metadata=(), status=(), **spec):
     controller = {"metadata": {"uid": "set", **dict(metadata)}, "spec": spec, "status": dict(status)}
     return replacements_from_api(pod_from_api(orphaned()), controller, candidates, NOW)
@@ -122,6 +135,11 @@ def test_what_is_no_replacement(candidate):
 def test_only_a_replacement_that_cannot_start_ends_the_wait(status, cause):
     refusal = replacements(api_object("other", status)).refusal
     assert (refusal and (refusal.reason, refusal.has_failed)) == (cause and (f"its replacement {cause}", True))
+
+
+@pytest.mark.parametrize(("replicas", "are_complete"), [(1, True), (2, False)])
+def test_a_replacement_on_the_same_node_completes_its_replica_set(replicas, are_complete):
+    assert replacements(api_object("edge", READY), replicas=replicas).are_complete is are_complete
 
 
 def test_one_that_is_starting_outweighs_one_that_cannot():

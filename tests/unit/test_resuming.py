@@ -1,4 +1,5 @@
 import asyncio
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from k3s_shutdownd.model.errors import (
     Error,
 )
 from k3s_shutdownd.model.nodes import Marks, Node
+from k3s_shutdownd.model.pod_volumes import PodVolume, VolumeKind
 from k3s_shutdownd.model.report import Result, Topic, Trigger
 from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.recovery import restore_k3s, return_to_service
@@ -109,6 +111,19 @@ async def test_returning(
 ) -> None:
     """Our marks go once kubelet is Ready in this boot, or at once when someone has uncordoned the node."""
     await return_to_service(machine, replace(FENCED, **changes), stay_cordoned=stay_cordoned)
+    assert bool(node.times("patch")) is lifted
+
+
+@pytest.mark.parametrize(
+    ("cordoned_in", "grace_left", "lifted"), [("boot", 60, False), ("boot", -60, True), ("earlier", 60, True)]
+)
+@in_virtual_time
+async def test_the_cordon_outlasts_an_evicted_pod_that_still_has_its_volume(
+    node, machine, cordoned_in, grace_left, lifted
+):
+    node.add_pod("db", volumes=[PodVolume("data", VolumeKind.CLAIM, "default/db")])
+    node.update_pod("db", terminating=True, grace_ends=time.time() + grace_left)
+    await return_to_service(machine, replace(FENCED, marks=replace(FENCED.marks, boot_id=cordoned_in)))
     assert bool(node.times("patch")) is lifted
 
 

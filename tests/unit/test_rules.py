@@ -110,6 +110,7 @@ def cases(**by_name):
         local_CSI_volume=("Deployment", [claim("lvm")], "default/lvm is on this node"),
         unknown_claim=("Deployment", [claim("unknown"), safe_to_evict("true")], "couldn't be looked up"),
         ephemeral=("Deployment", [EPHEMERAL], "the ephemeral volume work"),
+        inline_CSI_volume=("StatefulSet", [volume({"csi": {"driver": "hostpath"}})], "the inline CSI volume"),
         emptyDir=("Deployment", [empty_dir("/prometheus")], "the emptyDir at /prometheus"),
         data_and_movable=("Deployment", [host_path("/srv/data"), MOVABLE], "/srv/data"),
         data_and_hand_over=("Deployment", [empty_dir(), hand_over("true")], "the emptyDir at /data"),
@@ -244,6 +245,18 @@ def test_a_host_path_on_shared_storage_is_a_network_volume(path, options, action
     on = replace(AGENT, shared_mounts=["/mnt/nas"])
     assert fate(host_path(path, **options), safe_to_evict("true"), on=on) is action
     assert fate(host_path(path, **options), on=replace(on, is_retiring=True)) is action
+
+
+def test_an_inline_csi_volume_that_is_waived_may_still_be_shared():
+    assert fate(volume({"csi": {"driver": "nfs"}}), safe_to_evict("true")) is STOP_THEN_REPLACE
+
+
+def test_any_image_may_have_been_imported_if_the_runtime_does_not_say():
+    assert "may have been imported" in stop_of(nfs(), on=replace(AGENT, pinned_images=None)).reason
+
+
+def test_stop_in_place_never_evicts_a_pod_that_no_replacement_could_relieve():
+    assert fate(claim("local-path"), hand_over("true"), stop_in_place=Switch.NEVER) is EVICT
 
 
 @pytest.mark.parametrize("text", ["", "ture", "not true"])

@@ -40,7 +40,7 @@ class Fence:
                 cluster.give_up("no answer in the time that the pods could spare")
         await deadline.until(Timetable.api_end).allows(self.tracker.refresh())
         await self.planner.read_connections(deadline.until(Timetable.pods_end))
-        await self.planner.read_images(deadline.until(Timetable.last_eviction))
+        await self.planner.read_images(deadline.until(Timetable.pods_end))
         self.recorder.note_if_it_applies(self.planner.plan.defer_not_ready)
         self.convoy.join_when_told()
         if objection := self._objection():
