@@ -89,8 +89,7 @@ class HandOvers:
         elif self._cluster.is_going_down:
             self._planner.keep(pod, "the whole cluster is going down")
         else:
-            late = Refusal(f"no replacement was ready after {now() - since:.0f} s", has_failed=True)
-            self._give_up(pod, self._refusal(pod) or late)
+            self._give_up(pod, self._refusal(pod) or self._lateness(pod, now() - since))
 
     async def conclude(self, running: Sequence[Pod] = ()) -> None:
         """Ends the request, unless an orphan still runs: once it is back, its ReplicaSet would delete it at once."""
@@ -114,6 +113,12 @@ class HandOvers:
         while not (is_known() or self._cluster.is_going_down):  # noqa: ASYNC110 - these have no one source
             await asyncio.sleep(_POLL)
 
+    def _lateness(self, pod: Pod, seconds: float) -> Refusal:
+        """With no Service to wait for it, a replacement that is late is no worse than one after an eviction."""
+        if self._is_unheard(pod):
+            return Refusal(f"its replacement didn't listen after {seconds:.0f} s", has_failed=True)
+        return Refusal(f"no replacement was ready after {seconds:.0f} s", has_failed=bool(self._unserved(pod)))
+
     def _give_up(self, pod: Pod, refusal: Refusal) -> None:
         if refusal is _SILENCE:
             self._planner.do_without_hand_over(pod)
@@ -123,20 +128,23 @@ class HandOvers:
         until = (
             "a replacement is ready" if self._planner.plan[pod].is_evicted else "it is replaced or this node is back"
         )
-        down = self._unserved(self._planned[pod.uid])
+        down = self._unserved(pod)
         for service in down:
             detail = f"down until {until}, since {pod} couldn't hand over: {refusal.reason}"
             self._recorder.remark(f"Service {service}", detail, outcome)
         if not down:
-            has_a_twin = self._traffic.situation.has_a_ready_twin(pod)
+            has_a_twin = self._traffic.situation.has_a_ready_twin(pod) and not self._is_unheard(pod)
             detail = f"it couldn't hand over: {refusal.reason}"
             self._recorder.remark(str(pod), detail, Outcome.NOTED if has_a_twin else outcome)
 
     def _is_relieved(self, pod: Pod) -> bool:
-        hand_over, listeners = self._planned[pod.uid], self._listeners.get(pod.uid)
-        if hand_over.is_orphaned and not self._has_a_ready_replacement(pod):
+        if self._planned[pod.uid].is_orphaned and not self._has_a_ready_replacement(pod):
             return False
-        return not self._unserved(hand_over) and (listeners is None or listeners.all_listen)
+        return not (self._unserved(pod) or self._is_unheard(pod))
+
+    def _is_unheard(self, pod: Pod) -> bool:
+        """Its replacement is an endpoint, and doesn't listen."""
+        return pod.uid in self._listeners and not self._listeners[pod.uid].all_listen
 
     def _has_a_ready_replacement(self, orphan: Pod) -> bool:
         """Only a server can see that, unless the replacement is behind a Service."""
@@ -162,10 +170,10 @@ class HandOvers:
         servers = self._servers.items.values() if self._servers else ()
         return [node.offer for node in servers if node.offer]
 
-    def _unserved(self, hand_over: HandOver) -> list[str]:
+    def _unserved(self, pod: Pod) -> list[str]:
         situation = self._traffic.situation
-        own = (service for service in situation.services if str(service) in hand_over.services)
-        return [str(service) for service in own if not situation.is_served_elsewhere(service)]
+        own = (service for service in situation.services if str(service) in self._planned[pod.uid].services)
+        return [str(service) for service in own if self._is_unheard(pod) or not situation.is_served_elsewhere(service)]
 
     def _is_orphan(self, pod: Pod) -> bool:
         latest = self._cluster.cache.latest(pod)

@@ -250,10 +250,21 @@ async def test_a_pod_outlasts_a_replacement_that_does_not_listen(
     node.control_plane.add_app("web", has_probe=False)
     node.control_plane.listens_after = listens_after
     await with_a_server(node)
-    await begin_shutdown(node, machine)
+    report = await begin_shutdown(node, machine)
     assert "web" in node.objects and not node.times("given back")
+    assert report.result is Result.UNCLEAN and "didn't listen after 45 s" in about(report, "web")[0][1]
     await asyncio.sleep(100)
     assert bool(node.times("given back")) is is_given_back_before_the_boot
+
+
+@pytest.mark.parametrize(("service", "result"), [((), Result.UNCLEAN), (None, Result.CLEAN)])
+@in_virtual_time
+async def test_a_late_replacement_is_a_problem_only_behind_a_service(node, machine, service, result):
+    node.control_plane.add_app("web", service=service)
+    node.control_plane.replacement_takes = 60
+    await with_a_server(node)
+    report = await begin_shutdown(node, machine)
+    assert report.result is result and "couldn't hand over" in str(report.entries)
 
 
 @in_virtual_time
