@@ -115,7 +115,7 @@ def test_a_reboot_that_is_killed_in_its_drain_doesn_t_stop_the_queue(lab, agent)
 
 @pytest.mark.variant
 def test_storage_s_budget_counts(lab, agent):
-    place(lab, agent, 2, *guarded("osd", {"app": "rook-ceph-osd"}), workload("Deployment", "web", pod_spec(0.2)))
+    place(lab, agent, 2, *guarded("osd", {"app": "rook-ceph-osd"}), workload("ReplicaSet", "web", pod_spec(0.2)))
     wait(lambda: [level for level, _ in budget_findings(agent)] == ["error"], 10, "error")
 
     shutdown = shut_down(agent, "k3s-shutdownd poweroff --within 45s")
