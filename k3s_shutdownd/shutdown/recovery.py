@@ -88,13 +88,20 @@ async def return_to_service(machine: Machine, node: Node, *, stay_cordoned: bool
             return "`k3s-shutdownd resume`, since stayCordoned is set"
         if not node.ready or node.boot_id != machine.boot_id:
             return "kubelet to report Ready from this boot"
-        # Ready may be left over from before a drain that never got to clear it.
-        if node.marks.boot_id == machine.boot_id and not await _k3s_runs(machine):
-            return f"{machine.installation.unit} to start"
-        if node.marks.boot_id == machine.boot_id and (pod := await _still_stopping(machine)):
-            return f"{pod} to stop, since its replacement could start beside it"
+        if node.marks.boot_id == machine.boot_id and (rest := await _rest_of_the_drain(machine)):
+            return rest
     await machine.api.patch_node(lift_patch(node, node.marks))
     await _publish(machine, node, node.marks)
+    return None
+
+
+async def _rest_of_the_drain(machine: Machine) -> str | None:
+    """What to wait for if the node hasn't booted since it was cordoned."""
+    # Ready may be left over from before a drain that never got to clear it.
+    if not await _k3s_runs(machine):
+        return f"{machine.installation.unit} to start"
+    if pod := await _still_stopping(machine):
+        return f"{pod} to stop, since its replacement could start beside it"
     return None
 
 

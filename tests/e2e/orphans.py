@@ -38,7 +38,7 @@ def interrupt_a_hand_over(node, mishap, delay=0.0):
     place(lab, node, 1, workload("Deployment", APP, server_spec(startup=4)), service(APP))
     lab.wait(lambda: lab.ready_endpoints(node.name), 30, "endpoint")
     node.sh("systemctl poweroff")
-    wait_for_orphan(lab)
+    wait_for_orphan(lab, 10)
     time.sleep(delay)
 
     mishap(node)
@@ -50,8 +50,8 @@ def interrupt_a_hand_over(node, mishap, delay=0.0):
         lab.wait(lambda: any(lab.ready_endpoints(each.name) for each in lab.nodes.values() if each.is_on), 30, "app")
 
 
-def wait_for_orphan(lab):
-    return lab.wait(lambda: _strays(lab), 20, "orphan", 0.02)[0]
+def wait_for_orphan(lab, timeout=20):
+    return lab.wait(lambda: _strays(lab), timeout, "orphan", 0.02)[0]
 
 
 def assert_owned(lab):

@@ -60,8 +60,13 @@ def app_and_database(app_node, database_node, flush):
     place(lab, database_node, 1, workload("StatefulSet", "db", pod_spec(flush, setup=SERVE)), service("db"))
     address = lab.get("service", "db")["spec"]["clusterIP"]
     place(lab, app_node, 1, workload("Deployment", "app", pod_spec(flush, setup=holding(address))))
+    wait_for_connection(database_node)
+
+
+def wait_for_connection(node):
+    """To a pod there that runs `SERVE`."""
     connected = "for p in $(pgrep httpd); do nsenter -t $p -n ss -Ht state established; done"
-    wait(lambda: database_node.sh(connected, check=False), 30, "connection", 0.2)
+    wait(lambda: node.sh(connected, check=False), 30, "connection", 0.2)
 
 
 def small_workload(lab, node, flush=0.5):

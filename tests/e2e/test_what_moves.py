@@ -22,7 +22,7 @@ from tests.e2e.product import (
     times,
     wait_for_offer,
 )
-from tests.e2e.scenes import SERVE, holding, variant
+from tests.e2e.scenes import SERVE, holding, variant, wait_for_connection
 from tests.e2e.verdicts import evicted, pod_names
 from tests.lab import Lab, is_ready, now, wait
 from tests.lab.api import url
@@ -118,8 +118,7 @@ def test_a_surge_meets_a_budget_and_a_scraper_holds_nothing_back(lab, server, ag
     scrape = " ".join(holding(pod["status"]["podIP"]) for pod in lab.pods())
     place(lab, agent, 4, workload("DaemonSet", "scraper", pod_spec(setup=scrape, **only_on(agent))))
     lab.apply(budget("worker", "worker", minAvailable=1), budget("pair", "pair", minAvailable=2))
-    connected = "for p in $(pgrep httpd); do nsenter -t $p -n ss -Ht state established; done"
-    wait(lambda: agent.sh(connected, check=False), 30, "connection", 0.2)
+    wait_for_connection(agent)
 
     shutdown = power_off(agent, command)
 
