@@ -1,18 +1,16 @@
-"""What the last release put out, and ways to tell whether today's code offers less.
+"""What the releases put out, and ways to tell whether today's code offers less.
 
-`python -m tests.e2e.capture` took the samples on a lab node. They are the contract, so they are never edited.
+`python -m tests.e2e.capture` took the samples on lab nodes. They are the contract, so they are never edited.
 """
 
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from prometheus_client.parser import text_string_to_metric_families
-
-COMMIT = "ee5dd13f440b3fc4aaeb6246780bfeb19e08a00b"
-SAMPLES = Path(__file__).parent / "unit/data/released"
 
 _ITEM_NAMES = ("topic", "check", "setting", "step", "metric")
 """Keys that say which sort of item a list holds. Each sort has fields of its own."""
@@ -21,8 +19,27 @@ _WORDS = {"schemaVersion", "formatVersion", "kind", "state", "trigger", "action"
 _TYPES = {bool: "boolean", int: "number", float: "number", str: "string", list: "list", dict: "object"}
 
 
-def sample(name: str) -> Any:
-    return parse(name, (SAMPLES / name).read_text())
+@dataclass(frozen=True)
+class Release:
+    version: str
+    commit: str
+
+    @property
+    def samples(self) -> Path:
+        return Path(__file__).parent / "unit/data/released" / self.version
+
+    def sample(self, name: str) -> Any:
+        return parse(name, (self.samples / name).read_text())
+
+    def __str__(self) -> str:
+        return self.version
+
+
+RELEASES = (
+    Release("0.1.0", "ee5dd13f440b3fc4aaeb6246780bfeb19e08a00b"),
+    Release("0.2.0", "db4f4bffaa487b20879645b94e4868b72178e9ae"),
+)
+LATEST = RELEASES[-1]
 
 
 def parse(name: str, text: str) -> Any:

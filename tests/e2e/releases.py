@@ -25,17 +25,16 @@ from tests.e2e.product import (
 from tests.lab import now, wait
 from tests.lab.storage import csi_claim, install_csi
 from tests.lab.workloads import EVIDENCE, SAN, budget, claim, mount, pod_spec, workload
-from tests.released import COMMIT, SAMPLES, parse
+from tests.released import LATEST, parse
 
 RUN = "/run/k3s-shutdownd"
 MARKS = "k3s-shutdownd/marks"
-MOVES_BY_DEFAULT = "db4f4bffaa487b20879645b94e4868b72178e9ae"
-"""The last release that moved every pod which another node could run."""
 
 
 @functools.cache
-def released_package(suite, commit=COMMIT):
+def released_package(suite, release=LATEST):
     """Built once, by the release's own scripts."""
+    commit = release.commit
     package = ROOT / f"build/lab/released-{commit[:7]}-py{PYTHONS[suite]}.deb"
     if package.exists():
         return package
@@ -79,18 +78,21 @@ def tour(lab, node):
         seen[name] = node.read(path)
 
     _one_of_each_topic(lab, node)
-    node.put(DROP_IN, (SAMPLES / "config.yaml").read_text())
+    node.put(DROP_IN, (LATEST.samples / "config.yaml").read_text())
     node.sh("systemctl restart k3s-shutdownd")
     wait_protected(node)
     ask("config.json", "config")
     copy("last-good-config.json", f"{STATE}/last-good-config.json")
     copy("pods.json", f"{RUN}/pods.json")
-    node.put("/run/by-priority.yaml", (SAMPLES / "config-by-priority.yaml").read_text())
+    copy("k3s.json", f"{RUN}/k3s.json")
+    copy("boot.json", f"{STATE}/boot.json")
+    node.put("/run/by-priority.yaml", (LATEST.samples / "config-by-priority.yaml").read_text())
     ask("config-validate.json", "config validate /run/by-priority.yaml")
 
     # A broken file fills the fields that are null on a sound node. The last good values stay in force.
     node.put(DROP_IN, "stayCordonned: true\n")
     ask("check.json", "check")
+    ask("status-all.json", "status --all")
     ask("plan.json", "plan")
     ask("drain.json", "drain --yes")
     node.sh("systemctl restart k3s-shutdownd")

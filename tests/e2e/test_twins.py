@@ -8,8 +8,9 @@ import pytest
 
 from tests.e2e import sloppy
 from tests.e2e.product import package, said, wait_for_offer, wait_protected
-from tests.e2e.releases import MOVES_BY_DEFAULT, released_package
+from tests.e2e.releases import released_package
 from tests.lab import Lab, now
+from tests.released import RELEASES
 
 SET_UPS = {"agent": ("server", "agent"), "only server": ("agent", "server"), "single node": ("server",)}
 """The nodes, of which the last is rebooted."""
@@ -104,7 +105,7 @@ def test_no_workload_fares_worse(record_property, set_up, command):
 @pytest.mark.variant
 def test_it_catches_the_release_that_moved_pods_by_default(record_property):
     def that_release(lab):
-        return released_package(lab.suite, MOVES_BY_DEFAULT)
+        return released_package(lab.suite, RELEASES[1])
 
     worse = compare(record_property, "agent", COMMANDS["systemctl"], that_release)
 

@@ -17,11 +17,11 @@ from tests.e2e.product import (
     wait_for_offer,
     wait_protected,
 )
-from tests.e2e.releases import MARKS, MOVES_BY_DEFAULT, frozen_midway, install_afresh, progress, released_package, tour
-from tests.e2e.scenes import TIERS, small_workload
+from tests.e2e.releases import MARKS, frozen_midway, install_afresh, progress, released_package, tour
+from tests.e2e.scenes import TIERS, small_workload, variant
 from tests.lab import now, wait
 from tests.lab.workloads import service, workload
-from tests.released import lost_fields, lost_journal_fields, lost_values, parse, phases, sample
+from tests.released import RELEASES, lost_fields, lost_journal_fields, lost_values, parse, phases
 
 EXCLUDE = "node.kubernetes.io/exclude-from-external-load-balancers"
 
@@ -41,8 +41,9 @@ def assert_marks_are_lifted(lab):
     assert MARKS not in metadata["annotations"] and EXCLUDE not in metadata["labels"]
 
 
-def test_a_node_that_the_release_drained_is_upgraded_and_resumed(lab, agent):
-    install_afresh(agent, released_package(lab.suite))
+@pytest.mark.parametrize("release", [*map(variant, RELEASES[:-1]), RELEASES[-1]], ids=str)
+def test_a_node_that_the_release_drained_is_upgraded_and_resumed(lab, agent, release):
+    install_afresh(agent, released_package(lab.suite, release))
     small_workload(lab, agent, flush=0.1)
     began, old = now(), daemon_and_files(agent)
     drained = cli_json(agent, "drain --yes")
@@ -76,19 +77,23 @@ def test_what_a_node_puts_out_has_every_released_field(lab, agent):
 
     seen = {name: parse(name, text) for name, text in tour(lab, agent).items()}
 
-    assert lost_journal_fields(sample("journal.jsonl"), seen.pop("journal.jsonl")) == []
-    assert {name: lost for name, new in seen.items() if (lost := lost_fields(sample(name), new))} == {}
-    for name in ("drain.json", "report-observed.json"):
-        released = phases(sample(name))
-        assert [phase for phase in phases(seen[name]) if phase in released] == released
+    journal = seen.pop("journal.jsonl")
+    for release in RELEASES:
+        sample, names = release.sample, [name for name in seen if (release.samples / name).exists()]
+        assert lost_journal_fields(sample("journal.jsonl"), journal) == []
+        assert {name: lost for name in names if (lost := lost_fields(sample(name), seen[name]))} == {}
+        for name in ("drain.json", "report-observed.json"):
+            released = phases(sample(name))
+            assert [phase for phase in phases(seen[name]) if phase in released] == released
 
 
 @pytest.mark.variant
-def test_a_shutdown_that_the_release_began_is_finished_with_nothing_repeated(lab, agent):
+@pytest.mark.parametrize("release", RELEASES, ids=str)
+def test_a_shutdown_that_the_release_began_is_finished_with_nothing_repeated(lab, agent, release):
     def entries_into(phase):
         return sum(line.get("step") == "phase" and line["value"]["name"] == phase for line in progress(agent))
 
-    install_afresh(agent, released_package(lab.suite))
+    install_afresh(agent, released_package(lab.suite, release))
     agent.put("/root/new.deb", package().read_bytes())
     with frozen_midway(lab, agent) as shutdown:
         old, begun = daemon_and_files(agent), progress(agent)[0]["begin"]
@@ -113,7 +118,7 @@ def test_the_release_lifts_a_cordon_that_this_version_left(lab, agent):
     small_workload(lab, agent, flush=0.1)
     drained = cli_json(agent, "drain --yes")
 
-    agent.install(released_package(lab.suite))
+    agent.install(released_package(lab.suite, RELEASES[0]))
 
     assert cli(agent, "--version") == (0, "k3s-shutdownd 0.1.0") and cli_json(agent, "report")["id"] == drained["id"]
     assert cli(agent, "resume")[0] == 0
@@ -123,7 +128,7 @@ def test_the_release_lifts_a_cordon_that_this_version_left(lab, agent):
 @pytest.mark.variant
 def test_a_pod_that_the_release_handed_over_is_given_back(lab, server, agent):
     for node in (server, agent):
-        install_afresh(node, released_package(lab.suite, MOVES_BY_DEFAULT))
+        install_afresh(node, released_package(lab.suite))
     wait_for_offer(lab)
     place(lab, agent, 1, workload("Deployment", "web", ready_only_on(agent)), service("web"))
     lab.wait(lambda: lab.ready_endpoints("agent"), 30, "endpoint")

@@ -1,4 +1,4 @@
-"""Today's code offers all that the release did. What only a node can show is in tests/e2e/test_upgrade.py."""
+"""Today's code offers all that the releases did. What only a node can show is in tests/e2e/test_upgrade.py."""
 
 import asyncio
 import contextlib
@@ -20,26 +20,36 @@ import k3s_shutdownd
 from k3s_shutdownd.cli.main import main
 from k3s_shutdownd.cli.parser import build_parser
 from k3s_shutdownd.config.files import load_config
+from k3s_shutdownd.daemon.boots import begin_boot
 from k3s_shutdownd.host.journal import MessageId, log_entry, use_journal
+from k3s_shutdownd.model.bulletins import bulletin_patch
+from k3s_shutdownd.model.departures import departure_patch
 from k3s_shutdownd.model.nodes import fence_patch, lift_patch, node_from_api
+from k3s_shutdownd.model.offers import offer_patch
+from k3s_shutdownd.model.orphans import return_patch
+from k3s_shutdownd.model.reboots import reboot_patch
 from k3s_shutdownd.model.report import Entry
+from k3s_shutdownd.model.requests import request_patch
+from k3s_shutdownd.store.announcements import keep_announcement, standing_announcer
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.daemon_status import read_status, write_status
 from k3s_shutdownd.store.last_known import load_last_known, save_last_known
+from k3s_shutdownd.store.last_seen import load_last_seen, save_last_seen
 from k3s_shutdownd.store.metrics import write_metrics
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports
-from tests.released import SAMPLES, commands, lost_fields, lost_values, parse, phases, sample
+from tests.released import LATEST, RELEASES, Release, commands, lost_fields, lost_values, parse, phases
 from tests.unit.fakes import begin_shutdown
+from tests.unit.objects import api_pod
 from tests.unit.virtual_time import in_virtual_time
 
 ROOT = Path(__file__).parents[2]
 MARKS = "k3s-shutdownd/marks"
 EXCLUDE = "node.kubernetes.io/exclude-from-external-load-balancers"
-# One node doesn't show them all, so these are from the release's manual.
+# One node doesn't show them all, so these are from the releases' manuals.
 WORDS = {
-    "trigger": "logind stop-hook drain",
-    "result": "clean unclean unfinished called-off observed",
+    "trigger": "logind stop-hook drain none",
+    "result": "clean unclean unfinished called-off observed undrained",
     "outcome": "done skipped noted planned stopped unmounted released "
     "failed timed-out degraded overridden killed forced detached left",
     "topic": "phase pod mount volume process hook override note",
@@ -56,13 +66,13 @@ def answer(paths: Paths, command: str) -> Any:
     return json.loads(printed(paths, f"{command} --json"))
 
 
-def restore(name: str, path: Path) -> None:
+def restore(release: Release, name: str, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes((SAMPLES / name).read_bytes())
+    path.write_bytes((release.samples / name).read_bytes())
 
 
-def report_file(paths: Paths) -> Path:
-    return paths.state / f"reports/000001-{sample('stored-report.json')['id']}.json"
+def report_file(release: Release, paths: Paths) -> Path:
+    return paths.state / f"reports/000001-{release.sample('stored-report.json')['id']}.json"
 
 
 def this_process() -> dict[str, int]:
@@ -76,12 +86,17 @@ def altered(fields: dict[str, Any]) -> dict[str, Any]:
     return {key: changes.get(type(v), lambda v: "x" if v is None else v)(v) for key, v in fields.items()}
 
 
+@pytest.fixture(params=RELEASES, ids=str)
+def release(request: pytest.FixtureRequest) -> Release:
+    return request.param
+
+
 @pytest.fixture
-def drained(paths: Paths) -> Paths:
+def drained(release: Release, paths: Paths) -> Paths:
     """The files of a node that the release has drained."""
-    restore("stored-report.json", report_file(paths))
-    restore("progress-drained.jsonl", paths.runtime / "progress.jsonl")
-    (paths.runtime / "daemon.json").write_text(json.dumps(sample("daemon.json") | this_process()))
+    restore(release, "stored-report.json", report_file(release, paths))
+    restore(release, "progress-drained.jsonl", paths.runtime / "progress.jsonl")
+    (paths.runtime / "daemon.json").write_text(json.dumps(release.sample("daemon.json") | this_process()))
     return paths
 
 
@@ -114,39 +129,39 @@ def test_entry_points() -> None:
         assert subprocess.run([sys.executable, *start], cwd=ROOT, capture_output=True).returncode == 2
 
 
-def test_commands_and_flags(paths: Paths) -> None:
+def test_commands_and_flags(release: Release, paths: Paths) -> None:
     """Every command is there, with each flag in each spelling, and a flag that took a value still does."""
 
     def spellings(found: Any) -> set[tuple[str, str]]:
         return {(command, argument) for command in found for argument in found[command]["arguments"]}
 
     today = commands(lambda command: printed(paths, f"{command} --help"))
-    assert spellings(sample("commands.json")) - spellings(today) == set()
+    assert spellings(release.sample("commands.json")) - spellings(today) == set()
 
 
-def test_examples() -> None:
+def test_examples(release: Release) -> None:
     """The command lines in the release's help are still accepted. They are only parsed, since some power off."""
-    for command, shown in sample("commands.json").items():
+    for command, shown in release.sample("commands.json").items():
         for line in shown["examples"]:
             assert build_parser().parse_args(shlex.split(line)).command == line.split()[0], command
 
 
-def test_config(paths: Paths) -> None:
+def test_config(release: Release, paths: Paths) -> None:
     """Every key is read as it was, and shown as it was."""
-    restore("config.yaml", paths.config)
-    old, new = sample("config.json"), answer(paths, "config")
+    restore(release, "config.yaml", paths.config)
+    old, new = release.sample("config.json"), answer(paths, "config")
     assert lost_fields(old, new) == [] and lost_values(old["values"], new["values"]) == []
-    validate = f"config validate {shlex.quote(str(SAMPLES / 'config-by-priority.yaml'))}"
-    assert lost_values(sample("config-validate.json"), answer(paths, validate)) == []
+    validate = f"config validate {shlex.quote(str(release.samples / 'config-by-priority.yaml'))}"
+    assert lost_values(release.sample("config-validate.json"), answer(paths, validate)) == []
 
 
-def test_last_good_config(paths: Paths) -> None:
+def test_last_good_config(release: Release, paths: Paths) -> None:
     """The release's copy stands in for a broken file, hooks' commands and all, and today's copy has its keys."""
     copy = paths.state / "last-good-config.json"
-    restore("config.yaml", paths.config)
+    restore(release, "config.yaml", paths.config)
     sound = load_config(paths, remember=True).config
-    assert lost_values(sample("last-good-config.json"), json.loads(copy.read_text())) == []
-    restore("last-good-config.json", copy)
+    assert lost_values(release.sample("last-good-config.json"), json.loads(copy.read_text())) == []
+    restore(release, "last-good-config.json", copy)
     paths.config.write_text("broken")
     loaded = load_config(paths)
     assert loaded.problem and loaded.config == sound
@@ -161,48 +176,50 @@ def test_last_good_config(paths: Paths) -> None:
         ("report --list", "report-list.json"),
     ],
 )
-def test_documents(drained: Paths, command: str, name: str) -> None:
+def test_documents(release: Release, drained: Paths, command: str, name: str) -> None:
     """From the release's files, a command says all that the release said."""
-    assert lost_values(sample(name), answer(drained, command)) == []
+    assert lost_values(release.sample(name), answer(drained, command)) == []
 
 
-def test_stored_report(drained: Paths) -> None:
+def test_stored_report(release: Release, drained: Paths) -> None:
     """It is saved again under the same name with nothing lost."""
     reports = Reports(drained)
     report = reports.latest()
-    report_file(drained).unlink()
+    report_file(release, drained).unlink()
     reports.save(report)
-    assert lost_values(sample("stored-report.json"), json.loads(report_file(drained).read_text())) == []
+    assert (
+        lost_values(release.sample("stored-report.json"), json.loads(report_file(release, drained).read_text())) == []
+    )
 
 
 @pytest.mark.parametrize("key", WORDS)
-def test_words_of_a_report(drained: Paths, key: str) -> None:
+def test_words_of_a_report(release: Release, drained: Paths, key: str) -> None:
     """A report opens whichever trigger, result, topic or outcome it has."""
     for word in WORDS[key].split():
-        old = sample("stored-report.json")
+        old = release.sample("stored-report.json")
         (old if key in old else old["entries"][0])[key] = word
-        report_file(drained).write_text(json.dumps(old))
+        report_file(release, drained).write_text(json.dumps(old))
         assert lost_values(old, answer(drained, "report")) == []
 
 
-def test_metrics(drained: Paths) -> None:
+def test_metrics(release: Release, drained: Paths) -> None:
     """From the release's files come the release's samples, with their labels and types."""
-    restore("config.yaml", drained.config)
+    restore(release, "config.yaml", drained.config)
     drained.config.write_text(drained.config.read_text().replace("/run/k3s-shutdownd", str(drained.runtime)))
     write_metrics(drained, load_config(drained).config, read_status(drained), Reports(drained).latest())
     new = parse("metrics.prom", (drained.runtime / "k3s-shutdownd.prom").read_text())
-    assert [each for each in sample("metrics.prom") if each not in new] == []
+    assert [each for each in release.sample("metrics.prom") if each not in new] == []
 
 
-def test_message_ids() -> None:
+def test_message_ids(release: Release) -> None:
     """A saved `journalctl MESSAGE_ID=` goes on matching."""
-    released = {entry["MESSAGE_ID"] for entry in sample("journal.jsonl") if "MESSAGE_ID" in entry}
+    released = {entry["MESSAGE_ID"] for entry in release.sample("journal.jsonl") if "MESSAGE_ID" in entry}
     assert released - {each.value for each in MessageId} == set()
 
 
-def test_journal_fields(tmp_path: Path) -> None:
+def test_journal_fields(release: Release, tmp_path: Path) -> None:
     """The entries of the release's report reach the journal with the same fields, ids and priorities."""
-    report, written = sample("stored-report.json"), []
+    report, written = release.sample("stored-report.json"), []
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as journald:
         journald.bind(str(tmp_path / "j"))
         use_journal(str(tmp_path / "j"))
@@ -214,14 +231,16 @@ def test_journal_fields(tmp_path: Path) -> None:
                 end = 8 + struct.unpack("<Q", rest[:8])[0]
                 fields[name.decode()], rest = rest[8:end].decode(), rest[end + 1 :]
             written.append(fields | {"MESSAGE": ""})  # Its wording is for people, and may change.
-    released = [e | {"MESSAGE": ""} for e in sample("journal.jsonl") if "PHASE" in e and report["id"] in e.values()]
+    released = [
+        e | {"MESSAGE": ""} for e in release.sample("journal.jsonl") if "PHASE" in e and report["id"] in e.values()
+    ]
     assert released and [old for old in released if not any(old.items() <= new.items() for new in written)] == []
 
 
-def test_marks() -> None:
+def test_marks(release: Release) -> None:
     """The release's marks are lifted, and today's are written the same way."""
-    marks, metadata = sample("marks.json"), {"name": "agent", "uid": "1", "resourceVersion": "1"}
-    fenced = {"labels": {EXCLUDE: "true"}, "annotations": {MARKS: (SAMPLES / "marks.json").read_text()}}
+    marks, metadata = release.sample("marks.json"), {"name": "agent", "uid": "1", "resourceVersion": "1"}
+    fenced = {"labels": {EXCLUDE: "true"}, "annotations": {MARKS: (release.samples / "marks.json").read_text()}}
     node = node_from_api({"metadata": metadata | fenced, "spec": {"unschedulable": True}})
     lifted = {"metadata": {"annotations": {MARKS: None}, "labels": {EXCLUDE: None}}, "spec": {"unschedulable": None}}
     assert lost_values(lifted, lift_patch(node, node.marks)) == []
@@ -238,9 +257,9 @@ def pods_after_reading(paths: Paths, document: Any) -> Any:
     return json.loads(file.read_text())
 
 
-def test_pod_list(paths: Paths) -> None:
+def test_pod_list(release: Release, paths: Paths) -> None:
     """Every key is read and written again, whatever keys a later version has added."""
-    old = sample("pods.json")
+    old = release.sample("pods.json")
     old["servers"].append("https://192.0.2.1:6443")
     old["pods"].append(altered(old["pods"][0]) | {"ports": [2049], "sidecars": ["proxy"]})
     later = old | {"more": 1, "pods": [pod | {"more": 1} for pod in old["pods"]]}
@@ -263,9 +282,9 @@ def status_after_reading(paths: Paths, document: Any) -> Any:
     return json.loads(file.read_text())
 
 
-def test_daemon_status(paths: Paths) -> None:
+def test_daemon_status(release: Release, paths: Paths) -> None:
     """Every key is read and written again, whatever keys a later version has added."""
-    for fields in (sample("daemon.json"), altered(sample("daemon.json"))):
+    for fields in (release.sample("daemon.json"), altered(release.sample("daemon.json"))):
         old = fields | this_process() | {"formatVersion": 1}
         assert lost_values(old, status_after_reading(paths, old | {"more": 1})) == []
 
@@ -285,30 +304,30 @@ def test_files_of_another_shape(paths: Paths, text: str) -> None:
     assert load_last_known(paths) == ([], []) and read_status(paths) is None
 
 
-def test_urgency(paths: Paths) -> None:
+def test_urgency(release: Release, paths: Paths) -> None:
     """The release's request to hurry is read, and passed on in the same form."""
     file, checkpoint = paths.runtime / "urgency.json", Checkpoint(paths)
-    restore("urgency.json", file)
+    restore(release, "urgency.json", file)
     urgency = checkpoint.urgency()
     file.unlink()
     checkpoint.hurry(urgency)
-    assert lost_values(sample("urgency.json"), json.loads(file.read_text())) == []
+    assert lost_values(release.sample("urgency.json"), json.loads(file.read_text())) == []
 
 
 @pytest.mark.parametrize("name", ["progress-midway.jsonl", "progress-drained.jsonl"])
-def test_progress(paths: Paths, name: str) -> None:
+def test_progress(release: Release, paths: Paths, name: str) -> None:
     """It gives back the report as far as it had come."""
-    restore(name, paths.runtime / "progress.jsonl")
-    first, *lines = sample(name)
+    restore(release, name, paths.runtime / "progress.jsonl")
+    first, *lines = release.sample(name)
     old = first["begin"] | {"entries": [line["entry"] for line in lines if "entry" in line]}
     old["result"] = lines[-1].get("end", "unfinished")
     del old["duration"]
     assert lost_values(old, Checkpoint(paths).load().to_json()) == []
 
 
-def test_status_midway(paths: Paths) -> None:
+def test_status_midway(release: Release, paths: Paths) -> None:
     """The phase shows for as long as the process that entered it lives."""
-    lines = sample("progress-midway.jsonl")
+    lines = release.sample("progress-midway.jsonl")
     for line in lines:
         if line.get("step") == "phase":
             line["value"] |= this_process()
@@ -317,16 +336,16 @@ def test_status_midway(paths: Paths) -> None:
 
 
 @in_virtual_time
-async def test_phases(node: Any, machine: Any) -> None:
+async def test_phases(release: Release, node: Any, machine: Any) -> None:
     """A shutdown has each of the release's phases, under its name and in its order."""
     node.add_pod("web")
-    released, report = phases(sample("drain.json")), await begin_shutdown(node, machine)
+    released, report = phases(release.sample("drain.json")), await begin_shutdown(node, machine)
     assert [phase for phase in phases(report.to_json()) if phase in released] == released
 
 
-def progress_on_the_simulated_node() -> str:
+def progress_on_the_simulated_node(release: Release) -> str:
     """The midway sample with the simulation's clock and ids, as if the daemon had died a second ago."""
-    text, lines = (SAMPLES / "progress-midway.jsonl").read_text(), sample("progress-midway.jsonl")
+    text, lines = (release.samples / "progress-midway.jsonl").read_text(), release.sample("progress-midway.jsonl")
     subjects = {line["step"]: line["subject"] for line in lines if "step" in line}
     for step, simulated in (("left-to-kubelet", "web"), ("stopping", "net"), ("signal", "net/main")):
         text = text.replace(subjects[step], simulated)
@@ -337,13 +356,13 @@ def progress_on_the_simulated_node() -> str:
 
 
 @in_virtual_time
-async def test_taking_over(node: Any, machine: Any, paths: Paths) -> None:
+async def test_taking_over(release: Release, node: Any, machine: Any, paths: Paths) -> None:
     """The release's shutdown is finished under its id, and its hook and signal aren't repeated."""
     # The simulation saw neither. A second hook would time out, and only a second signal could spare `net` the kill.
     node.add_pod("net", None, grace=60, hook_takes=600, exits_after=1)
     node.add_pod("cni", None, labels={"k8s-app": "cilium"})
-    (paths.runtime / "progress.jsonl").write_text(progress_on_the_simulated_node())
-    first, *lines = sample("progress-midway.jsonl")
+    (paths.runtime / "progress.jsonl").write_text(progress_on_the_simulated_node(release))
+    first, *lines = release.sample("progress-midway.jsonl")
     earlier = [line["entry"] for line in lines if "entry" in line]
 
     report = (await begin_shutdown(node, machine)).to_json()
@@ -351,3 +370,72 @@ async def test_taking_over(node: Any, machine: Any, paths: Paths) -> None:
     assert lost_values({"id": first["begin"]["id"], "entries": earlier}, report) == []
     later = [(e["subject"], e["outcome"]) for e in report["entries"][len(earlier) :] if e["topic"] in ("pod", "hook")]
     assert later == [("default/net", "killed"), ("default/cni", "stopped")]
+
+
+def node_with(name: str) -> Any:
+    annotations = {f"k3s-shutdownd/{name}": (LATEST.samples / f"node-{name}.json").read_text()}
+    return node_from_api(
+        {"metadata": {"name": "agent", "uid": "1", "resourceVersion": "1", "annotations": annotations}}
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "write_again", "label"),
+    [
+        ("status", lambda node: bulletin_patch(node.bulletin), None),
+        ("reboot", lambda node: reboot_patch(node.reboot), None),
+        ("offer", lambda node: offer_patch(node.offer), None),
+        ("hand-over-request", lambda node: request_patch(node.request), "k3s-shutdownd/hand-over-requested"),
+        ("departure", lambda node: departure_patch(node.departure), "k3s-shutdownd/departing"),
+    ],
+)
+def test_annotations_on_a_node(name: str, write_again: Any, label: str | None) -> None:
+    """Each is read, and written again with every key and value, and with the label that goes with it."""
+    written = write_again(node_with(name))["metadata"]
+    text = written["annotations"][f"k3s-shutdownd/{name}"]
+    assert lost_values(LATEST.sample(f"node-{name}.json"), json.loads(text)) == []
+    assert written["labels"] == ({label: "true"} if label else {})
+
+
+def test_pod_that_was_handed_over() -> None:
+    """It is known for one, and can be given back to its ReplicaSet."""
+    metadata = LATEST.sample("orphan.json")
+    pod = api_pod(owner=None, **metadata)
+    patch = return_patch(pod, is_replaced=False)["metadata"]
+    assert pod.is_orphan and patch["ownerReferences"] == [json.loads(metadata["annotations"]["k3s-shutdownd/owner"])]
+    assert patch["labels"]["pod-template-hash"] == metadata["labels"]["k3s-shutdownd/pod-template-hash"]
+
+
+def test_where_k3s_was_seen(paths: Paths) -> None:
+    restore(LATEST, "k3s.json", file := paths.runtime / "k3s.json")
+    location = load_last_seen(paths)
+    file.unlink()
+    save_last_seen(paths, location)
+    assert lost_values(LATEST.sample("k3s.json"), json.loads(file.read_text())) == []
+
+
+def test_announcement(paths: Paths) -> None:
+    old = LATEST.sample("announcement.json")
+    restore(LATEST, "announcement.json", file := paths.runtime / "announcement.json")
+    assert [standing_announcer(paths, old["lapsesAt"] + offset) for offset in (-1, 1)] == [old["node"], None]
+    file.unlink()
+    keep_announcement(paths, old["node"], old["lapsesAt"])
+    assert lost_values(old, json.loads(file.read_text())) == []
+
+
+def test_boot_without_a_drain(paths: Paths) -> None:
+    """The release's note of a boot makes the report that the release would have made."""
+    restore(LATEST, "boot.json", file := paths.state / "boot.json")
+    report = begin_boot(paths, "agent", "next")
+    assert report.boot_id == LATEST.sample("boot.json")["bootId"]
+    assert lost_fields(LATEST.sample("report-undrained.json"), report.to_json()) == []
+    assert lost_fields(LATEST.sample("boot.json"), json.loads(file.read_text())) == []
+
+
+def test_documented_names() -> None:
+    """No one run shows all that the release's manual names, so each is looked for in the code and in today's manual."""
+    code = "".join(file.read_text() for file in (ROOT / "k3s_shutdownd").rglob("*.py"))
+    manual = "".join(file.read_text() for file in (ROOT / "docs").glob("*.md"))
+    names = [name for listed in LATEST.sample("names.json").values() for name in listed]
+    assert [name for name in names if f'"{name}"' not in code] == []
+    assert [name for name in names if name.removeprefix("k3s-shutdownd/") not in manual] == []
