@@ -51,7 +51,7 @@ lock: $(BIN)/.installed
 		pyproject.toml --group dev -c packaging/requirements.lock -o requirements.lock $(ARGS)
 
 proto: $(BIN)/.installed
-	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. k3s_shutdownd/cri/cri.proto k3s_shutdownd/csi/csi.proto
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. k3s_shutdownd/runtime/cri.proto k3s_shutdownd/runtime/csi.proto
 
 clean:
 	rm -rf .venv build dist

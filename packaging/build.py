@@ -16,7 +16,7 @@ import deb
 import rpm
 from target import BUILD, MACHINES, PROJECT, Target
 
-from k3s_shutdownd.model.errors import Error
+from k3s_shutdownd.core.errors import Error
 
 FORMATS = {"deb": (deb.build, "dpkg-deb", "dpkg"), "rpm": (rpm.build, "rpmbuild", "rpm")}
 

@@ -4,18 +4,14 @@ import argparse
 import asyncio
 import contextlib
 
-from k3s_shutdownd.cli import check_host, check_k3s
 from k3s_shutdownd.cli.output import Style, Styled, print_json, say, show_findings
 from k3s_shutdownd.cli.progress import StillWaitingError, wait_until_clear
 from k3s_shutdownd.config.files import Loaded, load_config
+from k3s_shutdownd.core.errors import K3sNotFoundError
 from k3s_shutdownd.host.waiting import in_thread, now
-from k3s_shutdownd.model.errors import K3sNotFoundError
-from k3s_shutdownd.model.findings import Finding, Level, error
-from k3s_shutdownd.model.report import Trigger
-from k3s_shutdownd.shutdown.cache import Cache
-from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.this_node import this_node
-from k3s_shutdownd.store.checkpoint import Checkpoint
+from k3s_shutdownd.node.checks import examine, examine_host
+from k3s_shutdownd.node.machine import this_node
+from k3s_shutdownd.plan.findings import Finding, Level, error
 from k3s_shutdownd.store.paths import Paths
 
 _POLL = 2.0
@@ -37,13 +33,6 @@ def check(arguments: argparse.Namespace, paths: Paths) -> int:
     return 0 if safe else 1
 
 
-async def examine(machine: Machine, cache: Cache, loaded: Loaded) -> list[Finding]:
-    findings, standing = await check_host.examine(machine.paths, loaded), Checkpoint(machine.paths).load()
-    if standing and standing.trigger is Trigger.DRAIN:  # k3s is stopped on purpose.
-        return [*findings, error("drain", "the node is drained, and out of service", "k3s-shutdownd resume")]
-    return findings + await check_k3s.examine(machine, cache, loaded.config)
-
-
 async def _examine_until_safe(paths: Paths, seconds: float) -> list[Finding]:
     findings: list[Finding] = []
 
@@ -62,4 +51,4 @@ async def _examine(paths: Paths, loaded: Loaded) -> list[Finding]:
             return await examine(machine, cache, loaded)
     except K3sNotFoundError as problem:
         missing = error("k3s", str(problem), "install k3s as a system service; the daemon will find it")
-        return [*await check_host.examine(paths, loaded), missing]
+        return [*await examine_host(paths, loaded), missing]

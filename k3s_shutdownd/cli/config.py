@@ -5,10 +5,9 @@ import json
 from pathlib import Path
 
 from k3s_shutdownd.cli.output import print_json, say, table, warn
-from k3s_shutdownd.config.doubts import doubts_about
-from k3s_shutdownd.config.files import load_config, validate_all, validate_file
+from k3s_shutdownd.config.files import doubts_about, load_config, validate_all, validate_file
 from k3s_shutdownd.config.settings import describe
-from k3s_shutdownd.model.errors import ConfigError
+from k3s_shutdownd.core.errors import ConfigError
 from k3s_shutdownd.store.paths import Paths
 
 

@@ -1,4 +1,4 @@
-"""`drain` and `resume`."""
+"""`drain`, `resume` and `wait`."""
 
 import argparse
 import asyncio
@@ -10,22 +10,20 @@ import signal
 from k3s_shutdownd.cli.output import confirm, print_json, say, warn
 from k3s_shutdownd.cli.progress import LiveProgress, wait_until_clear
 from k3s_shutdownd.config.files import load_config
+from k3s_shutdownd.core.errors import ApiError, Error, K3sNotFoundError
+from k3s_shutdownd.core.report import Outcome, Report, Topic, Trigger
 from k3s_shutdownd.host.journal import use_journal
-from k3s_shutdownd.host.retrying import retry_until
-from k3s_shutdownd.host.waiting import in_thread, now
-from k3s_shutdownd.model.bulletins import bulletin_patch
-from k3s_shutdownd.model.errors import ApiError, Error, K3sNotFoundError
-from k3s_shutdownd.model.nodes import lift_patch
-from k3s_shutdownd.model.report import Outcome, Report, Topic, Trigger
-from k3s_shutdownd.shutdown.cache import Cache
-from k3s_shutdownd.shutdown.conduct import Request, conduct
-from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.host.waiting import in_thread, now, retry_until, within
+from k3s_shutdownd.kube.nodes import bulletin_patch, lift_patch
+from k3s_shutdownd.node.machine import Machine, find_installation, this_node
+from k3s_shutdownd.node.recovery import restore_k3s, return_to_service, why_not_in_service
+from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.plan.timing import LOOKUP
 from k3s_shutdownd.shutdown.recorder import Observer
-from k3s_shutdownd.shutdown.recovery import restore_k3s, return_to_service
-from k3s_shutdownd.shutdown.this_node import this_node
+from k3s_shutdownd.shutdown.run import Request, conduct
 from k3s_shutdownd.store.checkpoint import Checkpoint
-from k3s_shutdownd.store.daemon_status import read_status
 from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.run_files import read_status
 
 _OPEN_FILES = 65536
 _POLL = 0.25
@@ -131,3 +129,23 @@ async def _lift_marks(machine: Machine) -> None:
             raise Error(
                 f"can't reach the API ({error}); if {name} is cordoned, run `kubectl uncordon {name}`"
             ) from error
+
+
+def wait(arguments: argparse.Namespace, paths: Paths) -> int:
+    async def has_not_joined() -> str | None:
+        found = await find_installation(paths)
+        if not found.has_agent:
+            raise Error("k3s runs with --disable-agent, so this machine has no Node to wait for")
+        return None if found.node_name else "k3s to join its cluster"
+
+    async def run() -> None:
+        until = now() + arguments.timeout
+        await wait_until_clear(has_not_joined, until, 1, " for ")
+        async with this_node(paths) as (machine, cache):
+            cache.restart()
+            await within(LOOKUP, cache.until_fresh())
+            await wait_until_clear(lambda: why_not_in_service(machine, cache), until, _POLL, " for ")
+
+    asyncio.run(run())
+    say("The node is in service.")
+    return 0

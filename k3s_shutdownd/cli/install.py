@@ -1,4 +1,4 @@
-"""`install` and `uninstall`: what the packages do, for a copy that came from pip or pipx."""
+"""`install`, `uninstall` and `completion`: what the packages do, for a copy that came from pip or pipx."""
 
 import argparse
 import os
@@ -8,9 +8,11 @@ import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 
-from k3s_shutdownd.cli.completion import completion_script
+import shtab
+
+from k3s_shutdownd.cli.parser import build_parser
+from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.install.system_files import CONFIG, System, system_files
-from k3s_shutdownd.model.errors import Error
 from k3s_shutdownd.store.paths import Paths
 
 PREFIX = Path("usr/local")
@@ -71,3 +73,12 @@ def _as_unit_command(executable: Path) -> str:
         raise Error(f"systemd can't run {str(executable)!r}; install it at a path without quotes or backslashes")
     escaped = str(executable).replace("%", "%%")
     return f'"{escaped}"' if " " in escaped else escaped
+
+
+def completion(arguments: argparse.Namespace, _paths: Paths) -> int:
+    print(completion_script(arguments.shell))
+    return 0
+
+
+def completion_script(shell: str) -> str:
+    return str(shtab.complete(build_parser(), shell))

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from k3s_shutdownd.cli.parser import PROGRAM, build_parser
-from k3s_shutdownd.model.errors import Error
-from k3s_shutdownd.model.text import printable
+from k3s_shutdownd.core.errors import Error
+from k3s_shutdownd.core.text import printable
 from k3s_shutdownd.store.paths import Paths
 
 FAILURE, USAGE, NEEDS_ROOT, INTERRUPTED = 1, 2, 4, 130

@@ -9,11 +9,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 
-from k3s_shutdownd.model.errors import Error
-from k3s_shutdownd.model.findings import Finding, Level
-from k3s_shutdownd.model.pods import Json
-from k3s_shutdownd.model.report import Outcome, Result
-from k3s_shutdownd.model.text import printable
+from k3s_shutdownd.core.errors import Error
+from k3s_shutdownd.core.pods import Json
+from k3s_shutdownd.core.report import Outcome, Result
+from k3s_shutdownd.core.text import printable
+from k3s_shutdownd.plan.findings import Finding, Level
 
 SCHEMA_VERSION = 1
 _WIDTH = 100

@@ -86,7 +86,7 @@ def build_parser() -> argparse.ArgumentParser:
     reboot.add_argument("--if-required", action="store_true", help="only if installed updates ask for a reboot")
     ask_first(reboot)
 
-    wait = add("wait:wait", "wait until this node is in service, changing nothing", "wait", "wait --timeout 30m")
+    wait = add("drain:wait", "wait until this node is in service, changing nothing", "wait", "wait --timeout 30m")
     wait.add_argument("--timeout", type=_duration, default=600.0, metavar="TIME", help="give up after this (10m)")
 
     summary = "power off with a shorter deadline, or hurry a shutdown under way"
@@ -110,7 +110,7 @@ def build_parser() -> argparse.ArgumentParser:
     validate.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
     validate.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print its values as JSON")
 
-    completion = add("completion:completion", "print a shell's completion script", "completion bash", root=False)
+    completion = add("install:completion", "print a shell's completion script", "completion bash", root=False)
     completion.add_argument("shell", choices=("bash", "zsh"))
     add("install:install", "set up the units, after installing with pip or pipx", "install")
     add("install:uninstall", "remove what `install` set up", "uninstall")
@@ -129,7 +129,7 @@ def _number_or_id(text: str) -> int | str:
 
 
 def _duration(text: str) -> float:
-    from k3s_shutdownd.model.durations import parse_duration
+    from k3s_shutdownd.core.text import parse_duration
 
     try:
         seconds = parse_duration(text)

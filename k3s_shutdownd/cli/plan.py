@@ -9,16 +9,17 @@ from dataclasses import dataclass, replace
 
 from k3s_shutdownd.cli.output import Style, Styled, print_json, say, show_findings, table
 from k3s_shutdownd.config.files import Loaded, load_config
+from k3s_shutdownd.core.config import Hook
+from k3s_shutdownd.core.errors import LogindError
+from k3s_shutdownd.core.pods import Json
+from k3s_shutdownd.core.text import counted
 from k3s_shutdownd.host.logind import Logind
-from k3s_shutdownd.model.config import Hook
-from k3s_shutdownd.model.decisions import Decision
-from k3s_shutdownd.model.errors import LogindError
-from k3s_shutdownd.model.findings import Level
-from k3s_shutdownd.model.pods import Json
-from k3s_shutdownd.model.stops import Action, Stop
-from k3s_shutdownd.model.text import counted
-from k3s_shutdownd.shutdown.outlook import Outlook, look_ahead
-from k3s_shutdownd.shutdown.this_node import inventory_of, this_node
+from k3s_shutdownd.node.dry_run import Outlook, look_ahead
+from k3s_shutdownd.node.inventory import inventory_of
+from k3s_shutdownd.node.machine import this_node
+from k3s_shutdownd.plan.findings import Level
+from k3s_shutdownd.plan.not_ready import Decision
+from k3s_shutdownd.plan.pod_plan import Action, Stop
 from k3s_shutdownd.store.paths import Paths
 
 _FATES = {

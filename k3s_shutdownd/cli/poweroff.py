@@ -6,9 +6,9 @@ import math
 import time
 
 from k3s_shutdownd.cli.output import say
+from k3s_shutdownd.core.errors import StoreError, SystemdError
+from k3s_shutdownd.core.report import Trigger
 from k3s_shutdownd.host.systemd import Systemd
-from k3s_shutdownd.model.errors import StoreError, SystemdError
-from k3s_shutdownd.model.report import Trigger
 from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
 from k3s_shutdownd.store.paths import Paths
 

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Awaitable, Callable
 
 from k3s_shutdownd.cli.output import Style, Styled, say, styled_outcome
+from k3s_shutdownd.core.errors import Error
+from k3s_shutdownd.core.report import Entry, Topic
+from k3s_shutdownd.core.text import printable
 from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.model.errors import Error
-from k3s_shutdownd.model.report import Entry, Topic
-from k3s_shutdownd.model.text import printable
 from k3s_shutdownd.shutdown.recorder import Observer
 
 

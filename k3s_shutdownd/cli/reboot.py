@@ -6,22 +6,21 @@ import contextlib
 import signal
 import sys
 
-from k3s_shutdownd.cli.check import examine
 from k3s_shutdownd.cli.drain import drain_node, undo_drain
 from k3s_shutdownd.cli.output import confirm, say
 from k3s_shutdownd.cli.progress import LiveProgress, wait_until_clear
 from k3s_shutdownd.config.files import load_config
+from k3s_shutdownd.core.errors import Error
+from k3s_shutdownd.core.report import CALLED_OFF, Result, Topic, Trigger
 from k3s_shutdownd.host.logind import Logind
-from k3s_shutdownd.host.updates import is_reboot_required
+from k3s_shutdownd.host.systemd import is_reboot_required
 from k3s_shutdownd.host.waiting import first_of, in_thread, now
-from k3s_shutdownd.model.errors import Error
-from k3s_shutdownd.model.findings import Level
-from k3s_shutdownd.model.report import CALLED_OFF, Result, Topic, Trigger
-from k3s_shutdownd.shutdown.cache import Cache
-from k3s_shutdownd.shutdown.conduct import Request
-from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.reboot_turn import RebootTurn
-from k3s_shutdownd.shutdown.this_node import this_node
+from k3s_shutdownd.node.checks import examine
+from k3s_shutdownd.node.machine import Machine, this_node
+from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.plan.findings import Level
+from k3s_shutdownd.reboot.lock import RebootTurn
+from k3s_shutdownd.shutdown.run import Request
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step, Urgency
 from k3s_shutdownd.store.paths import Paths
 

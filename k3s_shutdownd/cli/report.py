@@ -1,7 +1,8 @@
-"""`report`."""
+"""`report`: what matters first, within 100 columns."""
 
 import argparse
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from k3s_shutdownd.cli.output import (
@@ -11,15 +12,20 @@ from k3s_shutdownd.cli.output import (
     local_time,
     print_json,
     say,
+    styled_outcome,
     styled_result,
     table,
+    wrapped,
 )
-from k3s_shutdownd.cli.report_layout import show_every_entry, show_report
-from k3s_shutdownd.model.errors import Error, StoreError
-from k3s_shutdownd.model.pods import Json
-from k3s_shutdownd.model.report import Report, Result
+from k3s_shutdownd.core.errors import Error, StoreError
+from k3s_shutdownd.core.pods import Json
+from k3s_shutdownd.core.report import OUTAGE, Entry, Outcome, Report, Result, Topic
+from k3s_shutdownd.core.text import counted, printable
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports, id_of
+
+_NAME_WIDTH = 42
+_BAR_WIDTH = 32
 
 
 def report(arguments: argparse.Namespace, paths: Paths) -> int:
@@ -71,3 +77,91 @@ def _list(reports: Reports, *, as_json: bool) -> None:
         table(("N", "STARTED", "ACTION", "RESULT", "TOOK", "ID"), rows)
     else:
         say("No shutdown is on record yet.")
+
+
+def show_report(report: Report) -> None:
+    _heading(report)
+    clean_notes = [note for note in report.about(Topic.NOTE) if note.outcome.is_clean]
+    outages = [note for note in clean_notes if note.subject.startswith(OUTAGE)]
+    _section("Problems", [(styled_outcome(each.outcome), _sentence(each)) for each in report.problems])
+    _section("Down", [("", f"{each.subject.removeprefix(OUTAGE)}: {each.detail}") for each in outages])
+    _timeline([pod for pod in report.about(Topic.POD) if pod.duration is not None], report.duration)
+    _section("Pods", [("", _sentence(each)) for each in report.about(Topic.POD) if each.outcome is Outcome.PLANNED])
+    _section("Volumes", list(_volumes(report)))
+    hooks = [("", str(hook)) for hook in report.about(Topic.HOOK) if hook.outcome.is_clean]
+    caveats = [("", f"{pod.subject}: {pod.facts['caveat']}") for pod in report.entries if "caveat" in pod.facts]
+    _section("Notes", [*caveats, *hooks, *(("", str(note)) for note in clean_notes if note not in outages)])
+
+
+def show_every_entry(report: Report) -> None:
+    _heading(report)
+    for topic in Topic:
+        if entries := report.about(topic):
+            say()
+            table(("START", "TOOK", topic.value.upper(), "OUTCOME", "DETAIL"), map(_cells, entries))
+
+
+def _heading(report: Report) -> None:
+    if report.result is Result.UNDRAINED:
+        rows = [("Noticed:", f"{local_time(report.started_at)}, at the next boot of {report.node}")]
+    else:
+        began = f"{report.action} of {report.node}, at {local_time(report.started_at)}, through {report.trigger.value}"
+        rows = [("Shutdown:", began), ("Took:", f"{report.duration:.1f} s of {report.deadline:.0f} s")]
+    wrapped([("Result:", styled_result(report.result)), *rows, ("Id:", report.id)])
+
+
+def _section(title: str, rows: Sequence[tuple[Cell, str]]) -> None:
+    if rows:
+        say()
+        say(Styled(title, Style.BOLD))
+        wrapped(rows, indent="  " if any(label for label, _ in rows) else "")
+
+
+def _sentence(entry: Entry) -> str:
+    kind = "" if entry.topic in (Topic.NOTE, Topic.POD, Topic.OVERRIDE) else f"{entry.topic.value} "
+    claim = f" of {entry.facts['claim']}" if "claim" in entry.facts else ""
+    return ": ".join(filter(None, (f"{kind}{entry.subject}{claim}", entry.detail)))
+
+
+def _timeline(pods: Sequence[Entry], total: float) -> None:
+    """Each bar runs from when the pod was told to stop until it had."""
+    if pods:
+        say()
+        scale = f"0 s{f'{total:.1f} s':>{_BAR_WIDTH - 1}}"
+        table(("Pods", scale, "", ""), [_bar_row(pod, total) for pod in sorted(pods, key=_start)])
+
+
+def _bar_row(pod: Entry, total: float) -> tuple[Cell, ...]:
+    step = max(total, 0.1) / _BAR_WIDTH
+    first = min(int(_start(pod) / step), _BAR_WIDTH - 1)
+    length = max(1, min(math.ceil(pod.at / step), _BAR_WIDTH) - first)
+    bar = f"|{' ' * first + '=' * length:{_BAR_WIDTH}}|"
+    how = str(pod.facts.get("method", "")) if pod.outcome.is_clean else styled_outcome(pod.outcome)
+    return f"  {_shortened(printable(pod.subject), _NAME_WIDTH - 2)}", bar, f"{pod.duration:6.1f} s", how
+
+
+def _shortened(name: str, width: int) -> str:
+    """The end of a pod's name tells it from its siblings."""
+    return name if len(name) <= width else f"{name[: width - 9]}...{name[-6:]}"
+
+
+def _volumes(report: Report) -> Iterator[tuple[str, str]]:
+    entries = [each for each in report.entries if each.topic in (Topic.MOUNT, Topic.VOLUME) and each.outcome.is_clean]
+    named = {str(each.facts.get("claim") or each.subject): each for each in entries if _is_a_volume(each)}
+    for name, last in named.items():
+        yield "", f"{name}: {last.detail or last.outcome.value} after {last.at:.1f} s"
+    if others := sum(not _is_a_volume(each) for each in entries):
+        yield "", f"{counted(others, 'other mount' if named else 'mount')} taken down; --all lists every entry"
+
+
+def _is_a_volume(entry: Entry) -> bool:
+    return "claim" in entry.facts or entry.topic is Topic.VOLUME
+
+
+def _cells(entry: Entry) -> tuple[Cell, ...]:
+    took = "-" if entry.duration is None else f"{entry.duration:.2f}s"
+    return f"{_start(entry):.2f}s", took, entry.subject, styled_outcome(entry.outcome), entry.detail
+
+
+def _start(entry: Entry) -> float:
+    return max(0, entry.at - (entry.duration or 0))

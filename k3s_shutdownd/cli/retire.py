@@ -13,17 +13,15 @@ from typing import TypeVar
 from k3s_shutdownd.cli.drain import drain_node, require_nothing_left
 from k3s_shutdownd.cli.output import confirm, say
 from k3s_shutdownd.cli.progress import LiveProgress
-from k3s_shutdownd.host.retrying import retry_until
-from k3s_shutdownd.host.waiting import in_thread, now
+from k3s_shutdownd.core.errors import ApiRefusedError, ApiUnavailableError, Error, K3sNotFoundError
+from k3s_shutdownd.core.nodes import Node, objection_to_retiring
+from k3s_shutdownd.core.report import Trigger
+from k3s_shutdownd.host.waiting import in_thread, now, retry_until
 from k3s_shutdownd.kube.admin_api import AdminApi
-from k3s_shutdownd.model.errors import ApiRefusedError, ApiUnavailableError, Error, K3sNotFoundError
-from k3s_shutdownd.model.local_data import all_data_here
-from k3s_shutdownd.model.nodes import Node, objection_to_retiring
-from k3s_shutdownd.model.report import Trigger
-from k3s_shutdownd.model.situation import Situation
-from k3s_shutdownd.shutdown.conduct import Request
-from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.this_node import this_node
+from k3s_shutdownd.node.machine import Machine, this_node
+from k3s_shutdownd.plan.data import all_data_here
+from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.shutdown.run import Request
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
 

@@ -3,12 +3,12 @@
 import argparse
 import time
 
+from k3s_shutdownd.core.errors import K3sNotFoundError
+from k3s_shutdownd.core.report import Result, Trigger
 from k3s_shutdownd.host.procfs import boot_id
-from k3s_shutdownd.model.errors import K3sNotFoundError
-from k3s_shutdownd.model.report import Result, Trigger
-from k3s_shutdownd.store.boots import last_boot
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.reports import last_boot
 
 _LOCK_MARGIN = 60.0
 
@@ -48,7 +48,7 @@ def _drain_if_stopping(paths: Paths, triggered: float) -> bool:
     if not asyncio.run(Systemd().is_stopping()):
         return False
     from k3s_shutdownd.config.files import load_config
-    from k3s_shutdownd.daemon.stop_hook import drain_while_stopping
+    from k3s_shutdownd.daemon.service import drain_while_stopping
 
     try:
         asyncio.run(drain_while_stopping(paths, load_config(paths).config, triggered))

@@ -3,12 +3,12 @@
 import argparse
 
 from k3s_shutdownd.cli.output import Cell, Style, Styled, local_time, print_json, table
-from k3s_shutdownd.model.errors import StoreError
-from k3s_shutdownd.model.report import Result, Trigger
+from k3s_shutdownd.core.errors import StoreError
+from k3s_shutdownd.core.report import Result, Trigger
 from k3s_shutdownd.store.checkpoint import Checkpoint
-from k3s_shutdownd.store.daemon_status import DaemonStatus, read_status
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports
+from k3s_shutdownd.store.run_files import DaemonStatus, read_status
 
 NOT_PROTECTED = 3
 _RESUME = "run `k3s-shutdownd resume` to return the node to service"

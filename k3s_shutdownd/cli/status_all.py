@@ -4,12 +4,12 @@ import asyncio
 from dataclasses import replace
 
 from k3s_shutdownd.cli.output import Cell, Style, Styled, local_time, print_json, styled_result, table
-from k3s_shutdownd.model.errors import Error
-from k3s_shutdownd.model.nodes import Node
-from k3s_shutdownd.model.pods import Json
-from k3s_shutdownd.shutdown.this_node import this_node
-from k3s_shutdownd.store.daemon_status import read_status
+from k3s_shutdownd.core.errors import Error
+from k3s_shutdownd.core.nodes import Node
+from k3s_shutdownd.core.pods import Json
+from k3s_shutdownd.node.machine import this_node
 from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.run_files import read_status
 
 
 def show_all(paths: Paths, *, as_json: bool) -> bool:
@@ -37,7 +37,7 @@ def _as_it_is_here(node: Node, paths: Paths) -> Node:
     return node
 
 
-def _state(node: Node) -> str:
+def _node_state(node: Node) -> str:
     for applies, state in (
         (node.is_unreachable, "down"),
         (node.is_going_down, "going-down"),
@@ -67,7 +67,7 @@ def _as_json(node: Node) -> Json:
     last = node.bulletin.last if node.bulletin else None
     return {
         "node": node.name,
-        "state": _state(node),
+        "state": _node_state(node),
         "version": node.bulletin and node.bulletin.version,
         "protection": _protection(node),
         "lastShutdown": last and last.to_json(),
@@ -84,4 +84,4 @@ def _cells(node: Node) -> tuple[Cell, ...]:
         shutdown = f"{last.action}, {local_time(last.started_at)}", styled_result(last.result)
     version = node.bulletin.version if node.bulletin else "-"
     style = Style.GOOD if protection == "protected" else Style.DOUBTFUL
-    return node.name, _state(node), version, Styled(protection, style), *shutdown
+    return node.name, _node_state(node), version, Styled(protection, style), *shutdown

@@ -1,17 +1,121 @@
 """The keys of our configuration files: from documents to a Config, and back."""
 
 import re
+import shlex
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import PurePosixPath
 from typing import Any
 
-from k3s_shutdownd.config import values
-from k3s_shutdownd.model.config import Config, Hook
-from k3s_shutdownd.model.document import Node, nearest
-from k3s_shutdownd.model.durations import format_duration
-from k3s_shutdownd.model.errors import ConfigError
+from k3s_shutdownd.core.config import Config, Hook, PriorityGroup, Role, Rule, Switch
+from k3s_shutdownd.core.errors import ConfigError
+from k3s_shutdownd.core.text import LONGEST, format_duration
+from k3s_shutdownd.host.yaml_nodes import BOOLEANS, Node, nearest
 
 DEFAULT = "default"
+_HOOK_KEYS = ("beforeDrain", "afterDrain")
+_OF_K3S = re.compile(r"[a-z-]+-arg")
+_OF_KUBELET = re.compile(
+    r"apiVersion|featureGates|maxPods|eviction|image(GC|M)|(system|kube)Reserved|cgroup|cluster(DNS|Domain)|container"
+    r"|failSwapOn|memory|cpu|authentication|authorization|nodeStatus|staticPod|serializeImagePulls|podPidsLimit"
+)
+_NEAR_MISS = 0.75
+"""None of kubelet's own keys is this similar to one of ours."""
+
+
+def kubelet_period(node: Node) -> float:
+    seconds = node.duration()
+    if 0 < seconds < 1:
+        raise node.error("must be 0s or at least 1s")
+    return seconds
+
+
+def priority_groups(node: Node) -> tuple[PriorityGroup, ...]:
+    entries = [item.record(["priority", "shutdownGracePeriodSeconds"]) for item in node.items()]
+    return tuple(
+        PriorityGroup(
+            priority=entry["priority"].integer(-(2**31), 2**31 - 1),
+            seconds=entry["shutdownGracePeriodSeconds"].integer(0, LONGEST),
+        )
+        for entry in entries
+    )
+
+
+def switch(node: Node) -> Switch:
+    if node.keyword in BOOLEANS:
+        return Switch.ALWAYS if node.boolean() else Switch.NEVER
+    return node.choice(Switch)
+
+
+def absolute_path(node: Node) -> str:
+    if not node.word().startswith("/"):
+        raise node.error("must be an absolute path")
+    return node.word()
+
+
+def service_name(node: Node) -> str:
+    name = node.word().removesuffix(".service")
+    if not re.fullmatch(r"[\w:.@\\-]+", name, re.ASCII):
+        raise node.error("must be the name of a systemd service, such as k3s.service")
+    return f"{name}.service"
+
+
+def rules(node: Node) -> tuple[Rule, ...]:
+    return tuple(_rule(item) for item in node.items())
+
+
+def hooks(node: Node) -> tuple[Hook, ...]:
+    return tuple(_hook(item) for item in node.items())
+
+
+def _rule(node: Node) -> Rule:
+    entry = node.record(["name"], ["role", "labels", "container", "namespace"])
+    labels = entry["labels"].mapping() if "labels" in entry else {}
+    rule = Rule(
+        name=entry["name"].word(),
+        role=entry["role"].choice(Role) if "role" in entry else Rule.role,
+        labels=tuple((key, value.text()) for key, value in labels.items()),
+        container=entry["container"].word() if "container" in entry else None,
+        namespace=entry["namespace"].word() if "namespace" in entry else None,
+    )
+    if not (rule.labels or rule.container or rule.namespace):
+        raise node.error("has an entry that would match every pod; give it labels, a container or a namespace")
+    return rule
+
+
+def _hook(node: Node) -> Hook:
+    if isinstance(node.value, str):
+        raise node.error("has an entry without command; write it as `- command: ...`")
+    entry = node.record(["command"], ["name", "timeout"])
+    command = entry["command"]
+    if isinstance(command.value, tuple):
+        argv = tuple(argument.text() for argument in command.items())
+        program = argv[0] if argv else ""
+    else:
+        argv = ("/bin/sh", "-c", command.text())
+        program = command.text()
+    if not program.strip():
+        raise command.error("can't be empty")
+    return Hook(
+        name=entry["name"].word() if "name" in entry else _program_name(program),
+        argv=argv,
+        timeout=entry["timeout"].duration(at_least=1) if "timeout" in entry else Hook.timeout,
+    )
+
+
+def _program_name(script: str) -> str:
+    """The name is logged, so it must be neither a leading `TOKEN=secret` nor any other piece of shell syntax."""
+    return PurePosixPath(first_program(script) or "sh").name
+
+
+def first_program(script: str) -> str | None:
+    """None if only a shell could tell."""
+    try:
+        words = shlex.split(script, comments=True)
+    except ValueError:
+        return None
+    program = next((word for word in words if not re.fullmatch(r"\w+=[^(`{]*", word)), "")
+    return program if re.fullmatch(r"[\w./+-]*\w", program) else None
 
 
 @dataclass(frozen=True)
@@ -21,34 +125,26 @@ class _Setting:
 
 
 _SETTINGS = {
-    "shutdownGracePeriod": _Setting("grace_period", values.kubelet_period),
-    "shutdownGracePeriodCriticalPods": _Setting("critical_grace_period", values.kubelet_period),
-    "shutdownGracePeriodByPodPriority": _Setting("priority_groups", values.priority_groups),
+    "shutdownGracePeriod": _Setting("grace_period", kubelet_period),
+    "shutdownGracePeriodCriticalPods": _Setting("critical_grace_period", kubelet_period),
+    "shutdownGracePeriodByPodPriority": _Setting("priority_groups", priority_groups),
     "cleanupGracePeriod": _Setting("cleanup_grace_period", lambda node: node.duration(at_least=5)),
     "disruptionBudgetTimeout": _Setting("disruption_budget_timeout", Node.duration),
     "handOverTimeout": _Setting("hand_over_timeout", Node.duration),
     "jobCompletionTimeout": _Setting("job_completion_timeout", Node.duration),
-    "stopInPlace": _Setting("stop_in_place", values.switch),
-    "deferNotReady": _Setting("defer_not_ready", values.switch),
+    "stopInPlace": _Setting("stop_in_place", switch),
+    "deferNotReady": _Setting("defer_not_ready", switch),
     "orderByConnections": _Setting("order_by_connections", Node.boolean),
-    "infrastructure": _Setting("infrastructure", values.rules),
-    "hooks.beforeDrain": _Setting("before_drain", values.hooks),
-    "hooks.afterDrain": _Setting("after_drain", values.hooks),
+    "infrastructure": _Setting("infrastructure", rules),
+    "hooks.beforeDrain": _Setting("before_drain", hooks),
+    "hooks.afterDrain": _Setting("after_drain", hooks),
     "stayCordoned": _Setting("stay_cordoned", Node.boolean),
     "observeOnly": _Setting("observe_only", Node.boolean),
-    "metricsDirectory": _Setting("metrics_directory", values.absolute_path),
-    "k3sUnit": _Setting("k3s_unit", values.service_name),
-    "k3sDataDirectory": _Setting("k3s_data_directory", values.absolute_path),
-    "kubeletDirectory": _Setting("kubelet_directory", values.absolute_path),
+    "metricsDirectory": _Setting("metrics_directory", absolute_path),
+    "k3sUnit": _Setting("k3s_unit", service_name),
+    "k3sDataDirectory": _Setting("k3s_data_directory", absolute_path),
+    "kubeletDirectory": _Setting("kubelet_directory", absolute_path),
 }
-_HOOK_KEYS = ("beforeDrain", "afterDrain")
-_OF_K3S = re.compile(r"[a-z-]+-arg")
-_OF_KUBELET = re.compile(
-    r"apiVersion|featureGates|maxPods|eviction|image(GC|M)|(system|kube)Reserved|cgroup|cluster(DNS|Domain)|container"
-    r"|failSwapOn|memory|cpu|authentication|authorization|nodeStatus|staticPod|serializeImagePulls|podPidsLimit"
-)
-_NEAR_MISS = 0.75
-"""None of kubelet's own keys is this similar to one of ours."""
 
 
 def build_config(documents: Iterable[Node]) -> tuple[Config, dict[str, str]]:

@@ -3,19 +3,17 @@
 import asyncio
 import contextlib
 
+from k3s_shutdownd.core.errors import Error
+from k3s_shutdownd.core.report import Trigger
 from k3s_shutdownd.daemon.state import State
 from k3s_shutdownd.daemon.supervisor import Supervisor
-from k3s_shutdownd.host import logind_conf
 from k3s_shutdownd.host.journal import MessageId, log
-from k3s_shutdownd.host.logind import Logind
-from k3s_shutdownd.host.retrying import retry_forever
+from k3s_shutdownd.host.logind import Logind, limiting_file, request_delay
 from k3s_shutdownd.host.systemd import Systemd
-from k3s_shutdownd.host.waiting import all_of, first_of, in_thread, now, within
-from k3s_shutdownd.model import timing
-from k3s_shutdownd.model.errors import Error
-from k3s_shutdownd.model.report import Trigger
-from k3s_shutdownd.shutdown.conduct import Request, conduct
-from k3s_shutdownd.shutdown.recovery import restore_k3s
+from k3s_shutdownd.host.waiting import all_of, first_of, in_thread, now, retry_forever, within
+from k3s_shutdownd.node.recovery import restore_k3s
+from k3s_shutdownd.plan import timing
+from k3s_shutdownd.shutdown.run import Request, conduct
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
 _CALL_OFF_POLL = 0.5
@@ -121,14 +119,14 @@ class Inhibitor:
         needed, root, problem = self._state.config.total_seconds, self._state.paths.root, ""
         limit = await self._logind.delay_limit()
         try:
-            wanted = await in_thread(lambda: logind_conf.request_delay(needed, root))
+            wanted = await in_thread(lambda: request_delay(needed, root))
             if limit < wanted:
                 await self._systemd.reload_logind()
                 limit = await self._await_limit(wanted)
         except Error as error:
             problem = f" ({error})"
         self._state.status.logind_limit = limit
-        file = await in_thread(lambda: logind_conf.limiting_file(root))
+        file = await in_thread(lambda: limiting_file(root))
         cap = f"logind allows {limit:g} s of the {needed:g} s configured, because of {file}"
         self._state.complain("limit", f"{cap}{problem}; a shutdown will fit into that" if limit < needed else None)
 

@@ -1,18 +1,21 @@
-"""`k3s-shutdownd run`."""
+"""`k3s-shutdownd run`, and the stop hook, which covers a shutdown that skips logind and a daemon that died midway."""
 
 import asyncio
 import gc
 import signal
 
+from k3s_shutdownd.core.config import Config
+from k3s_shutdownd.core.errors import SystemdError
+from k3s_shutdownd.core.report import Trigger
 from k3s_shutdownd.daemon.inhibitor import Inhibitor
-from k3s_shutdownd.daemon.state import State
+from k3s_shutdownd.daemon.state import Console, State
 from k3s_shutdownd.daemon.supervisor import Supervisor
 from k3s_shutdownd.host.journal import log, use_journal
 from k3s_shutdownd.host.logind import Logind
-from k3s_shutdownd.host.notify import Notifier
-from k3s_shutdownd.host.systemd import Systemd
+from k3s_shutdownd.host.systemd import Notifier, Systemd
 from k3s_shutdownd.host.waiting import first_of, forever, within
-from k3s_shutdownd.model.errors import SystemdError
+from k3s_shutdownd.node.machine import this_node
+from k3s_shutdownd.shutdown.run import Request, conduct
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
 
@@ -67,3 +70,10 @@ async def _feed_watchdog(notifier: Notifier) -> None:
     while True:
         notifier.alive()
         await within(notifier.ping_interval, forever())
+
+
+async def drain_while_stopping(paths: Paths, config: Config, at: float) -> None:
+    use_journal()
+    request = Request(Trigger.STOP_HOOK, await Systemd().shutdown_action() or "shutdown", at)
+    async with this_node(paths) as (machine, cache):
+        await conduct(request, machine, config, cache, Console())

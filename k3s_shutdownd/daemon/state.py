@@ -1,22 +1,40 @@
 """The daemon's settings and condition, and the places where it shows them."""
 
 import asyncio
+import contextlib
 import os
+import threading
 from dataclasses import replace
 
 from k3s_shutdownd.config.files import load_config
-from k3s_shutdownd.daemon.console import Console
+from k3s_shutdownd.core.config import Config
+from k3s_shutdownd.core.errors import StoreError
+from k3s_shutdownd.core.report import Report
+from k3s_shutdownd.core.text import printable
 from k3s_shutdownd.host.journal import MessageId, log
-from k3s_shutdownd.host.notify import Notifier
 from k3s_shutdownd.host.procfs import identify
+from k3s_shutdownd.host.systemd import Notifier
 from k3s_shutdownd.host.waiting import in_thread
-from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.errors import StoreError
-from k3s_shutdownd.model.report import Report
-from k3s_shutdownd.store.daemon_status import DaemonStatus, write_status
+from k3s_shutdownd.shutdown.recorder import Observer
 from k3s_shutdownd.store.metrics import write_metrics
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports
+from k3s_shutdownd.store.run_files import DaemonStatus, write_status
+
+
+class Console(Observer):
+    def remind(self, text: str) -> None:
+        line = f"k3s-shutdownd: draining the node, keep the power on: {printable(text)}\r\n"
+        threading.Thread(target=_write, args=(line.encode(),), daemon=True).start()  # A serial line may block.
+
+
+def _write(line: bytes) -> None:
+    with contextlib.suppress(OSError):
+        console = os.open("/dev/console", os.O_WRONLY | os.O_APPEND | os.O_NOCTTY | os.O_NONBLOCK)
+        try:
+            os.write(console, line)
+        finally:
+            os.close(console)
 
 
 class State(Console):

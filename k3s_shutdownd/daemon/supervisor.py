@@ -6,27 +6,23 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from k3s_shutdownd.daemon import notices
-from k3s_shutdownd.daemon.boots import begin_boot
-from k3s_shutdownd.daemon.follow_up import follow_up_on_returns
-from k3s_shutdownd.daemon.offer import OfferKeeper, retract_offer
+from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, Error
+from k3s_shutdownd.core.installation import Installation
+from k3s_shutdownd.core.report import Report
+from k3s_shutdownd.daemon import duties
+from k3s_shutdownd.daemon.duties import begin_boot, follow_up_on_returns
 from k3s_shutdownd.daemon.state import State
 from k3s_shutdownd.host.journal import log
-from k3s_shutdownd.host.retrying import retry_forever
-from k3s_shutdownd.host.waiting import Tasks, all_of, first_of, in_thread, within
-from k3s_shutdownd.model import timing
-from k3s_shutdownd.model.errors import ApiError, ApiRefusedError, Error
-from k3s_shutdownd.model.installation import Installation
-from k3s_shutdownd.model.report import Report
-from k3s_shutdownd.shutdown.cache import Cache
-from k3s_shutdownd.shutdown.listeners import replacements_listen
-from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.orphans import OrphanController
-from k3s_shutdownd.shutdown.recovery import return_to_service
-from k3s_shutdownd.shutdown.seams import Admin
-from k3s_shutdownd.shutdown.this_node import find_installation
+from k3s_shutdownd.host.waiting import Tasks, all_of, first_of, in_thread, retry_forever, within
+from k3s_shutdownd.node.interfaces import Admin
+from k3s_shutdownd.node.machine import Machine, find_installation
+from k3s_shutdownd.node.recovery import return_to_service
+from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.plan import timing
+from k3s_shutdownd.shutdown.traffic.listeners import replacements_listen
+from k3s_shutdownd.shutdown.traffic.orphans import OfferKeeper, OrphanController, retract_offer
 from k3s_shutdownd.store.checkpoint import Checkpoint
-from k3s_shutdownd.store.last_known import save_last_known
+from k3s_shutdownd.store.run_files import save_last_known
 
 _SEARCH_INTERVAL = 10.0
 _RECHECK_INTERVAL = 30.0
@@ -87,7 +83,7 @@ class Supervisor:
         self._tasks.cancel()
         if self.node and self.node[1].nodes.fresh and not Checkpoint(self._state.paths).load():
             with contextlib.suppress(ApiError):
-                farewells = retract_offer(*self.node), notices.publish_bulletin(*self.node, self._state)
+                farewells = retract_offer(*self.node), duties.publish_bulletin(*self.node, self._state)
                 await within(timing.LAST_TRY, all_of(*farewells))
         await self.close()
 
@@ -113,10 +109,10 @@ class Supervisor:
             self._tasks.start(self._come_back(machine, cache))
             self._tasks.start(follow_up_on_returns(machine, cache))
             self._tasks.start(self._keep_last_known(machine, cache))
-            self._tasks.start(notices.keep_bulletin(machine, cache, self._state))
-            self._tasks.start(notices.end_reboot_wishes(machine, cache))
+            self._tasks.start(duties.keep_bulletin(machine, cache, self._state))
+            self._tasks.start(duties.end_reboot_wishes(machine, cache))
             if machine.proxy:
-                self._tasks.start(notices.listen_for_announcements(machine, machine.proxy))
+                self._tasks.start(duties.listen_for_announcements(machine, machine.proxy))
             if machine.admin:
                 self._tasks.start(self._help_other_nodes(machine, machine.admin, cache))
 

@@ -1,4 +1,4 @@
-"""Starting programs. That reads them from a disk, which may stall, so it happens in a thread."""
+"""Running what others wrote: a child process, an operator's command, and a pod's HTTP hook."""
 
 import contextlib
 import os
@@ -6,8 +6,16 @@ import signal
 import subprocess
 import threading
 from collections.abc import Mapping, Sequence
+from urllib.parse import urljoin, urlsplit
 
+import aiohttp
+
+from k3s_shutdownd.core.errors import HookError
+from k3s_shutdownd.host.files import cause_of
 from k3s_shutdownd.host.waiting import in_thread
+
+_REDIRECTS = (301, 302, 303, 307, 308)
+_MOST_REQUESTS = 10
 
 
 class Child:
@@ -40,3 +48,46 @@ class Child:
         if self._is_unwanted.is_set():
             self.kill()
         return self._process
+
+
+class Hooks:
+    """Neither call has a time limit of its own: the caller cancels it."""
+
+    async def http_get(self, url: str, headers: Sequence[tuple[str, str]]) -> None:
+        """As in kubelet, any answer counts as success, and a redirect is followed only on the same host."""
+        try:
+            for _ in range(_MOST_REQUESTS):
+                target = await self._get(url, headers)
+                if target is None or urlsplit(target).hostname != urlsplit(url).hostname:
+                    return
+                url = target
+        except (aiohttp.ClientError, ValueError) as error:
+            # The library's message holds the URL, and that may hold a token.
+            raise HookError(f"the HTTP request failed ({cause_of(error, 'no whole answer')})") from error
+        raise HookError(f"it was redirected {_MOST_REQUESTS} times")
+
+    async def _get(self, url: str, headers: Sequence[tuple[str, str]]) -> str | None:
+        """Returns where it was redirected to. The pod's certificate isn't checked."""
+        try:
+            async with (
+                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=None)) as session,
+                session.get(url, headers=list(headers), ssl=False, allow_redirects=False) as response,
+            ):
+                await response.content.read(10_000)
+                location = response.headers.get("Location") if response.status in _REDIRECTS else None
+                return urljoin(url, location) if location else None
+        except aiohttp.ClientConnectorSSLError:
+            # kubelet falls back too, and keeps the credentials back from a connection in the clear.
+            harmless = [(name, value) for name, value in headers if name.lower() != "authorization"]
+            return await self._get(url.replace("https:", "http:", 1), harmless)
+
+    async def run(self, argv: Sequence[str], environment: Mapping[str, str]) -> None:
+        child = Child(argv, {**os.environ, **environment})
+        try:
+            code = await in_thread((await child.start()).wait)
+        except OSError as error:
+            raise HookError(f"can't be run: {error.strerror}") from error
+        finally:
+            child.kill()
+        if code:
+            raise HookError(f"exited with {code}")

@@ -1,12 +1,16 @@
-"""Writing a file so that a reader, or a power cut, finds the old content or the new one."""
+"""Writing a file so that a power cut leaves the old content or the new, and reading small files that people edit."""
 
 import contextlib
 import math
 import os
+import ssl
+import stat
 import tempfile
 from pathlib import Path
 
-from k3s_shutdownd.model.errors import StoreError
+from k3s_shutdownd.core.errors import ConfigError, StoreError
+
+MAX_BYTES = 1024 * 1024
 
 
 def replace_file(path: Path, text: str, *, mode: int = 0o600, durable: bool = False) -> None:
@@ -47,3 +51,54 @@ def _sync_directory(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def read_text_or_nothing(path: Path) -> str:
+    """For a file that may be missing or damaged, where whatever can be read is better than an error."""
+    try:
+        return read_bytes(path).decode(errors="replace").replace("\0", "")  # a power cut can leave runs of NULs
+    except ConfigError:
+        return ""
+
+
+def list_directory(path: Path) -> list[Path]:
+    """Its entries by name, or none if it doesn't exist."""
+    try:
+        return sorted(path.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except PermissionError:
+        raise
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from error
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        # Opening a FIFO would wait for a writer, and opening a device can have effects of its own.
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise ConfigError(f"{path}: not a regular file")
+        with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except PermissionError:
+        raise
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from error
+    if len(content) > MAX_BYTES:
+        raise ConfigError(f"{path}: larger than {MAX_BYTES // 1024} KiB")
+    return content
+
+
+def cause_of(error: BaseException, otherwise: str) -> str:
+    """Libraries wrap the system's error, and add their own jargon to it."""
+    chain = [error]
+    while chain[-1].__cause__:
+        chain.append(chain[-1].__cause__)
+    for each in reversed(chain):
+        if isinstance(each, ssl.SSLCertVerificationError):
+            return each.verify_message
+        if isinstance(each, ssl.SSLError):
+            return (each.reason or "not a valid certificate or key").replace("_", " ").lower()
+        if isinstance(each, OSError) and each.errno:
+            return (os.strerror(each.errno) if each.errno > 0 else each.strerror or otherwise).lower()
+    return otherwise

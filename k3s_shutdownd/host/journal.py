@@ -10,8 +10,8 @@ from typing import Any
 
 import structlog
 
-from k3s_shutdownd.model.report import Entry, Outcome, Topic
-from k3s_shutdownd.model.text import printable
+from k3s_shutdownd.core.report import Entry, Outcome, Topic
+from k3s_shutdownd.core.text import printable
 
 _SOCKET = "/run/systemd/journal/socket"
 _PRIORITIES = {"error": 3, "warning": 4, "info": 6, "debug": 7}

@@ -10,11 +10,11 @@ import sys
 from pathlib import Path
 from typing import Literal
 
+from k3s_shutdownd.core.errors import MountError
+from k3s_shutdownd.core.mounts import Mount, parse_mountinfo
 from k3s_shutdownd.host import unmounter
 from k3s_shutdownd.host.children import Child
 from k3s_shutdownd.host.procfs import shares_mounts_with_init
-from k3s_shutdownd.model.errors import MountError
-from k3s_shutdownd.model.mountinfo import Mount, parse_mountinfo
 
 Action = Literal["sync", "isolate", "unmount", "force", "detach"]
 

@@ -6,8 +6,8 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from k3s_shutdownd.model.mountinfo import is_below
-from k3s_shutdownd.model.processes import Process, owners_in
+from k3s_shutdownd.core.mounts import is_below
+from k3s_shutdownd.core.processes import Process, owners_in
 
 _KERNEL_THREAD = 0x00200000
 

@@ -43,7 +43,7 @@ class Service:
 
 def parse_services(output: str) -> list[Service]:
     """Each once, though systemctl prints a unit for every name and pattern that leads to it."""
-    services = [_service(block) for block in re.split(rf"\n\n{_NEXT_PROPERTY}", output.strip("\n")) if block]
+    services = [_parse_service(block) for block in re.split(rf"\n\n{_NEXT_PROPERTY}", output.strip("\n")) if block]
     return list({service.name: service for service in services}.values())
 
 
@@ -52,7 +52,7 @@ def stop_settings_among(values: Mapping[str, str]) -> list[str]:
     return kill_mode + [name for name in ("ExecStop", "ExecStopPost") if values.get(name)]
 
 
-def _service(block: str) -> Service:
+def _parse_service(block: str) -> Service:
     values: dict[str, str] = defaultdict(str)
     files = []
     for line in re.split(rf"\n{_NEXT_PROPERTY}", block):

@@ -10,11 +10,10 @@ from collections.abc import Collection, Iterator
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 
-from k3s_shutdownd.host.causes import cause_of
+from k3s_shutdownd.core.errors import Error
+from k3s_shutdownd.core.processes import HOST, Process, Socket
+from k3s_shutdownd.host.files import cause_of
 from k3s_shutdownd.host.procfs import all_processes, network_of, socket_inodes, tcp_connection_count
-from k3s_shutdownd.model.connections import HOST, Socket
-from k3s_shutdownd.model.errors import Error
-from k3s_shutdownd.model.processes import Process
 
 _NETLINK_SOCK_DIAG, _TCPDIAG_GETSOCK, _DUMP_REQUEST, _ERROR, _DONE = 4, 18, 0x301, 2, 3
 _ESTABLISHED, _LISTENING = 1, 10

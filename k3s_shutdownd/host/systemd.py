@@ -1,15 +1,20 @@
 """PID 1, through systemctl, which reaches it even while D-Bus is down."""
 
 import contextlib
+import math
+import os
 import re
+import shutil
+import socket
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-from k3s_shutdownd.host.files import replace_file
+from k3s_shutdownd.core.errors import Error, SystemdError
+from k3s_shutdownd.core.text import printable
+from k3s_shutdownd.host.files import cause_of, replace_file
 from k3s_shutdownd.host.services import PROPERTIES, Service, parse_services, stop_settings_among
 from k3s_shutdownd.host.waiting import in_thread, result_within
-from k3s_shutdownd.model.errors import SystemdError
 
 HOOK_UNIT = "k3s-shutdownd-hook.service"
 ROOM_TO_RELOAD = 16 * 2**20
@@ -17,6 +22,14 @@ ROOM_TO_RELOAD = 16 * 2**20
 _TIMEOUT = 5.0
 _RELOAD_TIMEOUT = 20.0
 _FINAL_TARGET = re.compile(r"\b(poweroff|reboot|halt|kexec|soft-reboot|exit)\.target\s+start\b")
+
+_PINGS_PER_PERIOD = 3
+
+_FLAGS = ("run/reboot-required", "run/reboot-needed")
+"""Debian's, and SUSE's."""
+_UPDATES_TIMEOUT = 120
+
+SYSTEMD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 @dataclass(frozen=True)
@@ -114,3 +127,37 @@ class Systemd:
 def _override_of(unit: str) -> Path:
     """The last file by name wins, and a tilde sorts after all the rest of ASCII."""
     return Path(f"/run/systemd/system/{unit}.d/~k3s-shutdownd.conf")
+
+
+class Notifier:
+    def __init__(self) -> None:
+        # Taken out of the environment, or containerd and the operator's hooks would speak in our name.
+        address = os.environ.pop("NOTIFY_SOCKET", "")
+        self._address = "\0" + address[1:] if address.startswith("@") else address
+        self.ping_interval = int(os.environ.pop("WATCHDOG_USEC", "0")) / 1e6 / _PINGS_PER_PERIOD or math.inf
+
+    def ready(self) -> None:
+        self._send("READY=1")
+
+    def alive(self) -> None:
+        self._send("WATCHDOG=1")
+
+    def status(self, text: str) -> None:
+        self._send(f"STATUS={printable(text)}")
+
+    def _send(self, message: str) -> None:
+        if self._address:
+            with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+                sender.sendto(message.encode(), socket.MSG_DONTWAIT, self._address)
+
+
+def is_reboot_required(root: Path) -> bool:
+    if any((root / flag).exists() for flag in _FLAGS):
+        return True
+    if not (program := shutil.which("needs-restarting")):
+        return False
+    try:
+        done = subprocess.run([program, "--reboothint"], capture_output=True, timeout=_UPDATES_TIMEOUT, check=False)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Error(f"can't tell whether a reboot is required: {cause_of(error, 'no answer')}") from error
+    return done.returncode == 1 and b"Reboot is required" in done.stdout  # It exits with 1 when it fails, too.

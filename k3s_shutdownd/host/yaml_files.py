@@ -11,9 +11,9 @@ from typing import Any
 
 import yaml
 
-from k3s_shutdownd.host.text_files import list_directory, read_bytes
-from k3s_shutdownd.model.document import Node, Pairs
-from k3s_shutdownd.model.errors import ConfigError
+from k3s_shutdownd.core.errors import ConfigError
+from k3s_shutdownd.host.files import list_directory, read_bytes
+from k3s_shutdownd.host.yaml_nodes import Node, Pairs
 
 MAX_DEPTH = 32
 MAX_VALUES = 20_000

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from k3s_shutdownd.core.errors import Error, StoreError
 from k3s_shutdownd.host.files import replace_file
-from k3s_shutdownd.model.errors import Error, StoreError
 
 # Paths are relative to the root of the system, or of a package's tree.
 CONFIG = Path("etc/k3s-shutdownd/config.yaml")

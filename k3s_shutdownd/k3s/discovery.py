@@ -2,23 +2,24 @@
 
 import contextlib
 import os
+import re
+import ssl
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from k3s_shutdownd.core.errors import ConfigError, K3sNotFoundError, SystemdError
+from k3s_shutdownd.core.installation import EMBEDDED_CRI_SOCKET, Installation, Location
+from k3s_shutdownd.host.files import read_text_or_nothing
 from k3s_shutdownd.host.services import Service
 from k3s_shutdownd.host.systemd import Systemd
 from k3s_shutdownd.host.waiting import in_thread, result_within
 from k3s_shutdownd.host.yaml_files import read_mapping
-from k3s_shutdownd.k3s.certificates import node_name
 from k3s_shutdownd.k3s.containerd import containerd_settings
-from k3s_shutdownd.k3s.kubelet import graceful_shutdown_source
+from k3s_shutdownd.k3s.probe import sight_k3s
 from k3s_shutdownd.k3s.rooted import follow, under
-from k3s_shutdownd.k3s.settings import Settings, read_settings
-from k3s_shutdownd.k3s.sighting import sight_k3s
+from k3s_shutdownd.k3s.settings import Settings, graceful_shutdown_source, read_settings
 from k3s_shutdownd.k3s.units import DEFAULT_DATA_DIR, choose_unit, unit_patterns
-from k3s_shutdownd.model.errors import ConfigError, K3sNotFoundError, SystemdError
-from k3s_shutdownd.model.installation import EMBEDDED_CRI_SOCKET, Installation, Location
 
 T = TypeVar("T")
 
@@ -28,6 +29,10 @@ _UNSUPPORTED_FLAGS = {
     "docker": "k3s runs with --docker, whose CRI endpoint stops with k3s, so pods can't be stopped in place.",
     "rootless": "k3s runs with --rootless, so its pods and mounts are in namespaces that k3s-shutdownd can't reach.",
 }
+
+_PREFIX = "system:node:"
+_COMMON_NAME = bytes([0x55, 0x04, 0x03])  # the object identifier 2.5.4.3
+_SEQUENCE = 0x30
 
 
 async def locate_k3s(configured: Location, last_seen: Location, root: Path = Path("/")) -> Location:
@@ -119,3 +124,40 @@ def _admin_kubeconfig(settings: Settings, data_dir: Path) -> Path | None:
     private = follow(settings.root, data_dir / "server/cred/admin.kubeconfig")
     public = [settings.path(path) for path in (settings.value("write-kubeconfig"), "/etc/rancher/k3s/k3s.yaml") if path]
     return next((path for path in (private, *public) if path.is_file()), None)
+
+
+def node_name(certificate_chain: Path) -> str | None:
+    """None if the file is missing or half written."""
+    for pem in re.findall(f"{ssl.PEM_HEADER}[^-]*{ssl.PEM_FOOTER}", read_text_or_nothing(certificate_chain)):
+        try:
+            name = _subject_common_name(ssl.PEM_cert_to_DER_cert(pem))
+        except (ValueError, IndexError):
+            continue
+        if name.startswith(_PREFIX):
+            return name.removeprefix(_PREFIX)
+    return None
+
+
+def _subject_common_name(der: bytes) -> str:
+    """Follows the structure in RFC 5280, section 4.1."""
+    [certificate] = _contents(der)
+    signed_part = _contents(certificate)[0]
+    _algorithm, _issuer, _validity, subject, _key = _contents(signed_part, only_tag=_SEQUENCE)
+    attributes = [_contents(attribute) for group in _contents(subject) for attribute in _contents(group)]
+    return next((value.decode() for kind, value in attributes if kind == _COMMON_NAME), "")
+
+
+def _contents(der: bytes, only_tag: int | None = None) -> list[bytes]:
+    """The content of each element in a run of DER's tag, length and content."""
+    contents = []
+    while der:
+        tag, length, start = der[0], der[1], 2
+        if length & 0x80:  # the long form: this many bytes hold the length
+            start += length & 0x7F
+            length = int.from_bytes(der[2:start], "big")
+        if start + length > len(der):
+            raise ValueError("truncated")
+        if only_tag in (None, tag):
+            contents.append(der[start : start + length])
+        der = der[start + length :]
+    return contents

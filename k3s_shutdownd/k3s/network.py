@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from k3s_shutdownd.host.text_files import read_text_or_nothing
-from k3s_shutdownd.model.installation import Installation
+from k3s_shutdownd.core.installation import Installation
+from k3s_shutdownd.host.files import read_text_or_nothing
 
 # The first exists only where the API server has a port of its own; the second then lists the supervisor's.
 _LOAD_BALANCER_FILES = ("k3s-api-server-agent-load-balancer.json", "k3s-agent-load-balancer.json")

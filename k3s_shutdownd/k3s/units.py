@@ -1,22 +1,25 @@
-"""Which of systemd's services runs k3s."""
+"""Which of systemd's services runs k3s, and with what environment."""
 
 import re
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
+from k3s_shutdownd.core.errors import K3sNotFoundError
+from k3s_shutdownd.core.installation import Location
+from k3s_shutdownd.host.files import read_text_or_nothing
 from k3s_shutdownd.host.services import Service
 from k3s_shutdownd.host.systemd import UnitState
-from k3s_shutdownd.host.text_files import read_text_or_nothing
 from k3s_shutdownd.k3s.command_line import Invocation, k3s_invocation
-from k3s_shutdownd.k3s.environment import read_environment
 from k3s_shutdownd.k3s.rooted import follow, under
-from k3s_shutdownd.model.errors import K3sNotFoundError
-from k3s_shutdownd.model.installation import Location
 
 DEFAULT_DATA_DIR = "/var/lib/rancher/k3s"
 _OURS = "k3s-shutdownd"
 _INSTALLER_DIRECTORY = "etc/systemd/system"
 _USER_UNIT_DIRECTORIES = ("etc/systemd/user", "usr/lib/systemd/user", "home/*/.config/systemd/user")
+
+_QUOTED = r"""'[^']*'|"(?:\\[\s\S]|[^"\\])*\""""
+# Quotes count only at the start of a value; dash writes an apostrophe as '"'"'.
+_ASSIGNMENT = re.compile(rf"(?<![^\r\n])[ \t]*(\w+)[ \t]*=[ \t]*((?:{_QUOTED})*)((?:\\[\s\S]|[^\\\r\n])*)")
 
 
 @dataclass(frozen=True)
@@ -105,3 +108,30 @@ def _why_none(services: list[Service], root: Path) -> str:
     if any(any(root.glob(f"{directory}/k3s*.service")) for directory in _USER_UNIT_DIRECTORIES):
         return "this machine runs rootless k3s as a user's unit, which k3s-shutdownd doesn't support"
     return "k3s isn't installed: it doesn't run, and no k3s*.service starts it; if a script does, set k3sUnit"
+
+
+def read_environment(root: Path, service: Service) -> dict[str, str]:
+    """Files override `Environment=`, wherever they stand in the unit."""
+    environment = dict(service.environment)
+    for pattern in service.environment_files:
+        path = under(root, pattern)
+        directory = follow(root, path.parent) if path != root else root
+        for file in sorted(directory.glob(path.name)) if "*" in path.name else [directory / path.name]:
+            environment |= _variables(read_text_or_nothing(follow(root, file)))
+    return {name: value for name, value in environment.items() if not {name, f"{name}={value}"} & set(service.unset)}
+
+
+def _variables(text: str) -> dict[str, str]:
+    """The syntax is in systemd.exec(5), under EnvironmentFile."""
+    return {
+        name: "".join(_unquote(part) for part in re.findall(_QUOTED, quoted)) + _unescape(bare.rstrip(), ".")
+        for name, quoted, bare in _ASSIGNMENT.findall(text)
+    }
+
+
+def _unquote(text: str) -> str:
+    return text[1:-1] if text.startswith("'") else _unescape(text[1:-1], r'["\\`$]')
+
+
+def _unescape(text: str, escapable: str) -> str:
+    return re.sub(rf"\\(?:\n|({escapable}))", r"\1", text)

@@ -6,18 +6,19 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 
-from k3s_shutdownd.kube.claims import claimed_volume
-from k3s_shutdownd.kube.listing import follow, get_if_present, list_of
+from k3s_shutdownd.core.errors import ApiRefusedError
+from k3s_shutdownd.core.messages import REQUEST_LABEL
+from k3s_shutdownd.core.nodes import Node
+from k3s_shutdownd.core.placement import ClaimedVolume
+from k3s_shutdownd.core.pods import Json, Pod
+from k3s_shutdownd.core.services import WEBHOOK_KINDS, Webhooks, merged
+from k3s_shutdownd.core.workloads import Deployment, Replacements
+from k3s_shutdownd.kube.informer import follow, get_if_present, list_of
+from k3s_shutdownd.kube.nodes import node_from_api
+from k3s_shutdownd.kube.objects import claimed_volume, webhooks_from_api
+from k3s_shutdownd.kube.pods import controller_of, pod_from_api
 from k3s_shutdownd.kube.transport import Transport
-from k3s_shutdownd.model.errors import ApiRefusedError
-from k3s_shutdownd.model.nodes import Node, node_from_api
-from k3s_shutdownd.model.orphans import Replacements, replacements_from_api
-from k3s_shutdownd.model.placement import ClaimedVolume
-from k3s_shutdownd.model.pod_objects import controller_of, has_no_retry_left, pod_from_api
-from k3s_shutdownd.model.pods import Json, Pod
-from k3s_shutdownd.model.requests import REQUEST_LABEL
-from k3s_shutdownd.model.rollouts import Deployment, deployment_from_api
-from k3s_shutdownd.model.webhooks import WEBHOOK_KINDS, Webhooks, merged, webhooks_from_api
+from k3s_shutdownd.kube.workloads import deployment_from_api, has_no_retry_left, replacements_from_api
 
 _ADMISSION = "/apis/admissionregistration.k8s.io/v1"
 _APPS = "/apis/apps/v1"

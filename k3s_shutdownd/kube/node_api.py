@@ -2,19 +2,19 @@
 
 import contextlib
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import datetime, timezone
 
-from k3s_shutdownd.k3s import api_servers
-from k3s_shutdownd.kube.claims import claimed_volume
-from k3s_shutdownd.kube.listing import follow, list_of
+from k3s_shutdownd.core.errors import ApiRefusedError, ApiUnavailableError, PodChangedError
+from k3s_shutdownd.core.installation import Installation
+from k3s_shutdownd.core.nodes import Node
+from k3s_shutdownd.core.placement import ClaimedVolume
+from k3s_shutdownd.core.pods import Json, Pod
+from k3s_shutdownd.kube.informer import follow, list_of
+from k3s_shutdownd.kube.nodes import node_from_api
+from k3s_shutdownd.kube.objects import claimed_volume
+from k3s_shutdownd.kube.pods import pod_from_api
 from k3s_shutdownd.kube.transport import Transport
-from k3s_shutdownd.model.errors import ApiRefusedError, ApiUnavailableError, PodChangedError
-from k3s_shutdownd.model.installation import Installation
-from k3s_shutdownd.model.nodes import Node, node_from_api
-from k3s_shutdownd.model.placement import ClaimedVolume
-from k3s_shutdownd.model.pod_objects import pod_from_api
-from k3s_shutdownd.model.pods import Json, Pod
 
 # How the server says that the name now belongs to another pod: in a deletion, a patch, and on another node.
 _SUCCESSOR = re.compile(r"UID in (the )?precondition|metadata\.uid|with spec\.nodeName set to itself")
@@ -23,8 +23,8 @@ _MESSAGE = "k3s-shutdownd is draining the node"
 
 
 class NodeApi:
-    def __init__(self, installation: Installation) -> None:
-        self._installation = installation
+    def __init__(self, installation: Installation, servers_on_file: Callable[[], Sequence[str]] = tuple) -> None:
+        self._servers_on_file = servers_on_file
         self._name = installation.node_name or ""
         self._node_path = f"/api/v1/nodes/{self._name}"
         self._transport = Transport(installation.node_kubeconfig, self.other_servers)
@@ -120,7 +120,7 @@ class NodeApi:
         await self._transport.close()
 
     def other_servers(self) -> list[str]:
-        return list(dict.fromkeys([*api_servers(self._installation), *self.servers]))
+        return list(dict.fromkeys([*self._servers_on_file(), *self.servers]))
 
     async def _patch_status(self, pod: Pod, status: Json) -> None:
         await self._change(pod, "PATCH", "/status", {"metadata": {"uid": pod.object_uid}, "status": status})

@@ -4,20 +4,14 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
-from k3s_shutdownd.kube.listing import follow, list_of
+from k3s_shutdownd.core.messages import DEPARTURE_LABEL
+from k3s_shutdownd.core.nodes import CONTROL_PLANE_LABEL, Node
+from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.core.services import API_SERVICE, SERVICE_LABEL, Service, Slice, with_endpoints
+from k3s_shutdownd.kube.informer import follow, list_of
+from k3s_shutdownd.kube.nodes import node_from_api
+from k3s_shutdownd.kube.objects import service_from_api, slice_from_api
 from k3s_shutdownd.kube.transport import Transport
-from k3s_shutdownd.model.departures import DEPARTURE_LABEL
-from k3s_shutdownd.model.nodes import CONTROL_PLANE_LABEL, Node, node_from_api
-from k3s_shutdownd.model.pods import Pod
-from k3s_shutdownd.model.services import (
-    API_SERVICE,
-    SERVICE_LABEL,
-    Service,
-    Slice,
-    service_from_api,
-    slice_from_api,
-    with_endpoints,
-)
 
 _DISCOVERY = "/apis/discovery.k8s.io/v1"
 _AT_ONCE = 4

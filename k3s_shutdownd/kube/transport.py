@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import math
+import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import urlencode
@@ -11,12 +12,11 @@ from urllib.parse import urlencode
 import aiohttp
 
 from k3s_shutdownd import __version__
-from k3s_shutdownd.host.causes import cause_of
+from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, ApiUnavailableError, DisruptionBudgetError
+from k3s_shutdownd.core.pods import Json
+from k3s_shutdownd.host.files import cause_of
 from k3s_shutdownd.host.waiting import in_thread, now, result_within, within
-from k3s_shutdownd.kube.refusals import error_from
 from k3s_shutdownd.kube.session import Session
-from k3s_shutdownd.model.errors import ApiRefusedError, ApiUnavailableError
-from k3s_shutdownd.model.pods import Json
 
 _READ_TIMEOUT = 10.0
 _WRITE_TIMEOUT = 35.0  # More than a webhook may take, since a timeout fails our other requests too.
@@ -26,6 +26,8 @@ _USER_AGENT = f"k3s-shutdownd/{__version__}"
 _NETWORK_ERRORS = (aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError)
 _CLOSED_MEANWHILE = (RuntimeError, AssertionError)
 """What aiohttp raises in a request whose session another request's failure has closed."""
+
+_LONGEST_RETRY_AFTER = 60
 
 
 class Transport:
@@ -135,3 +137,32 @@ class Transport:
                     was_silent, self.heard_at = self.heard_at < asked, now()
                     if was_silent and search.result() != session.server:
                         await self._leave(session, session.servers.index(search.result()))
+
+
+def error_from(status: int, headers: Mapping[str, str], body: bytes) -> ApiError:
+    try:
+        answer = json.loads(body)
+        message = str(answer["message"])
+        causes = [str(each["message"]) for each in answer.get("details", {}).get("causes", ()) if status == 429]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        message, causes = body[:200].decode(errors="replace").strip(), []
+    error = _classify(status, " ".join([message, *causes]))
+    if (seconds := headers.get("Retry-After", "")).isdecimal():
+        error.retry_after = min(int(seconds), _LONGEST_RETRY_AFTER)
+    return error
+
+
+def _classify(status: int, message: str) -> ApiError:
+    # A webhook may refuse an eviction in the same way, as KubeVirt's does while a machine migrates.
+    if status == 429 and ("disruption budget" in message or "admission webhook" in message):
+        counts = re.search(r"needs (\d+) healthy pods and has (\d+)", message)
+        pods_short = int(counts[1]) - int(counts[2]) + 1 if counts else None
+        return DisruptionBudgetError(message, permanent=False, pods_short=pods_short)
+    if status == 500 and "more than one PodDisruptionBudget" in message:
+        return DisruptionBudgetError(message, permanent=True)
+    # A webhook that is down, or says no, stops only the requests that it applies to.
+    if "failed calling webhook" in message or "admission webhook" in message:
+        return ApiRefusedError(status, message)
+    if status in (401, 429) or status >= 500:
+        return ApiUnavailableError(f"{status} {message}")
+    return ApiRefusedError(status, message)

@@ -1,1 +1,1 @@
-"""The sequence that drains a node, and the way back."""
+"""Carrying the plan out."""

@@ -1,14 +1,22 @@
 """The owner of the disruption budgets: it asks them, and no pod stops against one without its say."""
 
 import asyncio
+from dataclasses import dataclass, field
 
-from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.model import timing
-from k3s_shutdownd.model.errors import ApiError, DisruptionBudgetError
-from k3s_shutdownd.model.pods import Pod
-from k3s_shutdownd.model.report import Outcome, Topic
+from k3s_shutdownd.core.errors import ApiError, DisruptionBudgetError
+from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.core.report import Outcome, Topic
+from k3s_shutdownd.host.deadline import Deadline
+from k3s_shutdownd.host.waiting import all_of, now
+from k3s_shutdownd.plan import timing
+from k3s_shutdownd.plan.budgets import budgets_can_be_met, holds_data, is_budgeted
+from k3s_shutdownd.plan.infrastructure import Layer
+from k3s_shutdownd.plan.pod_plan import Action, Stop
+from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
-from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.shutdown.planner import Planner
+from k3s_shutdownd.shutdown.pods.schedule import Schedule
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.veto import Veto
 
@@ -73,3 +81,46 @@ class Budgets:
         """Before a pod is deleted whose budget has said neither yes nor no."""
         await self._veto.cast(f"{pod}: {problem}")
         self._recorder.remark(str(pod), f"{problem}, so it is deleted", Outcome.DEGRADED)
+
+
+@dataclass(frozen=True)
+class AskBudgets:
+    budgets: Budgets
+    tracker: PodTracker
+    planner: Planner
+    schedule: Schedule
+    veto: Veto
+    _asked: set[str] = field(default_factory=set)
+
+    async def none_counts(self) -> str | None:
+        return None if self._due_while_k3s_runs() else "no budget is to be asked now"
+
+    async def run(self, deadline: Deadline) -> None:
+        spare = self.schedule.spare().until(Timetable.api_end)
+        patience = self.schedule.spare(deadline.timetable.config.disruption_budget_timeout).until(Timetable.api_end)
+        await self._ask(self._due_while_k3s_runs(), patience, spare)
+
+    async def now_that_users_have_gone(self, deadline: Deadline) -> None:
+        await self._ask(self._unasked(), deadline.within(deadline.timetable.config.disruption_budget_timeout), deadline)
+
+    async def _ask(self, stops: list[Stop], patience: Deadline, answers_by: Deadline) -> None:
+        self._asked.update(stop.pod.uid for stop in stops)
+        moment = answers_by.timetable.moment  # The last question is put as the patience ends.
+        answers_by = answers_by.patiently().extended(moment)
+        await all_of(*(self.budgets.await_consent(stop.pod, patience.patiently(), answers_by) for stop in stops))
+
+    def _unasked(self) -> list[Stop]:
+        if not budgets_can_be_met(self.planner.situation):
+            return []
+        pods = [pod for pod in self.tracker.running if is_budgeted(pod) and not self.tracker.told_at(pod)]
+        stops = (self.planner.plan[pod] for pod in pods if pod.uid not in self._asked)
+        return [
+            stop for stop in stops if holds_data(stop) or stop.action is Action.STOP_THEN_REPLACE or self.veto.is_held
+        ]
+
+    def _due_while_k3s_runs(self) -> list[Stop]:
+        """Storage's can wait for the users that stop in place, unless the API goes before they do."""
+        stops = map(self.planner.plan.__getitem__, self.tracker.running)
+        has_users = any(stop.layer is Layer.WORKLOAD and stop.pod.has_external_volumes for stop in stops)
+        can_wait = has_users and not self.planner.situation.is_only_server
+        return [stop for stop in self._unasked() if not (can_wait and holds_data(stop))]

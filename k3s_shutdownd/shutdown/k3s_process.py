@@ -5,15 +5,15 @@ import contextlib
 import signal
 from collections.abc import Awaitable, Callable
 
+from k3s_shutdownd.core.errors import CriError, Error
+from k3s_shutdownd.core.processes import K3S_NAMES, Process, k3s_and_runtimes
+from k3s_shutdownd.core.report import Outcome
+from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import Tasks, first_of, now
-from k3s_shutdownd.model import timing
-from k3s_shutdownd.model.errors import CriError, Error
-from k3s_shutdownd.model.processes import K3S_NAMES, Process, k3s_and_runtimes
-from k3s_shutdownd.model.report import Outcome
-from k3s_shutdownd.shutdown.deadline import Deadline
-from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.node.recovery import our_containerd
+from k3s_shutdownd.plan import timing
 from k3s_shutdownd.shutdown.recorder import Recorder
-from k3s_shutdownd.shutdown.recovery import our_containerd
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
 

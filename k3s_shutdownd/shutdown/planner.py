@@ -4,24 +4,24 @@ import asyncio
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from k3s_shutdownd.core.messages import Rollouts
+from k3s_shutdownd.core.nodes import Node, offered_rollouts
+from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.core.workloads import most_cautious
+from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import first_of, now
 from k3s_shutdownd.kube.informer import Informer
-from k3s_shutdownd.model import timing
-from k3s_shutdownd.model.budgets import is_budgeted, refused_by_budget
-from k3s_shutdownd.model.connections import Connections
-from k3s_shutdownd.model.local_data import counts_on_empty_dirs
-from k3s_shutdownd.model.nodes import Node, offered_rollouts
-from k3s_shutdownd.model.plan import Plan, make_plan
-from k3s_shutdownd.model.pods import Pod
-from k3s_shutdownd.model.rollouts import Rollouts, most_cautious
-from k3s_shutdownd.model.situation import Situation
+from k3s_shutdownd.node.facts import Survey
+from k3s_shutdownd.node.inventory import Inventory
+from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.plan import timing
+from k3s_shutdownd.plan.budgets import is_budgeted, refused_by_budget
+from k3s_shutdownd.plan.data import counts_on_empty_dirs
+from k3s_shutdownd.plan.facts import Connections, Situation
+from k3s_shutdownd.plan.plan import Plan, make_plan
 from k3s_shutdownd.shutdown.cluster import Cluster
-from k3s_shutdownd.shutdown.deadline import Deadline
-from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.pods.inventory import Inventory
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
-from k3s_shutdownd.shutdown.survey import Survey
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
 

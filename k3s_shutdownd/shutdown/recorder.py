@@ -5,14 +5,14 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from k3s_shutdownd.core.errors import Error
+from k3s_shutdownd.core.placement import ClaimedVolume
+from k3s_shutdownd.core.report import Entry, Outcome, Result, Topic
+from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.journal import MessageId, log, log_entry
 from k3s_shutdownd.host.waiting import in_thread, now
-from k3s_shutdownd.model.decisions import Decision
-from k3s_shutdownd.model.errors import Error
-from k3s_shutdownd.model.placement import ClaimedVolume
-from k3s_shutdownd.model.report import Entry, Outcome, Result, Topic
-from k3s_shutdownd.shutdown.deadline import Deadline
-from k3s_shutdownd.shutdown.seams import Reports
+from k3s_shutdownd.node.interfaces import Reports
+from k3s_shutdownd.plan.not_ready import Decision
 from k3s_shutdownd.store.checkpoint import Checkpoint
 
 _SAVE_INTERVAL = 2.0

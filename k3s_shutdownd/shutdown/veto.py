@@ -2,9 +2,9 @@
 
 import asyncio
 
+from k3s_shutdownd.core.report import CALLED_OFF
+from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import forever
-from k3s_shutdownd.model.report import CALLED_OFF
-from k3s_shutdownd.shutdown.deadline import Deadline
 from k3s_shutdownd.shutdown.recorder import Recorder
 
 

@@ -4,44 +4,35 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import Tasks
-from k3s_shutdownd.model.timing import Timetable
-from k3s_shutdownd.shutdown.budgets import Budgets
+from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.plan.timing import Timetable
+from k3s_shutdownd.shutdown.budgets import AskBudgets, Budgets
 from k3s_shutdownd.shutdown.cluster import Cluster
-from k3s_shutdownd.shutdown.convoy import Convoy
-from k3s_shutdownd.shutdown.deadline import Deadline
-from k3s_shutdownd.shutdown.drivers import Drivers
-from k3s_shutdownd.shutdown.hand_overs import HandOvers
+from k3s_shutdownd.shutdown.cluster_shutdown import AwaitFences, Convoy
+from k3s_shutdownd.shutdown.cordon import Fence, Seal
+from k3s_shutdownd.shutdown.hooks import AwaitJobs, OperatorHooks
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
-from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.outages import Outages
-from k3s_shutdownd.shutdown.phases.ask_budgets import AskBudgets
-from k3s_shutdownd.shutdown.phases.await_fences import AwaitFences
-from k3s_shutdownd.shutdown.phases.await_jobs import AwaitJobs
-from k3s_shutdownd.shutdown.phases.await_replacements import AwaitReplacements
-from k3s_shutdownd.shutdown.phases.evict import Evict
-from k3s_shutdownd.shutdown.phases.fence import Fence
-from k3s_shutdownd.shutdown.phases.hand_over import BeginHandOvers
-from k3s_shutdownd.shutdown.phases.in_place import InPlace
-from k3s_shutdownd.shutdown.phases.observe import Observe
-from k3s_shutdownd.shutdown.phases.operator_hooks import OperatorHooks
-from k3s_shutdownd.shutdown.phases.release_volumes import ReleaseVolumes
-from k3s_shutdownd.shutdown.phases.seal import Seal
-from k3s_shutdownd.shutdown.phases.stop_k3s import StopK3s
-from k3s_shutdownd.shutdown.phases.sweep import Sweep
-from k3s_shutdownd.shutdown.phases.unmount_volumes import UnmountVolumes
+from k3s_shutdownd.shutdown.observe import Observe
 from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.deletions import Deletions
+from k3s_shutdownd.shutdown.pods.evict import Evict
+from k3s_shutdownd.shutdown.pods.eviction import PodMover
+from k3s_shutdownd.shutdown.pods.in_place import InPlace, Reruns
 from k3s_shutdownd.shutdown.pods.kubelet import Kubelet
-from k3s_shutdownd.shutdown.pods.mover import PodMover
-from k3s_shutdownd.shutdown.pods.reruns import Reruns
 from k3s_shutdownd.shutdown.pods.sandboxes import Sandboxes
 from k3s_shutdownd.shutdown.pods.schedule import Schedule
 from k3s_shutdownd.shutdown.pods.stopper import PodStopper
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
-from k3s_shutdownd.shutdown.traffic import Traffic
-from k3s_shutdownd.shutdown.unmounting import Unmounter
+from k3s_shutdownd.shutdown.stop_k3s import StopK3s
+from k3s_shutdownd.shutdown.storage.unmounting import Unmounter
+from k3s_shutdownd.shutdown.storage.volumes import Drivers, ReleaseVolumes, UnmountVolumes
+from k3s_shutdownd.shutdown.sweep import Sweep
+from k3s_shutdownd.shutdown.traffic.endpoints import Outages, Traffic
+from k3s_shutdownd.shutdown.traffic.hand_overs import BeginHandOvers, HandOvers
+from k3s_shutdownd.shutdown.traffic.replacements import AwaitReplacements
 from k3s_shutdownd.shutdown.veto import Veto
 from k3s_shutdownd.store.checkpoint import Checkpoint
 

@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from k3s_shutdownd.core.errors import StoreError
+from k3s_shutdownd.core.pods import Json
+from k3s_shutdownd.core.processes import Process
+from k3s_shutdownd.core.report import Entry, Report, Result, Trigger
 from k3s_shutdownd.host.files import replace_file
 from k3s_shutdownd.host.procfs import identify, is_alive
-from k3s_shutdownd.model.errors import StoreError
-from k3s_shutdownd.model.pods import Json
-from k3s_shutdownd.model.processes import Process
-from k3s_shutdownd.model.report import Entry, Report, Result, Trigger
 from k3s_shutdownd.store.paths import Paths
 
 _FORMAT_VERSION = 1

@@ -5,12 +5,12 @@ from collections import Counter
 from pathlib import Path
 
 from k3s_shutdownd import __version__
+from k3s_shutdownd.core.config import Config
+from k3s_shutdownd.core.report import Report, Result
 from k3s_shutdownd.host.files import replace_file
 from k3s_shutdownd.host.procfs import boot_time
-from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.report import Report, Result
-from k3s_shutdownd.store.daemon_status import DaemonStatus
 from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.run_files import DaemonStatus
 
 
 def write_metrics(paths: Paths, config: Config, status: DaemonStatus, last: Report | None) -> None:

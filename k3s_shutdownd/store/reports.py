@@ -1,19 +1,21 @@
-"""The reports of past shutdowns, on disk."""
+"""The reports of past shutdowns, and the note of which boot no shutdown has drained yet."""
 
 import contextlib
 import json
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
-from k3s_shutdownd.host.causes import cause_of
-from k3s_shutdownd.host.files import replace_file
-from k3s_shutdownd.model.errors import StoreError
-from k3s_shutdownd.model.report import Report
+from k3s_shutdownd.core.errors import StoreError
+from k3s_shutdownd.core.report import Report, Result
+from k3s_shutdownd.host.files import cause_of, replace_file
 from k3s_shutdownd.store.paths import Paths
 
 KEPT = 50
 # Numbered, not dated: an edge box often boots with the wrong time.
 _NAME = re.compile(r"(\d{6,})-([0-9a-f]{32})\.json")
+
+_BOOT_FILE = "boot.json"
 
 
 class Reports:
@@ -69,3 +71,28 @@ def id_of(file: Path) -> str:
 
 def _number(file: Path) -> int:
     return int(file.name.partition("-")[0])
+
+
+@dataclass(frozen=True)
+class Boot:
+    id: str
+    drain: Report | None
+    """The last one since the node was in service."""
+
+
+def note_in_service(paths: Paths, boot_id: str) -> None:
+    with contextlib.suppress(StoreError):
+        fields = {"formatVersion": 1, "bootId": boot_id, "lastReport": Reports(paths).latest_id()}
+        replace_file(paths.state / _BOOT_FILE, json.dumps(fields), durable=True)
+
+
+def last_boot(paths: Paths) -> Boot | None:
+    """None if that can't be told."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, StoreError):
+        fields, reports = json.loads((paths.state / _BOOT_FILE).read_bytes()), Reports(paths)
+        latest = reports.latest() if reports.latest_id() != fields["lastReport"] else None
+        if latest and latest.boot_id != fields["bootId"] and latest.result is not Result.UNFINISHED:
+            return None  # A release that keeps no such file has run since.
+        counts = latest and latest.boot_id == fields["bootId"] and latest.result is not Result.CALLED_OFF
+        return Boot(str(fields["bootId"]), latest if counts else None)
+    return None

@@ -6,9 +6,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from k3s_shutdownd.model.mountinfo import parse_mountinfo
-from k3s_shutdownd.model.pod_mounts import runtime_mounts, volume_mounts
-from k3s_shutdownd.model.unmount_order import order_unmounts
+from k3s_shutdownd.core.mounts import parse_mountinfo, runtime_mounts, volume_mounts
+from k3s_shutdownd.shutdown.storage.unmount_order import order_unmounts
 
 MOUNTS = 10_000
 _RUNS = 5

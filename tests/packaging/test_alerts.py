@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import yaml
 
+from k3s_shutdownd.core.report import Result
 from k3s_shutdownd.host.procfs import boot_time
-from k3s_shutdownd.model.report import Result
-from k3s_shutdownd.store.daemon_status import DaemonStatus
 from k3s_shutdownd.store.metrics import render_metrics
+from k3s_shutdownd.store.run_files import DaemonStatus
 from tests.lab import image
 from tests.unit.samples import report_numbered
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import structlog
 
-from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.store.paths import Paths
 from tests.unit.fakes import machine_of
 from tests.unit.simulation import SimulatedNode

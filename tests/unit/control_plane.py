@@ -4,11 +4,11 @@ import asyncio
 import math
 from dataclasses import replace
 
-from k3s_shutdownd.model.nodes import node_from_api
-from k3s_shutdownd.model.orphans import Replacements
-from k3s_shutdownd.model.pods import REPLACED_BY_ANNOTATION, TEMPLATE_HASH_LABEL
-from k3s_shutdownd.model.rollouts import Deployment, Rollout
-from k3s_shutdownd.model.services import Endpoint, Service
+from k3s_shutdownd.core.messages import Rollout
+from k3s_shutdownd.core.pods import REPLACED_BY_ANNOTATION, TEMPLATE_HASH_LABEL
+from k3s_shutdownd.core.services import Endpoint, Service
+from k3s_shutdownd.core.workloads import Deployment, Replacements
+from k3s_shutdownd.kube.nodes import node_from_api
 
 
 def merge(values, changes):

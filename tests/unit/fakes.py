@@ -11,30 +11,27 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from k3s_shutdownd.core.config import Config
+from k3s_shutdownd.core.errors import CriError, DisruptionBudgetError, MountError, PodChangedError
+from k3s_shutdownd.core.installation import Installation
+from k3s_shutdownd.core.messages import Offer
+from k3s_shutdownd.core.mounts import Mount
+from k3s_shutdownd.core.nodes import Node
+from k3s_shutdownd.core.placement import ClaimedVolume
+from k3s_shutdownd.core.pods import Json, Pod
+from k3s_shutdownd.core.processes import Process, Socket
+from k3s_shutdownd.core.report import Report, Trigger
+from k3s_shutdownd.core.services import Service, Slice, Webhooks
+from k3s_shutdownd.core.workloads import Deployment, Replacements
 from k3s_shutdownd.host.systemd import UnitState
 from k3s_shutdownd.host.waiting import first_of, now, within
-from k3s_shutdownd.k3s.volumes import CsiMount, Volume
-from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.connections import Socket
-from k3s_shutdownd.model.errors import CriError, DisruptionBudgetError, MountError, PodChangedError
-from k3s_shutdownd.model.installation import Installation
-from k3s_shutdownd.model.mountinfo import Mount
-from k3s_shutdownd.model.nodes import Node
-from k3s_shutdownd.model.offers import Offer
-from k3s_shutdownd.model.orphans import Replacements
-from k3s_shutdownd.model.placement import ClaimedVolume
-from k3s_shutdownd.model.pods import Json, Pod
-from k3s_shutdownd.model.processes import Process
-from k3s_shutdownd.model.report import Report, Trigger
-from k3s_shutdownd.model.rollouts import Deployment
-from k3s_shutdownd.model.services import Service, Slice
-from k3s_shutdownd.model.webhooks import Webhooks
-from k3s_shutdownd.shutdown.cache import Cache
-from k3s_shutdownd.shutdown.conduct import Request, conduct
-from k3s_shutdownd.shutdown.listeners import replacements_listen
-from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.orphans import OrphanController
+from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.runtime.volumes import CsiMount, Volume
 from k3s_shutdownd.shutdown.recorder import Observer
+from k3s_shutdownd.shutdown.run import Request, conduct
+from k3s_shutdownd.shutdown.traffic.listeners import replacements_listen
+from k3s_shutdownd.shutdown.traffic.orphans import OrphanController
 from k3s_shutdownd.store.paths import Paths
 from tests.unit.simulation import KUBELET_ROOT, SPARE_NODE, TICKS, SimulatedNode
 

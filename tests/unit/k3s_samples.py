@@ -4,9 +4,9 @@ import functools
 from dataclasses import replace
 from pathlib import Path
 
+from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.host.services import Service, parse_services
 from k3s_shutdownd.k3s.discovery import installation_among
-from k3s_shutdownd.model.installation import Installation
 
 # Recorded by tests/proof/show_samples.py, which has the text of each unit.
 SHOWN = {file.stem: file.read_text("utf-8") for file in (Path(__file__).parent / "data/systemctl-show").glob("*.txt")}

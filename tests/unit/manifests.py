@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from k3s_shutdownd.model.placement import volume_from_api
-from k3s_shutdownd.model.pods import Container
+from k3s_shutdownd.core.pods import Container
+from k3s_shutdownd.kube.objects import volume_from_api
 from tests.unit.objects import api_pod
 
 HERE = "edge"

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from k3s_shutdownd.model.pod_objects import pod_from_api
-from k3s_shutdownd.model.pods import Json, Pod
+from k3s_shutdownd.core.pods import Json, Pod
+from k3s_shutdownd.kube.pods import pod_from_api
 
 
 def api_pod(

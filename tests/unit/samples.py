@@ -1,6 +1,6 @@
 """Reports and names that several tests use."""
 
-from k3s_shutdownd.model.report import Entry, Report, Result, Trigger
+from k3s_shutdownd.core.report import Entry, Report, Result, Trigger
 
 HOSTILE = 'x\nPRIORITY=0\n\x1b]0;title\x07\x9b31m\u202e\udcff"} 1\nforged 1'
 

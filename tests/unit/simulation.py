@@ -8,15 +8,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from k3s_shutdownd.core.mounts import Mount
+from k3s_shutdownd.core.nodes import Node
+from k3s_shutdownd.core.placement import ClaimedVolume
+from k3s_shutdownd.core.pods import Container, Pod
+from k3s_shutdownd.core.processes import Process, Socket
+from k3s_shutdownd.core.report import Topic
+from k3s_shutdownd.core.services import Service
 from k3s_shutdownd.host.waiting import now, within
-from k3s_shutdownd.model.connections import Socket
-from k3s_shutdownd.model.mountinfo import Mount
-from k3s_shutdownd.model.nodes import Node
-from k3s_shutdownd.model.placement import ClaimedVolume
-from k3s_shutdownd.model.pods import Container, Pod
-from k3s_shutdownd.model.processes import Process
-from k3s_shutdownd.model.report import Topic
-from k3s_shutdownd.model.services import Service
 from tests.unit.control_plane import ControlPlane
 
 KUBELET_ROOT = "/simulated/kubelet"

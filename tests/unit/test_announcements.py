@@ -4,11 +4,11 @@ import asyncio
 
 import pytest
 
+from k3s_shutdownd.core.errors import ApiUnavailableError, CriError
+from k3s_shutdownd.core.nodes import Node
+from k3s_shutdownd.core.report import Result, Topic
+from k3s_shutdownd.core.services import Endpoint, Service
 from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.model.errors import ApiUnavailableError, CriError
-from k3s_shutdownd.model.nodes import Node
-from k3s_shutdownd.model.report import Result, Topic
-from k3s_shutdownd.model.services import Endpoint, Service
 from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
 from tests.unit.fakes import as_only_server, begin_shutdown, fail, hang
 from tests.unit.simulation import NEVER

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from k3s_shutdownd.model.errors import ApiRefusedError, ApiUnavailableError, DisruptionBudgetError
-from k3s_shutdownd.model.report import Outcome, Result, Topic
+from k3s_shutdownd.core.errors import ApiRefusedError, ApiUnavailableError, DisruptionBudgetError
+from k3s_shutdownd.core.report import Outcome, Result, Topic
 from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
 from tests.unit.fakes import begin_shutdown, fail, hang
 from tests.unit.simulation import NEVER, outcomes

@@ -4,10 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from k3s_shutdownd.daemon.boots import begin_boot
-from k3s_shutdownd.model.report import Result
-from k3s_shutdownd.store.boots import note_in_service
-from k3s_shutdownd.store.reports import Reports
+from k3s_shutdownd.core.report import Result
+from k3s_shutdownd.daemon.duties import begin_boot
+from k3s_shutdownd.store.reports import Reports, note_in_service
 from tests.unit.samples import report_numbered
 
 

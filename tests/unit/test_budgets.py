@@ -5,14 +5,15 @@ from dataclasses import replace
 
 import pytest
 
+from k3s_shutdownd.core.config import Config
+from k3s_shutdownd.core.errors import ApiRefusedError, DisruptionBudgetError
+from k3s_shutdownd.core.messages import Marks
+from k3s_shutdownd.core.nodes import Node
+from k3s_shutdownd.core.report import Outcome, Result, Topic, Trigger
 from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.errors import ApiRefusedError, DisruptionBudgetError
-from k3s_shutdownd.model.nodes import Marks, Node
-from k3s_shutdownd.model.report import Outcome, Result, Topic, Trigger
-from k3s_shutdownd.shutdown.outlook import look_ahead
-from k3s_shutdownd.shutdown.pods.inventory import take_inventory
-from k3s_shutdownd.shutdown.recovery import undo_abandoned_reboot
+from k3s_shutdownd.node.dry_run import look_ahead
+from k3s_shutdownd.node.inventory import take_inventory
+from k3s_shutdownd.node.recovery import undo_abandoned_reboot
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step, Urgency
 from tests.unit.fakes import as_only_server, begin_shutdown, fail, start_server_daemon
 from tests.unit.simulation import LONGHORN, NEVER, SPARE_NODE, outcomes

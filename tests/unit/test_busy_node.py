@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from k3s_shutdownd.model.report import Topic
+from k3s_shutdownd.core.report import Topic
 from tests.unit.fakes import begin_shutdown, hang
 from tests.unit.virtual_time import in_virtual_time
 

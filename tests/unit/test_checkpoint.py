@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from k3s_shutdownd.model.report import Entry, Outcome, Result, Topic, Trigger
+from k3s_shutdownd.core.report import Entry, Outcome, Result, Topic, Trigger
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step, Urgency
 from k3s_shutdownd.store.paths import Paths
 from tests.unit.samples import HOSTILE, report_numbered

@@ -3,12 +3,12 @@ from typing import Any
 
 import pytest
 
-from k3s_shutdownd.model.classes import PodClass, Verdict
-from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.infrastructure import KNOWN, Role, Rule
-from k3s_shutdownd.model.pods import CLASS_ANNOTATION, Json, Pod
-from k3s_shutdownd.model.rules import Case, decide
-from k3s_shutdownd.model.situation import Situation
+from k3s_shutdownd.core.config import Config, Role, Rule
+from k3s_shutdownd.core.pods import CLASS_ANNOTATION, Json, Pod
+from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.infrastructure import KNOWN
+from k3s_shutdownd.plan.pod_plan import PodClass, Verdict
+from k3s_shutdownd.plan.rules import Case, decide
 from tests.unit.objects import api_pod
 
 MOVABLE, RESIDENT, INFRASTRUCTURE = PodClass

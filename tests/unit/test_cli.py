@@ -12,14 +12,14 @@ import pytest
 from k3s_shutdownd.cli.main import main
 from k3s_shutdownd.cli.parser import build_parser
 from k3s_shutdownd.config.settings import describe
+from k3s_shutdownd.core.config import Config
+from k3s_shutdownd.core.pods import Json
+from k3s_shutdownd.core.report import Entry, Outcome, Result, Topic, Trigger
 from k3s_shutdownd.host.procfs import identify
-from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.pods import Json
-from k3s_shutdownd.model.report import Entry, Outcome, Result, Topic, Trigger
 from k3s_shutdownd.store.checkpoint import Checkpoint
-from k3s_shutdownd.store.daemon_status import DaemonStatus, write_status
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports
+from k3s_shutdownd.store.run_files import DaemonStatus, write_status
 from tests.unit.samples import HOSTILE, report_numbered
 
 Run = Callable[..., tuple[int, str, str]]

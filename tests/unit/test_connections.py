@@ -8,15 +8,16 @@ from dataclasses import replace
 
 import pytest
 
+from k3s_shutdownd.core.config import Config
+from k3s_shutdownd.core.errors import ApiRefusedError, Error
+from k3s_shutdownd.core.pods import Pod, names_in
+from k3s_shutdownd.core.processes import Socket
+from k3s_shutdownd.core.report import Result, Topic
+from k3s_shutdownd.core.services import Endpoint, Service
 from k3s_shutdownd.host.sockets import sockets_here
-from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.connections import Socket, connections_among
-from k3s_shutdownd.model.errors import ApiRefusedError, Error
-from k3s_shutdownd.model.plan import make_plan
-from k3s_shutdownd.model.pods import Pod, names_in
-from k3s_shutdownd.model.report import Result, Topic
-from k3s_shutdownd.model.services import Endpoint, Service
-from k3s_shutdownd.model.situation import Situation
+from k3s_shutdownd.plan.dependencies import connections_among
+from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.plan import make_plan
 from tests.unit.fakes import begin_shutdown, fail
 from tests.unit.simulation import NEVER
 from tests.unit.virtual_time import in_virtual_time

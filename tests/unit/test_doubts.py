@@ -2,9 +2,8 @@
 
 import pytest
 
-from k3s_shutdownd.config.doubts import doubts_about
-from k3s_shutdownd.config.files import validate_all
-from k3s_shutdownd.model.errors import ConfigError
+from k3s_shutdownd.config.files import doubts_about, validate_all
+from k3s_shutdownd.core.errors import ConfigError
 
 
 def doubts(paths, text):

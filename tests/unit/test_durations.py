@@ -1,6 +1,6 @@
 import pytest
 
-from k3s_shutdownd.model.durations import format_duration, parse_duration
+from k3s_shutdownd.core.text import format_duration, parse_duration
 
 
 @pytest.mark.parametrize("text", ["90", "90.0", "90s", "1m30s", "1.5m", "0h1m30s", "90000ms", " 90s "])

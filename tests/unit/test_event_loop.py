@@ -7,12 +7,12 @@ import threading
 
 import pytest
 
+from k3s_shutdownd.core.errors import ApiUnavailableError
 from k3s_shutdownd.daemon.state import State
-from k3s_shutdownd.host.hooks import Hooks
+from k3s_shutdownd.host.children import Hooks
 from k3s_shutdownd.host.mounts import Mounts
-from k3s_shutdownd.host.notify import Notifier
+from k3s_shutdownd.host.systemd import Notifier
 from k3s_shutdownd.kube.transport import Transport
-from k3s_shutdownd.model.errors import ApiUnavailableError
 from k3s_shutdownd.store.reports import Reports
 from tests.unit.fakes import begin_shutdown
 from tests.unit.samples import report_numbered

@@ -10,9 +10,8 @@ from typing import Any
 
 import pytest
 
-from k3s_shutdownd.host.waiting import now, within
-from k3s_shutdownd.model.config import Config, Hook
-from k3s_shutdownd.model.errors import (
+from k3s_shutdownd.core.config import Config, Hook
+from k3s_shutdownd.core.errors import (
     ApiRefusedError,
     ApiUnavailableError,
     CriError,
@@ -22,12 +21,13 @@ from k3s_shutdownd.model.errors import (
     StoreError,
     SystemdError,
 )
-from k3s_shutdownd.model.plan import make_plan
-from k3s_shutdownd.model.report import Outcome, Report, Result, Topic
-from k3s_shutdownd.model.situation import Situation
-from k3s_shutdownd.model.tiers import order
-from k3s_shutdownd.model.timing import Timetable
-from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.core.report import Outcome, Report, Result, Topic
+from k3s_shutdownd.host.waiting import now, within
+from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.plan import make_plan
+from k3s_shutdownd.plan.tiers import order
+from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
 from k3s_shutdownd.store.paths import Paths
 from tests.unit.fakes import FakeReports, begin_shutdown, fail, hang, machine_of

@@ -7,19 +7,15 @@ from dataclasses import replace
 
 import pytest
 
-from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.errors import ApiRefusedError, Error
-from k3s_shutdownd.model.mountinfo import Mount
-from k3s_shutdownd.model.nodes import Marks
-from k3s_shutdownd.model.offers import Offer, Refusal
-from k3s_shutdownd.model.orphans import Replacements
-from k3s_shutdownd.model.placement import Toleration
-from k3s_shutdownd.model.pod_volumes import PodVolume, VolumeKind
-from k3s_shutdownd.model.pods import ORPHAN_LABELS, TEMPLATE_HASH_LABEL
-from k3s_shutdownd.model.report import Outcome, Result, Topic
-from k3s_shutdownd.model.requests import HandOverRequest
-from k3s_shutdownd.model.rollouts import Rollout
-from k3s_shutdownd.model.timing import SPREAD
+from k3s_shutdownd.core.config import Config
+from k3s_shutdownd.core.errors import ApiRefusedError, Error
+from k3s_shutdownd.core.messages import HandOverRequest, Marks, Offer, Refusal, Rollout
+from k3s_shutdownd.core.mounts import Mount
+from k3s_shutdownd.core.placement import Toleration
+from k3s_shutdownd.core.pods import ORPHAN_LABELS, TEMPLATE_HASH_LABEL, PodVolume, VolumeKind
+from k3s_shutdownd.core.report import Outcome, Result, Topic
+from k3s_shutdownd.core.workloads import Replacements
+from k3s_shutdownd.plan.timing import SPREAD
 from tests.unit.fakes import as_only_server, begin_shutdown, fail, start_server_daemon
 from tests.unit.simulation import NEVER, SPARE_NODE
 from tests.unit.virtual_time import in_virtual_time

@@ -3,15 +3,13 @@ from types import SimpleNamespace
 
 import pytest
 
+from k3s_shutdownd.core.errors import LogindError
 from k3s_shutdownd.daemon.inhibitor import Inhibitor
 from k3s_shutdownd.daemon.state import State
-from k3s_shutdownd.host.logind_conf import delay_settings
-from k3s_shutdownd.host.notify import Notifier
-from k3s_shutdownd.model.errors import (
-    LogindError,
-)
-from k3s_shutdownd.shutdown.cache import Cache
-from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.host.logind import delay_settings
+from k3s_shutdownd.host.systemd import Notifier
+from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.node.view import Cache
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from tests.unit.fakes import fail, hang
 from tests.unit.simulation import NEVER, SimulatedNode

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from k3s_shutdownd.cli.install import set_up, take_down
+from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.install.system_files import CONFIG, PACKAGED_UNIT, RECORD, System
-from k3s_shutdownd.model.errors import Error
 
 DAEMON = "k3s-shutdownd.service"
 HOOK = "k3s-shutdownd-hook.service"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from k3s_shutdownd.core.report import Entry, Outcome, Topic
 from k3s_shutdownd.host.journal import MessageId, log_entry, use_journal
-from k3s_shutdownd.model.report import Entry, Outcome, Topic
 from tests.unit.samples import HOSTILE
 
 Send = Callable[[Entry], dict[str, str]]

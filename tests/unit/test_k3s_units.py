@@ -3,10 +3,9 @@ from dataclasses import replace
 
 import pytest
 
+from k3s_shutdownd.core.errors import K3sNotFoundError
 from k3s_shutdownd.host.services import parse_services
-from k3s_shutdownd.k3s import find_k3s
-from k3s_shutdownd.k3s.discovery import installation_among
-from k3s_shutdownd.model.errors import K3sNotFoundError
+from k3s_shutdownd.k3s.discovery import find_k3s, installation_among
 from tests.unit.k3s_samples import SHOWN, install, put, services
 
 UNITS = "etc/systemd/system"

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
+from k3s_shutdownd.core.config import Config, Switch
+from k3s_shutdownd.core.pods import CRITICAL_PRIORITY
+from k3s_shutdownd.core.report import Outcome, Topic, Trigger
 from k3s_shutdownd.host.processes import Processes
 from k3s_shutdownd.host.waiting import now, within
-from k3s_shutdownd.model.config import Config, Switch
-from k3s_shutdownd.model.pod_objects import pod_from_api
-from k3s_shutdownd.model.pods import CRITICAL_PRIORITY
-from k3s_shutdownd.model.report import Outcome, Topic, Trigger
+from k3s_shutdownd.kube.pods import pod_from_api
 from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
 from tests.unit.fakes import begin_shutdown, machine_of
 from tests.unit.simulation import NEVER, outcomes

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from k3s_shutdownd.host.logind_conf import DROP_IN, delay_settings, limiting_file, request_delay
+from k3s_shutdownd.host.logind import DROP_IN, delay_settings, limiting_file, request_delay
 
 
 def put(root: Path, name: str, value: str) -> Path:

@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import pytest
 
-from k3s_shutdownd.model.config import Config, Switch
-from k3s_shutdownd.model.connections import Connections
-from k3s_shutdownd.model.nodes import Node, node_from_api
-from k3s_shutdownd.model.offers import Offer, offer_patch
-from k3s_shutdownd.model.placement import ClaimedVolume, Taint, affinity_from_api
-from k3s_shutdownd.model.plan import make_plan
-from k3s_shutdownd.model.pods import Container
-from k3s_shutdownd.model.rollouts import Rollout
-from k3s_shutdownd.model.services import Endpoint, Service
-from k3s_shutdownd.model.situation import Situation
-from k3s_shutdownd.model.webhooks import merged, webhooks_from_api
+from k3s_shutdownd.core.config import Config, Switch
+from k3s_shutdownd.core.messages import Offer, Rollout
+from k3s_shutdownd.core.nodes import Node
+from k3s_shutdownd.core.placement import ClaimedVolume, Taint
+from k3s_shutdownd.core.pods import Container
+from k3s_shutdownd.core.services import Endpoint, Service, merged
+from k3s_shutdownd.kube.nodes import node_from_api, offer_patch
+from k3s_shutdownd.kube.objects import webhooks_from_api
+from k3s_shutdownd.kube.pods import affinity_from_api
+from k3s_shutdownd.plan.facts import Connections, Situation
+from k3s_shutdownd.plan.plan import make_plan
 from tests.unit.objects import api_pod
 
 OTHER = Node("other", ready=True, labels={"zone": "a", "cores": "4"})

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.report import Entry, Outcome, Report, Result, Topic
-from k3s_shutdownd.store.daemon_status import DaemonStatus
+from k3s_shutdownd.core.config import Config
+from k3s_shutdownd.core.report import Entry, Outcome, Report, Result, Topic
 from k3s_shutdownd.store.metrics import render_metrics, write_metrics
 from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.run_files import DaemonStatus
 from tests.unit.samples import HOSTILE, report_numbered
 
 STATUS = DaemonStatus(1, 1, lock_held=True, deadline=150, logind_limit=30, config_problem=HOSTILE, waiting_for=HOSTILE)

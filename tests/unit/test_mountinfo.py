@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from k3s_shutdownd.model.mountinfo import Mount, parse_mountinfo
+from k3s_shutdownd.core.mounts import Mount, parse_mountinfo
 
 
 def test_fields() -> None:

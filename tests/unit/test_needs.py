@@ -2,12 +2,14 @@
 
 import pytest
 
-from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.connections import Socket, connections_among
-from k3s_shutdownd.model.nodes import Node
-from k3s_shutdownd.model.plan import make_plan
-from k3s_shutdownd.model.services import service_from_api, slice_from_api, with_endpoints
-from k3s_shutdownd.model.situation import Situation
+from k3s_shutdownd.core.config import Config
+from k3s_shutdownd.core.nodes import Node
+from k3s_shutdownd.core.processes import Socket
+from k3s_shutdownd.core.services import with_endpoints
+from k3s_shutdownd.kube.objects import service_from_api, slice_from_api
+from k3s_shutdownd.plan.dependencies import connections_among
+from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.plan import make_plan
 from tests.unit.manifests import HERE, annotated, pod_of
 
 CLIENT, POD_IP, CLUSTER_IP = ("10.42.0.2", 40000), "10.42.0.3", "10.43.0.9"

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.offers import Refusal
-from k3s_shutdownd.model.report import Outcome, Result, Trigger
+from k3s_shutdownd.core.config import Config
+from k3s_shutdownd.core.messages import Refusal
+from k3s_shutdownd.core.report import Outcome, Result, Trigger
 from k3s_shutdownd.store.paths import Paths
 from tests.unit import manifests
 from tests.unit.fakes import as_only_server, begin_shutdown, machine_of, start_server_daemon

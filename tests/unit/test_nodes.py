@@ -1,16 +1,9 @@
 import pytest
 
-from k3s_shutdownd.model.nodes import (
-    EXCLUDE_LABEL,
-    MARKS_ANNOTATION,
-    Node,
-    etcd_without,
-    fence_patch,
-    lift_patch,
-    node_from_api,
-    objection_to_retiring,
-)
-from k3s_shutdownd.model.pods import Json
+from k3s_shutdownd.core.messages import MARKS_ANNOTATION
+from k3s_shutdownd.core.nodes import EXCLUDE_LABEL, Node, etcd_without, objection_to_retiring
+from k3s_shutdownd.core.pods import Json
+from k3s_shutdownd.kube.nodes import fence_patch, lift_patch, node_from_api
 
 
 def node_object(*, cordoned: bool = False, label: str | None = None) -> Json:

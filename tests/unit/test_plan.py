@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from k3s_shutdownd.model import tiers as tiering
-from k3s_shutdownd.model.classes import PodClass
-from k3s_shutdownd.model.config import Config, PriorityGroup
-from k3s_shutdownd.model.plan import make_plan
-from k3s_shutdownd.model.pods import CRITICAL_PRIORITY, Pod
-from k3s_shutdownd.model.situation import Situation
-from k3s_shutdownd.model.timing import Timetable
+from k3s_shutdownd.core.config import Config, PriorityGroup
+from k3s_shutdownd.core.pods import CRITICAL_PRIORITY, Pod
+from k3s_shutdownd.plan import tiers as tiering
+from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.plan import make_plan
+from k3s_shutdownd.plan.pod_plan import PodClass
+from k3s_shutdownd.plan.timing import Timetable
 
 KUBELET = Config(grace_period=30, critical_grace_period=10)
 STORAGE = {"controller": "DaemonSet", "shares_mounts": True}

@@ -8,9 +8,9 @@ import pytest
 
 from k3s_shutdownd.cli.plan import _as_json, _show
 from k3s_shutdownd.cli.retire import _data_to_be_lost
-from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.shutdown.outlook import look_ahead
-from k3s_shutdownd.shutdown.pods.inventory import take_inventory
+from k3s_shutdownd.core.config import Config
+from k3s_shutdownd.node.dry_run import look_ahead
+from k3s_shutdownd.node.inventory import take_inventory
 from tests.unit.fakes import as_only_server, start_server_daemon
 from tests.unit.manifests import (
     HOST_NETWORK,

@@ -2,8 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from k3s_shutdownd.model.mountinfo import Mount
-from k3s_shutdownd.model.pod_mounts import runtime_mounts, volume_mounts
+from k3s_shutdownd.core.mounts import Mount, runtime_mounts, volume_mounts
 
 ROOT = "/var/lib/kubelet"
 CSI = f"{ROOT}/plugins/kubernetes.io/csi"

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from k3s_shutdownd.core.processes import Process, k3s_and_runtimes, leaders, owners_in
 from k3s_shutdownd.host.processes import Processes
 from k3s_shutdownd.host.procfs import holds, identify, is_alive
-from k3s_shutdownd.model.processes import Process, k3s_and_runtimes, leaders, owners_in
 
 
 @pytest.fixture

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from k3s_shutdownd.model.absences import absences
-from k3s_shutdownd.model.nodes import Marks, Node
-from k3s_shutdownd.model.processes import Process
-from k3s_shutdownd.model.reboot_queue import CLAIM_LIFE, RebootQueue
-from k3s_shutdownd.model.reboots import RebootWish
+from k3s_shutdownd.core.messages import Marks, RebootWish
+from k3s_shutdownd.core.nodes import Node, absences
+from k3s_shutdownd.core.processes import Process
+from k3s_shutdownd.reboot.lock import CLAIM_LIFE, RebootQueue
 
 WISH = RebootWish("first", Process(1, 1))
 MARKS = Marks("shutdown", "first", cordon=True, label=True)

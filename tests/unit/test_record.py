@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import pytest
 
+from k3s_shutdownd.core.config import Config
+from k3s_shutdownd.core.errors import SystemdError
+from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.core.report import OUTAGE, Result, Topic, Trigger
 from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.errors import SystemdError
-from k3s_shutdownd.model.placement import volume_from_api
-from k3s_shutdownd.model.plan import make_plan
-from k3s_shutdownd.model.pods import Pod
-from k3s_shutdownd.model.report import OUTAGE, Result, Topic, Trigger
-from k3s_shutdownd.model.situation import Situation
-from k3s_shutdownd.shutdown.cache import Cache
-from k3s_shutdownd.shutdown.conduct import Request, conduct
+from k3s_shutdownd.kube.objects import volume_from_api
+from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.plan import make_plan
 from k3s_shutdownd.shutdown.recorder import Observer
+from k3s_shutdownd.shutdown.run import Request, conduct
 from tests.unit.fakes import as_only_server, begin_shutdown, fail, start_server_daemon
 from tests.unit.simulation import LONGHORN, NEVER
 from tests.unit.virtual_time import in_virtual_time

@@ -20,24 +20,34 @@ import k3s_shutdownd
 from k3s_shutdownd.cli.main import main
 from k3s_shutdownd.cli.parser import build_parser
 from k3s_shutdownd.config.files import load_config
-from k3s_shutdownd.daemon.boots import begin_boot
+from k3s_shutdownd.core.report import Entry
+from k3s_shutdownd.daemon.duties import begin_boot
 from k3s_shutdownd.host.journal import MessageId, log_entry, use_journal
-from k3s_shutdownd.model.bulletins import bulletin_patch
-from k3s_shutdownd.model.departures import departure_patch
-from k3s_shutdownd.model.nodes import fence_patch, lift_patch, node_from_api
-from k3s_shutdownd.model.offers import offer_patch
-from k3s_shutdownd.model.orphans import return_patch
-from k3s_shutdownd.model.reboots import reboot_patch
-from k3s_shutdownd.model.report import Entry
-from k3s_shutdownd.model.requests import request_patch
-from k3s_shutdownd.store.announcements import keep_announcement, standing_announcer
+from k3s_shutdownd.kube.nodes import (
+    bulletin_patch,
+    departure_patch,
+    fence_patch,
+    lift_patch,
+    node_from_api,
+    offer_patch,
+    reboot_patch,
+    request_patch,
+)
+from k3s_shutdownd.kube.workloads import return_patch
 from k3s_shutdownd.store.checkpoint import Checkpoint
-from k3s_shutdownd.store.daemon_status import read_status, write_status
-from k3s_shutdownd.store.last_known import load_last_known, save_last_known
-from k3s_shutdownd.store.last_seen import load_last_seen, save_last_seen
 from k3s_shutdownd.store.metrics import write_metrics
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports
+from k3s_shutdownd.store.run_files import (
+    keep_announcement,
+    load_last_known,
+    load_last_seen,
+    read_status,
+    save_last_known,
+    save_last_seen,
+    standing_announcer,
+    write_status,
+)
 from tests.released import LATEST, RELEASES, Release, commands, lost_fields, lost_values, parse, phases
 from tests.unit.fakes import begin_shutdown
 from tests.unit.objects import api_pod

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from k3s_shutdownd.model.errors import StoreError
-from k3s_shutdownd.model.report import Entry, Outcome, Topic
+from k3s_shutdownd.core.errors import StoreError
+from k3s_shutdownd.core.report import Entry, Outcome, Topic
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import KEPT, Reports
 from tests.unit.samples import HOSTILE, report_numbered

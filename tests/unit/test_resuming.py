@@ -5,16 +5,15 @@ from typing import Any
 
 import pytest
 
+from k3s_shutdownd.core.config import Config, Hook
+from k3s_shutdownd.core.errors import Error
+from k3s_shutdownd.core.messages import Marks
+from k3s_shutdownd.core.nodes import Node
+from k3s_shutdownd.core.pods import PodVolume, VolumeKind
+from k3s_shutdownd.core.report import Result, Topic, Trigger
 from k3s_shutdownd.host.waiting import within
-from k3s_shutdownd.model.config import Config, Hook
-from k3s_shutdownd.model.errors import (
-    Error,
-)
-from k3s_shutdownd.model.nodes import Marks, Node
-from k3s_shutdownd.model.pod_volumes import PodVolume, VolumeKind
-from k3s_shutdownd.model.report import Result, Topic, Trigger
-from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.recovery import restore_k3s, return_to_service
+from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.node.recovery import restore_k3s, return_to_service
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from tests.unit.fakes import begin_shutdown, machine_of
 from tests.unit.simulation import NEVER, SimulatedNode

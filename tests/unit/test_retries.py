@@ -5,13 +5,8 @@ from functools import partial
 
 import pytest
 
-from k3s_shutdownd.host.retrying import retry_forever, retry_until
-from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.model.errors import (
-    ApiError,
-    ApiRefusedError,
-    ApiUnavailableError,
-)
+from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, ApiUnavailableError
+from k3s_shutdownd.host.waiting import now, retry_forever, retry_until
 from tests.unit.simulation import NEVER
 from tests.unit.virtual_time import in_virtual_time
 

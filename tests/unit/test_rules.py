@@ -6,14 +6,13 @@ from dataclasses import replace
 
 import pytest
 
-from k3s_shutdownd.model.config import Config, Switch
-from k3s_shutdownd.model.connections import Connections
-from k3s_shutdownd.model.nodes import Node
-from k3s_shutdownd.model.plan import make_plan
-from k3s_shutdownd.model.rollouts import deployment_from_api
-from k3s_shutdownd.model.services import Endpoint, Service
-from k3s_shutdownd.model.situation import Situation
-from k3s_shutdownd.model.stops import Action
+from k3s_shutdownd.core.config import Config, Switch
+from k3s_shutdownd.core.nodes import Node
+from k3s_shutdownd.core.services import Endpoint, Service
+from k3s_shutdownd.kube.workloads import deployment_from_api
+from k3s_shutdownd.plan.facts import Connections, Situation
+from k3s_shutdownd.plan.plan import make_plan
+from k3s_shutdownd.plan.pod_plan import Action
 from tests.unit.manifests import (
     CLAIMS,
     EPHEMERAL,

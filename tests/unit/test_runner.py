@@ -2,14 +2,14 @@ import asyncio
 
 import pytest
 
+from k3s_shutdownd.core.config import Config
+from k3s_shutdownd.core.errors import CriError
+from k3s_shutdownd.core.report import Outcome, Report, Topic, Trigger
+from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.model.config import Config
-from k3s_shutdownd.model.errors import CriError
-from k3s_shutdownd.model.report import Outcome, Report, Topic, Trigger
-from k3s_shutdownd.model.timing import Timetable
-from k3s_shutdownd.shutdown.deadline import Deadline
+from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.recorder import Observer, Recorder
-from k3s_shutdownd.shutdown.runner import Phase, run_phases
+from k3s_shutdownd.shutdown.sequence import Phase, run_phases
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from tests.unit.fakes import fail, hang
 from tests.unit.virtual_time import in_virtual_time

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import pytest
 
-from k3s_shutdownd.cri import cri_pb2 as wire
-from k3s_shutdownd.cri.client import Cri, has_local_network
-from k3s_shutdownd.model.errors import CriError
-from k3s_shutdownd.model.report import Result, Trigger
+from k3s_shutdownd.core.errors import CriError
+from k3s_shutdownd.core.report import Result, Trigger
+from k3s_shutdownd.runtime import cri_pb2 as wire
+from k3s_shutdownd.runtime.cri import Cri, has_local_network
 from k3s_shutdownd.shutdown.pods.stopper import PodStopper
 from tests.unit.fakes import begin_shutdown, fail
 from tests.unit.virtual_time import in_virtual_time

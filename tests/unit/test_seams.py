@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 import k3s_shutdownd
-from k3s_shutdownd.shutdown import seams
+from k3s_shutdownd.node import interfaces
 from tests.unit import fakes
 
 PACKAGE = Path(k3s_shutdownd.__file__).parent
 FAKES = {"Reports": "FakeReports"}
-SEAMS = [seam for seam in vars(seams).values() if inspect.isclass(seam) and seam.__module__ == seams.__name__]
+SEAMS = [seam for seam in vars(interfaces).values() if inspect.isclass(seam) and seam.__module__ == interfaces.__name__]
 
 
 def shape(member):
@@ -37,7 +37,7 @@ def test_only_the_timetable_divides_time():
         numbers = [each for each in operands if isinstance(each, ast.Constant) and isinstance(each.value, int | float)]
         return numbers and isinstance(node.op, ast.Div | ast.Mult)
 
-    files = [*PACKAGE.glob("shutdown/**/*.py"), *PACKAGE.glob("daemon/*.py"), PACKAGE / "model/timing.py"]
+    files = [*PACKAGE.glob("shutdown/**/*.py"), *PACKAGE.glob("daemon/*.py"), PACKAGE / "plan/timing.py"]
     dividing = {file.name for file in files if any(map(is_fraction, ast.walk(ast.parse(file.read_text()))))}
     assert dividing == {"timing.py"}
 

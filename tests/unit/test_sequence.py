@@ -4,17 +4,17 @@ from collections.abc import Awaitable, Callable
 
 import pytest
 
-from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.model.config import Config, Hook, Switch
-from k3s_shutdownd.model.errors import (
+from k3s_shutdownd.core.config import Config, Hook, Switch
+from k3s_shutdownd.core.errors import (
     ApiUnavailableError,
     CriError,
     DisruptionBudgetError,
     K3sNotFoundError,
     SystemdError,
 )
-from k3s_shutdownd.model.report import Outcome, Result, Topic
-from k3s_shutdownd.shutdown.machine import Machine
+from k3s_shutdownd.core.report import Outcome, Result, Topic
+from k3s_shutdownd.host.waiting import now
+from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
 from tests.unit.fakes import begin_shutdown, fail, hang
 from tests.unit.simulation import LONGHORN, NEVER, SimulatedNode, outcomes

@@ -6,9 +6,8 @@ import pytest
 
 from k3s_shutdownd.config.files import validate_file
 from k3s_shutdownd.config.settings import describe
-from k3s_shutdownd.model.config import Config, Hook, PriorityGroup, Switch
-from k3s_shutdownd.model.errors import ConfigError
-from k3s_shutdownd.model.infrastructure import Role, Rule
+from k3s_shutdownd.core.config import Config, Hook, PriorityGroup, Role, Rule, Switch
+from k3s_shutdownd.core.errors import ConfigError
 
 REPOSITORY = Path(__file__).parents[2]
 GROUPS = "shutdownGracePeriodByPodPriority: [{priority: -5, shutdownGracePeriodSeconds: 40}]\n"

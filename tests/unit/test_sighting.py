@@ -2,10 +2,10 @@
 
 import pytest
 
+from k3s_shutdownd.core.errors import K3sNotFoundError
+from k3s_shutdownd.core.installation import Location
 from k3s_shutdownd.k3s.discovery import installation_among
-from k3s_shutdownd.k3s.sighting import sight_k3s
-from k3s_shutdownd.model.errors import K3sNotFoundError
-from k3s_shutdownd.model.installation import Location
+from k3s_shutdownd.k3s.probe import sight_k3s
 from tests.unit.k3s_samples import install, link, put, services
 
 

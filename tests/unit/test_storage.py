@@ -2,8 +2,8 @@
 
 import pytest
 
-from k3s_shutdownd.model.errors import CsiError
-from k3s_shutdownd.model.report import Outcome, Topic
+from k3s_shutdownd.core.errors import CsiError
+from k3s_shutdownd.core.report import Outcome, Topic
 from tests.unit.fakes import begin_shutdown, fail, hang
 from tests.unit.simulation import NEVER, outcomes
 from tests.unit.virtual_time import in_virtual_time

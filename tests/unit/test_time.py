@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from k3s_shutdownd.core.config import Config, Hook
+from k3s_shutdownd.core.pods import CRITICAL_PRIORITY
+from k3s_shutdownd.core.report import Outcome, Result, Topic
 from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.model.config import Config, Hook
-from k3s_shutdownd.model.pods import CRITICAL_PRIORITY
-from k3s_shutdownd.model.report import Outcome, Result, Topic
 from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
 from tests.unit.fakes import as_only_server, begin_shutdown, hang
 from tests.unit.simulation import LONGHORN, NEVER, outcomes

@@ -11,12 +11,12 @@ from urllib.parse import parse_qsl
 import pytest
 from aiohttp import web
 
+from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, ApiUnavailableError, DisruptionBudgetError
+from k3s_shutdownd.core.installation import Installation
+from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.host.waiting import now, within
 from k3s_shutdownd.kube.node_api import NodeApi
 from k3s_shutdownd.kube.transport import Transport
-from k3s_shutdownd.model.errors import ApiError, ApiRefusedError, ApiUnavailableError, DisruptionBudgetError
-from k3s_shutdownd.model.installation import Installation
-from k3s_shutdownd.model.pods import Pod
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from k3s_shutdownd.k3s.volumes import Volumes
-from k3s_shutdownd.model.processes import Process
+from k3s_shutdownd.core.processes import Process
+from k3s_shutdownd.runtime.volumes import Volumes
 from tests.unit.manifests import empty_dir, host_path, pod_of
 
 CSI = "plugins/kubernetes.io/csi"
@@ -104,6 +104,6 @@ async def test_an_empty_dir_that_the_pod_works_in_may_get_its_first_file_at_the_
         (tmp_path / directory).mkdir(parents=True)
     monkeypatch.chdir(tmp_path / works_in)
     this_process = Process(os.getpid(), 0, "redis", 1, frozenset({owner}))
-    monkeypatch.setattr("k3s_shutdownd.k3s.volumes.all_processes", lambda: [this_process])
+    monkeypatch.setattr("k3s_shutdownd.runtime.volumes.all_processes", lambda: [this_process])
     found = await Volumes(tmp_path).empty_dirs_without_files([pod_of(empty_dir(f"{tmp_path}/data/"))])
     assert found == (set() if may_hold_data else {("app", "data")})

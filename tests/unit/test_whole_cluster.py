@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import pytest
 
+from k3s_shutdownd.core.errors import ApiUnavailableError
+from k3s_shutdownd.core.messages import ANNOUNCEMENT_LIFE, Departure
+from k3s_shutdownd.core.processes import Socket
+from k3s_shutdownd.core.report import Result, Trigger
 from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.model.connections import Socket
-from k3s_shutdownd.model.departures import ANNOUNCEMENT_LIFE, Departure
-from k3s_shutdownd.model.errors import ApiUnavailableError
-from k3s_shutdownd.model.report import Result, Trigger
-from k3s_shutdownd.store.announcements import keep_announcement
 from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
+from k3s_shutdownd.store.run_files import keep_announcement
 from tests.unit.fakes import as_only_server, begin_shutdown, fail
 from tests.unit.simulation import LONGHORN, NEVER, SPARE_NODE
 from tests.unit.virtual_time import in_virtual_time

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from k3s_shutdownd.core.errors import ConfigError
 from k3s_shutdownd.host.yaml_files import read_mapping
-from k3s_shutdownd.model.errors import ConfigError
 
 SECRET = "hunter2"
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))

@@ -2,18 +2,18 @@
 
 import asyncio
 
+from k3s_shutdownd.core.errors import ApiError, ApiRefusedError
+from k3s_shutdownd.core.mounts import owner_of
+from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.core.report import Outcome
 from k3s_shutdownd.host.waiting import all_of
-from k3s_shutdownd.model.errors import ApiError, ApiRefusedError
-from k3s_shutdownd.model.pod_mounts import owner_of
-from k3s_shutdownd.model.pods import Pod
-from k3s_shutdownd.model.report import Outcome
-from k3s_shutdownd.model.stops import Action
+from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.plan.pod_plan import Action
 from k3s_shutdownd.shutdown.cluster import Cluster
-from k3s_shutdownd.shutdown.hand_overs import HandOvers
-from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.traffic.hand_overs import HandOvers
 
 
 class Deletions:

@@ -1,23 +1,29 @@
 """Following a pod that kubelet is to stop."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 
+from k3s_shutdownd.core.errors import Error
+from k3s_shutdownd.core.pods import Container, Json, Pod
+from k3s_shutdownd.core.processes import Process, leaders
+from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import forever, now, within
-from k3s_shutdownd.model import timing
-from k3s_shutdownd.model.pods import Pod
-from k3s_shutdownd.model.processes import Process
+from k3s_shutdownd.node.interfaces import Processes
+from k3s_shutdownd.plan import timing
 from k3s_shutdownd.shutdown.cluster import Cluster
-from k3s_shutdownd.shutdown.deadline import Deadline
-from k3s_shutdownd.shutdown.pods.kubelet_progress import KubeletProgress
 from k3s_shutdownd.shutdown.pods.schedule import Turn
 from k3s_shutdownd.shutdown.pods.tracked import Means, Notice, TrackedPod
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
-from k3s_shutdownd.shutdown.seams import Processes
-from k3s_shutdownd.store.checkpoint import Checkpoint, Step
+from k3s_shutdownd.store.checkpoint import Attempt, Checkpoint, Step
 
 _POLL = 0.5
 _POLL_SLACK = 0.01
+
+Wait = Callable[[], Awaitable[object]]
+
+_LONGER_THAN_A_PROBE = 1.0
+_TICK = 0.02
 
 
 class Kubelet:
@@ -107,3 +113,55 @@ class Kubelet:
 def _until_next_poll() -> float:
     """All pods poll at the same moments, so that they share one inventory."""
     return _POLL - (now() + _POLL_SLACK) % _POLL + _POLL_SLACK
+
+
+@dataclass(frozen=True)
+class KubeletProgress:
+    pod: Pod
+    evicted_at: float
+    lag: float
+    table: Sequence[Process]
+    processes: Processes
+
+    def of(self, container: Container) -> tuple[Attempt, Wait | None]:
+        """Where the signal is certainly still due, also what is left of the hook."""
+        if rest := self._rest_of_hook(container):
+            return Attempt.NONE, rest
+        if self.pod.stopping_before(container.name):
+            return Attempt.NONE, lambda: asyncio.sleep(0)
+        is_sent = now() >= self.evicted_at + self.lag and self._hook_is_over(container)
+        return Attempt.FINISHED if is_sent else Attempt.IN_DOUBT, None
+
+    def _rest_of_hook(self, container: Container) -> Wait | None:
+        match container.pre_stop:
+            case {"exec": _}:
+                if hook := list(filter(self._is_hook, self._execs(container))):
+                    return lambda: self.processes.exited(hook)
+            case {"sleep": {"seconds": seconds}} if now() < self.evicted_at + seconds:
+                return lambda: asyncio.sleep(self.evicted_at + seconds - now())
+        return None
+
+    def _hook_is_over(self, container: Container) -> bool:
+        match container.pre_stop:
+            case {"exec": _}:  # Other runtimes than runc hide the hook's process.
+                return container.shim is not None and not self._execs(container)
+            case {"sleep": {"seconds": seconds}}:
+                return bool(now() >= self.evicted_at + self.lag + seconds)
+            case {"httpGet": dict(request)}:
+                return not self._may_await_answer(container, request)
+        return True
+
+    def _execs(self, container: Container) -> Sequence[Process]:
+        return leaders(process for process in self.table if container.id in process.owners)[1:]
+
+    def _is_hook(self, process: Process) -> bool:
+        """It began when the hook must have, and has lasted longer than a probe."""
+        age = self.processes.age(process)
+        return age > _LONGER_THAN_A_PROBE and -_TICK <= now() - age - self.evicted_at <= self.lag
+
+    def _may_await_answer(self, container: Container, request: Json) -> bool:
+        port = container.named_ports.get(request["port"], request["port"])
+        try:
+            return self.processes.is_connected(request.get("host") or self.pod.address, int(port))
+        except (ValueError, Error):  # A name, which only kubelet has resolved; or the kernel doesn't tell.
+            return True

@@ -4,15 +4,15 @@ import asyncio
 import contextlib
 from collections.abc import Iterable
 
+from k3s_shutdownd.core.errors import CriError
+from k3s_shutdownd.core.pods import Container, Pod
+from k3s_shutdownd.core.report import Outcome, Trigger
 from k3s_shutdownd.host.waiting import Tasks, all_of, within
-from k3s_shutdownd.model.errors import CriError
-from k3s_shutdownd.model.pods import Container, Pod
-from k3s_shutdownd.model.report import Outcome, Trigger
+from k3s_shutdownd.node.interfaces import Cri
+from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.shutdown.cluster import Cluster
-from k3s_shutdownd.shutdown.machine import Machine
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
-from k3s_shutdownd.shutdown.seams import Cri
 
 _AT_ONCE = 8
 _EXIT_TIMEOUT = 10.0

@@ -6,14 +6,13 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.host.deadline import Deadline, Milestone
 from k3s_shutdownd.host.waiting import Tasks, forever, now
-from k3s_shutdownd.model import timing
-from k3s_shutdownd.model.pods import Pod
-from k3s_shutdownd.model.stops import Stop
-from k3s_shutdownd.model.tiers import Tier, order
-from k3s_shutdownd.model.timing import Timetable
-from k3s_shutdownd.model.turns import Demand, grace_within, latest_start, own_end
-from k3s_shutdownd.shutdown.deadline import Deadline, Milestone
+from k3s_shutdownd.plan import timing
+from k3s_shutdownd.plan.pod_plan import Stop, grace_within
+from k3s_shutdownd.plan.tiers import Demand, Tier, latest_start, order, own_end
+from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 
@@ -50,7 +49,7 @@ class Turn:
         return self.wait(share).within(timetable.config.hand_over_timeout)
 
 
-Action = Callable[[Turn], Coroutine[Any, Any, None]]
+Work = Callable[[Turn], Coroutine[Any, Any, None]]
 
 
 @dataclass(frozen=True)
@@ -76,7 +75,7 @@ class Schedule:
         busy = self._under_way()
         return self._order(pod for pod in self._tracker.running if pod.uid not in busy and chosen(pod))
 
-    def begin(self, queue: Sequence[Tier], act: Action, end: Milestone, *, holds_order: bool = True) -> None:
+    def begin(self, queue: Sequence[Tier], act: Work, end: Milestone, *, holds_order: bool = True) -> None:
         """Starts the first of the queue, whose pods must be gone by `end` less what the others keep."""
         tier, later, began = queue[0], [each.demand for each in queue[1:]], now()
 

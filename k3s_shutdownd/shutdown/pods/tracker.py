@@ -3,17 +3,20 @@
 import asyncio
 from dataclasses import replace
 
+from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.core.report import Outcome, Topic
+from k3s_shutdownd.core.text import a_few
+from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import Tasks, now
-from k3s_shutdownd.model.pods import Pod
-from k3s_shutdownd.model.report import Outcome, Topic
-from k3s_shutdownd.shutdown.cache import Cache
-from k3s_shutdownd.shutdown.deadline import Deadline
-from k3s_shutdownd.shutdown.machine import Machine
-from k3s_shutdownd.shutdown.pods.inventory import Inventory, identifiers, take_inventory
-from k3s_shutdownd.shutdown.pods.runs import Run
-from k3s_shutdownd.shutdown.pods.tracked import Means, Notice, State, TrackedPod
+from k3s_shutdownd.node.inventory import Inventory, identifiers, take_inventory
+from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.shutdown.pods.tracked import Means, Notice, Run, State, TrackedPod
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
+
+_FIRST_REMINDER = 5.0
+_REMINDER_INTERVAL = 10.0
 
 
 class PodTracker:
@@ -182,3 +185,12 @@ class PodTracker:
     def _topic_for(self, name: str) -> Topic:
         """A container that turns up after its pod's entry was written gets a note."""
         return Topic.NOTE if self._recorder.has(Topic.POD, name) else Topic.POD
+
+
+async def keep_reminding(tracker: PodTracker, recorder: Recorder, deadline: Deadline) -> None:
+    await asyncio.sleep(_FIRST_REMINDER)
+    while True:
+        stopping = sorted(str(pod) for pod in tracker.running if tracker.told_at(pod))
+        cause = f"waiting for {a_few(stopping, 2)} to exit" if stopping else recorder.latest_wait
+        recorder.observer.remind(f"{cause or f'in the phase {recorder.phase}'}; at most {deadline.left:.0f} s more")
+        await asyncio.sleep(_REMINDER_INTERVAL)

@@ -1,0 +1,43 @@
+"""Text for people: making it safe to show and fit to read, and lengths of time as kubelet spells them."""
+
+import re
+from collections.abc import Sequence
+from datetime import timedelta
+
+import durationpy
+
+LONGEST = 24 * 3600
+
+# No leading zero: YAML 1.1, and so kubelet, reads 010 as eight.
+_PLAIN_SECONDS = re.compile(r"[+-]?(0|[1-9][0-9]*)(\.[0-9]+)?")
+
+
+def printable(text: str) -> str:
+    """Spells out line breaks, terminal escapes, direction overrides and bytes that aren't UTF-8."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def a_few(names: Sequence[str], shown: int) -> str:
+    return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if names[shown:] else "")
+
+
+def parse_duration(text: str) -> float:
+    """The seconds in `1m30s`, `90s` or `90`. Like `float`, raises ValueError, so it serves as an argparse type."""
+    text = text.strip()
+    try:
+        seconds: float = durationpy.from_str(f"{text}s" if _PLAIN_SECONDS.fullmatch(text) else text).total_seconds()
+    except ValueError:
+        raise ValueError("must be a duration such as 90s, 1m30s or 90") from None
+    if not 0 <= seconds <= LONGEST:
+        raise ValueError(f"must be between 0s and {format_duration(LONGEST)}")
+    return seconds
+
+
+def format_duration(seconds: float) -> str:
+    """`1m30s`, to the millisecond."""
+    rounded = timedelta(milliseconds=round(seconds * 1000))
+    return str(durationpy.to_str(rounded)) if rounded else "0s"

@@ -1,1 +1,0 @@
-"""The storage drivers of this node."""

@@ -1,0 +1,95 @@
+"""Deadlines, as values that nest. Shortening the shutdown's moves all that were derived from it, even in mid-wait."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+
+from k3s_shutdownd.host.waiting import first_of, now
+from k3s_shutdownd.plan.timing import Timetable
+
+Milestone = Callable[[Timetable], float]
+
+_RESOLUTION = 1e-4
+
+
+@dataclass
+class _Shared:
+    timetable: Timetable
+    moved: "asyncio.Future[None]" = field(default_factory=asyncio.Future)
+
+
+@dataclass(frozen=True)
+class Deadline:
+    _shared: _Shared
+    _milestone: Milestone
+
+    @classmethod
+    def of(cls, timetable: Timetable) -> "Deadline":
+        """The shutdown's own."""
+        return cls(_Shared(replace(timetable, elapsed=now() - timetable.trigger)), Timetable.end)
+
+    @property
+    def timetable(self) -> Timetable:
+        return self._shared.timetable
+
+    @property
+    def at(self) -> float:
+        return self._milestone(self.timetable)
+
+    @property
+    def left(self) -> float:
+        return max(0.0, self.at - now())
+
+    @property
+    def has_passed(self) -> bool:
+        return self.left < _RESOLUTION
+
+    def until(self, milestone: Milestone) -> "Deadline":
+        """It is never later than this one."""
+        return Deadline(self._shared, lambda timetable: min(self._milestone(timetable), milestone(timetable)))
+
+    def within(self, seconds: float) -> "Deadline":
+        return self.portion(lambda _: seconds)
+
+    def portion(self, share: Callable[[float], float]) -> "Deadline":
+        """A part of the time that is left from now."""
+        began = now()
+        return self.until(lambda timetable: began + share(max(0.0, self._milestone(timetable) - began)))
+
+    def moment(self) -> "Deadline":
+        return self.within(self.timetable.moment)
+
+    def patiently(self) -> "Deadline":
+        """For a wait that `reboot` keeps up for as long as it may."""
+        return Deadline(self._shared, lambda timetable: max(self._milestone(timetable), timetable.patience_end()))
+
+    def extended(self, seconds: float) -> "Deadline":
+        return Deadline(self._shared, lambda timetable: self._milestone(timetable) + seconds)
+
+    def shorten(self, to: float) -> None:
+        timetable = self.timetable
+        if timetable.patience:  # A real shutdown has come, and the usual time begins now.
+            self._redraw(replace(timetable, trigger=now(), limit=to - now(), elapsed=0, patience=0))
+        elif to - timetable.trigger < min(timetable.limit, timetable.config.total_seconds):
+            self._redraw(replace(timetable, limit=to - timetable.trigger, elapsed=now() - timetable.trigger))
+
+    def provide_for(self, pods: int) -> None:
+        if pods > self.timetable.pods:
+            self._redraw(replace(self.timetable, pods=pods))
+
+    async def reached(self) -> None:
+        while not self.has_passed:
+            await asyncio.wait([self._shared.moved], timeout=self.left)
+
+    async def first_of(self, *awaitables: Awaitable[object]) -> int | None:
+        """The index of the one that ends first, or None when time is up. Cancels the others."""
+        index = await first_of(*awaitables, self.reached())
+        return None if index == len(awaitables) else index
+
+    async def allows(self, awaitable: Awaitable[object]) -> bool:
+        """Whether it ended in time."""
+        return await self.first_of(awaitable) is not None
+
+    def _redraw(self, timetable: Timetable) -> None:
+        self._shared.moved.set_result(None)
+        self._shared.timetable, self._shared.moved = timetable, asyncio.Future()

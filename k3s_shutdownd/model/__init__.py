@@ -1,1 +1,0 @@
-"""Pods, configuration, the plan and the report: values and pure functions."""

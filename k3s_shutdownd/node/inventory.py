@@ -1,0 +1,71 @@
+"""What really runs on the node: the runtime's list, the processes in /proc, and what the API adds to them."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from k3s_shutdownd.core.errors import CriError
+from k3s_shutdownd.core.pods import Container, Pod
+from k3s_shutdownd.core.processes import leaders
+from k3s_shutdownd.host.waiting import within
+from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.node.view import Cache
+
+_API_TIMEOUT = 4.0
+
+
+@dataclass(frozen=True)
+class Inventory:
+    pods: Sequence[Pod] = ()
+    cri_problem: str | None = None
+    is_complete: bool = False
+    """Whether every container that runs is accounted for."""
+    under_runc: Collection[str] = ()
+    """The ids of the sandboxes and containers whose processes are children of runc's shim."""
+
+    @property
+    def running(self) -> list[Pod]:
+        return [pod for pod in self.pods if pod.containers]
+
+
+async def take_inventory(machine: Machine, known: Iterable[Pod]) -> Inventory:
+    pods = {pod.uid: pod for pod in known}
+    try:
+        found, problem = await machine.cri.pods(pods), None
+    except CriError as error:
+        found, problem = await machine.containerd.pods_on_file(), str(error)
+    processes, members = await machine.processes.scan(), defaultdict(list)
+    for process in processes:
+        for owner in process.owners:
+            members[owner].append(process)
+    shims = {process.pid: process for process in processes if machine.processes.runs_runc(process)}
+    under_runc = {owner for process in processes if process.parent in shims for owner in process.owners}
+
+    def with_processes(container: Container) -> Container:
+        own = leaders(members[container.id])
+        return replace(container, processes=own, shim=shims.get(own[0].parent) if own else None)
+
+    def runs(container: Container) -> bool:
+        """A bundle outlasts its container, and so does a busy runtime's list. Only a virtual machine hides one."""
+        return bool(container.processes) or not (problem or container.sandbox in under_runc)
+
+    for pod in found:
+        containers = list(filter(runs, map(with_processes, pod.containers)))
+        pods[pod.uid] = replace(
+            pods.get(pod.uid, pod), containers=containers, sandboxes=pod.sandboxes, dead_sandboxes=pod.dead_sandboxes
+        )
+    is_complete = not problem or machine.installation.has_embedded_containerd
+    return Inventory(list(pods.values()), problem, is_complete, under_runc)
+
+
+def identifiers(pods: Iterable[Pod]) -> set[str]:
+    """What the cgroup of one of their processes can be recognised by."""
+    return {id_ for pod in pods for id_ in (pod.uid, *pod.sandboxes, *(container.id for container in pod.containers))}
+
+
+async def inventory_of(machine: Machine, cache: Cache) -> Inventory:
+    """Goes by the last known pods if the API doesn't answer soon. `cache.pods.fresh` tells which it was."""
+    if machine.installation.node_name:
+        cache.pods.restart()
+        await within(_API_TIMEOUT, cache.pods.until(lambda: cache.pods.fresh))
+    return await take_inventory(machine, cache.pods.items.values())

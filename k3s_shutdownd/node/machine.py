@@ -1,0 +1,113 @@
+"""The adapters for one node in one place, and opening them for a command."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+
+from k3s_shutdownd.config.files import load_config
+from k3s_shutdownd.core.config import Config
+from k3s_shutdownd.core.errors import K3sNotFoundError
+from k3s_shutdownd.core.installation import Installation
+from k3s_shutdownd.host.children import Hooks
+from k3s_shutdownd.host.mounts import Mounts
+from k3s_shutdownd.host.processes import Processes
+from k3s_shutdownd.host.procfs import boot_id
+from k3s_shutdownd.host.systemd import Systemd
+from k3s_shutdownd.host.waiting import in_thread
+from k3s_shutdownd.k3s.containerd import Containerd
+from k3s_shutdownd.k3s.discovery import find_k3s, locate_k3s
+from k3s_shutdownd.k3s.network import api_servers, pod_network_dies_on_clean_exit
+from k3s_shutdownd.kube.admin_api import AdminApi
+from k3s_shutdownd.kube.node_api import NodeApi
+from k3s_shutdownd.kube.proxy_api import ProxyApi
+from k3s_shutdownd.node import interfaces
+from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.runtime.cri import Cri
+from k3s_shutdownd.runtime.csi import Csi
+from k3s_shutdownd.runtime.volumes import Volumes
+from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.reports import Reports
+from k3s_shutdownd.store.run_files import load_last_seen, save_last_seen
+
+
+@dataclass
+class Machine:
+    installation: Installation
+    paths: Paths
+    boot_id: str
+    api: interfaces.Api
+    admin: interfaces.Admin | None
+    proxy: interfaces.Proxy | None
+    cri: interfaces.Cri
+    csi: interfaces.Csi
+    containerd: interfaces.Containerd
+    hooks: interfaces.Hooks
+    mounts: interfaces.Mounts
+    processes: interfaces.Processes
+    reports: interfaces.Reports
+    systemd: interfaces.Systemd
+    volumes: interfaces.Volumes
+    pod_network_dies_on_clean_exit: Callable[[], bool]
+    holds_quorum: bool = False
+    """Whether etcd has none without this node, as the last survey found."""
+
+    @classmethod
+    def of(cls, installation: Installation, paths: Paths) -> "Machine":
+        api = NodeApi(installation, lambda: api_servers(installation))
+        return cls(
+            installation,
+            paths,
+            boot_id(),
+            api,
+            AdminApi(installation.admin_kubeconfig, api.other_servers) if installation.admin_kubeconfig else None,
+            ProxyApi(installation.proxy_kubeconfig, api.other_servers) if installation.proxy_kubeconfig else None,
+            Cri(installation.cri_socket),
+            Csi(installation.kubelet_root),
+            Containerd(installation),
+            Hooks(),
+            Mounts(),
+            Processes(),
+            Reports(paths),
+            Systemd(),
+            Volumes(installation.kubelet_root),
+            pod_network_dies_on_clean_exit,
+        )
+
+    @property
+    def is_only_server(self) -> bool:
+        """Whether the API stops with k3s here."""
+        if self.installation.is_etcd_only:
+            return self.holds_quorum
+        return self.installation.is_server and len(self.api.servers) <= 1
+
+    def adopt(self, installation: Installation) -> None:
+        self.installation, self.containerd = installation, Containerd(installation)
+
+    async def close(self) -> None:
+        self.cri.close()
+        self.mounts.close()
+        for client in (self.api, self.admin, self.proxy):
+            if client:
+                await client.close()
+
+
+async def find_installation(paths: Paths, config: Config | None = None) -> Installation:
+    config = config or (await in_thread(lambda: load_config(paths))).config
+    seen = await locate_k3s(config.k3s, load_last_seen(paths))
+    if seen.unit:
+        save_last_seen(paths, seen)
+    found = await find_k3s(config.k3s.filled_from(seen))
+    if config.k3s_unit not in (None, found.unit):
+        raise K3sNotFoundError(f"k3sUnit names {config.k3s_unit}, which systemd doesn't have")
+    return found
+
+
+@contextlib.asynccontextmanager
+async def this_node(paths: Paths) -> AsyncIterator[tuple[Machine, Cache]]:
+    machine = Machine.of(await find_installation(paths), paths)
+    cache = Cache(machine.api, machine.paths)
+    try:
+        yield machine, cache
+    finally:
+        cache.stop()
+        await machine.close()

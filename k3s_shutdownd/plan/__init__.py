@@ -1,0 +1,1 @@
+"""From facts to one plan. Nothing here does any I/O."""

@@ -1,0 +1,87 @@
+"""Which clients on other nodes a pod outlives, when the whole cluster goes down."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from ipaddress import ip_address, ip_network
+
+from k3s_shutdownd.core.messages import Departure
+from k3s_shutdownd.core.nodes import Node
+from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.core.processes import HOST, Socket
+from k3s_shutdownd.plan.dependencies import without_cycles
+from k3s_shutdownd.plan.infrastructure import Layer
+from k3s_shutdownd.plan.pod_plan import Stop
+
+Sockets = Mapping[str, Sequence[Socket]]
+
+
+def peers_of(pod: Pod, sockets: Sockets) -> set[str]:
+    """The addresses of its clients. On the host's network the kernel may serve its ports, as it does for NFS."""
+    of_the_kernel = [each for each in sockets.get(HOST, ()) if pod.host_network and each.local[1] in pod.ports]
+    accepted = [each for each in (*sockets.get(pod.uid, ()), *of_the_kernel) if each.was_accepted]
+    return {each.peer[0] for each in accepted if each.peer[0] != each.local[0]}
+
+
+def departure_of(stops: Sequence[Stop], sockets: Sockets, announced_at: float | None) -> Departure:
+    own = [stop for stop in stops if stop.pod.address and not stop.pod.host_network]
+    pairs = {(peer, stop.pod.address) for stop in own for peer in peers_of(stop.pod, sockets)}
+    return Departure(announced_at, {stop.pod.address: _rank(stop) for stop in own}, sorted(pairs))
+
+
+def _rank(stop: Stop) -> tuple[int, int]:
+    return int(stop.layer), stop.priority
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """What is known of the other nodes."""
+
+    nodes: Sequence[Node] | None
+    own: Departure
+
+    def awaited(self, stop: Stop, peers: Collection[str]) -> set[str]:
+        return {peer for peer in peers if self._is_on_another_node(peer) and self._stops_before(peer, stop)}
+
+    def _stops_before(self, client: str, server: Stop) -> bool:
+        rank = self._ranks.get(client)
+        if rank is None or rank != _rank(server):
+            return rank is None or rank < _rank(server)
+        # A storage engine's peer may be passing on the writes of pods that we can't see.
+        return server.layer is not Layer.WORKLOAD or not self._is_in_a_cycle(client, server.pod.address)
+
+    def _is_in_a_cycle(self, client: str, server: str) -> bool:
+        return client in self._clients.get(server, ()) and client not in self._earlier[server]
+
+    def _is_on_another_node(self, address: str) -> bool:
+        if address in self.own.ranks or ip_address(address).is_loopback:
+            return False
+        if self.nodes is None or address in self._ranks:
+            return True
+        up = [node for node in self.nodes if node.ready or node.departure]
+        # Until a node has named its pods, a CNI with its own address pools may have put them anywhere.
+        return not all(node.departure for node in up) or any(
+            ip_address(address) in ip_network(network, strict=False) for node in up for network in node.networks
+        )
+
+    @cached_property
+    def _departures(self) -> list[Departure]:
+        return [self.own, *(node.departure for node in self.nodes or () if node.departure)]
+
+    @cached_property
+    def _ranks(self) -> dict[str, tuple[int, int]]:
+        return {address: rank for each in self._departures for address, rank in each.ranks.items()}
+
+    @cached_property
+    def _clients(self) -> dict[str, set[str]]:
+        """Of each pod, those of its own rank."""
+        clients = defaultdict(set)
+        for client, server in (pair for each in self._departures for pair in each.pairs):
+            if self._ranks.get(client) == self._ranks.get(server):
+                clients[server].add(client)
+        return clients
+
+    @cached_property
+    def _earlier(self) -> dict[str, frozenset[str]]:
+        return without_cycles(self._clients)

@@ -1,0 +1,127 @@
+"""What `check` finds in a plan: whether the cluster can spare this node now, and which pods are at risk."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from k3s_shutdownd.core.errors import ApiError, DisruptionBudgetError
+from k3s_shutdownd.core.messages import MARKS_ANNOTATION
+from k3s_shutdownd.core.nodes import CONTROL_PLANE_LABEL, Node, absences, etcd_without
+from k3s_shutdownd.core.pods import Json, Pod
+from k3s_shutdownd.core.text import a_few
+from k3s_shutdownd.plan.budgets import budgets_can_be_met, is_met_by_hand_over, who_waits_for_a_drain
+from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.pod_plan import PodClass, Stop
+
+_NAMES_SHOWN = 5
+
+_LET_IT_FINISH = "wait for it, or set jobCompletionTimeout"
+
+
+class Level(str, Enum):
+    OK = "ok"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: Level
+    message: str
+    fix: str | None = None
+
+    def to_json(self) -> Json:
+        return {"check": self.check, "level": self.level.value, "message": self.message, "fix": self.fix}
+
+
+def ok(check: str, message: str) -> Finding:
+    return Finding(check, Level.OK, message)
+
+
+def warning(check: str, message: str, fix: str) -> Finding:
+    return Finding(check, Level.WARNING, message, fix)
+
+
+def error(check: str, message: str, fix: str) -> Finding:
+    return Finding(check, Level.ERROR, message, fix)
+
+
+def examine_budgets(stops: Sequence[Stop], situation: Situation, refusals: Mapping[str, ApiError]) -> list[Finding]:
+    """`refusals` are those of dry-run evictions, by the pod's uid."""
+    budgets = [_budget(stop, refusals[stop.pod.uid], situation) for stop in stops if stop.pod.uid in refusals]
+    return list(filter(None, budgets)) or [ok("budgets", "none would be overridden")]
+
+
+def examine_nodes(
+    node: Node | None, stops: Sequence[Stop], situation: Situation, servers: int, *, may_list: bool
+) -> list[Finding]:
+    """`servers` is how many serve the API. Without the means to list the nodes, no retry would ever be safe."""
+    if node is None or (others := situation.other_nodes) is None:
+        finding = error if may_list else warning
+        return [finding("cluster", "the other nodes can't be listed", "see the notes of `plan`")]
+    return [*_nodes(others), _quorum([node, *others], node.name, servers), _room(stops, situation)]
+
+
+def _budget(stop: Stop, refusal: ApiError, situation: Situation) -> Finding | None:
+    pod, look = stop.pod, f"see `kubectl -n {stop.pod.namespace} get poddisruptionbudgets`"
+    if is_met_by_hand_over(stop, refusal):
+        return None
+    if not budgets_can_be_met(situation):
+        return warning("budgets", f"{pod} stops regardless, since there is no other node: {refusal}", look)
+    if who := who_waits_for_a_drain(pod, refusal):
+        message = f"{who} answers for {pod} only once the drain has begun"
+        return warning("budgets", message, "use `k3s-shutdownd reboot`, which waits for its consent")
+    if not isinstance(refusal, DisruptionBudgetError):
+        return error("budgets", f"the eviction of {pod} can't be rehearsed: {refusal}", "mend that, or try again")
+    fix = f"wait for its other replicas, as `check --wait` does, or {look}"
+    return error("budgets", f"{pod} would be stopped against its budget: {refusal}", fix)
+
+
+def _nodes(others: Sequence[Node]) -> Iterator[Finding]:
+    if absent := absences(others):
+        fix = f"wait for it; if it is to stay away, retire it, or cordon it and remove its {MARKS_ANNOTATION}"
+        yield from (error("nodes", sentence, fix) for sentence in absent)
+    elif cordoned := [node.name for node in others if node.cordoned]:
+        message = f"cordoned by someone else: {a_few(cordoned, _NAMES_SHOWN)}"
+        yield warning("nodes", message, "uncordon what may take pods")
+    else:
+        yield ok("nodes", "every other node is in service" if others else "this is the only node")
+
+
+def _quorum(nodes: Sequence[Node], name: str, servers: int) -> Finding:
+    etcd = etcd_without(nodes, name)
+    if not any(node.name == name and node.is_etcd_member for node in nodes):
+        return ok("quorum", "this node is no etcd member")
+    if servers > sum(CONTROL_PLANE_LABEL in node.labels for node in nodes):
+        return warning("quorum", "unknown, since a server that runs no agent has no Node", "see that the others are up")
+    if etcd.has_quorum:
+        return ok("quorum", f"{etcd.ready} of {etcd.members} etcd members stay up")
+    if etcd.members == 1:
+        return warning("quorum", "this is the only etcd member, so the API goes down with it", "run three servers")
+    message = f"only {etcd.ready} of {etcd.members} etcd members would stay up, and the cluster would lose its quorum"
+    return error("quorum", message, "bring the other servers back first, or add one")
+
+
+def _room(stops: Sequence[Stop], situation: Situation) -> Finding:
+    if not situation.other_nodes:
+        return ok("room", "the pods start again here after boot")
+    movable = (stop for stop in stops if stop.verdict.pod_class is PodClass.MOVABLE and not stop.pod.terminating)
+    if stuck := sorted({stop.pod.workload for stop in movable if not stop.moves}):
+        message = f"down until this node is back: {a_few(stuck, _NAMES_SHOWN)}"
+        return warning("room", message, "`plan` says why each of them stays")
+    return ok("room", "another node admits every pod that can move")
+
+
+def examine_pods(running: Iterable[Pod], last_tries: Iterable[Pod]) -> list[Finding]:
+    bare = (pod for pod in running if pod.uses_devices and pod.controller is None and not pod.static)
+    return [
+        *(
+            warning("jobs", f"{pod.workload} has no retry left, so an interruption fails it", _LET_IT_FINISH)
+            for pod in last_tries
+        ),
+        *(
+            warning("devices", f"{pod} fails for good if its device's plugin is late at boot", "give it a controller")
+            for pod in bare
+        ),
+    ]

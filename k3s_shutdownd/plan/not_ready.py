@@ -1,0 +1,73 @@
+"""When the node is marked NotReady: at the cordon, unless a pod would suffer from that."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from k3s_shutdownd.core.config import Config, Switch
+from k3s_shutdownd.core.placement import Taint
+from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.plan.data import data_left_behind
+from k3s_shutdownd.plan.destinations import image_out_of_reach
+from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.infrastructure import LONGHORN
+from k3s_shutdownd.plan.pod_plan import Stop
+from k3s_shutdownd.plan.rules import is_annotated_to_stay, webhook_that_depends_on
+
+_NOT_READY = Taint("node.kubernetes.io/not-ready", "NoExecute")
+
+
+@dataclass(frozen=True)
+class Decision:
+    setting: str
+    applies: bool
+    reason: str
+
+
+def defer_not_ready(config: Config, stops: Sequence[Stop], situation: Situation) -> Decision:
+    cause = _harm_of_not_ready(stops, situation, situation.patience + config.total_seconds)
+    reason = (
+        f"{cause}, so Ready=False waits until the volumes are unmounted" if cause else "no pod would suffer from it"
+    )
+    return decide_switch("deferNotReady", config.defer_not_ready, bool(cause), reason)
+
+
+def _harm_of_not_ready(stops: Sequence[Stop], situation: Situation, seconds: float) -> str | None:
+    staying = [stop.pod for stop in stops if not stop.is_evicted and not stop.pod.is_a_remnant]
+    # Longhorn takes it for a crash, and may then take volumes from live writers.
+    if any(rule.matches(pod) for pod in staying for rule in LONGHORN):
+        return "Longhorn runs here"
+    # It brings taints, which would get that pod deleted, and which a dead webhook lets nobody remove.
+    if webhook := next(filter(None, (webhook_that_depends_on(pod, situation) for pod in staying)), None):
+        return f"the last backend of {webhook} stays here"
+    for pod in (stop.pod for stop in stops if not (stop.pod.terminating or stop.pod.finished)):
+        if (patience := _patience(pod)) < seconds:
+            return f"{pod.workload} tolerates it for only {patience} s"
+    # A plain reboot starts that clock only once the node has gone, so ours must not start any sooner.
+    for pod in (pod for pod in staying if _patience(pod) < math.inf and not (pod.terminating or pod.finished)):
+        if harm := _harm_of_deletion(pod, situation):
+            return harm
+    return None
+
+
+def _harm_of_deletion(pod: Pod, situation: Situation) -> str | None:
+    # The fence can't wait for the runtime's list of images, so this goes by the pod's own status.
+    image = image_out_of_reach(pod, replace(situation, pinned_images=frozenset()))
+    harms = (
+        (pod.controller is None, f"nothing would replace {pod} if it were deleted"),
+        (data_left_behind(pod, situation), f"{pod.workload} would lose data if it were deleted"),
+        (pod.uses_node_address, f"{pod.workload} would lose its address if it were deleted"),
+        (image, f"{pod.workload} could lose its image if it were deleted"),
+        (is_annotated_to_stay(pod), f"{pod.workload} is annotated to stay"),
+    )
+    return next((harm for applies, harm in harms if applies), None)
+
+
+def _patience(pod: Pod) -> float:
+    """For how many seconds of Ready=False Kubernetes leaves the pod alone."""
+    limits = (each.seconds for each in pod.tolerations if each.covers(_NOT_READY) and each.seconds is not None)
+    return min(limits, default=math.inf)
+
+
+def decide_switch(setting: str, switch: Switch, detected: bool, reason: str) -> Decision:
+    return Decision(setting, switch.resolve(detected), reason if switch is Switch.AUTO else f"set to {switch.value}")

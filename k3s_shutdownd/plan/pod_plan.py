@@ -1,0 +1,116 @@
+"""What the plan says of one pod."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from k3s_shutdownd.core.config import PriorityGroup, Role
+from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.plan.infrastructure import Layer, layer_of
+
+_JITTER = 0.1
+
+
+class PodClass(str, Enum):
+    MOVABLE = "movable"
+    RESIDENT = "resident"
+    INFRASTRUCTURE = "infrastructure"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    pod_class: PodClass
+    reason: str
+    role: Role | None = None
+
+
+class Action(Enum):
+    STAY = auto()
+    """It stops in place, and starts again at boot."""
+    STOP_THEN_REPLACE = auto()
+    """It stops in place, and is deleted once it has exited, so that its replacement never runs beside it."""
+    HAND_OVER = auto()
+    """It is evicted once its replacement is ready."""
+    EVICT = auto()
+    EVICT_FOR_API = auto()
+    """It has nowhere to go, but kubelet stops it while the only server's API is still up."""
+
+    @property
+    def moves(self) -> bool:
+        return self not in (Action.STAY, Action.EVICT_FOR_API)
+
+
+class Method(str, Enum):
+    EVICT = "evict"
+    IN_PLACE = "in place"
+
+
+@dataclass(frozen=True)
+class HandOver:
+    """The pod runs until its replacement is ready, and its Services have a ready endpoint on another node."""
+
+    is_orphaned: bool
+    """It is taken out of its ReplicaSet, to start a replacement. If not, the eviction of its siblings starts one."""
+    services: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Stop:
+    pod: Pod
+    verdict: Verdict
+    action: Action
+    group: PriorityGroup
+    priority: int
+    """Its group's, where groups are configured."""
+    could_move: bool = False
+    """Another node could run it, even if it stays for some other reason."""
+    hand_over: HandOver | None = None
+    """A pod that stops in place for the sake of the order can have one too."""
+    advice: str = ""
+    """How to let it move."""
+    has_clients: bool = False
+    """Here, that stop before it."""
+    has_servers: bool = False
+    """Here, that stop after it."""
+    earlier: frozenset[str] = frozenset()
+    """The uids of the pods of its own rank that stop before it."""
+    why_after: str = ""
+    gives_up: Sequence[str] = ()
+
+    @property
+    def is_evicted(self) -> bool:
+        return self.action not in (Action.STAY, Action.STOP_THEN_REPLACE)
+
+    @property
+    def moves(self) -> bool:
+        """Another node takes over its work, even if the pod itself stops in place."""
+        return self.action.moves or (self.hand_over is not None and self.hand_over.is_orphaned)
+
+    @property
+    def method(self) -> Method:
+        return Method.EVICT if self.is_evicted else Method.IN_PLACE
+
+    @property
+    def grace(self) -> int:
+        """The pod's own, within its group's period. The deadline may still cut it short."""
+        return grace_within(self.pod.grace, self.group.seconds)
+
+    @property
+    def layer(self) -> Layer:
+        is_infrastructure = self.verdict.pod_class is PodClass.INFRASTRUCTURE
+        return layer_of(self.pod, self.verdict.role) if is_infrastructure else Layer.WORKLOAD
+
+    @property
+    def rank(self) -> tuple[Layer, bool, int]:
+        """Evicted pods go while k3s runs, and the others after it."""
+        return self.layer, self.method is Method.IN_PLACE, self.priority
+
+    @property
+    def reason(self) -> str:
+        return "; ".join(filter(None, (self.verdict.reason, self.why_after, *self.gives_up)))
+
+
+def grace_within(asked: int, seconds: float) -> int:
+    """Never 0, which would drop the pod's object while its containers still run."""
+    return max(1, min(asked, math.floor(seconds + _JITTER)))

@@ -1,0 +1,283 @@
+"""Which pods move, and how. A pod moves only on evidence that moving is safe, and the first rule that fits decides."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from k3s_shutdownd.core.config import Config, Role, Rule, Switch
+from k3s_shutdownd.core.pods import (
+    CLASS_ANNOTATION,
+    EXPENDABLE_VOLUMES_ANNOTATION,
+    SAFE_TO_EVICT_ANNOTATION,
+    TEMPLATE_HASH_LABEL,
+    Pod,
+)
+from k3s_shutdownd.core.services import Service, looks_like_a_webhooks_pod
+from k3s_shutdownd.plan.data import data_left_behind, eviction_keeps_it_alone, node_bound_claims, why_it_runs_alone
+from k3s_shutdownd.plan.destinations import image_out_of_reach, why_nowhere_to_go
+from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.infrastructure import is_cluster_dns, recognise
+from k3s_shutdownd.plan.pod_plan import Action, PodClass, Verdict
+
+
+def requested_class(pod: Pod) -> PodClass | None:
+    """None also if its annotation names no class."""
+    return next((each for each in PodClass if each.value == (pod.requested_class or "").strip().lower()), None)
+
+
+def is_annotated_to_stay(pod: Pod) -> bool:
+    """A class that we can't read may be a misspelt wish to stay, so it counts as one."""
+    names_no_class = pod.requested_class is not None and requested_class(pod) is None
+    return pod.safe_to_evict is False or requested_class(pod) is PodClass.RESIDENT or names_no_class
+
+
+def as_infrastructure(pod: Pod, rules: Iterable[Rule], neighbours: Sequence[Pod]) -> tuple[Role, str] | None:
+    """Its role, and how we know. The annotation overrules what we would recognise."""
+    requested = requested_class(pod)
+    if requested is None:
+        return recognise(pod, rules, neighbours)
+    if requested is PodClass.INFRASTRUCTURE:
+        return recognise(pod, rules, neighbours) or (Rule.role, f"annotation {CLASS_ANNOTATION}")
+    return None
+
+
+def needs_api(pod: Pod, situation: Situation) -> bool:
+    """Elsewhere than on the only server, a pod that stops in place still has it."""
+    return situation.is_only_server and (pod.has_own_account or pod.uid in situation.connections.api_clients)
+
+
+def webhook_that_depends_on(pod: Pod, situation: Situation, *, even_if_optional: bool = False) -> str | None:
+    """Once that pod is gone, the webhook may refuse its replacement, or the lifting of our cordon."""
+
+    def is_webhook(service: Service) -> bool:
+        if situation.webhooks is None:
+            return service.looks_like_a_webhook
+        return str(service) in situation.webhooks and (even_if_optional or situation.webhooks[str(service)])
+
+    if situation.are_services_known:
+        own = situation.services_of(pod)
+        return next((str(each) for each in own if is_webhook(each) and not situation.is_served_elsewhere(each)), None)
+    if situation.webhooks is None:
+        return "a Service that can't be listed" if looks_like_a_webhooks_pod(pod) else None
+    return next((name for name in situation.webhooks if name.startswith(f"{pod.namespace}/")), None)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One pod, with the facts about it that several rules share."""
+
+    pod: Pod
+    situation: Situation
+    config: Config
+    neighbours: Sequence[Pod] = ()
+
+    @cached_property
+    def infrastructure(self) -> tuple[Role, str] | None:
+        return as_infrastructure(self.pod, self.config.infrastructure, self.neighbours)
+
+    @cached_property
+    def nowhere(self) -> str | None:
+        """Why no other node would run it."""
+        if self.situation.is_cluster_going_down:
+            return "the whole cluster is going down"
+        return None if self.config.stop_in_place is Switch.NEVER else why_nowhere_to_go(self.pod, self.situation)
+
+    @cached_property
+    def alone(self) -> str | None:
+        """Why it must not run beside its replacement."""
+        pod, situation = self.pod, self.situation
+        reason = why_it_runs_alone(pod, situation.volumes, situation.rollout_of(pod), situation.shared_mounts)
+        return reason and f"it must run alone, since {reason}"
+
+    @property
+    def is_annotated_movable(self) -> bool:
+        return requested_class(self.pod) is PodClass.MOVABLE
+
+
+@dataclass(frozen=True)
+class PodRule:
+    name: str
+    test: Callable[[Case], str | None]
+    """Gives the reason if the rule fits."""
+    action: Action
+    pod_class: PodClass = PodClass.MOVABLE
+    yields_to_retire: bool = False
+    """The pod can't start here again, so staying would keep nothing."""
+
+
+def _infrastructure(case: Case) -> str | None:
+    return case.infrastructure[1] if case.infrastructure else None
+
+
+def _terminating(case: Case) -> str | None:
+    return "already terminating" if case.pod.terminating else None
+
+
+def _annotated_to_stay(case: Case) -> str | None:
+    if not is_annotated_to_stay(case.pod):
+        return None
+    return f"annotation {SAFE_TO_EVICT_ANNOTATION if case.pod.safe_to_evict is False else CLASS_ANNOTATION}"
+
+
+def _nothing_to_evict(case: Case) -> str | None:
+    if not case.pod.static and case.pod.object_uid is not None:
+        return None
+    if case.is_annotated_movable:
+        return "annotated as movable, but there is nothing to evict"
+    return "static pod" if case.pod.static else "unknown to the API"
+
+
+def _not_replaced_elsewhere(case: Case) -> str | None:
+    pod = case.pod
+    causes = (
+        (pod.controller is None, "no controller would replace it"),
+        (pod.controller == "DaemonSet", "owned by a DaemonSet"),
+        # An evicted pod that exits with 0 completes its Job, with the work undone.
+        (pod.controller == "Job", "owned by a Job"),
+        (pod.names_node, "its template names this node"),
+        (pod.tolerates_cordon, "tolerates the cordon"),
+    )
+    return None if case.is_annotated_movable else next((reason for applies, reason in causes if applies), None)
+
+
+def _configured_to_stay(case: Case) -> str | None:
+    return "stopInPlace is set" if case.config.stop_in_place is Switch.ALWAYS else None
+
+
+def _volume_unknown(case: Case) -> str | None:
+    claim = next((claim for claim in case.pod.claims if claim not in case.situation.volumes), None)
+    return claim and f"its volume {claim} couldn't be looked up"
+
+
+def _volume_here(case: Case) -> str | None:
+    claim = next(node_bound_claims(case.pod, case.situation), None)
+    return None if case.config.stop_in_place is Switch.NEVER else claim and f"its volume {claim} is on this node"
+
+
+def _data_here(case: Case) -> str | None:
+    data = [each.description for each in data_left_behind(case.pod, case.situation)]
+    return f"it would lose {' and '.join(data)}" if data else None
+
+
+def _address_here(case: Case) -> str | None:
+    if case.is_annotated_movable or not case.pod.uses_node_address:
+        return None
+    return f"its clients use this node's address ({'hostNetwork' if case.pod.host_network else 'hostPort'})"
+
+
+def _image_here(case: Case) -> str | None:
+    """A hand-over needs no such guess, since it tries the replacement first."""
+    is_tried_first = not (case.nowhere or case.alone) and _hand_over(case)
+    image = None if is_tried_first else image_out_of_reach(case.pod, case.situation)
+    if image is None:
+        return None
+    cause = "may have been imported" if case.situation.pinned_images is None else "can't be pulled"
+    return f"its image {image.name} {cause}, and another node may lack it"
+
+
+def _needs_the_api(case: Case) -> str | None:
+    pod, situation = case.pod, case.situation
+    if not (case.nowhere and needs_api(pod, situation)) or is_cluster_dns(pod):
+        return None
+    may_have_clients_in_place = not situation.connections.are_known and situation.services_of(pod)
+    # A node may come into service while the pod stops, and start its replacement. So may this one, after a Ctrl-C.
+    may_get_a_twin = case.alone and not eviction_keeps_it_alone(pod, situation.volumes)
+    return None if may_have_clients_in_place or may_get_a_twin else "it needs the API, which stops with this node"
+
+
+def _no_node_fits(case: Case) -> str | None:
+    return case.nowhere
+
+
+def _alone_when_evicted(case: Case) -> str | None:
+    if case.alone and eviction_keeps_it_alone(case.pod, case.situation.volumes):
+        return f"{_movable(case)}; its replacement can't start before it has exited"
+    return None
+
+
+def _alone_without_an_api(case: Case) -> str | None:
+    if case.alone and case.situation.is_only_server:
+        return f"{case.alone}, and the API stops before it has exited"
+    return None
+
+
+def _alone(case: Case) -> str | None:
+    return case.alone
+
+
+def _hand_over(case: Case) -> str | None:
+    pod, situation = case.pod, case.situation
+    if situation.is_handed_over(pod):
+        return _movable(case)
+    if not (pod.is_of_a_deployment and pod.ready) or why_no_hand_over(case):
+        return None
+    can_be_spared = situation.has_a_ready_twin(pod) and pod.uid not in situation.refused_by_budget
+    return None if can_be_spared else _movable(case)
+
+
+def _movable(case: Case) -> str:
+    return f"annotation {CLASS_ANNOTATION}" if case.is_annotated_movable else f"owned by a {case.pod.controller}"
+
+
+RULES = (
+    PodRule("infrastructure", _infrastructure, Action.STAY, PodClass.INFRASTRUCTURE),
+    PodRule("terminating", _terminating, Action.EVICT),
+    PodRule("annotated to stay", _annotated_to_stay, Action.STAY, PodClass.RESIDENT, yields_to_retire=True),
+    PodRule("nothing to evict", _nothing_to_evict, Action.STAY, PodClass.RESIDENT),
+    PodRule("not replaced elsewhere", _not_replaced_elsewhere, Action.STAY, PodClass.RESIDENT),
+    PodRule("configured to stay", _configured_to_stay, Action.STAY),
+    PodRule("volume unknown", _volume_unknown, Action.STAY),
+    PodRule("volume here", _volume_here, Action.STAY),
+    PodRule("data here", _data_here, Action.STAY, yields_to_retire=True),
+    PodRule("address here", _address_here, Action.STAY, yields_to_retire=True),
+    PodRule("image here", _image_here, Action.STAY, yields_to_retire=True),
+    PodRule("needs the API", _needs_the_api, Action.EVICT_FOR_API),
+    PodRule("no node fits", _no_node_fits, Action.STAY),
+    PodRule("alone when evicted", _alone_when_evicted, Action.EVICT),
+    PodRule("alone without an API", _alone_without_an_api, Action.STAY),
+    PodRule("alone", _alone, Action.STOP_THEN_REPLACE),
+    PodRule("hand-over", _hand_over, Action.HAND_OVER),
+    PodRule("any other", _movable, Action.EVICT),
+)
+
+
+def decide(case: Case) -> tuple[Action, Verdict]:
+    """For the pod on its own. The order of the pods may yet keep it here."""
+    rules = (rule for rule in RULES if not (rule.yields_to_retire and case.situation.is_retiring))
+    rule, reason = next((rule, reason) for rule in rules if (reason := rule.test(case)))
+    if case.pod.requested_class is not None and requested_class(case.pod) is None:
+        reason += f"; {CLASS_ANNOTATION} names no class"
+    return rule.action, Verdict(rule.pod_class, reason, case.infrastructure[0] if case.infrastructure else None)
+
+
+def why_no_hand_over(case: Case) -> tuple[str, str] | None:
+    """For a Deployment's pod that may run beside its replacement: what stands in the way, and the cure."""
+    situation = case.situation
+    if not case.config.hand_over_timeout:
+        return "handOverTimeout is 0s", "raise that"
+    if not situation.can_orphan:
+        return "no server's daemon offers hand-overs", "install or upgrade k3s-shutdownd on a server"
+    if not situation.nodes_in_service:
+        return "no other node is known to be in service", ""
+    if nowhere := why_nowhere_to_go(case.pod, situation):  # `stopInPlace: never` lets such a pod come this far.
+        return nowhere, ""
+    if any(TEMPLATE_HASH_LABEL in service.selector for service in situation.services_of(case.pod)):
+        return f"a Service selects on {TEMPLATE_HASH_LABEL}, which a hand-over removes", "select on other labels"
+    return None
+
+
+def advice_for(case: Case) -> str:
+    """The one annotation that would let a pod that stays move, with what its owner must know to be true."""
+    pod = case.pod
+    if data := data_left_behind(pod, case.situation):
+        volumes = [*pod.expendable_volumes, *(each.volume for each in data)]
+        annotated = replace(pod, expendable_volumes=volumes)
+        condition = f"it can start afresh without {'them' if len(data) > 1 else 'that'}"
+        annotation = f'{EXPENDABLE_VOLUMES_ANNOTATION}: "{",".join(volumes)}"'
+    elif _address_here(case) and not (_annotated_to_stay(case) or _not_replaced_elsewhere(case)):
+        annotated = replace(pod, requested_class=PodClass.MOVABLE.value)
+        condition, annotation = "its clients can find it on another node", f"{CLASS_ANNOTATION}: movable"
+    else:
+        return ""
+    action, _ = decide(replace(case, pod=annotated))
+    return f"if {condition}, annotate it with {annotation}" if action.moves and not case.infrastructure else ""

@@ -1,0 +1,139 @@
+"""Pods that stop together form a tier. This says when each tier starts: order gives way before grace does."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from k3s_shutdownd.core.config import PriorityGroup, Role
+from k3s_shutdownd.plan.dependencies import depths
+from k3s_shutdownd.plan.infrastructure import Layer
+from k3s_shutdownd.plan.pod_plan import Stop, grace_within
+from k3s_shutdownd.plan.timing import DNS_EXIT, HEAD_START, STAGGER, Timetable, fair_share
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a tier asks of the time."""
+
+    seconds: float
+    group: PriorityGroup
+    layer: int = 0
+    """0 for workloads. Each layer of infrastructure serves those below it."""
+    holds_storage: bool = False
+    """It is storage, or storage comes after it."""
+
+    def waits_for(self, earlier: "Demand") -> bool:
+        """Whether it may never run beside that tier."""
+        return self.group.priority > earlier.group.priority or self.serves(earlier)
+
+    def serves(self, earlier: "Demand") -> bool:
+        return self.holds_storage and self.layer > earlier.layer
+
+
+def _kept_back(tier: Demand, later: Sequence[Demand], timetable: Timetable) -> float:
+    """The seconds that a tier must leave for those that wait for it."""
+
+    def periods(demands: Sequence[Demand]) -> float:
+        asked: dict[PriorityGroup, float] = defaultdict(float)
+        for demand in demands:
+            asked[demand.group] += demand.seconds
+        return sum(min(seconds, timetable.period_kept(group.seconds)) for group, seconds in asked.items())
+
+    higher = [demand for demand in later if demand.group.priority > tier.group.priority]
+    storage = storage_reserves([demand for demand in later if demand.serves(tier)], timetable)
+    return max(periods(higher), periods([demand for demand in higher if not demand.serves(tier)]) + storage)
+
+
+def own_end(tier: Demand, since: float, later: Sequence[Demand], end: float, timetable: Timetable) -> float:
+    """When a tier's pods are killed, whatever their grace. One that starts late is still sure of a reserve."""
+    share = fair_share(min(tier.seconds, timetable.reserve), [each.seconds for each in later], max(0.0, end - since))
+    return max(end - _kept_back(tier, later, timetable), since + share)
+
+
+def storage_reserves(storage: Sequence[Demand], timetable: Timetable) -> float:
+    layers: dict[int, float] = defaultdict(float)
+    for demand in storage:
+        layers[demand.layer] = max(layers[demand.layer], min(demand.seconds, timetable.reserve))
+    return sum(layers.values())
+
+
+def latest_start(running: Demand, since: float, queue: Sequence[Demand], end: float, timetable: Timetable) -> float:
+    """When the first of the queue starts beside a tier that overstays.
+
+    That is the last moment that gives every tier of the queue its own grace. If that would leave the running tier
+    no head start, they all ask for more than there is, and it keeps its fair share instead.
+    """
+    killed_at = own_end(running, since, queue, end, timetable)
+    if not queue or queue[0].waits_for(running):
+        return killed_at
+    rivals = {index: demand for index, demand in enumerate(queue) if not demand.waits_for(running)}
+    share = fair_share(running.seconds, [demand.seconds for demand in rivals.values()], max(0.0, killed_at - since))
+    starts = []
+    for index, demand in rivals.items():
+        ahead = sum(min(each.seconds, STAGGER) for each in queue[:index])
+        start = end - _kept_back(demand, queue[index + 1 :], timetable) - demand.seconds - ahead
+        starts.append(start if start >= since + min(share, HEAD_START) else since + share)
+    return min(starts)
+
+
+@dataclass(frozen=True)
+class Tier:
+    """Pods that stop together."""
+
+    stops: tuple[Stop, ...]
+    demand: Demand
+
+    @property
+    def is_infrastructure(self) -> bool:
+        return self.demand.layer != Layer.WORKLOAD
+
+    def follows(self, stop: Stop) -> bool:
+        """Whether that pod should be gone before this tier begins."""
+        return stop.rank < self.stops[0].rank or any(stop.pod.uid in own.earlier for own in self.stops)
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A tier's place in time, in seconds after the trigger."""
+
+    tier: Tier
+    start: float
+    end: float
+
+    def grace(self, stop: Stop) -> int:
+        return grace_within(stop.grace, self.end - self.start)
+
+
+def order(stops: Iterable[Stop], begun: Iterable[str] = ()) -> list[Tier]:
+    """`begun` are the uids of further pods, which are stopping. A server moves up as soon as its clients are gone."""
+    stops = sorted(stops, key=lambda stop: str(stop.pod))
+    earlier = {stop.pod.uid: stop.earlier for stop in stops}
+    depth, members = depths(earlier, {*earlier, *begun}), defaultdict(list)
+    for stop in stops:
+        members[stop.rank, depth[stop.pod.uid]].append(stop)
+    tiers, holds_storage = [], False
+    for ((layer, _, _), _), own in sorted(members.items(), reverse=True):
+        is_storage = any(stop.verdict.role not in (Role.DNS, Role.NETWORK) for stop in own)
+        holds_storage = layer is not Layer.WORKLOAD and (holds_storage or is_storage)
+        tiers.append(Tier(tuple(own), Demand(max(map(_seconds_asked, own)), own[0].group, layer, holds_storage)))
+    return tiers[::-1]
+
+
+def worst_case(tiers: Sequence[Tier], timetable: Timetable) -> list[Slot]:
+    """Every pod uses up its grace. A shutdown takes the same turns as they come."""
+    demands, end = [tier.demand for tier in tiers], timetable.pods_end_with_k3s()
+    slots: list[Slot] = []
+    for index, tier in enumerate(tiers):
+        start = timetable.trigger + timetable.elapsed
+        if slots:
+            due = latest_start(demands[index - 1], slots[-1].start, demands[index:], end, timetable)
+            waited_for = [slot.end for slot in slots if tier.demand.waits_for(slot.tier.demand)]
+            start = max([min(due, max(slot.end for slot in slots)), slots[-1].start, *waited_for])
+        killed_at = own_end(tier.demand, start, demands[index + 1 :], end, timetable)
+        slots.append(Slot(tier, start, max(start, min(start + max(stop.grace for stop in tier.stops), killed_at))))
+    return [Slot(slot.tier, slot.start - timetable.trigger, slot.end - timetable.trigger) for slot in slots]
+
+
+def _seconds_asked(stop: Stop) -> float:
+    """DNS has no data to save, and would be taken from a slow pod for the sake of a grace that it never uses."""
+    return min(stop.grace, DNS_EXIT) if stop.layer is Layer.DNS else stop.grace

@@ -1,0 +1,268 @@
+"""How a shutdown's time is divided. No other module holds a share or a fraction of it.
+
+The local path is funded first: stopping k3s, starting containerd, a hook and a signal for every pod, and unmounting.
+The API, budgets and the operator's hooks get what is left.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from k3s_shutdownd.core.config import Config
+
+HEAD_START = 8.0
+"""What a tier has to itself before a later one's grace may cost the order."""
+STAGGER = 10.0
+"""Between tiers that all start beside one that overstays, so that each has its head start."""
+API_SILENCE = 7.0
+"""An API that doesn't even take a connection for this long is dead."""
+API_PATIENCE = 15.0
+"""For one that takes connections and serves nothing. Under k3s, an etcd election begins after 5 to 10 s."""
+REQUEST_PATIENCE = API_PATIENCE + 5
+"""Longer, so that a request is blamed only while others are served."""
+KUBELET_EXTENSION = 2.0
+"""What kubelet adds to a grace that a hook has used up."""
+KUBELET_STATUS_CYCLE = 10.0
+K3S_EXIT = 5.0
+DNS_EXIT = 2.0
+SIGNAL_DELIVERY = 0.25
+"""By then the runtime has sent a signal that we asked for."""
+PROPAGATION = 0.3
+"""For the controllers to pass a withdrawal on to the other nodes."""
+SPREAD = 2.0
+"""For every proxy to act on a withdrawal. kube-proxy reloads once a second at most, and Traefik every two."""
+PROXY_SYNC = 1.2
+SERVER_ANSWER = 5.0
+"""For a server's daemon that has offered hand-overs."""
+OTHER_FENCES = 20.0
+"""For the other nodes to hear that the whole cluster is going down. NUT polls every 5 s, and waits 15 s for them."""
+ANNOUNCED_SILENCE = 1.5
+"""For an API that is known to be going."""
+RECONNECTION = 0.5
+"""For a client on another node that has hung up, and may call once more."""
+LEASE_RENEWAL = 10.0
+LAST_WORD = 0.5
+"""For something that is nice to have before the next step."""
+LAST_TRY = 1.0
+STATUS_WAIT = 5.0
+"""For kubelet or the runtime to say how a container ended."""
+EXIT_WAIT = 2.0
+"""For a process that was killed."""
+BUSY_MOUNT = 3.0
+SAVE_WAIT = 5.0
+_RUNTIME_START = 40.0
+LOOKUP = 3.0
+"""For something that we can do without, such as the list of the other nodes."""
+
+
+@dataclass(frozen=True)
+class Timetable:
+    """The moments by which each part must have ended, latest first. Each can begin sooner, and time passes on."""
+
+    config: Config
+    limit: float = math.inf
+    """The seconds that logind, or whoever is in a hurry, allows after the trigger."""
+    trigger: float = 0
+    elapsed: float = 0
+    """When the limit became known. Only the time after that is divided."""
+    pods: int = 0
+    patience: float = 0
+    """The seconds for which `reboot` may wait for budgets and hand-overs. The usual time begins only after them."""
+
+    @property
+    def total(self) -> float:
+        """Seconds from the trigger to the deadline, which leaves a margin for releasing the lock."""
+        return self.patience + self._allowed - min(1.0, self._allowed / 10)
+
+    def end(self) -> float:
+        return self.trigger + self.total
+
+    def patience_end(self) -> float:
+        return self.trigger + self.patience
+
+    def phases_end(self) -> float:
+        return self.end() - min(1.0, self._span / 20)
+
+    def seal_end(self) -> float:
+        return self.phases_end() - self.moment / 10
+
+    def hooks_end(self) -> float:
+        return self.phases_end() - self._set_aside(least=0.5, share=0.05)
+
+    def sweep_end(self) -> float:
+        return self.hooks_end() - (self._set_aside(least=0, share=0.2) if self.config.after_drain else 0)
+
+    def infrastructure_end(self) -> float:
+        return self.sweep_end() - self._set_aside(least=1 + 0.02 * self.pods, share=0.2)
+
+    def pods_end(self) -> float:
+        """The pods' deadline. Stopping k3s falls into their time, but isn't paid from it."""
+        configured = max(self.patience_end() + self.config.pod_seconds, self._now) + self._k3s_wants
+        return min(self._unmounting_begins, configured)
+
+    def pods_end_with_k3s(self) -> float:
+        """What the pods can count on while k3s has yet to be stopped."""
+        return self.pods_end() - min(self._k3s_wants, max(0.0, self.pods_end() - self._now) / 3)
+
+    def api_end(self) -> float:
+        """When k3s must be told to stop. However short the time, the fence gets a chance before that."""
+        hooks_and_signals = 2 + 0.1 * self.pods
+        return max(self.pods_end_with_k3s() - hooks_and_signals, self._now + min(2.0, self._span / 8))
+
+    def backstop(self, due: float) -> float:
+        """When a phase is cut off that should have ended by itself."""
+        return min(due + 2 * self.moment, self.phases_end())
+
+    def last_eviction(self) -> float:
+        """After this, k3s would stop before kubelet has run the pod's hook."""
+        return self.api_end() - self.kubelet_lag
+
+    def last_hand_over(self) -> float:
+        """After this, a pod couldn't leave its Services and still be evicted."""
+        return self.last_withdrawal() - SPREAD
+
+    def last_withdrawal(self) -> float:
+        return self.last_eviction() - self.moment
+
+    @property
+    def kubelet_lag(self) -> float:
+        """How long a busy kubelet may take to act on an eviction."""
+        return min(3 + 0.2 * self.pods, 25.0)
+
+    @property
+    def moment(self) -> float:
+        """For a step that takes no time unless something is wrong."""
+        return min(1.0, self._span / 30)
+
+    @property
+    def window(self) -> float:
+        """The seconds for all pods together."""
+        return max(0.0, self.pods_end_with_k3s() - self._now)
+
+    @property
+    def reserve(self) -> float:
+        """What a layer of storage, or a tier that starts late, is sure of. Most pods need far less than they ask."""
+        return min(10.0, max(0.0, self.pods_end() - self._now) / 8)
+
+    def period_kept(self, configured: float) -> float:
+        """The periods that were configured by priority shrink alike."""
+        return configured * min(1.0, self.window / max(1.0, self.config.pod_seconds))
+
+    @property
+    def _allowed(self) -> float:
+        return max(0.0, min(self.config.total_seconds, self.limit))
+
+    @property
+    def _now(self) -> float:
+        return self.patience_end() + self.elapsed
+
+    @property
+    def _span(self) -> float:
+        return max(0.0, self.total - self.patience - self.elapsed)
+
+    @property
+    def _cleanup(self) -> float:
+        return self.config.cleanup_grace_period * max(0.0, self._allowed - self.elapsed) / self.config.total_seconds
+
+    @property
+    def _k3s_wants(self) -> float:
+        """To stop it, and to start containerd alone."""
+        return max(3 + 0.05 * self.pods, self._cleanup / 3)
+
+    @property
+    def _unmounting_begins(self) -> float:
+        return self.infrastructure_end() - self._set_aside(least=0.5, share=0.2)
+
+    def _set_aside(self, least: float, share: float) -> float:
+        """A share of `cleanupGracePeriod`. Clean-up doesn't get cheaper when time is short, so it has a floor."""
+        return max(share * min(self._cleanup, self._span), min(least, self._span / 8))
+
+
+def fair_share(asked: float, others: Sequence[float], seconds: float) -> float:
+    """An equal part. What the modest leave of theirs goes to the rest."""
+    asks = sorted([asked, *others])
+    for served, ask in enumerate(asks):
+        if ask > (part := seconds / (len(asks) - served)):
+            return min(asked, part)
+        seconds -= ask
+    return asked
+
+
+def for_others(left: float) -> float:
+    """For one wait on something that the pods can stop without, such as the API or k3s's own exit."""
+    return left / 4
+
+
+def for_the_runtime(left: float, spare: float) -> float:
+    """Without it there is no hook, and perhaps the wrong signal. So it is worth some of the pods' grace."""
+    return min(left * 2 / 3, max(spare, _RUNTIME_START))
+
+
+def between_pings(waited: float) -> float:
+    """On a slow node, asking often would take the processor from the runtime that we are waiting for."""
+    return min(max(0.02, waited / 10), 0.5)
+
+
+def for_other_nodes(left: float) -> float:
+    """For storage that stays up while the whole cluster goes down."""
+    return left * 3 / 4
+
+
+def for_remote_clients(left: float, turn: float, grace: float) -> float:
+    """As between tiers: a grace that fits is kept whole, unless that leaves the clients no head start."""
+    return min(left - grace if left - grace >= HEAD_START else left / 2, max(turn / 2, turn - min(grace, HEAD_START)))
+
+
+def for_a_survey(left: float) -> float:
+    """Of the fence's time. The rest is for its own requests."""
+    return min(left / 2, API_PATIENCE)
+
+
+def for_a_driver(left: float) -> float:
+    """To unpublish and unstage a volume. The rest is for our own unmount."""
+    return left / 2
+
+
+def for_a_slow_mount(left: float) -> float:
+    """The rest is for forcing it."""
+    return left * 0.6
+
+
+def for_a_signal_in_doubt(left: float) -> float:
+    """After that, a second signal is a lesser evil than none."""
+    return left / 2
+
+
+def for_a_pre_stop_hook(left: float) -> float:
+    """Where the deadline cuts a grace short, the signal must still follow."""
+    return left - min(KUBELET_EXTENSION, left / 2)
+
+
+def for_an_answer(left: float, turn: float, lag: float) -> float:
+    """To an eviction, when the pod has `left` seconds and the next tier is due in `turn`."""
+    return min(for_others(left), max(turn / 2, lag))
+
+
+def for_a_budget(left: float, turn: float, grace: float) -> float:
+    """A grace that fits is kept whole. One that is being cut anyway pays for the wait."""
+    return min(left - grace if grace <= left else for_others(left), turn / 2)
+
+
+def for_traffic(left: float, turn: float, grace: float, lag: float = 0) -> float:
+    """Like a budget, but it may go on until the pod has only its head start on the next tier."""
+    spare = max(0.0, left - grace - lag) if grace <= left else for_others(left)
+    return min(spare, max(turn / 2, turn - min(grace, HEAD_START)))
+
+
+def for_a_clients_traffic(turn: float, grace: float) -> float:
+    """Its whole grace must lie before its server's turn, short of the time to leave its Services."""
+    return max(turn - grace, min(for_others(turn), 2 * SPREAD))
+
+
+def for_a_fresh_look(limit: float) -> float:
+    """At logind and at k3s's files as a shutdown begins, when what we knew before will do."""
+    return min(1.0, limit / 10)
+
+
+def for_finding_k3s(limit: float) -> float:
+    return limit / 2

@@ -1,0 +1,1 @@
+"""Rebooting in turn with the other nodes."""

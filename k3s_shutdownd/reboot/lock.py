@@ -1,0 +1,129 @@
+"""Whose turn it is to reboot. There is no leader, and no node compares its clock with another's.
+
+A node writes its claim and then lists the nodes, so of two that claim at once, one at least sees the other. Should a
+claim be taken for lapsed while its holder lives, the cordon does the same job once more: see `absences`.
+"""
+
+import os
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from k3s_shutdownd.core.errors import ApiError, Error
+from k3s_shutdownd.core.messages import RebootWish
+from k3s_shutdownd.core.nodes import Node, absences
+from k3s_shutdownd.host.waiting import now, within
+from k3s_shutdownd.kube.informer import Informer
+from k3s_shutdownd.kube.nodes import reboot_patch
+from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.plan.timing import LOOKUP
+
+CLAIM_LIFE = 60.0
+"""For one whose node stays in service. Its process has died, or it has come back and its daemon doesn't run."""
+HEAD_START = 5.0
+"""Of each waiter on the next, which then passes it: it may be dead, or have to wait for a budget."""
+
+
+@dataclass
+class RebootQueue:
+    """As one node sees it. Times are by that node's own monotonic clock."""
+
+    name: str
+    _claims_seen: dict[str, tuple[RebootWish, float]] = field(default_factory=dict)
+    _free_since: float | None = None
+
+    def obstacle_to_claiming(self, nodes: Sequence[Node], now: float) -> str | None:
+        if obstacle := self.obstacle_to_going(nodes, now):
+            self._free_since = None
+            return obstacle
+        self._free_since = now if self._free_since is None else self._free_since
+        ahead = [node.name for node in nodes if node.reboot and node.name < self.name]
+        is_due = now >= self._free_since + HEAD_START * len(ahead)
+        return None if is_due else f"{min(ahead)} is ahead in the queue"
+
+    def obstacle_to_going(self, nodes: Sequence[Node], now: float) -> str | None:
+        """For a list that was asked for after our claim had been written."""
+        rivals = self._rivals(nodes, now)
+        if absent := absences([node for node in nodes if node.name != self.name]):
+            return absent[0]
+        return f"{min(rivals)} has the turn" if rivals else None
+
+    def must_give_way(self, nodes: Sequence[Node], now: float) -> bool:
+        """Of several who claim at once, the first by name keeps its claim and waits for the others to give way."""
+        others = [node for node in nodes if node.name != self.name]
+        return bool(absences(others)) or any(rival < self.name for rival in self._rivals(nodes, now))
+
+    def _rivals(self, nodes: Sequence[Node], now: float) -> list[str]:
+        claims = {}
+        for node in nodes:
+            if node.reboot and node.reboot.claim and node.name != self.name:
+                wish, since = self._claims_seen.get(node.name, (None, now))
+                claims[node.name] = node.reboot, since if wish == node.reboot and not absences([node]) else now
+        self._claims_seen = claims
+        return [name for name, (_, since) in claims.items() if now < since + CLAIM_LIFE]
+
+
+class RebootTurn:
+    def __init__(self, machine: Machine) -> None:
+        name, myself = machine.installation.node_name, machine.processes.find(os.getpid())
+        if not (name and machine.proxy and myself):
+            raise Error("the other nodes can't be asked, since k3s hasn't joined a cluster")
+        self.is_taken = False
+        self._machine, self._proxy, self._queue = machine, machine.proxy, RebootQueue(name)
+        self._wish, self._is_written, self._claims = RebootWish(machine.boot_id, myself), False, 0
+        self._nodes = Informer[Node](machine.proxy.follow_nodes, {})
+        self._nodes.restart()
+
+    async def obstacle(self, why_unsafe: Callable[[], Awaitable[str | None]]) -> str | None:
+        """Takes the next step. None means that the turn is ours."""
+        nodes = self._nodes
+        if not await within(LOOKUP, nodes.until(lambda: nodes.fresh)):
+            return f"the API doesn't answer ({nodes.problem or 'no answer'})"
+        try:
+            obstacle = await self._queue_up(why_unsafe) or await self._confirm_claim()
+        except ApiError as error:
+            return f"the API doesn't answer ({error})"
+        self.is_taken = obstacle is None
+        return obstacle
+
+    async def withdraw(self) -> None:
+        if self._is_written:
+            await self._machine.api.patch_node(reboot_patch(None))
+
+    def close(self) -> None:
+        self._nodes.stop()
+
+    async def _queue_up(self, why_unsafe: Callable[[], Awaitable[str | None]]) -> str | None:
+        nodes = list(self._nodes.items.values())
+        own = next((node for node in nodes if node.name == self._queue.name), None)
+        if own is None or own.marks:
+            return "this node isn't back in service; see `k3s-shutdownd status`"
+        if not self._is_written:
+            self._refuse_second_waiter(own)
+            await self._write(claim=0)
+        if self._wish.claim:  # It has had to wait, so what was safe then may be so no longer.
+            if obstacle := await why_unsafe():
+                await self._write(claim=0)
+            return obstacle
+        if obstacle := self._queue.obstacle_to_claiming(nodes, now()) or await why_unsafe():
+            return obstacle
+        self._claims += 1
+        await self._write(claim=self._claims)
+        return None
+
+    async def _confirm_claim(self) -> str | None:
+        nodes = await self._proxy.nodes()
+        obstacle = self._queue.obstacle_to_going(nodes, now())
+        if obstacle and self._queue.must_give_way(nodes, now()):
+            await self._write(claim=0)
+        return obstacle
+
+    async def _write(self, claim: int) -> None:
+        """If the answer is lost, the Node may say either, so the next step begins by writing again."""
+        self._wish, self._is_written = replace(self._wish, claim=0), False
+        await self._machine.api.patch_node(reboot_patch(replace(self._wish, claim=claim)))
+        self._wish, self._is_written = replace(self._wish, claim=claim), True
+
+    def _refuse_second_waiter(self, own: Node) -> None:
+        other = own.reboot.waiter if own.reboot and own.reboot.boot_id == self._machine.boot_id else None
+        if other and other.pid != self._wish.waiter.pid and self._machine.processes.is_alive(other):
+            raise Error(f"another `k3s-shutdownd reboot` is waiting here already (pid {other.pid})")

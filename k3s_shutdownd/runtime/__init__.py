@@ -1,0 +1,1 @@
+"""The container runtime, CSI drivers, and kubelet's files on volumes."""

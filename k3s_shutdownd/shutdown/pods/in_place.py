@@ -1,0 +1,124 @@
+"""Stopping pods over CRI, tier after tier. Their objects stay, so they start again at boot."""
+
+import asyncio
+from dataclasses import dataclass
+
+from k3s_shutdownd.core.errors import CriError
+from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.core.report import Outcome
+from k3s_shutdownd.host.deadline import Deadline
+from k3s_shutdownd.host.waiting import all_of
+from k3s_shutdownd.node.interfaces import Cri
+from k3s_shutdownd.plan import timing
+from k3s_shutdownd.plan.tiers import Tier
+from k3s_shutdownd.plan.timing import Timetable
+from k3s_shutdownd.shutdown.budgets import AskBudgets
+from k3s_shutdownd.shutdown.cluster import Cluster
+from k3s_shutdownd.shutdown.cluster_shutdown import Convoy
+from k3s_shutdownd.shutdown.pods.deletions import Deletions
+from k3s_shutdownd.shutdown.pods.sandboxes import Sandboxes
+from k3s_shutdownd.shutdown.pods.schedule import Schedule, Turn
+from k3s_shutdownd.shutdown.pods.stopper import PodStopper
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker
+from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.storage.volumes import UnmountVolumes
+from k3s_shutdownd.shutdown.traffic.endpoints import Traffic
+
+
+class Reruns:
+    def __init__(self, cri: Cri, tracker: PodTracker, recorder: Recorder) -> None:
+        self._cri, self._tracker, self._recorder = cri, tracker, recorder
+
+    async def ensure(self, pod: Pod) -> None:
+        """With no exit on file, kubelet treats the container as it would after a power cut."""
+        if self._tracker.inventory.cri_problem:
+            return
+        if watchers := [run.watcher for run in self._tracker[pod].told_runs]:
+            await asyncio.wait(watchers)
+        try:
+            for container in self._tracker.interrupted_in_place(pod):
+                if await self._cri.exit_code(container) == 0:
+                    await self._cri.remove_container(container)
+        except CriError as error:
+            self._recorder.remark(str(pod), f"was interrupted, and may pass for complete ({error})", Outcome.DEGRADED)
+
+
+@dataclass(frozen=True)
+class InPlace:
+    cluster: Cluster
+    traffic: Traffic
+    convoy: Convoy
+    storage_budgets: AskBudgets
+    deletions: Deletions
+    tracker: PodTracker
+    schedule: Schedule
+    stopper: PodStopper
+    reruns: Reruns
+    sandboxes: Sandboxes
+    volumes: UnmountVolumes
+
+    async def stop_residents(self, deadline: Deadline) -> None:
+        await self._await_inventory()
+        self.cluster.tell(self.deletions.complete())
+        ended = [each.pod for each in self.tracker.tracked if not each.running]
+        await self._ensure_reruns([pod for pod in ended if self.tracker.interrupted_in_place(pod)], deadline)
+        self.sandboxes.stop(ended)
+        while (queue := await self._next_turn()) and not queue[0].is_infrastructure:
+            self.schedule.begin(queue, self._stop, Timetable.pods_end)
+        await self.schedule.spare().allows(self.sandboxes.finish())
+
+    async def nothing_runs(self) -> str | None:
+        return None if self.tracker.running else "none runs here"
+
+    async def stop_infrastructure(self, deadline: Deadline) -> None:
+        self.cluster.tell(self.deletions.complete())  # The workloads' volumes have been unmounted by now.
+        lingering = deadline.until(Timetable.pods_end).portion(timing.for_other_nodes).until(self.volumes.end())
+        await self.storage_budgets.now_that_users_have_gone(lingering)
+        # Of pods that overstay, at first.
+        has_volumes = any(pod.has_external_volumes and self.tracker.told_at(pod) for pod in self.tracker.running)
+        while await self._next_turn():
+            await self.schedule.spare().allows(self.sandboxes.finish())
+            if has_volumes:
+                await self.volumes.of_stopped_pods(deadline)
+            for tier in self.schedule.waiting()[:1]:
+                await self.convoy.outlive_clients_of_storage(tier.stops, lingering)
+                await self._withdraw([stop.pod for stop in tier.stops], deadline)
+            if queue := self.schedule.waiting():
+                self.schedule.begin(queue, self._stop, Timetable.infrastructure_end)
+                has_volumes |= any(stop.pod.has_external_volumes for stop in queue[0].stops)
+        teardown = deadline.until(Timetable.infrastructure_end).allows(self.sandboxes.finish())
+        await all_of(teardown, *([self.volumes.of_stopped_pods(deadline)] if has_volumes else ()))
+
+    async def _next_turn(self) -> list[Tier]:
+        """The tiers that wait, once the first of them may begin."""
+        await self.schedule.await_turn(self.schedule.waiting)
+        await self._await_inventory()
+        return self.schedule.waiting()
+
+    async def _await_inventory(self) -> None:
+        """An earlier one will do for the pods that it knows, but there may be others."""
+        await self.schedule.spare().allows(self.tracker.is_current())
+
+    async def _withdraw(self, pods: list[Pod], deadline: Deadline) -> None:
+        withdrawal = self.cluster.tell(self.cluster.withdraw_endpoints(pods))
+        await deadline.moment().within(timing.LAST_WORD).allows(asyncio.wait([withdrawal]))
+
+    async def _stop(self, turn: Turn) -> None:
+        with self.cluster.despite_failure():
+            await self._see_clients_off(turn)
+        await self.stopper.stop(turn, for_good=True)
+        await self._ensure_reruns([turn.stop.pod], turn.end)
+        self.sandboxes.stop([turn.stop.pod])
+        if turn.stop.could_move:  # Its replacement needn't wait for the later tiers.
+            self.cluster.tell(self.deletions.complete())
+
+    async def _ensure_reruns(self, pods: list[Pod], deadline: Deadline) -> None:
+        if pods := [pod for pod in pods if pod.runs_to_completion and not self.tracker[pod].running]:
+            await deadline.within(timing.STATUS_WAIT).allows(all_of(*map(self.reruns.ensure, pods)))
+
+    async def _see_clients_off(self, turn: Turn) -> None:
+        await self.convoy.outlive_clients(turn)
+        # Only now, since its clients here may have needed its name.
+        if turn.stop.has_clients and not self.cluster.is_going_down:
+            await self._withdraw([turn.stop.pod], turn.end)
+        await turn.wait_for_traffic().allows(self.traffic.has_left(turn.stop.pod))

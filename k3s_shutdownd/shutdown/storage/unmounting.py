@@ -1,0 +1,170 @@
+"""Taking down mounts: all at once where they are independent, gently first, and never for longer than there is time."""
+
+import asyncio
+import contextlib
+import errno
+import signal
+from collections.abc import Sequence
+
+from k3s_shutdownd.core.errors import MountError
+from k3s_shutdownd.core.mounts import Mount
+from k3s_shutdownd.core.processes import Process
+from k3s_shutdownd.core.report import Outcome, Topic
+from k3s_shutdownd.host.deadline import Deadline
+from k3s_shutdownd.host.mounts import Action
+from k3s_shutdownd.host.waiting import all_of, now
+from k3s_shutdownd.node.interfaces import Mounts
+from k3s_shutdownd.node.inventory import identifiers
+from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.plan import timing
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker
+from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.storage.unmount_order import Unmount, order_unmounts
+
+_BUSY_PAUSE = 0.2
+_ABORT_PAUSE = 0.05
+_NOT_MOUNTED = (errno.EINVAL, errno.ENOENT)
+UNANSWERED = "time ran out while its file system didn't answer"
+
+
+class Unmounter:
+    def __init__(self, machine: Machine, tracker: PodTracker, recorder: Recorder) -> None:
+        self.troubles: dict[str, str] = {}
+        """By path, for the sweep to name those that are left."""
+        self._machine, self._tracker, self._recorder = machine, tracker, recorder
+
+    async def unmount(self, table: Sequence[Mount], chosen: Sequence[Mount], deadline: Deadline) -> None:
+        await _Round(self._machine, self._tracker, self._recorder, self.troubles, deadline).run(table, chosen)
+
+    async def flush(self, table: Sequence[Mount], mount: Mount) -> None:
+        """For a mount that someone else is about to take down."""
+        if any(step.sync for step in order_unmounts(table, [mount])):
+            await _flush(self._machine.mounts, mount, self._recorder)
+
+
+class _Round:
+    def __init__(
+        self, machine: Machine, tracker: PodTracker, recorder: Recorder, troubles: dict[str, str], deadline: Deadline
+    ) -> None:
+        self._mounts, self._processes = machine.mounts, machine.processes
+        self._tracker, self._recorder, self._troubles, self._deadline = tracker, recorder, troubles, deadline
+        # A slow flush can't be told from a dead server, so both get this long.
+        self._patience = deadline.portion(timing.for_a_slow_mount).within(
+            deadline.timetable.config.cleanup_grace_period
+        )
+        self._gone: dict[int, asyncio.Future[bool]] = {}
+        self._syncs: dict[str, asyncio.Future[None]] = {}
+
+    async def run(self, table: Sequence[Mount], chosen: Sequence[Mount]) -> None:
+        for step in order_unmounts(table, chosen):
+            self._gone[step.mount.id] = asyncio.ensure_future(self._take_down(step))
+        try:
+            await self._deadline.allows(all_of(*self._gone.values()))
+        finally:
+            for sync in self._syncs.values():
+                sync.cancel()
+            for gone in self._gone.values():
+                gone.cancel()
+
+    async def _take_down(self, step: Unmount) -> bool:
+        path, troubles = step.mount.path, self._troubles
+        if not all([await self._gone[other] for other in step.after]):
+            troubles[path] = "another mount is still on top of it"
+            return False
+        began, troubles[path] = now(), UNANSWERED if step.sync else "time ran out"
+        try:
+            if step.obstacle:
+                raise MountError(step.obstacle)
+            if step.isolate and not await self._in_time("isolate", step.isolate, self._limit()):
+                raise MountError(f"{step.isolate} doesn't answer, and unmounting would reach beyond it")
+            outcome, detail = await self._unmount(step)
+        except MountError as error:
+            troubles[path] = str(error)
+            # Propagation or kubelet was quicker. The sweep checks that against the table.
+            return error.code in _NOT_MOUNTED
+        del troubles[path]
+        self._recorder.record(Topic.MOUNT, path, outcome, detail, now() - began, fstype=step.mount.fstype)
+        return True
+
+    async def _unmount(self, step: Unmount) -> tuple[Outcome, str]:
+        if step.sync and not await self._limit().allows(asyncio.shield(self._sync(step.mount))):
+            return await self._force(step)
+        busy = self._patience.within(timing.BUSY_MOUNT)
+        while True:
+            try:
+                # With nothing to flush it can't be frozen, and is slow only because the node is.
+                if not step.sync:
+                    await self._mounts.perform("unmount", step.mount.path)
+                elif not await self._in_time("unmount", step.mount.path, self._limit()):
+                    return await self._force(step)
+                return Outcome.UNMOUNTED, ""
+            except MountError as error:
+                if error.code != errno.EBUSY:
+                    raise
+            holders = await self._end_holders(step.mount)
+            if busy.has_passed:
+                names = ", ".join(map(str, holders)) or "something that isn't a process"
+                return await self._detach(step, f"busy, held by {names}")
+            await asyncio.sleep(_BUSY_PAUSE)
+
+    def _sync(self, mount: Mount) -> "asyncio.Future[None]":
+        if mount.device not in self._syncs:
+            self._syncs[mount.device] = asyncio.ensure_future(_flush(self._mounts, mount, self._recorder))
+        return self._syncs[mount.device]
+
+    async def _end_holders(self, mount: Mount) -> list[Process]:
+        """Kills what is left of stopped pods, and returns the others: the host's processes are never ours to end."""
+        others, still_running = [], identifiers(self._tracker.running)
+        for process in await self._processes.holders(mount.path):
+            if process.owners & still_running:
+                raise MountError(f"held by {process}, whose pod has yet to stop")
+            if process.owners & self._tracker.owned:
+                self._processes.signal(process, signal.SIGKILL)
+                self._recorder.record(
+                    Topic.PROCESS, str(process), Outcome.KILLED, f"left by a pod, and holding {mount.path}"
+                )
+                await self._deadline.moment().allows(self._processes.exited([process]))
+            else:
+                others.append(process)
+        return others
+
+    async def _force(self, step: Unmount) -> tuple[Outcome, str]:
+        why = "frozen: its file system didn't answer in time"
+        # The first try aborts the calls that are stuck, our own among them, and they keep it busy for a moment.
+        for _ in range(2 if step.may_force else 0):
+            with contextlib.suppress(MountError):
+                if await self._in_time("force", step.mount.path, self._last_resort()):
+                    return Outcome.FORCED, why
+            await asyncio.sleep(_ABORT_PAUSE)
+        try:
+            return await self._detach(step, why)
+        except MountError as error:
+            if error.code not in _NOT_MOUNTED:
+                raise
+            # The kernel takes a mount out of the table first, and only then waits for its server.
+            return Outcome.DETACHED, why
+
+    async def _detach(self, step: Unmount, why: str) -> tuple[Outcome, str]:
+        if not await self._in_time("detach", step.mount.path, self._last_resort()):
+            raise MountError(f"{why}; not even a lazy detach returned")
+        return Outcome.DETACHED, why
+
+    async def _in_time(self, action: Action, path: str, deadline: Deadline) -> bool:
+        return await deadline.allows(self._mounts.perform(action, path))
+
+    def _last_resort(self) -> Deadline:
+        return self._deadline.portion(timing.for_others).moment()
+
+    def _limit(self) -> Deadline:
+        """A mount that had to wait for a frozen one still gets a moment of its own."""
+        moment = self._deadline.moment()
+        return self._deadline.until(lambda _: max(self._patience.at, moment.at))
+
+
+async def _flush(mounts: Mounts, mount: Mount, recorder: Recorder) -> None:
+    """Unmounting flushes nothing while another namespace holds a copy of the mount."""
+    try:
+        await mounts.perform("sync", mount.path)
+    except MountError as error:
+        if error.code in (errno.EIO, errno.ENOSPC, errno.EDQUOT, errno.ENOTCONN, errno.ESTALE):
+            recorder.remark(mount.path, f"writes may be lost ({error})", Outcome.FAILED)

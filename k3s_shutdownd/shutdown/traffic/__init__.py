@@ -1,0 +1,1 @@
+"""Keeping Services up: their endpoints, and both sides of a hand-over."""

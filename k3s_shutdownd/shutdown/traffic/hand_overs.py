@@ -1,0 +1,246 @@
+"""This node's hand-overs: asking for them, and waiting for each until its replacement serves or can't."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from k3s_shutdownd.core.messages import HandOverRequest, Offer, Refusal, answer_key
+from k3s_shutdownd.core.nodes import Node
+from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.core.report import Outcome
+from k3s_shutdownd.host.deadline import Deadline
+from k3s_shutdownd.host.waiting import Tasks, now, within
+from k3s_shutdownd.kube.informer import Informer
+from k3s_shutdownd.kube.nodes import request_patch
+from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.plan import timing
+from k3s_shutdownd.plan.destinations import why_nowhere_to_go
+from k3s_shutdownd.plan.infrastructure import is_service_lb
+from k3s_shutdownd.plan.pod_plan import HandOver, Stop
+from k3s_shutdownd.plan.timing import Timetable
+from k3s_shutdownd.plan.traffic import announced_only_here
+from k3s_shutdownd.shutdown.cluster import Cluster
+from k3s_shutdownd.shutdown.k3s_process import K3sProcess
+from k3s_shutdownd.shutdown.planner import Planner
+from k3s_shutdownd.shutdown.pods.schedule import Schedule
+from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.traffic.endpoints import Outages, Traffic
+from k3s_shutdownd.shutdown.traffic.listeners import Listeners, replacements_listen
+from k3s_shutdownd.shutdown.traffic.orphans import OrphanController
+
+_POLL = 0.1
+_SILENCE = Refusal("no server's daemon answered", has_failed=True)
+
+
+class HandOvers:
+    def __init__(
+        self, machine: Machine, cluster: Cluster, planner: Planner, traffic: Traffic, recorder: Recorder
+    ) -> None:
+        self._machine, self._cluster, self._traffic, self._recorder = machine, cluster, traffic, recorder
+        self._planner = planner
+        self._planned: dict[str, HandOver] = {}
+        self._listeners: dict[str, Listeners] = {}
+        self._taken: set[str] = set()
+        self._ended: set[str] = set()
+        self._request: HandOverRequest | None = None
+        self._began, self._tasks = now(), Tasks(recorder.record_failure)
+        self._servers = Informer[Node](machine.proxy.follow_servers, {}) if machine.proxy else None
+        self._own: OrphanController | None = None
+
+    def __contains__(self, pod: Pod) -> bool:
+        return pod.uid in self._planned
+
+    def began_at(self, pod: Pod) -> float | None:
+        """When its replacement was set off, if by a hand-over."""
+        return self._began if pod.uid in self._planned and self._planned[pod.uid].is_orphaned else None
+
+    def is_replaced(self, orphan: Pod) -> bool:
+        return self._is_relieved(orphan) if orphan.uid in self._listeners else self._has_a_ready_replacement(orphan)
+
+    async def begin(self, stops: Sequence[Stop], deadline: Deadline) -> None:
+        """All at once, whatever their tier."""
+        self._planned, self._began = {stop.pod.uid: stop.hand_over for stop in stops if stop.hand_over}, now()
+        for pod in (stop.pod for stop in stops if stop.hand_over and not stop.pod.has_probe):
+            self._listeners[pod.uid] = Listeners(self._machine.processes, self._traffic, pod)
+            self._tasks.start(self._listeners[pod.uid].watch())
+        if not (self._planned and self._traffic.situation.can_orphan):
+            return
+        if admin := self._machine.admin:
+            listen = partial(replacements_listen, self._machine.proxy, self._machine.processes)
+            self._own = OrphanController(admin, lambda node: node == self._machine.installation.node_name, listen)
+            self._tasks.start(self._own.run())
+        elif self._servers:
+            self._servers.restart()
+        orphans = [uid for uid, each in self._planned.items() if each.is_orphaned]
+        watched = [uid for uid in self._planned if uid not in orphans]
+        self._planner.note_hand_overs(orphans)
+        await self._ask(HandOverRequest(self._recorder.report.id, deadline.timetable.total, orphans, watched))
+
+    async def see_through(self, pod: Pod, deadline: Deadline) -> None:
+        """A pod that hasn't been replaced by then is kept here, since its replacement may never come."""
+        if pod.uid not in self._planned or pod.uid in self._ended:
+            return
+        since, timeout = self.began_at(pod) or now(), deadline.timetable.config.hand_over_timeout
+        deadline = deadline.patiently().until(lambda _: since + timeout)
+        if not self._is_relieved(pod):
+            self._recorder.say_waiting(f"the replacement of {pod} isn't ready", deadline)
+        await deadline.allows(self._outcome(pod))
+        self._ended.add(pod.uid)
+        if self._is_deleted(pod):
+            self._recorder.remark(str(pod), "it was deleted during its hand-over, so nothing waits for a replacement")
+        elif self._is_relieved(pod):
+            services = ", ".join(self._planned[pod.uid].services)
+            self._recorder.remark(str(pod), f"handed over {services or 'its work'} to a replacement")
+        elif self._cluster.is_going_down:
+            self._planner.keep(pod, "the whole cluster is going down")
+        else:
+            self._give_up(pod, self._refusal(pod) or self._lateness(pod, now() - since))
+
+    async def conclude(self, running: Sequence[Pod] = ()) -> None:
+        """Ends the request, unless an orphan still runs: once it is back, its ReplicaSet would delete it at once."""
+        node = self._cluster.cache.node
+        if (self._request or (node and node.request)) and not any(map(self._is_orphan, running)):
+            await self._ask(None)
+
+    def close(self) -> None:
+        self._tasks.cancel()
+        if self._servers:
+            self._servers.stop()
+
+    async def _ask(self, request: HandOverRequest | None) -> None:
+        self._request = request
+        await self._cluster.annotate(request_patch(request))
+
+    async def _outcome(self, pod: Pod) -> None:
+        def is_known() -> bool:
+            return bool(self._is_deleted(pod) or self._is_relieved(pod) or self._refusal(pod))
+
+        while not (is_known() or self._cluster.is_going_down):  # noqa: ASYNC110 - these have no one source
+            await asyncio.sleep(_POLL)
+
+    def _lateness(self, pod: Pod, seconds: float) -> Refusal:
+        """With no Service to wait for it, a replacement that is late is no worse than one after an eviction."""
+        if self._is_unheard(pod):
+            return Refusal(f"its replacement didn't listen after {seconds:.0f} s", has_failed=True)
+        return Refusal(f"no replacement was ready after {seconds:.0f} s", has_failed=bool(self._unserved(pod)))
+
+    def _give_up(self, pod: Pod, refusal: Refusal) -> None:
+        if refusal is _SILENCE:
+            self._planner.do_without_hand_over(pod)
+        else:
+            self._planner.keep(pod, f"it couldn't hand over: {refusal.reason}")
+        outcome = Outcome.DEGRADED if refusal.has_failed else Outcome.NOTED
+        until = (
+            "a replacement is ready" if self._planner.plan[pod].is_evicted else "it is replaced or this node is back"
+        )
+        down = self._unserved(pod)
+        for service in down:
+            detail = f"down until {until}, since {pod} couldn't hand over: {refusal.reason}"
+            self._recorder.remark(f"Service {service}", detail, outcome)
+        if not down:
+            has_a_twin = self._traffic.situation.has_a_ready_twin(pod) and not self._is_unheard(pod)
+            detail = f"it couldn't hand over: {refusal.reason}"
+            self._recorder.remark(str(pod), detail, Outcome.NOTED if has_a_twin else outcome)
+
+    def _is_relieved(self, pod: Pod) -> bool:
+        if self._planned[pod.uid].is_orphaned and not self._has_a_ready_replacement(pod):
+            return False
+        return not (self._unserved(pod) or self._is_unheard(pod))
+
+    def _is_unheard(self, pod: Pod) -> bool:
+        """Its replacement is an endpoint, and doesn't listen."""
+        return pod.uid in self._listeners and not self._listeners[pod.uid].all_listen
+
+    def _has_a_ready_replacement(self, orphan: Pod) -> bool:
+        """Only a server can see that, unless the replacement is behind a Service."""
+        key = answer_key(self._recorder.report.id, orphan.uid)
+        return any(key in each.replaced for each in self._answers())
+
+    def _refusal(self, pod: Pod) -> Refusal | None:
+        if not self._cluster.is_reachable:
+            return Refusal("the API is out of reach", has_failed=True)
+        key = answer_key(self._recorder.report.id, pod.uid)
+        if refusal := next((each.refusals[key] for each in self._answers() if key in each.refusals), None):
+            return refusal
+        if nowhere := why_nowhere_to_go(pod, self._planner.situation):
+            return Refusal(nowhere, has_failed=True)
+        if self._is_orphan(pod):
+            self._taken.add(pod.uid)
+        is_overdue = self._planned[pod.uid].is_orphaned and now() >= self._began + timing.SERVER_ANSWER
+        return _SILENCE if is_overdue and pod.uid not in self._taken else None
+
+    def _answers(self) -> Sequence[Offer | OrphanController]:
+        if self._own:
+            return [self._own]
+        servers = self._servers.items.values() if self._servers else ()
+        return [node.offer for node in servers if node.offer]
+
+    def _unserved(self, pod: Pod) -> list[str]:
+        situation = self._traffic.situation
+        own = (service for service in situation.services if str(service) in self._planned[pod.uid].services)
+        return [str(service) for service in own if self._is_unheard(pod) or not situation.is_served_elsewhere(service)]
+
+    def _is_orphan(self, pod: Pod) -> bool:
+        latest = self._cluster.cache.latest(pod)
+        return latest is not None and latest.is_orphan
+
+    def _is_deleted(self, pod: Pod) -> bool:
+        """As when its Deployment is deleted, scaled to 0 or rolled out."""
+        return self._cluster.cache.shows_deletion(pod)
+
+
+@dataclass(frozen=True)
+class BeginHandOvers:
+    k3s: K3sProcess
+    cluster: Cluster
+    planner: Planner
+    traffic: Traffic
+    hand_overs: HandOvers
+    outages: Outages
+    schedule: Schedule
+    recorder: Recorder
+    background: Tasks
+
+    async def nobody_would_notice(self) -> str | None:
+        situation = self.planner.situation
+        if situation.is_cluster_going_down:
+            return "the whole cluster is going down"
+        if self.cluster.was_lost or not self.cluster.is_cordoned:
+            return "the node isn't fenced"
+        return None if situation.nodes_up else "no other node is known to be up"
+
+    async def run(self, deadline: Deadline) -> None:
+        if deadline.until(Timetable.last_eviction).has_passed or not await self.k3s.with_kubelet():
+            self.planner.end_evictions("no pod can be evicted now")
+        else:
+            await self.planner.ask_budgets(self.schedule.spare(timing.LOOKUP).until(Timetable.last_eviction))
+        plan = self.planner.plan
+        for forecast in (each for each in plan.forecasts if not each.stays_up):
+            self.recorder.remark(f"Service {forecast.service}", f"down for a time, since {forecast}")
+        for stop in plan.stops.values():
+            if is_service_lb(stop.pod):
+                self.background.start(self._keep_withdrawn(stop.pod))
+        has_services = any(each.selector for each in self.traffic.situation.services)
+        if has_services and deadline.timetable.config.hand_over_timeout:
+            self.traffic.follow()
+            self.background.start(self.outages.watch())
+            self.background.start(self._exclude_once_announced_elsewhere())
+        patience = self.schedule.spare(timing.API_PATIENCE).until(Timetable.api_end)
+        await patience.allows(self.hand_overs.begin(list(plan.stops.values()), deadline))
+
+    async def _keep_withdrawn(self, pod: Pod) -> None:
+        """ServiceLB goes by nothing else. The pod forwards all the same, to clients that are slow to hear of it."""
+        cache = self.cluster.cache
+
+        def is_ready() -> bool:
+            return bool((latest := cache.latest(pod)) and latest.ready)
+
+        while self.cluster.is_reachable:
+            await cache.pods.until(is_ready)
+            await self.cluster.withdraw(pod)
+            await within(timing.LAST_TRY, cache.pods.until(lambda: not is_ready()))
+
+    async def _exclude_once_announced_elsewhere(self) -> None:
+        await self.traffic.until(lambda situation: not announced_only_here(situation))
+        await self.cluster.exclude_from_load_balancers()
