@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from k3s_shutdownd.cli.output import print_json, say, table, warn
-from k3s_shutdownd.config.files import doubts_about, load_config, validate_all, validate_file
+from k3s_shutdownd.config.files import load_config, validate_all, validate_file, warnings_about
 from k3s_shutdownd.config.settings import describe
 from k3s_shutdownd.core.errors import ConfigError
 from k3s_shutdownd.store.paths import Paths
@@ -31,12 +31,12 @@ def _validate(paths: Paths, file: str | None, arguments: argparse.Namespace) -> 
         valid = validate_file(Path(file)) if file else validate_all(paths)
     except PermissionError as error:
         raise ConfigError(f"can't read {error.filename}: {error.strerror}") from error
-    doubts = doubts_about(valid)
-    for doubt in doubts:
-        warn(doubt)
+    warnings = warnings_about(valid)
+    for warning_text in warnings:
+        warn(warning_text)
     if arguments.json:
-        print_json("ValidConfig", {"values": describe(valid), "warnings": doubts})
+        print_json("ValidConfig", {"values": describe(valid), "warnings": warnings})
     elif not arguments.quiet:
-        verdict = "valid, but see above" if doubts else "valid"
+        verdict = "valid, but see above" if warnings else "valid"
         say(f"{file or 'The configuration'} is {verdict}. A shutdown may take {valid.total_seconds:g} s.")
     return 0

@@ -14,13 +14,13 @@ from k3s_shutdownd.core.errors import ApiError, Error, K3sNotFoundError
 from k3s_shutdownd.core.report import Outcome, Report, Topic, Trigger
 from k3s_shutdownd.host.journal import use_journal
 from k3s_shutdownd.host.waiting import in_thread, now, retry_until, within
-from k3s_shutdownd.kube.nodes import bulletin_patch, lift_patch
+from k3s_shutdownd.kube.nodes import daemon_status_patch, uncordon_patch
 from k3s_shutdownd.node.machine import Machine, find_installation, this_node
 from k3s_shutdownd.node.recovery import restore_k3s, return_to_service, why_not_in_service
-from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan.timing import LOOKUP
 from k3s_shutdownd.shutdown.recorder import Observer
-from k3s_shutdownd.shutdown.run import Request, conduct
+from k3s_shutdownd.shutdown.run import Request, run_shutdown
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.run_files import read_status
@@ -32,10 +32,10 @@ _MARKS_TIMEOUT = 5.0
 
 def drain(arguments: argparse.Namespace, paths: Paths) -> int:
     async def run() -> Report:
-        async with this_node(paths) as (machine, cache):
+        async with this_node(paths) as (machine, view):
             limit = arguments.within or math.inf
             request = Request(Trigger.DRAIN, "drain", now(), limit, rehearses_cluster=arguments.cluster)
-            return await drain_node(machine, cache, Observer() if arguments.json else LiveProgress(), request)
+            return await drain_node(machine, view, Observer() if arguments.json else LiveProgress(), request)
 
     confirm("Stop every pod on this node, and k3s with them?", yes=arguments.yes)
     report = asyncio.run(run())
@@ -54,7 +54,7 @@ def _allow_open_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
-async def drain_node(machine: Machine, cache: Cache, observer: Observer, request: Request | None = None) -> Report:
+async def drain_node(machine: Machine, view: LiveView, observer: Observer, request: Request | None = None) -> Report:
     use_journal()
     signal.signal(signal.SIGHUP, lambda *_: None)  # The session may run through a pod that we are about to stop.
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
@@ -62,7 +62,7 @@ async def drain_node(machine: Machine, cache: Cache, observer: Observer, request
     loaded = await in_thread(lambda: load_config(machine.paths))
     if loaded.problem:
         warn(loaded.problem)
-    return await conduct(request or Request(Trigger.DRAIN, "drain", now()), machine, loaded.config, cache, observer)
+    return await run_shutdown(request or Request(Trigger.DRAIN, "drain", now()), machine, loaded.config, view, observer)
 
 
 def require_nothing_left(report: Report) -> None:
@@ -77,7 +77,7 @@ def resume(arguments: argparse.Namespace, paths: Paths) -> int:
     async def run() -> None:
         async with this_node(paths) as (machine, _):
             if arguments.marks_only:
-                return await _lift_marks(machine)
+                return await _uncordon(machine)
             await undo_drain(machine, arguments.timeout)
             return say("Nothing of ours keeps the node out of service. `k3s-shutdownd wait` waits until it is in.")
 
@@ -114,13 +114,13 @@ async def _try_to_return(machine: Machine) -> str | None:
         return f"the API ({error})"
 
 
-async def _lift_marks(machine: Machine) -> None:
+async def _uncordon(machine: Machine) -> None:
     async def lift() -> None:
         node = await machine.api.node()
-        if node.marks:
-            await machine.api.patch_node(lift_patch(node, node.marks))
-        if node.bulletin and read_status(machine.paths) is None:  # Nobody is left to keep it true.
-            await machine.api.patch_node(bulletin_patch(None))
+        if node.cordon_record:
+            await machine.api.patch_node(uncordon_patch(node, node.cordon_record))
+        if node.daemon_status and read_status(machine.paths) is None:  # Nobody is left to keep it true.
+            await machine.api.patch_node(daemon_status_patch(None))
 
     if name := machine.installation.node_name:
         try:
@@ -141,10 +141,10 @@ def wait(arguments: argparse.Namespace, paths: Paths) -> int:
     async def run() -> None:
         until = now() + arguments.timeout
         await wait_until_clear(has_not_joined, until, 1, " for ")
-        async with this_node(paths) as (machine, cache):
-            cache.restart()
-            await within(LOOKUP, cache.until_fresh())
-            await wait_until_clear(lambda: why_not_in_service(machine, cache), until, _POLL, " for ")
+        async with this_node(paths) as (machine, view):
+            view.restart()
+            await within(LOOKUP, view.until_fresh())
+            await wait_until_clear(lambda: why_not_in_service(machine, view), until, _POLL, " for ")
 
     asyncio.run(run())
     say("The node is in service.")

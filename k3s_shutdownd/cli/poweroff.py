@@ -9,14 +9,16 @@ from k3s_shutdownd.cli.output import say
 from k3s_shutdownd.core.errors import StoreError, SystemdError
 from k3s_shutdownd.core.report import Trigger
 from k3s_shutdownd.host.systemd import Systemd
-from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
+from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
 from k3s_shutdownd.store.paths import Paths
 
 
 def poweroff(arguments: argparse.Namespace, paths: Paths) -> int:
     checkpoint = Checkpoint(paths)
     try:
-        checkpoint.hurry(Urgency(time.monotonic() + (arguments.within or math.inf), arguments.cluster))
+        checkpoint.override_deadline(
+            DeadlineOverride(time.monotonic() + (arguments.within or math.inf), arguments.cluster)
+        )
     except StoreError as error:  # The battery is running out all the same.
         say(f"The usual deadline applies: {error}")
     say(asyncio.run(_power_off(checkpoint, Systemd())))
@@ -34,6 +36,6 @@ async def _power_off(checkpoint: Checkpoint, systemd: Systemd) -> str:
             return "Powering off."
     except SystemdError:
         if not await under_way():
-            checkpoint.calm()
+            checkpoint.drop_deadline_override()
             raise
     return "A shutdown is under way already. It now keeps to this request too."

@@ -17,11 +17,11 @@ from k3s_shutdownd.host.systemd import is_reboot_required
 from k3s_shutdownd.host.waiting import first_of, in_thread, now
 from k3s_shutdownd.node.checks import examine
 from k3s_shutdownd.node.machine import Machine, this_node
-from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan.findings import Level
-from k3s_shutdownd.reboot.lock import RebootTurn
+from k3s_shutdownd.reboot.lock import RebootLock
 from k3s_shutdownd.shutdown.run import Request
-from k3s_shutdownd.store.checkpoint import Checkpoint, Step, Urgency
+from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride, Step
 from k3s_shutdownd.store.paths import Paths
 
 _POLL = 1.0
@@ -30,8 +30,8 @@ _UNDO_TIMEOUT = 120.0
 
 def reboot(arguments: argparse.Namespace, paths: Paths) -> int:
     async def run() -> None:
-        async with this_node(paths) as (machine, cache):
-            await _reboot_or_undo(machine, cache, now() + arguments.timeout)
+        async with this_node(paths) as (machine, view):
+            await _reboot_or_undo(machine, view, now() + arguments.timeout)
 
     if arguments.if_required and not is_reboot_required(paths.root):
         say("No reboot is required.")
@@ -41,30 +41,30 @@ def reboot(arguments: argparse.Namespace, paths: Paths) -> int:
     return 0
 
 
-async def _reboot_or_undo(machine: Machine, cache: Cache, until: float) -> None:
+async def _reboot_or_undo(machine: Machine, view: LiveView, until: float) -> None:
     if Checkpoint(machine.paths).load():
         raise Error("the node is drained or going down; see `k3s-shutdownd status`")
-    Checkpoint(machine.paths).drop_stale_urgency()
-    turn, interrupted = RebootTurn(machine), asyncio.Event()
+    Checkpoint(machine.paths).drop_stale_deadline_override()
+    lock, interrupted = RebootLock(machine), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, interrupted.set)
-    work = asyncio.ensure_future(_take_turn_and_reboot(machine, cache, turn, until))
+    work = asyncio.ensure_future(_acquire_and_reboot(machine, view, lock, until))
     try:
         if await first_of(work, interrupted.wait()):
             await asyncio.wait([work])
             raise Error("interrupted")
     except Exception:
-        await _undo(machine, turn)
+        await _undo(machine, lock)
         raise
     finally:
-        turn.close()
+        lock.close()
 
 
-async def _take_turn_and_reboot(machine: Machine, cache: Cache, turn: RebootTurn, until: float) -> None:
-    await wait_until_clear(lambda: turn.obstacle(lambda: _why_unsafe(machine, cache)), until, _POLL, ": ")
+async def _acquire_and_reboot(machine: Machine, view: LiveView, lock: RebootLock, until: float) -> None:
+    await wait_until_clear(lambda: lock.obstacle(lambda: _why_unsafe(machine, view)), until, _POLL, ": ")
     if not (await in_thread(lambda: load_config(machine.paths))).config.observe_only:
         request = Request(Trigger.DRAIN, "reboot", now(), patience=max(1.0, until - now()))
-        report = await drain_node(machine, cache, LiveProgress(), request)
+        report = await drain_node(machine, view, LiveProgress(), request)
         if report.result is Result.CALLED_OFF:
             raise Error(next(note.detail for note in report.about(Topic.NOTE) if note.subject == CALLED_OFF))
         await wait_until_clear(lambda: _who_blocks(machine), until, _POLL, ": ")
@@ -75,9 +75,9 @@ async def _take_turn_and_reboot(machine: Machine, cache: Cache, turn: RebootTurn
         say("Rebooting.")
 
 
-async def _why_unsafe(machine: Machine, cache: Cache) -> str | None:
+async def _why_unsafe(machine: Machine, view: LiveView) -> str | None:
     loaded = await in_thread(lambda: load_config(machine.paths))
-    for finding in await examine(machine, cache, loaded):
+    for finding in await examine(machine, view, loaded):
         # With observeOnly, a reboot that drains nothing is what was asked for.
         if finding.level is Level.ERROR and not (finding.check == "config" and not loaded.problem):
             return f"{finding.check}: {finding.message}"
@@ -95,14 +95,14 @@ async def _who_blocks(machine: Machine) -> str | None:
 
 async def _is_going_down(machine: Machine) -> bool:
     """A shutdown that has come meanwhile tells a drain to hurry."""
-    return Checkpoint(machine.paths).urgency() != Urgency() or await machine.systemd.is_stopping()
+    return Checkpoint(machine.paths).deadline_override() != DeadlineOverride() or await machine.systemd.is_stopping()
 
 
-async def _undo(machine: Machine, turn: RebootTurn) -> None:
+async def _undo(machine: Machine, lock: RebootLock) -> None:
     try:
         standing = Checkpoint(machine.paths).load()
-        if standing and standing.action == "reboot" and turn.is_taken and not await _is_going_down(machine):
+        if standing and standing.action == "reboot" and lock.is_taken and not await _is_going_down(machine):
             await undo_drain(machine, _UNDO_TIMEOUT)
-        await turn.withdraw()
+        await lock.release()
     except Error as error:
         print(f"Not all could be undone: {error}", file=sys.stderr)

@@ -20,7 +20,7 @@ from k3s_shutdownd.host.waiting import in_thread, now, retry_until
 from k3s_shutdownd.kube.admin_api import AdminApi
 from k3s_shutdownd.node.machine import Machine, this_node
 from k3s_shutdownd.plan.data import all_data_here
-from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.shutdown.run import Request
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
@@ -38,9 +38,9 @@ def retire(arguments: argparse.Namespace, paths: Paths) -> int:
 
 async def _retire(arguments: argparse.Namespace, paths: Paths) -> None:
     async with contextlib.AsyncExitStack() as stack:
-        machine = cache = None
+        machine = view = None
         try:
-            machine, cache = await stack.enter_async_context(this_node(paths))
+            machine, view = await stack.enter_async_context(this_node(paths))
         except (K3sNotFoundError, PermissionError):
             if not arguments.node:  # Another node can be retired from anywhere.
                 raise
@@ -58,11 +58,11 @@ async def _retire(arguments: argparse.Namespace, paths: Paths) -> None:
         consequence = "Drain this node and delete it" if name == own_name else f"Delete {name}"
         membership = ", with its etcd membership" if node.is_etcd_member else ""
         await in_thread(lambda: confirm(f"{consequence} from the cluster for good{membership}?", yes=arguments.yes))
-        if machine and cache and name == own_name:
+        if machine and view and name == own_name:
             if os.geteuid() != 0:
                 raise PermissionError
             request = Request(Trigger.DRAIN, "drain", now(), is_retiring=True)
-            require_nothing_left(await drain_node(machine, cache, LiveProgress(), request))
+            require_nothing_left(await drain_node(machine, view, LiveProgress(), request))
         else:
             await _confirm_dead(admin, name)
         await _retirable(admin, name, runs_server)  # The cluster may have changed while we waited.
@@ -115,13 +115,13 @@ async def _data_to_be_lost(admin: AdminApi, name: str, machine: Machine | None) 
     for claim in {claim for pod in pods for claim in pod.claims}:
         with contextlib.suppress(ApiRefusedError):  # A claim that has been deleted holds nothing.
             volumes[claim] = await _ask(partial(admin.claimed_volume, claim))
-    situation = Situation(
+    facts = Facts(
         other_nodes=[node for node in await _ask(admin.nodes) if node.name != name],
         volumes=volumes,
         rollouts={str(each): each.rollout for each in deployments},
         empty_dirs_without_files=await machine.volumes.empty_dirs_without_files(pods) if machine else frozenset(),
     )
-    losses = {str(pod): all_data_here(pod, situation) for pod in pods}
+    losses = {str(pod): all_data_here(pod, facts) for pod in pods}
     return [f"{pod} loses {' and '.join(data)}." for pod, data in sorted(losses.items()) if data]
 
 

@@ -32,8 +32,8 @@ async def _list_nodes(paths: Paths) -> list[Node]:
 
 def _as_it_is_here(node: Node, paths: Paths) -> Node:
     """A daemon that was killed has had no chance to take its word back."""
-    if node.bulletin and read_status(paths) is None:
-        return replace(node, bulletin=replace(node.bulletin, protection="unprotected"))
+    if node.daemon_status and read_status(paths) is None:
+        return replace(node, daemon_status=replace(node.daemon_status, protection="unprotected"))
     return node
 
 
@@ -41,7 +41,7 @@ def _node_state(node: Node) -> str:
     for applies, state in (
         (node.is_unreachable, "down"),
         (node.is_going_down, "going-down"),
-        (node.marks, "returning"),
+        (node.cordon_record, "returning"),
         (not node.ready, "down"),
         (node.cordoned, "cordoned"),
         (node.reboot, "waiting-to-reboot"),
@@ -52,23 +52,25 @@ def _node_state(node: Node) -> str:
 
 
 def _protection(node: Node) -> str:
-    if node.bulletin is None:
+    if node.daemon_status is None:
         return "unknown"
-    return node.bulletin.protection if node.bulletin.boot_id == node.boot_id else "unprotected"
+    return node.daemon_status.protection if node.daemon_status.boot_id == node.boot_id else "unprotected"
 
 
 def _is_result_pending(node: Node) -> bool:
     """The API went before its shutdown had ended, so we hear of that only after its boot."""
-    last = node.bulletin.last if node.bulletin else None
-    return bool(node.bulletin and node.marks and (last is None or last.id != node.marks.shutdown_id))
+    last = node.daemon_status.last if node.daemon_status else None
+    return bool(
+        node.daemon_status and node.cordon_record and (last is None or last.id != node.cordon_record.shutdown_id)
+    )
 
 
 def _as_json(node: Node) -> Json:
-    last = node.bulletin.last if node.bulletin else None
+    last = node.daemon_status.last if node.daemon_status else None
     return {
         "node": node.name,
         "state": _node_state(node),
-        "version": node.bulletin and node.bulletin.version,
+        "version": node.daemon_status and node.daemon_status.version,
         "protection": _protection(node),
         "lastShutdown": last and last.to_json(),
         "resultPending": _is_result_pending(node),
@@ -76,12 +78,12 @@ def _as_json(node: Node) -> Json:
 
 
 def _cells(node: Node) -> tuple[Cell, ...]:
-    last, protection = node.bulletin.last if node.bulletin else None, _protection(node)
+    last, protection = node.daemon_status.last if node.daemon_status else None, _protection(node)
     shutdown: tuple[Cell, Cell] = ("-", "-")
     if _is_result_pending(node):
         shutdown = "-", "not heard yet"
     elif last:
         shutdown = f"{last.action}, {local_time(last.started_at)}", styled_result(last.result)
-    version = node.bulletin.version if node.bulletin else "-"
+    version = node.daemon_status.version if node.daemon_status else "-"
     style = Style.GOOD if protection == "protected" else Style.DOUBTFUL
     return node.name, _node_state(node), version, Styled(protection, style), *shutdown

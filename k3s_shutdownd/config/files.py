@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from k3s_shutdownd.config.settings import build_config, describe, first_program
-from k3s_shutdownd.core.config import Config, Hook, Rule
+from k3s_shutdownd.core.config import Config, Hook, InfrastructureRule
 from k3s_shutdownd.core.errors import ConfigError, StoreError
 from k3s_shutdownd.core.text import format_duration
 from k3s_shutdownd.host.files import replace_file
@@ -84,12 +84,16 @@ def _fall_back(last_good: Path, error: ConfigError) -> Loaded:
     return Loaded(*build_config([]), f"{error}. The defaults are in force.")
 
 
-def doubts_about(config: Config) -> list[str]:
+def warnings_about(config: Config) -> list[str]:
     """None of them quotes a command, which may hold a secret."""
     hooks = (*config.before_drain, *config.after_drain)
     return [
-        *(f"the hook {hook.name} {doubt}" for hook in hooks for doubt in _about_hook(hook, config)),
-        *(f"the rule {rule.name} {doubt}" for rule in config.infrastructure for doubt in _about_rule(rule)),
+        *(f"the hook {hook.name} {warning_text}" for hook in hooks for warning_text in _about_hook(hook, config)),
+        *(
+            f"the rule {rule.name} {warning_text}"
+            for rule in config.infrastructure
+            for warning_text in _about_rule(rule)
+        ),
     ]
 
 
@@ -111,7 +115,7 @@ def _about_hook(hook: Hook, config: Config) -> Iterator[str]:
         yield f"has a timeout above the deadline of {limit}; raise shutdownGracePeriod, or lower it"
 
 
-def _about_rule(rule: Rule) -> Iterator[str]:
+def _about_rule(rule: InfrastructureRule) -> Iterator[str]:
     for key, value in (("namespace", rule.namespace), ("container", rule.container)):
         if value and not _NAME.fullmatch(value):
             yield f"can match no pod: its {key} must be one exact name, with no wildcard"

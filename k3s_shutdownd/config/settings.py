@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any
 
-from k3s_shutdownd.core.config import Config, Hook, PriorityGroup, Role, Rule, Switch
+from k3s_shutdownd.core.config import Config, Hook, InfrastructureRule, PriorityGroup, Role, Switch
 from k3s_shutdownd.core.errors import ConfigError
 from k3s_shutdownd.core.text import LONGEST, format_duration
-from k3s_shutdownd.host.yaml_nodes import BOOLEANS, Node, nearest
+from k3s_shutdownd.host.yaml_nodes import BOOLEANS, YamlNode, nearest
 
 DEFAULT = "default"
 _HOOK_KEYS = ("beforeDrain", "afterDrain")
@@ -23,14 +23,14 @@ _NEAR_MISS = 0.75
 """None of kubelet's own keys is this similar to one of ours."""
 
 
-def kubelet_period(node: Node) -> float:
+def kubelet_period(node: YamlNode) -> float:
     seconds = node.duration()
     if 0 < seconds < 1:
         raise node.error("must be 0s or at least 1s")
     return seconds
 
 
-def priority_groups(node: Node) -> tuple[PriorityGroup, ...]:
+def priority_groups(node: YamlNode) -> tuple[PriorityGroup, ...]:
     entries = [item.record(["priority", "shutdownGracePeriodSeconds"]) for item in node.items()]
     return tuple(
         PriorityGroup(
@@ -41,39 +41,39 @@ def priority_groups(node: Node) -> tuple[PriorityGroup, ...]:
     )
 
 
-def switch(node: Node) -> Switch:
+def switch(node: YamlNode) -> Switch:
     if node.keyword in BOOLEANS:
         return Switch.ALWAYS if node.boolean() else Switch.NEVER
     return node.choice(Switch)
 
 
-def absolute_path(node: Node) -> str:
+def absolute_path(node: YamlNode) -> str:
     if not node.word().startswith("/"):
         raise node.error("must be an absolute path")
     return node.word()
 
 
-def service_name(node: Node) -> str:
+def service_name(node: YamlNode) -> str:
     name = node.word().removesuffix(".service")
     if not re.fullmatch(r"[\w:.@\\-]+", name, re.ASCII):
         raise node.error("must be the name of a systemd service, such as k3s.service")
     return f"{name}.service"
 
 
-def rules(node: Node) -> tuple[Rule, ...]:
+def rules(node: YamlNode) -> tuple[InfrastructureRule, ...]:
     return tuple(_rule(item) for item in node.items())
 
 
-def hooks(node: Node) -> tuple[Hook, ...]:
+def hooks(node: YamlNode) -> tuple[Hook, ...]:
     return tuple(_hook(item) for item in node.items())
 
 
-def _rule(node: Node) -> Rule:
+def _rule(node: YamlNode) -> InfrastructureRule:
     entry = node.record(["name"], ["role", "labels", "container", "namespace"])
     labels = entry["labels"].mapping() if "labels" in entry else {}
-    rule = Rule(
+    rule = InfrastructureRule(
         name=entry["name"].word(),
-        role=entry["role"].choice(Role) if "role" in entry else Rule.role,
+        role=entry["role"].choice(Role) if "role" in entry else InfrastructureRule.role,
         labels=tuple((key, value.text()) for key, value in labels.items()),
         container=entry["container"].word() if "container" in entry else None,
         namespace=entry["namespace"].word() if "namespace" in entry else None,
@@ -83,7 +83,7 @@ def _rule(node: Node) -> Rule:
     return rule
 
 
-def _hook(node: Node) -> Hook:
+def _hook(node: YamlNode) -> Hook:
     if isinstance(node.value, str):
         raise node.error("has an entry without command; write it as `- command: ...`")
     entry = node.record(["command"], ["name", "timeout"])
@@ -121,7 +121,7 @@ def first_program(script: str) -> str | None:
 @dataclass(frozen=True)
 class _Setting:
     field: str
-    read: Callable[[Node], Any]
+    read: Callable[[YamlNode], Any]
 
 
 _SETTINGS = {
@@ -129,17 +129,17 @@ _SETTINGS = {
     "shutdownGracePeriodCriticalPods": _Setting("critical_grace_period", kubelet_period),
     "shutdownGracePeriodByPodPriority": _Setting("priority_groups", priority_groups),
     "cleanupGracePeriod": _Setting("cleanup_grace_period", lambda node: node.duration(at_least=5)),
-    "disruptionBudgetTimeout": _Setting("disruption_budget_timeout", Node.duration),
-    "handOverTimeout": _Setting("hand_over_timeout", Node.duration),
-    "jobCompletionTimeout": _Setting("job_completion_timeout", Node.duration),
+    "disruptionBudgetTimeout": _Setting("disruption_budget_timeout", YamlNode.duration),
+    "handOverTimeout": _Setting("hand_over_timeout", YamlNode.duration),
+    "jobCompletionTimeout": _Setting("job_completion_timeout", YamlNode.duration),
     "stopInPlace": _Setting("stop_in_place", switch),
     "deferNotReady": _Setting("defer_not_ready", switch),
-    "orderByConnections": _Setting("order_by_connections", Node.boolean),
+    "orderByConnections": _Setting("order_by_connections", YamlNode.boolean),
     "infrastructure": _Setting("infrastructure", rules),
     "hooks.beforeDrain": _Setting("before_drain", hooks),
     "hooks.afterDrain": _Setting("after_drain", hooks),
-    "stayCordoned": _Setting("stay_cordoned", Node.boolean),
-    "observeOnly": _Setting("observe_only", Node.boolean),
+    "stayCordoned": _Setting("stay_cordoned", YamlNode.boolean),
+    "observeOnly": _Setting("observe_only", YamlNode.boolean),
     "metricsDirectory": _Setting("metrics_directory", absolute_path),
     "k3sUnit": _Setting("k3s_unit", service_name),
     "k3sDataDirectory": _Setting("k3s_data_directory", absolute_path),
@@ -147,7 +147,7 @@ _SETTINGS = {
 }
 
 
-def build_config(documents: Iterable[Node]) -> tuple[Config, dict[str, str]]:
+def build_config(documents: Iterable[YamlNode]) -> tuple[Config, dict[str, str]]:
     """Applies the documents in order. Also returns, for each key of `describe`, where it was set."""
     fields: dict[str, Any] = {}
     places: dict[str, list[str]] = {}
@@ -216,7 +216,7 @@ def describe(config: Config, *, with_commands: bool = False) -> dict[str, Any]:
     }
 
 
-def _assignments(document: Node) -> Iterator[tuple[str, Node, bool]]:
+def _assignments(document: YamlNode) -> Iterator[tuple[str, YamlNode, bool]]:
     """Each setting in a document: its key, its value, and whether it appends."""
     entries = document.mapping()
     from_kubelet = "kind" in entries and entries["kind"].value == "KubeletConfiguration"
@@ -234,7 +234,7 @@ def _assignments(document: Node) -> Iterator[tuple[str, Node, bool]]:
             raise _foreign_key(key, node)
 
 
-def _foreign_key(key: str, node: Node) -> ConfigError:
+def _foreign_key(key: str, node: YamlNode) -> ConfigError:
     if _OF_K3S.fullmatch(key):
         return node.error("belongs in k3s's own config.yaml; here, give shutdownGracePeriod as a key of its own")
     if _OF_KUBELET.match(key):
@@ -242,7 +242,7 @@ def _foreign_key(key: str, node: Node) -> ConfigError:
     return node.unknown_key([*_SETTINGS, "hooks"])
 
 
-def _hook_assignments(hooks: Node, *, appends: bool) -> Iterator[tuple[str, Node, bool]]:
+def _hook_assignments(hooks: YamlNode, *, appends: bool) -> Iterator[tuple[str, YamlNode, bool]]:
     """The two lists are separate settings, so a drop-in that gives one keeps the other. Giving neither clears both."""
     for written, node in (hooks.mapping() or dict.fromkeys(_HOOK_KEYS, replace(hooks, value=None))).items():
         key = written.removesuffix("+")

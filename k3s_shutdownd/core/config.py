@@ -17,7 +17,7 @@ class Role(str, Enum):
 
 
 @dataclass(frozen=True)
-class Rule:
+class InfrastructureRule:
     """Matches a pod that has everything the rule gives: all its labels, its container and its namespace."""
 
     name: str
@@ -72,7 +72,7 @@ class Config:
     stop_in_place: Switch = Switch.AUTO
     defer_not_ready: Switch = Switch.AUTO
     order_by_connections: bool = True
-    infrastructure: tuple[Rule, ...] = ()
+    infrastructure: tuple[InfrastructureRule, ...] = ()
     before_drain: tuple[Hook, ...] = ()
     after_drain: tuple[Hook, ...] = ()
     stay_cordoned: bool = False

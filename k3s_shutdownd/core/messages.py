@@ -8,9 +8,9 @@ from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.core.report import Report, Result
 from k3s_shutdownd.core.services import Webhooks
 
-MARKS_ANNOTATION = "k3s-shutdownd/marks"
+CORDON_RECORD_ANNOTATION = "k3s-shutdownd/marks"
 
-BULLETIN_ANNOTATION = "k3s-shutdownd/status"
+DAEMON_STATUS_ANNOTATION = "k3s-shutdownd/status"
 
 REBOOT_ANNOTATION = "k3s-shutdownd/reboot"
 
@@ -20,13 +20,13 @@ REQUEST_LABEL = "k3s-shutdownd/hand-over-requested"
 
 OFFER_ANNOTATION = "k3s-shutdownd/offer"
 
-DEPARTURE_ANNOTATION = "k3s-shutdownd/departure"
-DEPARTURE_LABEL = "k3s-shutdownd/departing"
+CLUSTER_SHUTDOWN_ANNOTATION = "k3s-shutdownd/departure"
+CLUSTER_SHUTDOWN_LABEL = "k3s-shutdownd/departing"
 ANNOUNCEMENT_LIFE = 300.0
 
 
 @dataclass(frozen=True)
-class Marks:
+class CordonRecord:
     """What a shutdown really changed, so that we undo nothing else."""
 
     shutdown_id: str
@@ -70,7 +70,7 @@ class LastShutdown:
 
 
 @dataclass(frozen=True)
-class Bulletin:
+class PublishedStatus:
     version: str
     boot_id: str
     protection: str
@@ -79,7 +79,7 @@ class Bulletin:
 
 
 @dataclass(frozen=True)
-class RebootWish:
+class RebootRequest:
     boot_id: str
     waiter: Process
     claim: int = 0
@@ -126,7 +126,7 @@ def answer_key(shutdown_id: str, uid: str) -> str:
 
 
 @dataclass(frozen=True)
-class Departure:
+class ClusterShutdownStatus:
     announced_at: float | None = None
     """By its wall clock, if it was told `--cluster` itself. Those that only follow don't prolong it."""
     ranks: Mapping[str, tuple[int, int]] = field(default_factory=dict)

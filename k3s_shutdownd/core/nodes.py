@@ -3,7 +3,15 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from k3s_shutdownd.core.messages import Bulletin, Departure, HandOverRequest, Marks, Offer, RebootWish, Rollouts
+from k3s_shutdownd.core.messages import (
+    ClusterShutdownStatus,
+    CordonRecord,
+    HandOverRequest,
+    Offer,
+    PublishedStatus,
+    RebootRequest,
+    Rollouts,
+)
 from k3s_shutdownd.core.placement import Taint
 
 EXCLUDE_LABEL = "node.kubernetes.io/exclude-from-external-load-balancers"
@@ -19,7 +27,7 @@ class Node:
     boot_id: str = ""
     cordoned: bool = False
     excluded: bool = False
-    marks: Marks | None = None
+    cordon_record: CordonRecord | None = None
     volumes_in_use: frozenset[str] = frozenset()
     is_server: bool = False
     is_etcd_member: bool = False
@@ -28,9 +36,9 @@ class Node:
     taints: Sequence[Taint] = ()
     offer: Offer | None = None
     request: HandOverRequest | None = None
-    reboot: RebootWish | None = None
-    departure: Departure | None = None
-    bulletin: Bulletin | None = None
+    reboot: RebootRequest | None = None
+    cluster_shutdown: ClusterShutdownStatus | None = None
+    daemon_status: PublishedStatus | None = None
     networks: Sequence[str] = ()
     """Its own addresses, and the ranges of its pods'."""
     images: frozenset[str] = frozenset()
@@ -41,14 +49,14 @@ class Node:
     @property
     def is_going_down(self) -> bool:
         """Or has gone, and hasn't booted since."""
-        return self.marks is not None and self.marks.boot_id == self.boot_id
+        return self.cordon_record is not None and self.cordon_record.boot_id == self.boot_id
 
     @property
     def standing_request(self) -> HandOverRequest | None:
         """It counts only behind the fence of the same shutdown, in the same boot."""
-        marks, request = self.marks, self.request
-        if marks and request and self.cordoned and not self.is_unreachable:
-            return request if (marks.shutdown_id, marks.boot_id) == (request.shutdown_id, self.boot_id) else None
+        record, request = self.cordon_record, self.request
+        if record and request and self.cordoned and not self.is_unreachable:
+            return request if (record.shutdown_id, record.boot_id) == (request.shutdown_id, self.boot_id) else None
         return None
 
     @property
@@ -100,7 +108,7 @@ def absences(nodes: Iterable[Node]) -> list[str]:
     for node in nodes:
         if node.is_going_down:
             found.append(f"{node.name} is down or going down")
-        elif node.marks:
+        elif node.cordon_record:
             found.append(f"{node.name} has booted, and isn't back in service")
         elif not (node.ready or node.cordoned):
             found.append(f"{node.name} is down")

@@ -7,18 +7,18 @@ import uuid
 
 from k3s_shutdownd import __version__
 from k3s_shutdownd.core.errors import ApiError, Error, StoreError
-from k3s_shutdownd.core.messages import Bulletin, LastShutdown
+from k3s_shutdownd.core.messages import LastShutdown, PublishedStatus
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.report import Entry, Outcome, Report, Result, Topic, Trigger
 from k3s_shutdownd.daemon.state import State
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_forever
 from k3s_shutdownd.kube.informer import Informer
-from k3s_shutdownd.kube.nodes import bulletin_patch, reboot_patch
+from k3s_shutdownd.kube.nodes import daemon_status_patch, reboot_patch
 from k3s_shutdownd.node.interfaces import Proxy
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.node.recovery import undo_abandoned_reboot, why_not_in_service
-from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports, last_boot, note_in_service
@@ -32,26 +32,26 @@ _TAINT_PATIENCE = 2.0
 _DETAIL = "it ended without a drain, as after a power cut, a crash or a forced reboot; no pod was told to stop"
 
 
-async def keep_bulletin(machine: Machine, cache: Cache, state: State) -> None:
+async def keep_status_published(machine: Machine, view: LiveView, state: State) -> None:
     while True:
         state.published.clear()
-        changed = cache.nodes.changed()
-        await retry_forever(lambda: publish_bulletin(machine, cache, state), lambda _: None)
+        changed = view.nodes.changed()
+        await retry_forever(lambda: publish_status(machine, view, state), lambda _: None)
         await first_of(changed.wait(), state.published.wait())
 
 
-async def publish_bulletin(machine: Machine, cache: Cache, state: State) -> None:
+async def publish_status(machine: Machine, view: LiveView, state: State) -> None:
     """A shutdown under way publishes its own result."""
     checkpoint = Checkpoint(machine.paths)
     is_at_work = state.shutting_down or (checkpoint.load() and checkpoint.current_phase())
-    if cache.node and cache.nodes.fresh and not is_at_work:
+    if view.node and view.nodes.fresh and not is_at_work:
         last = LastShutdown.of(report) if (report := await state.last_report()) else None
-        bulletin = Bulletin(__version__, machine.boot_id, state.status.protection, last)
-        if cache.node.bulletin != bulletin:
-            await machine.api.patch_node(bulletin_patch(bulletin))
+        daemon_status = PublishedStatus(__version__, machine.boot_id, state.status.protection, last)
+        if view.node.daemon_status != daemon_status:
+            await machine.api.patch_node(daemon_status_patch(daemon_status))
 
 
-async def end_reboot_wishes(machine: Machine, cache: Cache) -> None:
+async def end_reboot_requests(machine: Machine, view: LiveView) -> None:
     """That of a waiter that has died, and after the reboot the claim that keeps the next node waiting."""
 
     async def is_over(node: Node) -> bool:
@@ -60,12 +60,12 @@ async def end_reboot_wishes(machine: Machine, cache: Cache) -> None:
                 return False
             await undo_abandoned_reboot(machine)
             return not Checkpoint(machine.paths).load()
-        return node.marks is None and (node.cordoned or not await why_not_in_service(machine, cache))
+        return node.cordon_record is None and (node.cordoned or not await why_not_in_service(machine, view))
 
     while True:
-        await cache.nodes.until(lambda: cache.node and cache.node.reboot)
+        await view.nodes.until(lambda: view.node and view.node.reboot)
         with contextlib.suppress(Error):
-            if (node := cache.node) and await is_over(node):
+            if (node := view.node) and await is_over(node):
                 patch = reboot_patch(None)
                 patch["metadata"]["resourceVersion"] = node.version  # A new waiter may have written its own.
                 await machine.api.patch_node(patch)
@@ -73,13 +73,17 @@ async def end_reboot_wishes(machine: Machine, cache: Cache) -> None:
 
 
 async def listen_for_announcements(machine: Machine, proxy: Proxy) -> None:
-    nodes, heard = Informer[Node](proxy.follow_departures, {}), None
+    nodes, heard = Informer[Node](proxy.follow_cluster_shutdown, {}), None
     nodes.restart()
     try:
         while True:
             await nodes.changed().wait()
             others = [node for node in nodes.items.values() if node.name != machine.installation.node_name]
-            standing = [(node.departure.announces_for(time.time()), node.name) for node in others if node.departure]
+            standing = [
+                (node.cluster_shutdown.announces_for(time.time()), node.name)
+                for node in others
+                if node.cluster_shutdown
+            ]
             seconds, name = max(standing, default=(0, ""))
             if seconds:
                 keep_announcement(machine.paths, name, now() + seconds)
@@ -92,32 +96,32 @@ async def listen_for_announcements(machine: Machine, proxy: Proxy) -> None:
         nodes.stop()
 
 
-async def follow_up_on_returns(machine: Machine, cache: Cache) -> None:
+async def follow_up_on_returns(machine: Machine, view: LiveView) -> None:
     def is_marked() -> bool:
-        return bool(cache.node and cache.node.marks)
+        return bool(view.node and view.node.cordon_record)
 
     while True:
-        await cache.nodes.until(is_marked)
-        await cache.nodes.until(lambda: not is_marked())
-        work = all_of(_see_taints_lifted(machine, cache), _remove_refused_pods(machine, cache))
-        await first_of(work, cache.nodes.until(is_marked), timeout=_FOLLOW_UP)
+        await view.nodes.until(is_marked)
+        await view.nodes.until(lambda: not is_marked())
+        work = all_of(_see_taints_lifted(machine, view), _remove_refused_pods(machine, view))
+        await first_of(work, view.nodes.until(is_marked), timeout=_FOLLOW_UP)
 
 
-async def _see_taints_lifted(machine: Machine, cache: Cache) -> None:
+async def _see_taints_lifted(machine: Machine, view: LiveView) -> None:
     """If a webhook that is still starting refuses the control plane's one try, the next comes with the next change."""
     while True:
         await asyncio.sleep(_TAINT_PATIENCE)
-        if not (cache.node and cache.node.has_outdated_taints):
+        if not (view.node and view.node.has_outdated_taints):
             return
         with contextlib.suppress(ApiError):
             await machine.api.touch_node()
 
 
-async def _remove_refused_pods(machine: Machine, cache: Cache) -> None:
+async def _remove_refused_pods(machine: Machine, view: LiveView) -> None:
     """kubelet fails a pod whose device's plugin is late at boot, and its ReplicaSet leaves the object standing."""
     while True:
-        changed = cache.pods.changed()
-        for pod in list(cache.pods.items.values()):
+        changed = view.pods.changed()
+        for pod in list(view.pods.items.values()):
             if pod.was_refused and pod.uses_devices and pod.controller == "ReplicaSet" and not pod.terminating:
                 with contextlib.suppress(ApiError):
                     await machine.api.delete(pod, 0)

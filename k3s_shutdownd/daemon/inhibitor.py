@@ -13,7 +13,7 @@ from k3s_shutdownd.host.systemd import Systemd
 from k3s_shutdownd.host.waiting import all_of, first_of, in_thread, now, retry_forever, within
 from k3s_shutdownd.node.recovery import restore_k3s
 from k3s_shutdownd.plan import timing
-from k3s_shutdownd.shutdown.run import Request, conduct
+from k3s_shutdownd.shutdown.run import Request, run_shutdown
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
 _CALL_OFF_POLL = 0.5
@@ -83,9 +83,9 @@ class Inhibitor:
             await within(timing.for_finding_k3s(limit), self._supervisor.look_for_k3s())
         request = Request(Trigger.LOGIND, action or "shutdown", at, limit)
         if self._supervisor.node:
-            machine, cache = self._supervisor.node
+            machine, view = self._supervisor.node
             try:
-                await conduct(request, machine, self._state.config, cache, self._state)
+                await run_shutdown(request, machine, self._state.config, view, self._state)
             except Error as error:
                 log.error(f"Can't drain the node: {error}")
 
@@ -109,8 +109,8 @@ class Inhibitor:
             raise Error("another process is still draining the node")
         try:
             if self._supervisor.node:
-                machine, cache = self._supervisor.node
-                cache.restart()
+                machine, view = self._supervisor.node
+                view.restart()
                 await restore_k3s(machine, checkpoint)
         finally:
             checkpoint.unlock()

@@ -15,7 +15,7 @@ from k3s_shutdownd.host.logind import Logind
 from k3s_shutdownd.host.systemd import Notifier, Systemd
 from k3s_shutdownd.host.waiting import first_of, forever, within
 from k3s_shutdownd.node.machine import this_node
-from k3s_shutdownd.shutdown.run import Request, conduct
+from k3s_shutdownd.shutdown.run import Request, run_shutdown
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
 
@@ -75,5 +75,5 @@ async def _feed_watchdog(notifier: Notifier) -> None:
 async def drain_while_stopping(paths: Paths, config: Config, at: float) -> None:
     use_journal()
     request = Request(Trigger.STOP_HOOK, await Systemd().shutdown_action() or "shutdown", at)
-    async with this_node(paths) as (machine, cache):
-        await conduct(request, machine, config, cache, Console())
+    async with this_node(paths) as (machine, view):
+        await run_shutdown(request, machine, config, view, Console())

@@ -17,7 +17,7 @@ from k3s_shutdownd.host.waiting import Tasks, all_of, first_of, in_thread, retry
 from k3s_shutdownd.node.interfaces import Admin
 from k3s_shutdownd.node.machine import Machine, find_installation
 from k3s_shutdownd.node.recovery import return_to_service
-from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.shutdown.traffic.listeners import replacements_listen
 from k3s_shutdownd.shutdown.traffic.orphans import OfferKeeper, OrphanController, retract_offer
@@ -41,7 +41,7 @@ class Supervisor:
         self._reloaded, self._look_again = asyncio.Event(), asyncio.Event()
         self._has_begun = False
         self._unannounced: Report | None = None
-        self.node: tuple[Machine, Cache] | None = None
+        self.node: tuple[Machine, LiveView] | None = None
 
     async def run(self) -> None:
         """k3s may be installed, moved or renamed at any time."""
@@ -72,7 +72,7 @@ class Supervisor:
             else:
                 await self.close()
                 machine = Machine.of(found, self._state.paths)
-                self.node = machine, Cache(machine.api, machine.paths)
+                self.node = machine, LiveView(machine.api, machine.paths)
                 self._attend(*self.node)
 
     def reconsider(self) -> None:
@@ -83,7 +83,7 @@ class Supervisor:
         self._tasks.cancel()
         if self.node and self.node[1].nodes.fresh and not Checkpoint(self._state.paths).load():
             with contextlib.suppress(ApiError):
-                farewells = retract_offer(*self.node), duties.publish_bulletin(*self.node, self._state)
+                farewells = retract_offer(*self.node), duties.publish_status(*self.node, self._state)
                 await within(timing.LAST_TRY, all_of(*farewells))
         await self.close()
 
@@ -100,43 +100,43 @@ class Supervisor:
             self._unannounced = await in_thread(lambda: begin_boot(machine.paths, name, machine.boot_id))
             await self._state.announce_last_shutdown()
 
-    def _attend(self, machine: Machine, cache: Cache) -> None:
+    def _attend(self, machine: Machine, view: LiveView) -> None:
         found = machine.installation
         self._state.status.node = found.node_name
         log.info(f"Found {found}")
         if found.node_name:
-            cache.restart()
-            self._tasks.start(self._come_back(machine, cache))
-            self._tasks.start(follow_up_on_returns(machine, cache))
-            self._tasks.start(self._keep_last_known(machine, cache))
-            self._tasks.start(duties.keep_bulletin(machine, cache, self._state))
-            self._tasks.start(duties.end_reboot_wishes(machine, cache))
+            view.restart()
+            self._tasks.start(self._come_back(machine, view))
+            self._tasks.start(follow_up_on_returns(machine, view))
+            self._tasks.start(self._keep_last_known(machine, view))
+            self._tasks.start(duties.keep_status_published(machine, view, self._state))
+            self._tasks.start(duties.end_reboot_requests(machine, view))
             if machine.proxy:
                 self._tasks.start(duties.listen_for_announcements(machine, machine.proxy))
             if machine.admin:
-                self._tasks.start(self._help_other_nodes(machine, machine.admin, cache))
+                self._tasks.start(self._help_other_nodes(machine, machine.admin, view))
 
-    async def _come_back(self, machine: Machine, cache: Cache) -> None:
+    async def _come_back(self, machine: Machine, view: LiveView) -> None:
         async def attempt() -> str | None:
             if self._state.shutting_down:
                 return "the shutdown to end"
-            if not cache.nodes.fresh:
-                return f"the API ({cache.nodes.problem})" if cache.nodes.problem else self._state.status.waiting_for
-            if cache.node is None:
+            if not view.nodes.fresh:
+                return f"the API ({view.nodes.problem})" if view.nodes.problem else self._state.status.waiting_for
+            if view.node is None:
                 return "kubelet to register the node"
             if report := self._unannounced:
                 with contextlib.suppress(ApiRefusedError):
                     await machine.api.post_event("BootEndedWithoutDrain", report.entries[0].detail, warning=True)
                 self._unannounced = None
-            return await return_to_service(machine, cache.node, stay_cordoned=self._state.config.stay_cordoned)
+            return await return_to_service(machine, view.node, stay_cordoned=self._state.config.stay_cordoned)
 
         while True:
-            changed = cache.nodes.changed()
+            changed = view.nodes.changed()
             waiting_for = await retry_forever(attempt, lambda problem: self._wait_for(f"the API ({problem})"))
             self._wait_for(waiting_for)
             await within(_WAITING_INTERVAL if waiting_for else math.inf, changed.wait())
 
-    async def _help_other_nodes(self, machine: Machine, admin: Admin, cache: Cache) -> None:
+    async def _help_other_nodes(self, machine: Machine, admin: Admin, view: LiveView) -> None:
         """One that only observes still gives orphans back, since `drain` makes them too."""
         own = machine.installation.node_name  # Its shutdown sees to that, in whichever process it runs.
         listen = partial(replacements_listen, machine.proxy, machine.processes)
@@ -145,10 +145,10 @@ class Supervisor:
         while True:
             self._reloaded.clear()
             if self._state.config.observe_only:
-                await retract_offer(machine, cache)
+                await retract_offer(machine, view)
                 await self._reloaded.wait()
             else:
-                await first_of(OfferKeeper(machine, admin, cache, orphans).run(), self._reloaded.wait())
+                await first_of(OfferKeeper(machine, admin, view, orphans).run(), self._reloaded.wait())
 
     def _wait_for(self, what: str | None) -> None:
         status = self._state.status
@@ -159,14 +159,14 @@ class Supervisor:
             status.waiting_for = what
             self._state.publish()
 
-    async def _keep_last_known(self, machine: Machine, cache: Cache) -> None:
+    async def _keep_last_known(self, machine: Machine, view: LiveView) -> None:
         while True:
-            await cache.pods.until(lambda: cache.pods.fresh)
-            changed = cache.pods.changed()
+            await view.pods.until(lambda: view.pods.fresh)
+            changed = view.pods.changed()
             if machine.installation.is_server:
                 with contextlib.suppress(ApiError):
                     await machine.api.learn_servers()
-            save_last_known(machine.paths, cache.pods.items.values(), machine.api.servers)
+            save_last_known(machine.paths, view.pods.items.values(), machine.api.servers)
             await within(_SERVERS_INTERVAL, changed.wait())
             await asyncio.sleep(_SAVE_INTERVAL)
 

@@ -13,7 +13,7 @@ import yaml
 
 from k3s_shutdownd.core.errors import ConfigError
 from k3s_shutdownd.host.files import list_directory, read_bytes
-from k3s_shutdownd.host.yaml_nodes import Node, Pairs
+from k3s_shutdownd.host.yaml_nodes import Pairs, YamlNode
 
 MAX_DEPTH = 32
 MAX_VALUES = 20_000
@@ -24,7 +24,7 @@ _NULLS = {"", "~", "null", "Null", "NULL"}
 _TAGS = {None, *(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "seq", "map"))}
 
 
-def read_documents(path: Path) -> list[Node]:
+def read_documents(path: Path) -> list[YamlNode]:
     """The file's documents, without the empty ones."""
     return _parse(path, read_bytes(path))
 
@@ -49,7 +49,7 @@ def with_drop_ins(path: Path) -> list[Path]:
     return main + [file for file in drop_ins if not file.name.startswith(".#") and not file.is_dir()]
 
 
-def _parse(path: Path, content: bytes) -> list[Node]:
+def _parse(path: Path, content: bytes) -> list[YamlNode]:
     # PyYAML's messages quote the offending line, so they are neither shown nor chained.
     try:
         return _TreeBuilder(path, yaml.parse(content, _LOADER)).documents()
@@ -78,14 +78,14 @@ class _TreeBuilder:
     def __init__(self, path: Path, events: Iterator[yaml.Event]) -> None:
         self._path = path
         self._events = events
-        self._anchors: dict[str, tuple[Node, int]] = {}
+        self._anchors: dict[str, tuple[YamlNode, int]] = {}
         self._size = 0
 
-    def documents(self) -> list[Node]:
+    def documents(self) -> list[YamlNode]:
         roots = [self._node(event, "", 0) for event in self._events if isinstance(event, yaml.NodeEvent)]
         return [root for root in roots if root.value is not None]
 
-    def _node(self, event: yaml.NodeEvent, key: str, depth: int) -> Node:
+    def _node(self, event: yaml.NodeEvent, key: str, depth: int) -> YamlNode:
         origin = f"{self._path}:{event.start_mark.line + 1 if event.start_mark else 1}"
         if depth > MAX_DEPTH:
             raise ConfigError(f"{origin}: nested more than {MAX_DEPTH} levels deep")
@@ -100,12 +100,12 @@ class _TreeBuilder:
             return replace(node, key=key)
         size_before = self._size
         self._grow(1, origin)
-        node = Node(self._value(event, key, depth), origin, key)
+        node = YamlNode(self._value(event, key, depth), origin, key)
         if event.anchor:
             self._anchors[event.anchor] = (node, self._size - size_before)
         return node
 
-    def _value(self, event: yaml.NodeEvent, key: str, depth: int) -> str | tuple[Node, ...] | Pairs | None:
+    def _value(self, event: yaml.NodeEvent, key: str, depth: int) -> str | tuple[YamlNode, ...] | Pairs | None:
         if isinstance(event, yaml.ScalarEvent):
             self._size += len(event.value) // 100  # or many aliases of one long text would pass
             return None if event.implicit[0] and event.value in _NULLS else str(event.value)
@@ -130,10 +130,10 @@ class _TreeBuilder:
             raise ConfigError(f"{origin}: more than {MAX_VALUES} values, counting what aliases repeat")
 
 
-def _merge(entries: list[Node]) -> Pairs:
+def _merge(entries: list[YamlNode]) -> Pairs:
     """Applies `<<: *anchor`, which fills in the keys that a mapping lacks."""
     own = [entry for entry in entries if entry.key != "<<"]
-    inherited: dict[str, Node] = {}
+    inherited: dict[str, YamlNode] = {}
     for merge in (entry for entry in entries if entry.key == "<<"):
         for source in merge.value if isinstance(merge.value, tuple) else (merge,):
             for entry in source.pairs():

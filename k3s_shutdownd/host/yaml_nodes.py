@@ -26,12 +26,12 @@ _Choice = TypeVar("_Choice", bound=Enum)
 class Pairs:
     """A mapping's entries in order. A key may repeat, which k3s allows in its own files."""
 
-    entries: tuple[Node, ...]
+    entries: tuple[YamlNode, ...]
 
 
 @dataclass(frozen=True)
-class Node:
-    value: str | tuple[Node, ...] | Pairs | None = field(repr=False)
+class YamlNode:
+    value: str | tuple[YamlNode, ...] | Pairs | None = field(repr=False)
     origin: str
     """`file:line`"""
     key: str = ""
@@ -47,22 +47,22 @@ class Node:
         keys = f"use {', '.join(known)}" if len(known) <= _FEW else "`k3s-shutdownd config` lists them"
         return self.error(f"is not a known key; {keys}")
 
-    def pairs(self) -> tuple[Node, ...]:
+    def pairs(self) -> tuple[YamlNode, ...]:
         if self.value is None:
             return ()
         if not isinstance(self.value, Pairs):
             raise self.error("must hold `key: value` pairs, with a space after each colon")
         return self.value.entries
 
-    def mapping(self) -> dict[str, Node]:
-        found: dict[str, Node] = {}
+    def mapping(self) -> dict[str, YamlNode]:
+        found: dict[str, YamlNode] = {}
         for entry in self.pairs():
             if entry.key in found:
                 raise entry.error(f"is already set at {found[entry.key].origin}")
             found[entry.key] = entry
         return found
 
-    def record(self, required: Collection[str], optional: Collection[str] = ()) -> dict[str, Node]:
+    def record(self, required: Collection[str], optional: Collection[str] = ()) -> dict[str, YamlNode]:
         """A mapping with fixed keys. One without a value counts as absent."""
         known = [*required, *optional]
         for entry in self.pairs():
@@ -73,7 +73,7 @@ class Node:
             raise self.error(f"has an entry without {' and '.join(missing)}")
         return given
 
-    def items(self) -> tuple[Node, ...]:
+    def items(self) -> tuple[YamlNode, ...]:
         if self.value is None:
             return ()
         if not isinstance(self.value, tuple):

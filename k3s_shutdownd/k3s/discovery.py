@@ -16,7 +16,7 @@ from k3s_shutdownd.host.systemd import Systemd
 from k3s_shutdownd.host.waiting import in_thread, result_within
 from k3s_shutdownd.host.yaml_files import read_mapping
 from k3s_shutdownd.k3s.containerd import containerd_settings
-from k3s_shutdownd.k3s.probe import sight_k3s
+from k3s_shutdownd.k3s.probe import probe_k3s
 from k3s_shutdownd.k3s.rooted import follow, under
 from k3s_shutdownd.k3s.settings import Settings, graceful_shutdown_source, read_settings
 from k3s_shutdownd.k3s.units import DEFAULT_DATA_DIR, choose_unit, unit_patterns
@@ -37,7 +37,7 @@ _SEQUENCE = 0x30
 
 async def locate_k3s(configured: Location, last_seen: Location, root: Path = Path("/")) -> Location:
     """As it runs now, or else as it last ran."""
-    seen = await _from_disk(lambda: sight_k3s(root, configured.unit))
+    seen = await _from_disk(lambda: probe_k3s(root, configured.unit))
     return seen.filled_from(last_seen)
 
 

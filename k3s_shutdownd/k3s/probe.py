@@ -16,7 +16,7 @@ _RELEASE = re.compile(r"(/.*/data/[0-9a-f]+/bin)/[^/]+")
 _KUBELET_SOCKET = re.compile(r" (/.*)/pod-resources/[^/\n]+$", re.MULTILINE)
 
 
-def sight_k3s(root: Path, unit: str | None = None) -> Location:
+def probe_k3s(root: Path, unit: str | None = None) -> Location:
     """Empty unless it runs as a system service. Of several, the one that has come as far as starting containerd."""
     members: dict[str, dict[str, Path]] = defaultdict(dict)
     for own_unit, name, process in _processes(root):

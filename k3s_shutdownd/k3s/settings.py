@@ -7,7 +7,7 @@ from pathlib import Path
 
 from k3s_shutdownd.core.errors import ConfigError
 from k3s_shutdownd.host.yaml_files import read_documents, with_drop_ins
-from k3s_shutdownd.host.yaml_nodes import BOOLEANS, Node
+from k3s_shutdownd.host.yaml_nodes import BOOLEANS, YamlNode
 from k3s_shutdownd.k3s.rooted import follow, under
 from k3s_shutdownd.k3s.units import Unit
 
@@ -99,7 +99,7 @@ def _config_flags(root: Path, config: Path) -> tuple[list[tuple[str, str]], list
     return [(name, value) for name, values in merged.items() for value in values], problems
 
 
-def _texts(node: Node) -> list[str]:
+def _texts(node: YamlNode) -> list[str]:
     items = node.value if isinstance(node.value, tuple) else (node,)
     return [item.value for item in items if isinstance(item.value, str) and "\0" not in item.value]
 
@@ -125,7 +125,7 @@ def graceful_shutdown_source(settings: Settings, data_dir: Path) -> Path | None:
     return next(filter(None, sources.values()), None) if gate_open else None
 
 
-def _has_time(group: Node) -> bool:
+def _has_time(group: YamlNode) -> bool:
     return any(entry.key == "shutdownGracePeriodSeconds" and entry.value != "0" for entry in group.pairs())
 
 

@@ -5,21 +5,21 @@ from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from k3s_shutdownd.core.messages import (
-    BULLETIN_ANNOTATION,
-    DEPARTURE_ANNOTATION,
-    DEPARTURE_LABEL,
-    MARKS_ANNOTATION,
+    CLUSTER_SHUTDOWN_ANNOTATION,
+    CLUSTER_SHUTDOWN_LABEL,
+    CORDON_RECORD_ANNOTATION,
+    DAEMON_STATUS_ANNOTATION,
     OFFER_ANNOTATION,
     REBOOT_ANNOTATION,
     REQUEST_ANNOTATION,
     REQUEST_LABEL,
-    Bulletin,
-    Departure,
+    ClusterShutdownStatus,
+    CordonRecord,
     HandOverRequest,
     LastShutdown,
-    Marks,
     Offer,
-    RebootWish,
+    PublishedStatus,
+    RebootRequest,
     Refusal,
     Rollout,
     Rollouts,
@@ -63,7 +63,7 @@ def node_from_api(thing: Json) -> Node:
         boot_id=status.get("nodeInfo", {}).get("bootID", ""),
         cordoned=spec.get("unschedulable", False),
         excluded=EXCLUDE_LABEL in labels,
-        marks=_parse_marks(annotations.get(MARKS_ANNOTATION)),
+        cordon_record=_parse_cordon_record(annotations.get(CORDON_RECORD_ANNOTATION)),
         volumes_in_use=frozenset(status.get("volumesInUse") or ()),
         is_server=any(label in labels for label in _SERVER_LABELS),
         is_etcd_member=_ETCD_LABEL in labels,
@@ -72,59 +72,67 @@ def node_from_api(thing: Json) -> Node:
         taints=[Taint(each["key"], each["effect"], each.get("value", "")) for each in spec.get("taints") or ()],
         offer=offer_among(annotations),
         request=request_among(annotations),
-        reboot=reboot_wish_among(annotations),
-        departure=departure_among(annotations),
-        bulletin=bulletin_among(annotations),
+        reboot=reboot_request_among(annotations),
+        cluster_shutdown=cluster_shutdown_among(annotations),
+        daemon_status=daemon_status_among(annotations),
         networks=[*addresses, *spec.get("podCIDRs", ())],
         images=frozenset(name for image in status.get("images") or () for name in image.get("names") or ()),
         is_unreachable=readiness == "Unknown",
     )
 
 
-def _parse_marks(text: str | None) -> Marks | None:
+def _parse_cordon_record(text: str | None) -> CordonRecord | None:
     if text is None:
         return None
     try:
         fields = json.loads(text)
-        return Marks(
+        return CordonRecord(
             str(fields["shutdownId"]), str(fields["bootId"]), fields["cordon"] is True, fields["label"] is True
         )
     except (ValueError, KeyError, TypeError):
         # Without a record of what was ours, nothing is.
-        return Marks("", "", cordon=False, label=False)
+        return CordonRecord("", "", cordon=False, label=False)
 
 
-def fence_patch(node: Node, shutdown_id: str, boot_id: str, *, exclude: bool = True) -> Json:
+def cordon_patch(node: Node, shutdown_id: str, boot_id: str, *, exclude: bool = True) -> Json:
     """Sets the marks and their record in one write, so that no power cut can part them."""
-    earlier = node.marks or Marks("", "", cordon=False, label=False)
+    earlier = node.cordon_record or CordonRecord("", "", cordon=False, label=False)
     adds_label = exclude and not node.excluded
     cordon, label = earlier.cordon or not node.cordoned, earlier.label or adds_label
     record = {"formatVersion": 1, "shutdownId": shutdown_id, "bootId": boot_id, "cordon": cordon, "label": label}
     return {
         "metadata": {
             "resourceVersion": node.version,
-            "annotations": {MARKS_ANNOTATION: json.dumps(record)},
+            "annotations": {CORDON_RECORD_ANNOTATION: json.dumps(record)},
             "labels": {EXCLUDE_LABEL: "true"} if adds_label else {},
         },
         "spec": {"unschedulable": True},
     }
 
 
-def lift_patch(node: Node, marks: Marks) -> Json:
+def uncordon_patch(node: Node, record: CordonRecord) -> Json:
     return {
         "metadata": {
             "resourceVersion": node.version,
-            "annotations": {MARKS_ANNOTATION: None, REQUEST_ANNOTATION: None, DEPARTURE_ANNOTATION: None},
-            "labels": {REQUEST_LABEL: None, DEPARTURE_LABEL: None, **({EXCLUDE_LABEL: None} if marks.label else {})},
+            "annotations": {
+                CORDON_RECORD_ANNOTATION: None,
+                REQUEST_ANNOTATION: None,
+                CLUSTER_SHUTDOWN_ANNOTATION: None,
+            },
+            "labels": {
+                REQUEST_LABEL: None,
+                CLUSTER_SHUTDOWN_LABEL: None,
+                **({EXCLUDE_LABEL: None} if record.label else {}),
+            },
         },
-        "spec": {"unschedulable": None} if marks.cordon else {},
+        "spec": {"unschedulable": None} if record.cordon else {},
     }
 
 
-def bulletin_among(annotations: Mapping[str, str]) -> Bulletin | None:
-    def parse(fields: Json) -> Bulletin:
+def daemon_status_among(annotations: Mapping[str, str]) -> PublishedStatus | None:
+    def parse(fields: Json) -> PublishedStatus:
         last = fields["lastShutdown"]
-        return Bulletin(
+        return PublishedStatus(
             str(fields["version"]),
             str(fields["bootId"]),
             str(fields["protection"]),
@@ -138,30 +146,30 @@ def bulletin_among(annotations: Mapping[str, str]) -> Bulletin | None:
             ),
         )
 
-    return read_annotation(annotations, BULLETIN_ANNOTATION, parse)
+    return read_annotation(annotations, DAEMON_STATUS_ANNOTATION, parse)
 
 
-def bulletin_patch(bulletin: Bulletin | None) -> Json:
-    if bulletin is None:
-        return annotation_patch(BULLETIN_ANNOTATION, None)
+def daemon_status_patch(daemon_status: PublishedStatus | None) -> Json:
+    if daemon_status is None:
+        return annotation_patch(DAEMON_STATUS_ANNOTATION, None)
     fields = {
-        "version": bulletin.version,
-        "bootId": bulletin.boot_id,
-        "protection": bulletin.protection,
-        "lastShutdown": bulletin.last and bulletin.last.to_json(),
+        "version": daemon_status.version,
+        "bootId": daemon_status.boot_id,
+        "protection": daemon_status.protection,
+        "lastShutdown": daemon_status.last and daemon_status.last.to_json(),
     }
-    return annotation_patch(BULLETIN_ANNOTATION, fields)
+    return annotation_patch(DAEMON_STATUS_ANNOTATION, fields)
 
 
-def reboot_wish_among(annotations: Mapping[str, str]) -> RebootWish | None:
-    def parse(fields: Json) -> RebootWish:
+def reboot_request_among(annotations: Mapping[str, str]) -> RebootRequest | None:
+    def parse(fields: Json) -> RebootRequest:
         waiter = Process(int(fields["pid"]), int(fields["started"]))
-        return RebootWish(str(fields["bootId"]), waiter, int(fields["claim"]))
+        return RebootRequest(str(fields["bootId"]), waiter, int(fields["claim"]))
 
     return read_annotation(annotations, REBOOT_ANNOTATION, parse)
 
 
-def reboot_patch(wish: RebootWish | None) -> Json:
+def reboot_patch(wish: RebootRequest | None) -> Json:
     if wish is None:
         return annotation_patch(REBOOT_ANNOTATION, None)
     fields = {
@@ -232,19 +240,23 @@ def _rollouts_from(fields: Json) -> Rollouts:
     return {name: Rollout(name not in no_surge, name in several) for name in no_surge | several}
 
 
-def departure_among(annotations: Mapping[str, str]) -> Departure | None:
-    def parse(fields: Json) -> Departure:
-        return Departure(
+def cluster_shutdown_among(annotations: Mapping[str, str]) -> ClusterShutdownStatus | None:
+    def parse(fields: Json) -> ClusterShutdownStatus:
+        return ClusterShutdownStatus(
             None if fields["announcedAt"] is None else float(fields["announcedAt"]),
             {address: (int(layer), int(priority)) for address, (layer, priority) in fields["ranks"].items()},
             [(str(client), str(server)) for client, server in fields["pairs"]],
         )
 
-    return read_annotation(annotations, DEPARTURE_ANNOTATION, parse)
+    return read_annotation(annotations, CLUSTER_SHUTDOWN_ANNOTATION, parse)
 
 
-def departure_patch(departure: Departure | None) -> Json:
-    if departure is None:
-        return annotation_patch(DEPARTURE_ANNOTATION, None, DEPARTURE_LABEL)
-    fields = {"announcedAt": departure.announced_at, "ranks": departure.ranks, "pairs": departure.pairs}
-    return annotation_patch(DEPARTURE_ANNOTATION, fields, DEPARTURE_LABEL)
+def cluster_shutdown_patch(cluster_shutdown: ClusterShutdownStatus | None) -> Json:
+    if cluster_shutdown is None:
+        return annotation_patch(CLUSTER_SHUTDOWN_ANNOTATION, None, CLUSTER_SHUTDOWN_LABEL)
+    fields = {
+        "announcedAt": cluster_shutdown.announced_at,
+        "ranks": cluster_shutdown.ranks,
+        "pairs": cluster_shutdown.pairs,
+    }
+    return annotation_patch(CLUSTER_SHUTDOWN_ANNOTATION, fields, CLUSTER_SHUTDOWN_LABEL)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
-from k3s_shutdownd.core.messages import DEPARTURE_LABEL
+from k3s_shutdownd.core.messages import CLUSTER_SHUTDOWN_LABEL
 from k3s_shutdownd.core.nodes import CONTROL_PLANE_LABEL, Node
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.services import API_SERVICE, SERVICE_LABEL, Service, Slice, with_endpoints
@@ -27,10 +27,10 @@ class ProxyApi:
 
     async def services(self, pods: Sequence[Pod]) -> list[Service]:
         """Those that select one of the pods, and the API's own."""
-        turn = asyncio.Semaphore(_AT_ONCE)
+        limit = asyncio.Semaphore(_AT_ONCE)
 
         async def of(namespace: str) -> list[Service]:
-            async with turn:
+            async with limit:
                 return await self._services(namespace, [pod for pod in pods if pod.namespace == namespace])
 
         namespaces = sorted({"default", *(pod.namespace for pod in pods)})
@@ -39,8 +39,8 @@ class ProxyApi:
     def follow_nodes(self) -> AsyncIterator[dict[str, Node]]:
         return follow(self._transport, "/api/v1/nodes", node_from_api)
 
-    def follow_departures(self) -> AsyncIterator[dict[str, Node]]:
-        return follow(self._transport, "/api/v1/nodes", node_from_api, labelSelector=DEPARTURE_LABEL)
+    def follow_cluster_shutdown(self) -> AsyncIterator[dict[str, Node]]:
+        return follow(self._transport, "/api/v1/nodes", node_from_api, labelSelector=CLUSTER_SHUTDOWN_LABEL)
 
     def follow_servers(self) -> AsyncIterator[dict[str, Node]]:
         return follow(self._transport, "/api/v1/nodes", node_from_api, labelSelector=CONTROL_PLANE_LABEL)

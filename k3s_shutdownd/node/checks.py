@@ -3,7 +3,7 @@
 from contextlib import AsyncExitStack, closing
 from pathlib import Path
 
-from k3s_shutdownd.config.files import Loaded, doubts_about
+from k3s_shutdownd.config.files import Loaded, warnings_about
 from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.errors import ApiError, LogindError, SystemdError
 from k3s_shutdownd.core.installation import Installation
@@ -16,10 +16,10 @@ from k3s_shutdownd.host.procfs import shares_mounts_with_init
 from k3s_shutdownd.host.systemd import HOOK_UNIT, ROOM_TO_RELOAD, Systemd
 from k3s_shutdownd.host.waiting import in_thread
 from k3s_shutdownd.kube.admin_api import AdminApi
-from k3s_shutdownd.node.dry_run import look_ahead
+from k3s_shutdownd.node.dry_run import dry_run_shutdown
 from k3s_shutdownd.node.inventory import inventory_of
 from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan.findings import Finding, error, ok, warning
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
@@ -30,7 +30,7 @@ _RELOAD = "systemctl reload k3s-shutdownd"
 
 
 async def examine_host(paths: Paths, loaded: Loaded) -> list[Finding]:
-    daemon, doubts = read_status(paths), await in_thread(lambda: doubts_about(loaded.config))
+    daemon, warnings = read_status(paths), await in_thread(lambda: warnings_about(loaded.config))
     try:
         with closing(Logind()) as connection:
             findings = [
@@ -44,7 +44,7 @@ async def examine_host(paths: Paths, loaded: Loaded) -> list[Finding]:
         *findings,
         await _stop_hook(),
         _config(loaded, daemon),
-        *(warning("config", doubt, f"correct it, then {_RELOAD}") for doubt in doubts),
+        *(warning("config", warning_text, f"correct it, then {_RELOAD}") for warning_text in warnings),
         *_mount_namespace(daemon),
         _journal(),
         _room(paths),
@@ -119,13 +119,13 @@ def _journal() -> Finding:
     return warning("journal", "volatile, so only the report outlives a shutdown", fix)
 
 
-async def examine_k3s(machine: Machine, cache: Cache, config: Config) -> list[Finding]:
+async def examine_k3s(machine: Machine, view: LiveView, config: Config) -> list[Finding]:
     found = machine.installation
     look = f"see `systemctl status {found.unit}`"
     if not found.has_agent:
         unknown = warning("quorum", "unknown, since this server has no Node", "see that the other servers are up")
         return [ok("k3s", f"{found.unit} runs no agent, so there are no pods to drain"), unknown]
-    inventory = await inventory_of(machine, cache)
+    inventory = await inventory_of(machine, view)
     findings = [
         ok("k3s", str(found)),
         *(_stop_setting(line, machine) for line in found.killing_lines),
@@ -136,11 +136,11 @@ async def examine_k3s(machine: Machine, cache: Cache, config: Config) -> list[Fi
         if inventory.cri_problem
         else ok("cri", f"it runs {counted(len(inventory.running), 'pod')}"),
     ]
-    if not cache.pods.fresh:
-        problem = cache.pods.problem or ("no answer" if found.node_name else "k3s hasn't joined a cluster")
+    if not view.pods.fresh:
+        problem = view.pods.problem or ("no answer" if found.node_name else "k3s hasn't joined a cluster")
         return [*findings, error("credentials", f"the node can't be cordoned: {problem}", look)]
     findings.append(ok("credentials", f"the API accepts {found.node_kubeconfig}"))
-    findings += (await look_ahead(machine, inventory, config, api_answers=True)).findings
+    findings += (await dry_run_shutdown(machine, inventory, config, api_answers=True)).findings
     if found.runs_api:
         findings += await _owners(found.admin_kubeconfig, found.node_name or "")
     return findings
@@ -194,8 +194,8 @@ async def _owners(kubeconfig: Path | None, name: str) -> list[Finding]:
     return owners or [ok("owners", "every pod's owner chain is whole")]
 
 
-async def examine(machine: Machine, cache: Cache, loaded: Loaded) -> list[Finding]:
+async def examine(machine: Machine, view: LiveView, loaded: Loaded) -> list[Finding]:
     findings, standing = await examine_host(machine.paths, loaded), Checkpoint(machine.paths).load()
     if standing and standing.trigger is Trigger.DRAIN:  # k3s is stopped on purpose.
         return [*findings, error("drain", "the node is drained, and out of service", "k3s-shutdownd resume")]
-    return findings + await examine_k3s(machine, cache, loaded.config)
+    return findings + await examine_k3s(machine, view, loaded.config)

@@ -11,7 +11,7 @@ from k3s_shutdownd.node.facts import Survey
 from k3s_shutdownd.node.inventory import Inventory
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan.budgets import is_budgeted, refused_by_budget
-from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.findings import Finding, examine_budgets, examine_nodes, examine_pods
 from k3s_shutdownd.plan.plan import Plan, make_plan
 from k3s_shutdownd.plan.tiers import Slot, order, worst_case
@@ -19,7 +19,7 @@ from k3s_shutdownd.plan.timing import API_PATIENCE, Timetable
 
 
 @dataclass(frozen=True)
-class Outlook:
+class DryRun:
     plan: Plan
     slots: Sequence[Slot]
     timetable: Timetable
@@ -32,7 +32,7 @@ class Outlook:
         return round(max((slot.end for slot in self.slots), default=0), 3)
 
 
-async def look_ahead(
+async def dry_run_shutdown(
     machine: Machine,
     inventory: Inventory,
     config: Config,
@@ -40,10 +40,10 @@ async def look_ahead(
     api_answers: bool,
     limit: float = math.inf,
     whole_cluster: bool = False,
-) -> Outlook:
+) -> DryRun:
     survey = Survey(machine, Deadline.of(Timetable(Config(), trigger=now())).within(API_PATIENCE))
-    situation = await survey.cluster(inventory.pods) if api_answers else Situation(machine.is_only_server)
-    connections = await survey.connections(inventory.running, situation.services)
+    facts = await survey.cluster(inventory.pods) if api_answers else Facts(machine.is_only_server)
+    connections = await survey.connections(inventory.running, facts.services)
     timetable, obstacle, caveats = Timetable(config, limit, pods=len(inventory.running)), None, []
     if timetable.last_eviction() <= 0:
         obstacle = "the time is too short for evictions"
@@ -55,20 +55,20 @@ async def look_ahead(
         caveats.append(f"the runtime doesn't answer ({inventory.cri_problem}), so containers were found from its files")
     asks_cluster = api_answers and not whole_cluster
     refusals = await survey.refusals(list(filter(is_budgeted, inventory.running))) if asks_cluster else {}
-    situation = replace(
-        situation,
+    facts = replace(
+        facts,
         connections=connections,
         obstacle=obstacle,
         is_cluster_going_down=whole_cluster,
         refused_by_budget=refused_by_budget(refusals),
-        pinned_images=await survey.pinned_images() if situation.other_nodes else frozenset(),
+        pinned_images=await survey.pinned_images() if facts.other_nodes else frozenset(),
     )
-    plan = make_plan(inventory.pods, situation, config)
-    stops, findings = [plan[pod] for pod in inventory.running], []
+    plan = make_plan(inventory.pods, facts, config)
+    pod_plans, findings = [plan[pod] for pod in inventory.running], []
     if asks_cluster:
         node, servers = await survey.own_node(), await survey.server_count()
-        findings += examine_budgets(stops, situation, refusals)
-        findings += examine_nodes(node, stops, situation, servers, may_list=machine.proxy is not None)
+        findings += examine_budgets(pod_plans, facts, refusals)
+        findings += examine_nodes(node, pod_plans, facts, servers, may_list=machine.proxy is not None)
     findings += examine_pods(inventory.running, await survey.spent_jobs(inventory.running) if api_answers else ())
-    slots = worst_case(order(stops), timetable)
-    return Outlook(plan, slots, timetable, [*caveats, *survey.unknowns, *plan.caveats], findings)
+    slots = worst_case(order(pod_plans), timetable)
+    return DryRun(plan, slots, timetable, [*caveats, *survey.unknowns, *plan.caveats], findings)

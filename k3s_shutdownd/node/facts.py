@@ -18,7 +18,7 @@ from k3s_shutdownd.host.waiting import all_of, now, retry_until
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.dependencies import connections_among
-from k3s_shutdownd.plan.facts import Connections, Situation
+from k3s_shutdownd.plan.facts import Connections, Facts
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class Survey:
     unknowns: list[str] = field(default_factory=list)
     """What couldn't be found out, and why."""
 
-    async def cluster(self, pods: Sequence[Pod]) -> Situation:
+    async def cluster(self, pods: Sequence[Pod]) -> Facts:
         (others, services, webhooks, leads), (volumes, empty_dirs, rollouts) = await asyncio.gather(
             asyncio.gather(self._other_nodes(), self._services(pods), self._webhooks(), self._leads_controllers()),
             asyncio.gather(self._volumes(pods), self.empty_dirs_without_files(pods), self._rollouts(pods)),
@@ -40,7 +40,7 @@ class Survey:
         offers = [offer for node in others or () if (offer := node.standing_offer)]
         offered = offered_rollouts(others or ())
         accounts = offered if rollouts is None else [rollouts, *offered]
-        return Situation(
+        return Facts(
             is_only_server=self.machine.is_only_server,
             leads_controllers=leads,
             can_orphan=self.machine.admin is not None or bool(offered),
@@ -83,11 +83,11 @@ class Survey:
     async def refusals(self, pods: Sequence[Pod]) -> dict[str, ApiError]:
         """Of a dry-run eviction, by the pod's uid."""
         found: dict[str, ApiError] = {pod.uid: ApiError("no answer in time") for pod in pods}
-        turn = asyncio.Semaphore(_AT_ONCE)
+        limit = asyncio.Semaphore(_AT_ONCE)
 
         async def rehearse(pod: Pod) -> None:
             eviction = partial(self.machine.api.evict, pod, max(1, pod.grace), dry_run=True)
-            async with turn:
+            async with limit:
                 try:
                     await retry_until(now() + self.deadline.left, eviction, ApiUnavailableError)
                     del found[pod.uid]
@@ -121,10 +121,10 @@ class Survey:
         return await self._ask("the admission webhooks", self.machine.admin.webhooks) if self.machine.admin else None
 
     async def _volumes(self, pods: Sequence[Pod]) -> dict[str, ClaimedVolume]:
-        turn = asyncio.Semaphore(_AT_ONCE)
+        limit = asyncio.Semaphore(_AT_ONCE)
 
         async def volume(claim: str) -> ClaimedVolume | None:
-            async with turn:
+            async with limit:
                 return await self._ask(f"the limits of volume {claim}", lambda: self.machine.api.claimed_volume(claim))
 
         claims = sorted({claim for pod in pods if not pod.finished for claim in pod.claims})
@@ -134,10 +134,10 @@ class Survey:
     async def _rollouts(self, pods: Sequence[Pod]) -> Rollouts | None:
         if (admin := self.machine.admin) is None:
             return None
-        turn = asyncio.Semaphore(_AT_ONCE)
+        limit = asyncio.Semaphore(_AT_ONCE)
 
         async def of(namespace: str) -> Rollouts:
-            async with turn:
+            async with limit:
                 return {str(each): each.rollout for each in await admin.deployments(namespace)}
 
         async def of_all() -> Rollouts:

@@ -9,7 +9,7 @@ from k3s_shutdownd.core.pods import Container, Pod
 from k3s_shutdownd.core.processes import leaders
 from k3s_shutdownd.host.waiting import within
 from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.node.view import LiveView
 
 _API_TIMEOUT = 4.0
 
@@ -63,9 +63,9 @@ def identifiers(pods: Iterable[Pod]) -> set[str]:
     return {id_ for pod in pods for id_ in (pod.uid, *pod.sandboxes, *(container.id for container in pod.containers))}
 
 
-async def inventory_of(machine: Machine, cache: Cache) -> Inventory:
-    """Goes by the last known pods if the API doesn't answer soon. `cache.pods.fresh` tells which it was."""
+async def inventory_of(machine: Machine, view: LiveView) -> Inventory:
+    """Goes by the last known pods if the API doesn't answer soon. `view.pods.fresh` tells which it was."""
     if machine.installation.node_name:
-        cache.pods.restart()
-        await within(_API_TIMEOUT, cache.pods.until(lambda: cache.pods.fresh))
-    return await take_inventory(machine, cache.pods.items.values())
+        view.pods.restart()
+        await within(_API_TIMEOUT, view.pods.until(lambda: view.pods.fresh))
+    return await take_inventory(machine, view.pods.items.values())

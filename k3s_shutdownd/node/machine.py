@@ -21,7 +21,7 @@ from k3s_shutdownd.kube.admin_api import AdminApi
 from k3s_shutdownd.kube.node_api import NodeApi
 from k3s_shutdownd.kube.proxy_api import ProxyApi
 from k3s_shutdownd.node import interfaces
-from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.runtime.cri import Cri
 from k3s_shutdownd.runtime.csi import Csi
 from k3s_shutdownd.runtime.volumes import Volumes
@@ -103,11 +103,11 @@ async def find_installation(paths: Paths, config: Config | None = None) -> Insta
 
 
 @contextlib.asynccontextmanager
-async def this_node(paths: Paths) -> AsyncIterator[tuple[Machine, Cache]]:
+async def this_node(paths: Paths) -> AsyncIterator[tuple[Machine, LiveView]]:
     machine = Machine.of(await find_installation(paths), paths)
-    cache = Cache(machine.api, machine.paths)
+    view = LiveView(machine.api, machine.paths)
     try:
-        yield machine, cache
+        yield machine, view
     finally:
-        cache.stop()
+        view.stop()
         await machine.close()

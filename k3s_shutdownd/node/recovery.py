@@ -5,7 +5,7 @@ import signal
 import time
 
 from k3s_shutdownd.core.errors import ApiError, StoreError, SystemdError
-from k3s_shutdownd.core.messages import Marks
+from k3s_shutdownd.core.messages import CordonRecord
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.processes import Process
@@ -13,10 +13,10 @@ from k3s_shutdownd.core.report import CALLED_OFF, OUTAGE, Entry, Outcome, Report
 from k3s_shutdownd.core.text import format_duration
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.waiting import in_thread, now, within
-from k3s_shutdownd.kube.nodes import lift_patch
+from k3s_shutdownd.kube.nodes import uncordon_patch
 from k3s_shutdownd.node.inventory import take_inventory
 from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 from k3s_shutdownd.store.reports import note_in_service
 
@@ -83,19 +83,19 @@ async def return_to_service(machine: Machine, node: Node, *, stay_cordoned: bool
     if standing := checkpoint.load():
         if standing.trigger is Trigger.DRAIN:
             return await _notice_end_of_drain(machine, node, checkpoint)
-        return "the shutdown to end" if node.marks else None
-    if node.marks is None:
+        return "the shutdown to end" if node.cordon_record else None
+    if node.cordon_record is None:
         return None
     # If someone has uncordoned the node, the record goes at once, or it would claim their next cordon as ours.
     if node.cordoned:
-        if stay_cordoned and await _has_booted_since(machine, node, node.marks):
+        if stay_cordoned and await _has_booted_since(machine, node, node.cordon_record):
             return "`k3s-shutdownd resume`, since stayCordoned is set"
         if not node.ready or node.boot_id != machine.boot_id:
             return "kubelet to report Ready from this boot"
-        if node.marks.boot_id == machine.boot_id and (rest := await _rest_of_the_drain(machine)):
+        if node.cordon_record.boot_id == machine.boot_id and (rest := await _rest_of_the_drain(machine)):
             return rest
-    await machine.api.patch_node(lift_patch(node, node.marks))
-    await _publish(machine, node, node.marks)
+    await machine.api.patch_node(uncordon_patch(node, node.cordon_record))
+    await _publish(machine, node, node.cordon_record)
     return None
 
 
@@ -117,10 +117,10 @@ async def _still_stopping(machine: Machine) -> Pod | None:
 
 async def _notice_end_of_drain(machine: Machine, node: Node, checkpoint: Checkpoint) -> str | None:
     """Someone may uncordon the node and start k3s by hand, in either order."""
-    if not (node.cordoned and node.marks) and not checkpoint.current_phase() and checkpoint.try_lock():
+    if not (node.cordoned and node.cordon_record) and not checkpoint.current_phase() and checkpoint.try_lock():
         try:
-            if node.marks:
-                await machine.api.patch_node(lift_patch(node, node.marks))
+            if node.cordon_record:
+                await machine.api.patch_node(uncordon_patch(node, node.cordon_record))
             if node.ready and checkpoint.load() and await _k3s_runs(machine):
                 log.info("The drain is over, since k3s runs and our cordon has gone")
                 await restore_k3s(machine, checkpoint)
@@ -130,11 +130,11 @@ async def _notice_end_of_drain(machine: Machine, node: Node, checkpoint: Checkpo
     return "`k3s-shutdownd resume`"
 
 
-async def _has_booted_since(machine: Machine, node: Node, marks: Marks) -> bool:
+async def _has_booted_since(machine: Machine, node: Node, record: CordonRecord) -> bool:
     """A soft reboot keeps the boot id. Then it shows by a shutdown that is over, and wasn't called off."""
-    if marks.boot_id != machine.boot_id:
+    if record.boot_id != machine.boot_id:
         return True
-    report = await _report_of(machine, node, marks)
+    report = await _report_of(machine, node, record)
     return report.action != "drain" and report.result not in (Result.CALLED_OFF, Result.UNFINISHED)
 
 
@@ -142,10 +142,10 @@ async def _k3s_runs(machine: Machine) -> bool:
     return (await machine.systemd.unit_state(machine.installation.unit)).active
 
 
-async def _publish(machine: Machine, node: Node, marks: Marks) -> None:
-    report = await _report_of(machine, node, marks)
+async def _publish(machine: Machine, node: Node, record: CordonRecord) -> None:
+    report = await _report_of(machine, node, record)
     await _note_time_out_of_service(machine, report)
-    kept = node.cordoned and not marks.cordon
+    kept = node.cordoned and not record.cordon
     state = "Our marks are lifted; the cordon is someone else's and stays" if kept else "The node is back in service"
     message = f"{state}. Last shutdown: {report.summary()}"
     log.info(message, message_id=MessageId.RETURNED, shutdown_id=report.id, outcome=report.result)
@@ -162,16 +162,16 @@ async def _note_time_out_of_service(machine: Machine, report: Report) -> None:
         await _save(machine, report)
 
 
-async def _report_of(machine: Machine, node: Node, marks: Marks) -> Report:
+async def _report_of(machine: Machine, node: Node, record: CordonRecord) -> Report:
     with contextlib.suppress(StoreError):
-        if report := await in_thread(lambda: machine.reports.find(marks.shutdown_id)):
+        if report := await in_thread(lambda: machine.reports.find(record.shutdown_id)):
             return report
     detail = "the node was cordoned, but no report of that shutdown can be read; see the journal"
     entries = [Entry(Topic.NOTE, "Report", Outcome.FAILED, detail=detail)]
     report = Report(
-        marks.shutdown_id, node.name, marks.boot_id, Trigger.LOGIND, "shutdown", time.time(), 0, entries=entries
+        record.shutdown_id, node.name, record.boot_id, Trigger.LOGIND, "shutdown", time.time(), 0, entries=entries
     )
-    if marks.shutdown_id:
+    if record.shutdown_id:
         await _save(machine, report)
     return report
 
@@ -183,19 +183,19 @@ async def _save(machine: Machine, report: Report) -> None:
         log.warning(str(error), shutdown_id=report.id)
 
 
-async def why_not_in_service(machine: Machine, cache: Cache) -> str | None:
+async def why_not_in_service(machine: Machine, view: LiveView) -> str | None:
     """Says what to wait for. The cache must be following the API."""
-    unit, node = machine.installation.unit, cache.node
+    unit, node = machine.installation.unit, view.node
     if not (await machine.systemd.unit_state(unit)).active:
         return f"{unit} to start"
-    if not (node and cache.nodes.fresh and cache.pods.fresh):
-        return f"the API ({cache.nodes.problem})" if cache.nodes.problem else "the API"
+    if not (node and view.nodes.fresh and view.pods.fresh):
+        return f"the API ({view.nodes.problem})" if view.nodes.problem else "the API"
     if not node.ready or node.boot_id != machine.boot_id:
         return "kubelet to report Ready from this boot"
     if node.cordoned or node.has_outdated_taints:
         return _cordon_of(node)
     # Until then, budgets count pods as healthy that the reboot has ended.
-    if any(map(_is_stale, (await take_inventory(machine, cache.pods.items.values())).pods)):
+    if any(map(_is_stale, (await take_inventory(machine, view.pods.items.values())).pods)):
         return "kubelet to report on its pods"
     return None
 
@@ -203,7 +203,7 @@ async def why_not_in_service(machine: Machine, cache: Cache) -> str | None:
 def _cordon_of(node: Node) -> str:
     if not node.cordoned:
         return "the control plane to lift its taints"
-    is_ours = node.marks and node.marks.cordon
+    is_ours = node.cordon_record and node.cordon_record.cordon
     return (
         "our cordon to be lifted" if is_ours else f"someone else's cordon to be lifted (kubectl uncordon {node.name})"
     )

@@ -8,7 +8,7 @@ from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.run_files import load_last_known
 
 
-class Cache:
+class LiveView:
     def __init__(self, api: Api, paths: Paths) -> None:
         pods, api.servers = load_last_known(paths)
         self.pods = Informer[Pod](api.follow_pods, {pod.object_uid or "": pod for pod in pods})

@@ -2,20 +2,20 @@
 
 from collections.abc import Mapping
 
-from k3s_shutdownd.core.config import Role, Rule
+from k3s_shutdownd.core.config import InfrastructureRule, Role
 from k3s_shutdownd.core.errors import ApiError, DisruptionBudgetError
 from k3s_shutdownd.core.pods import Pod
-from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.infrastructure import Layer
-from k3s_shutdownd.plan.pod_plan import Stop
+from k3s_shutdownd.plan.pod_plan import PodPlan
 
 _YIELD_ONLY_TO_A_DRAIN = (
-    Rule("Longhorn", labels=(("longhorn.io/component", "instance-manager"),)),
-    Rule("Longhorn", labels=(("longhorn.io/component", "share-manager"),)),
-    Rule("CloudNativePG", labels=(("cnpg.io/instanceRole", "primary"),)),
-    Rule("CloudNativePG", labels=(("cnpg.io/podRole", "instance"), ("role", "primary"))),
-    Rule("KubeVirt", labels=(("kubevirt.io", "virt-launcher"),)),
-    Rule("Strimzi", labels=(("strimzi.io/kind", "Kafka"),)),
+    InfrastructureRule("Longhorn", labels=(("longhorn.io/component", "instance-manager"),)),
+    InfrastructureRule("Longhorn", labels=(("longhorn.io/component", "share-manager"),)),
+    InfrastructureRule("CloudNativePG", labels=(("cnpg.io/instanceRole", "primary"),)),
+    InfrastructureRule("CloudNativePG", labels=(("cnpg.io/podRole", "instance"), ("role", "primary"))),
+    InfrastructureRule("KubeVirt", labels=(("kubevirt.io", "virt-launcher"),)),
+    InfrastructureRule("Strimzi", labels=(("strimzi.io/kind", "Kafka"),)),
 )
 
 
@@ -25,9 +25,9 @@ def is_budgeted(pod: Pod) -> bool:
     return pod.object_uid is not None and not (is_leaving or pod.static or pod.controller == "DaemonSet")
 
 
-def budgets_can_be_met(situation: Situation) -> bool:
-    is_only_node = situation.is_only_server if situation.other_nodes is None else not situation.other_nodes
-    return not (is_only_node or situation.is_cluster_going_down)
+def budgets_can_be_met(facts: Facts) -> bool:
+    is_only_node = facts.is_only_server if facts.other_nodes is None else not facts.other_nodes
+    return not (is_only_node or facts.is_cluster_going_down)
 
 
 def refused_by_budget(refusals: Mapping[str, ApiError]) -> frozenset[str]:
@@ -35,9 +35,9 @@ def refused_by_budget(refusals: Mapping[str, ApiError]) -> frozenset[str]:
     return frozenset(uid for uid, refusal in refusals.items() if isinstance(refusal, DisruptionBudgetError))
 
 
-def holds_data(stop: Stop) -> bool:
+def holds_data(planned: PodPlan) -> bool:
     """Its budget may be saying that this node has the last healthy copy of something."""
-    return stop.layer is not Layer.WORKLOAD and stop.verdict.role in (Role.STORAGE, Role.FILE_SERVER)
+    return planned.layer is not Layer.WORKLOAD and planned.classification.role in (Role.STORAGE, Role.FILE_SERVER)
 
 
 def who_waits_for_a_drain(pod: Pod, refusal: ApiError) -> str | None:
@@ -47,6 +47,6 @@ def who_waits_for_a_drain(pod: Pod, refusal: ApiError) -> str | None:
     return known or ("an admission webhook" if says_not_yet else None)
 
 
-def is_met_by_hand_over(stop: Stop, refusal: ApiError) -> bool:
+def is_met_by_hand_over(planned: PodPlan, refusal: ApiError) -> bool:
     lacks_one_pod = isinstance(refusal, DisruptionBudgetError) and refusal.pods_short == 1
-    return lacks_one_pod and bool(stop.hand_over and stop.hand_over.is_orphaned)
+    return lacks_one_pod and bool(planned.hand_over and planned.hand_over.is_orphaned)

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from ipaddress import ip_address, ip_network
 
-from k3s_shutdownd.core.messages import Departure
+from k3s_shutdownd.core.messages import ClusterShutdownStatus
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.processes import HOST, Socket
 from k3s_shutdownd.plan.dependencies import without_cycles
 from k3s_shutdownd.plan.infrastructure import Layer
-from k3s_shutdownd.plan.pod_plan import Stop
+from k3s_shutdownd.plan.pod_plan import PodPlan
 
 Sockets = Mapping[str, Sequence[Socket]]
 
@@ -24,27 +24,27 @@ def peers_of(pod: Pod, sockets: Sockets) -> set[str]:
     return {each.peer[0] for each in accepted if each.peer[0] != each.local[0]}
 
 
-def departure_of(stops: Sequence[Stop], sockets: Sockets, announced_at: float | None) -> Departure:
-    own = [stop for stop in stops if stop.pod.address and not stop.pod.host_network]
-    pairs = {(peer, stop.pod.address) for stop in own for peer in peers_of(stop.pod, sockets)}
-    return Departure(announced_at, {stop.pod.address: _rank(stop) for stop in own}, sorted(pairs))
+def status_of(pod_plans: Sequence[PodPlan], sockets: Sockets, announced_at: float | None) -> ClusterShutdownStatus:
+    own = [planned for planned in pod_plans if planned.pod.address and not planned.pod.host_network]
+    pairs = {(peer, planned.pod.address) for planned in own for peer in peers_of(planned.pod, sockets)}
+    return ClusterShutdownStatus(announced_at, {planned.pod.address: _rank(planned) for planned in own}, sorted(pairs))
 
 
-def _rank(stop: Stop) -> tuple[int, int]:
-    return int(stop.layer), stop.priority
+def _rank(planned: PodPlan) -> tuple[int, int]:
+    return int(planned.layer), planned.priority
 
 
 @dataclass(frozen=True)
-class Neighbours:
+class OtherNodes:
     """What is known of the other nodes."""
 
     nodes: Sequence[Node] | None
-    own: Departure
+    own: ClusterShutdownStatus
 
-    def awaited(self, stop: Stop, peers: Collection[str]) -> set[str]:
-        return {peer for peer in peers if self._is_on_another_node(peer) and self._stops_before(peer, stop)}
+    def awaited(self, planned: PodPlan, peers: Collection[str]) -> set[str]:
+        return {peer for peer in peers if self._is_on_another_node(peer) and self._stops_before(peer, planned)}
 
-    def _stops_before(self, client: str, server: Stop) -> bool:
+    def _stops_before(self, client: str, server: PodPlan) -> bool:
         rank = self._ranks.get(client)
         if rank is None or rank != _rank(server):
             return rank is None or rank < _rank(server)
@@ -59,25 +59,25 @@ class Neighbours:
             return False
         if self.nodes is None or address in self._ranks:
             return True
-        up = [node for node in self.nodes if node.ready or node.departure]
+        up = [node for node in self.nodes if node.ready or node.cluster_shutdown]
         # Until a node has named its pods, a CNI with its own address pools may have put them anywhere.
-        return not all(node.departure for node in up) or any(
+        return not all(node.cluster_shutdown for node in up) or any(
             ip_address(address) in ip_network(network, strict=False) for node in up for network in node.networks
         )
 
     @cached_property
-    def _departures(self) -> list[Departure]:
-        return [self.own, *(node.departure for node in self.nodes or () if node.departure)]
+    def _statuses(self) -> list[ClusterShutdownStatus]:
+        return [self.own, *(node.cluster_shutdown for node in self.nodes or () if node.cluster_shutdown)]
 
     @cached_property
     def _ranks(self) -> dict[str, tuple[int, int]]:
-        return {address: rank for each in self._departures for address, rank in each.ranks.items()}
+        return {address: rank for each in self._statuses for address, rank in each.ranks.items()}
 
     @cached_property
     def _clients(self) -> dict[str, set[str]]:
         """Of each pod, those of its own rank."""
         clients = defaultdict(set)
-        for client, server in (pair for each in self._departures for pair in each.pairs):
+        for client, server in (pair for each in self._statuses for pair in each.pairs):
             if self._ranks.get(client) == self._ranks.get(server):
                 clients[server].add(client)
         return clients

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from k3s_shutdownd.core.messages import Rollout
 from k3s_shutdownd.core.placement import ClaimedVolume
 from k3s_shutdownd.core.pods import HAND_OVER_ANNOTATION, Pod, PodVolume, VolumeKind, is_at_or_below
-from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.facts import Facts
 
 _SCRATCH = ("/tmp", "/run", "/var/run", "/var/tmp", "/var/cache", "/var/log")
 _SAME_ON_EVERY_NODE = (
@@ -33,62 +33,62 @@ class LocalData:
     description: str
 
 
-def data_left_behind(pod: Pod, situation: Situation) -> list[LocalData]:
+def data_left_behind(pod: Pod, facts: Facts) -> list[LocalData]:
     """Without the volumes that its annotations say it can do without."""
     if pod.safe_to_evict:
         return []
     needed = (volume for volume in pod.volumes if volume.name not in pod.expendable_volumes)
-    return [LocalData(each.name, what) for each in needed if (what := _data_in(each, pod, situation))]
+    return [LocalData(each.name, what) for each in needed if (what := _data_in(each, pod, facts))]
 
 
-def counts_on_empty_dirs(pod: Pod, situation: Situation) -> bool:
+def counts_on_empty_dirs(pod: Pod, facts: Facts) -> bool:
     """Whether a first file in one of its emptyDirs would be data."""
-    with_files = replace(situation, empty_dirs_without_files=frozenset())
-    return data_left_behind(pod, with_files) != data_left_behind(pod, situation)
+    with_files = replace(facts, empty_dirs_without_files=frozenset())
+    return data_left_behind(pod, with_files) != data_left_behind(pod, facts)
 
 
-def node_bound_claims(pod: Pod, situation: Situation) -> Iterator[str]:
+def node_bound_claims(pod: Pod, facts: Facts) -> Iterator[str]:
     """Their data can't be left behind, since the scheduler puts the pod nowhere else."""
-    return (claim for claim in pod.claims if _is_bound_to_this_node(claim, situation))
+    return (claim for claim in pod.claims if _is_bound_to_this_node(claim, facts))
 
 
-def all_data_here(pod: Pod, situation: Situation) -> list[str]:
+def all_data_here(pod: Pod, facts: Facts) -> list[str]:
     """What it loses if this node never comes back."""
-    bound = [f"the volume {claim}" for claim in node_bound_claims(pod, situation)]
-    return [*bound, *(each.description for each in data_left_behind(pod, situation))]
+    bound = [f"the volume {claim}" for claim in node_bound_claims(pod, facts)]
+    return [*bound, *(each.description for each in data_left_behind(pod, facts))]
 
 
-def _data_in(volume: PodVolume, pod: Pod, situation: Situation) -> str | None:
+def _data_in(volume: PodVolume, pod: Pod, facts: Facts) -> str | None:
     match volume.kind:
         case VolumeKind.HOST_PATH if not is_at_or_below(volume.source, _SAME_ON_EVERY_NODE):
             return f"the hostPath {volume.source}"
-        case VolumeKind.CLAIM if path := _host_path_behind(volume.source, situation):
+        case VolumeKind.CLAIM if path := _host_path_behind(volume.source, facts):
             return f"the hostPath {path} behind the claim {volume.source}"
         case VolumeKind.EPHEMERAL:
             return f"the ephemeral volume {volume.name}"
         case VolumeKind.INLINE_CSI if volume.is_writable:
             return f"the inline CSI volume {volume.name}"
-        case VolumeKind.EMPTY_DIR if _holds_data(volume, pod, situation):
+        case VolumeKind.EMPTY_DIR if _holds_data(volume, pod, facts):
             return f"the files in the emptyDir at {next(iter(volume.mount_paths), volume.name)}"
     return None
 
 
-def _host_path_behind(claim: str, situation: Situation) -> str | None:
-    volume = situation.volumes.get(claim)
-    if volume is None or volume.host_path is None or _is_bound_to_this_node(claim, situation):
+def _host_path_behind(claim: str, facts: Facts) -> str | None:
+    volume = facts.volumes.get(claim)
+    if volume is None or volume.host_path is None or _is_bound_to_this_node(claim, facts):
         return None
     return None if is_at_or_below(volume.host_path, _SAME_ON_EVERY_NODE) else volume.host_path
 
 
-def _is_bound_to_this_node(claim: str, situation: Situation) -> bool:
-    volume = situation.volumes.get(claim)
+def _is_bound_to_this_node(claim: str, facts: Facts) -> bool:
+    volume = facts.volumes.get(claim)
     if volume is None or volume.affinity is None:
         return False
-    return not any(volume.affinity.admits(node.name, node.labels) for node in situation.other_nodes or ())
+    return not any(volume.affinity.admits(node.name, node.labels) for node in facts.other_nodes or ())
 
 
-def _holds_data(empty_dir: PodVolume, pod: Pod, situation: Situation) -> bool:
-    rollout = situation.rollout_of(pod)
+def _holds_data(empty_dir: PodVolume, pod: Pod, facts: Facts) -> bool:
+    rollout = facts.rollout_of(pod)
     is_scratch = (
         any(is_at_or_below(path, _SCRATCH) for path in empty_dir.mount_paths)
         # Whoever gave it a claim keeps there what must last.
@@ -96,7 +96,7 @@ def _holds_data(empty_dir: PodVolume, pod: Pod, situation: Situation) -> bool:
         # Replicas are interchangeable, so none of them has files that only it can have.
         or (rollout is not None and rollout.has_several_replicas)
     )
-    return not is_scratch and (pod.uid, empty_dir.name) not in situation.empty_dirs_without_files
+    return not is_scratch and (pod.uid, empty_dir.name) not in facts.empty_dirs_without_files
 
 
 def why_it_runs_alone(

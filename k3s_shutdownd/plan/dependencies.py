@@ -7,7 +7,7 @@ from ipaddress import ip_address
 from k3s_shutdownd.core.pods import STOP_BEFORE_ANNOTATION, Pod
 from k3s_shutdownd.core.processes import Address, Socket
 from k3s_shutdownd.core.services import API_SERVICE, Service
-from k3s_shutdownd.plan.facts import Connections, Situation
+from k3s_shutdownd.plan.facts import Connections, Facts
 
 _API_PORTS_ON_THE_HOST = (6443, 6444)
 
@@ -55,29 +55,29 @@ def _masqueraded_to(service: Service, pods: Sequence[Pod]) -> list[Pod]:
     return behind if service.ready_pods <= {pod.object_uid for pod in behind} else []
 
 
-def clients_of(pods: Sequence[Pod], situation: Situation) -> dict[str, set[str]]:
+def clients_of(pods: Sequence[Pod], facts: Facts) -> dict[str, set[str]]:
     """By their connections and by their annotations."""
-    return _graph(situation.connections.pairs, pods, situation)
+    return _graph(facts.connections.pairs, pods, facts)
 
 
-def dependants_of(pods: Sequence[Pod], situation: Situation) -> dict[str, set[str]]:
+def dependants_of(pods: Sequence[Pod], facts: Facts) -> dict[str, set[str]]:
     """Those of the clients that need their server. Without the Services, we can't tell that one doesn't."""
-    connections = situation.connections
-    return _graph(connections.needs if situation.are_services_known else connections.pairs, pods, situation)
+    connections = facts.connections
+    return _graph(connections.needs if facts.are_services_known else connections.pairs, pods, facts)
 
 
-def _graph(connected: Collection[tuple[str, str]], pods: Sequence[Pod], situation: Situation) -> dict[str, set[str]]:
+def _graph(connected: Collection[tuple[str, str]], pods: Sequence[Pod], facts: Facts) -> dict[str, set[str]]:
     known, clients = {pod.uid for pod in pods}, defaultdict(set)
-    stated = [(pod.uid, each.uid) for pod in pods for name in pod.stop_before for each in named(name, pods, situation)]
+    stated = [(pod.uid, each.uid) for pod in pods for name in pod.stop_before for each in named(name, pods, facts)]
     for client, server in (*connected, *stated):
         if client != server and {client, server} <= known:
             clients[server].add(client)
     return clients
 
 
-def named(name: str, pods: Sequence[Pod], situation: Situation) -> list[Pod]:
+def named(name: str, pods: Sequence[Pod], facts: Facts) -> list[Pod]:
     """`namespace/name` may be a pod's, its workload's or its Service's."""
-    services = [service for service in situation.services if str(service) == name]
+    services = [service for service in facts.services if str(service) == name]
     return [pod for pod in pods if name in (str(pod), pod.workload) or any(each.selects(pod) for each in services)]
 
 
@@ -98,11 +98,11 @@ def depths(earlier: Graph, present: Collection[str]) -> dict[str, int]:
     return found
 
 
-def idle_annotations(pods: Sequence[Pod], situation: Situation, earlier: Graph) -> Iterator[str]:
+def idle_annotations(pods: Sequence[Pod], facts: Facts, earlier: Graph) -> Iterator[str]:
     """A sentence for each name that changes nothing, since it may be a mistake."""
     for pod in pods:
         for name in pod.stop_before:
-            servers = named(name, pods, situation)
+            servers = named(name, pods, facts)
             if not any(pod.uid in earlier.get(server.uid, ()) for server in servers):
                 why = "priority, class or a cycle decides" if servers else "no pod on this node goes by that name"
                 yield f"{pod} has {STOP_BEFORE_ANNOTATION}: {name}, but {why}"

@@ -28,7 +28,7 @@ class Connections:
 
 
 @dataclass(frozen=True)
-class Situation:
+class Facts:
     is_only_server: bool = False
     leads_controllers: bool = False
     """Endpoints stand still once k3s has stopped here: for an election, or for good."""
@@ -73,7 +73,7 @@ class Situation:
         others = () if self.is_cluster_going_down else self.other_nodes or ()
         return {node.name: node for node in others if node.ready and not node.cordoned}
 
-    def with_news(self, survey: "Situation") -> "Situation":
+    def with_news(self, survey: "Facts") -> "Facts":
         """Where a later survey found out nothing, the earlier one stands."""
         return replace(
             self,

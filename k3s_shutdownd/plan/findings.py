@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from enum import Enum
 
 from k3s_shutdownd.core.errors import ApiError, DisruptionBudgetError
-from k3s_shutdownd.core.messages import MARKS_ANNOTATION
+from k3s_shutdownd.core.messages import CORDON_RECORD_ANNOTATION
 from k3s_shutdownd.core.nodes import CONTROL_PLANE_LABEL, Node, absences, etcd_without
 from k3s_shutdownd.core.pods import Json, Pod
 from k3s_shutdownd.core.text import a_few
 from k3s_shutdownd.plan.budgets import budgets_can_be_met, is_met_by_hand_over, who_waits_for_a_drain
-from k3s_shutdownd.plan.facts import Situation
-from k3s_shutdownd.plan.pod_plan import PodClass, Stop
+from k3s_shutdownd.plan.facts import Facts
+from k3s_shutdownd.plan.pod_plan import PodClass, PodPlan
 
 _NAMES_SHOWN = 5
 
@@ -47,27 +47,29 @@ def error(check: str, message: str, fix: str) -> Finding:
     return Finding(check, Level.ERROR, message, fix)
 
 
-def examine_budgets(stops: Sequence[Stop], situation: Situation, refusals: Mapping[str, ApiError]) -> list[Finding]:
+def examine_budgets(pod_plans: Sequence[PodPlan], facts: Facts, refusals: Mapping[str, ApiError]) -> list[Finding]:
     """`refusals` are those of dry-run evictions, by the pod's uid."""
-    budgets = [_budget(stop, refusals[stop.pod.uid], situation) for stop in stops if stop.pod.uid in refusals]
+    budgets = [
+        _budget(planned, refusals[planned.pod.uid], facts) for planned in pod_plans if planned.pod.uid in refusals
+    ]
     return list(filter(None, budgets)) or [ok("budgets", "none would be overridden")]
 
 
 def examine_nodes(
-    node: Node | None, stops: Sequence[Stop], situation: Situation, servers: int, *, may_list: bool
+    node: Node | None, pod_plans: Sequence[PodPlan], facts: Facts, servers: int, *, may_list: bool
 ) -> list[Finding]:
     """`servers` is how many serve the API. Without the means to list the nodes, no retry would ever be safe."""
-    if node is None or (others := situation.other_nodes) is None:
+    if node is None or (others := facts.other_nodes) is None:
         finding = error if may_list else warning
         return [finding("cluster", "the other nodes can't be listed", "see the notes of `plan`")]
-    return [*_nodes(others), _quorum([node, *others], node.name, servers), _room(stops, situation)]
+    return [*_nodes(others), _quorum([node, *others], node.name, servers), _room(pod_plans, facts)]
 
 
-def _budget(stop: Stop, refusal: ApiError, situation: Situation) -> Finding | None:
-    pod, look = stop.pod, f"see `kubectl -n {stop.pod.namespace} get poddisruptionbudgets`"
-    if is_met_by_hand_over(stop, refusal):
+def _budget(planned: PodPlan, refusal: ApiError, facts: Facts) -> Finding | None:
+    pod, look = planned.pod, f"see `kubectl -n {planned.pod.namespace} get poddisruptionbudgets`"
+    if is_met_by_hand_over(planned, refusal):
         return None
-    if not budgets_can_be_met(situation):
+    if not budgets_can_be_met(facts):
         return warning("budgets", f"{pod} stops regardless, since there is no other node: {refusal}", look)
     if who := who_waits_for_a_drain(pod, refusal):
         message = f"{who} answers for {pod} only once the drain has begun"
@@ -80,7 +82,7 @@ def _budget(stop: Stop, refusal: ApiError, situation: Situation) -> Finding | No
 
 def _nodes(others: Sequence[Node]) -> Iterator[Finding]:
     if absent := absences(others):
-        fix = f"wait for it; if it is to stay away, retire it, or cordon it and remove its {MARKS_ANNOTATION}"
+        fix = f"wait for it; if it is to stay away, retire it, or cordon it and remove its {CORDON_RECORD_ANNOTATION}"
         yield from (error("nodes", sentence, fix) for sentence in absent)
     elif cordoned := [node.name for node in others if node.cordoned]:
         message = f"cordoned by someone else: {a_few(cordoned, _NAMES_SHOWN)}"
@@ -103,11 +105,15 @@ def _quorum(nodes: Sequence[Node], name: str, servers: int) -> Finding:
     return error("quorum", message, "bring the other servers back first, or add one")
 
 
-def _room(stops: Sequence[Stop], situation: Situation) -> Finding:
-    if not situation.other_nodes:
+def _room(pod_plans: Sequence[PodPlan], facts: Facts) -> Finding:
+    if not facts.other_nodes:
         return ok("room", "the pods start again here after boot")
-    movable = (stop for stop in stops if stop.verdict.pod_class is PodClass.MOVABLE and not stop.pod.terminating)
-    if stuck := sorted({stop.pod.workload for stop in movable if not stop.moves}):
+    movable = (
+        planned
+        for planned in pod_plans
+        if planned.classification.pod_class is PodClass.MOVABLE and not planned.pod.terminating
+    )
+    if stuck := sorted({planned.pod.workload for planned in movable if not planned.moves}):
         message = f"down until this node is back: {a_few(stuck, _NAMES_SHOWN)}"
         return warning("room", message, "`plan` says why each of them stays")
     return ok("room", "another node admits every pod that can move")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from enum import IntEnum, auto
 from pathlib import PurePosixPath
 
-from k3s_shutdownd.core.config import Role, Rule
+from k3s_shutdownd.core.config import InfrastructureRule, Role
 from k3s_shutdownd.core.pods import Pod
 
 _FILE_SERVER_PORTS = {2049: "NFS", 445: "SMB", 3260: "iSCSI"}
@@ -24,8 +24,8 @@ class Layer(IntEnum):
     NETWORK_ON_THE_HOST = auto()
 
 
-def _labelled(name: str, role: Role, key: str, *values: str) -> list[Rule]:
-    return [Rule(name, role, ((key, value),)) for value in values]
+def _labelled(name: str, role: Role, key: str, *values: str) -> list[InfrastructureRule]:
+    return [InfrastructureRule(name, role, ((key, value),)) for value in values]
 
 
 LONGHORN = (
@@ -45,22 +45,26 @@ KNOWN = (
     *_labelled("Ceph CSI", Role.DRIVER, "app", "csi-rbdplugin", "csi-cephfsplugin", "csi-nfsplugin"),
     *_labelled("NFS CSI", Role.DRIVER, "app", "csi-nfs-node"),
     *_labelled("SMB CSI", Role.DRIVER, "app", "csi-smb-node"),
-    Rule("OpenEBS Mayastor", Role.STORAGE, (("app", "io-engine"),), container="io-engine"),
-    Rule("OpenEBS Mayastor", Role.DRIVER, (("app", "csi-node"),), container="csi-node"),
+    InfrastructureRule("OpenEBS Mayastor", Role.STORAGE, (("app", "io-engine"),), container="io-engine"),
+    InfrastructureRule("OpenEBS Mayastor", Role.DRIVER, (("app", "csi-node"),), container="csi-node"),
     *_labelled("OpenEBS", Role.DRIVER, "openebs.io/component-name", "openebs-lvm-node", "openebs-zfs-node"),
     *_labelled("Cilium", Role.NETWORK, "k8s-app", "cilium", "cilium-envoy"),
-    Rule("Calico", Role.NETWORK, container="calico-node"),
+    InfrastructureRule("Calico", Role.NETWORK, container="calico-node"),
     *_labelled("Calico", Role.NETWORK, "k8s-app", "calico-typha"),
-    Rule("Multus", Role.NETWORK, container="kube-multus"),
-    Rule("MetalLB", Role.NETWORK, (("app", "metallb"), ("component", "speaker"))),
-    Rule("MetalLB", Role.NETWORK, (("app.kubernetes.io/name", "metallb"), ("app.kubernetes.io/component", "speaker"))),
+    InfrastructureRule("Multus", Role.NETWORK, container="kube-multus"),
+    InfrastructureRule("MetalLB", Role.NETWORK, (("app", "metallb"), ("component", "speaker"))),
+    InfrastructureRule(
+        "MetalLB", Role.NETWORK, (("app.kubernetes.io/name", "metallb"), ("app.kubernetes.io/component", "speaker"))
+    ),
     *_labelled("MetalLB", Role.NETWORK, "app.kubernetes.io/component", "frr-k8s"),
-    Rule("kube-vip", Role.NETWORK, container="kube-vip"),
+    InfrastructureRule("kube-vip", Role.NETWORK, container="kube-vip"),
     *_labelled("KubeVirt", Role.DRIVER, "kubevirt.io", "virt-handler"),
 )
 
 
-def recognise(pod: Pod, extra: Iterable[Rule] = (), neighbours: Sequence[Pod] = ()) -> tuple[Role, str] | None:
+def recognise(
+    pod: Pod, extra: Iterable[InfrastructureRule] = (), neighbours: Sequence[Pod] = ()
+) -> tuple[Role, str] | None:
     """The pod's role and the reason for it, or None if it isn't infrastructure."""
     for rule in (*extra, *KNOWN):
         if rule.matches(pod):

@@ -9,9 +9,9 @@ from k3s_shutdownd.core.placement import Taint
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.plan.data import data_left_behind
 from k3s_shutdownd.plan.destinations import image_out_of_reach
-from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.infrastructure import LONGHORN
-from k3s_shutdownd.plan.pod_plan import Stop
+from k3s_shutdownd.plan.pod_plan import PodPlan
 from k3s_shutdownd.plan.rules import is_annotated_to_stay, webhook_that_depends_on
 
 _NOT_READY = Taint("node.kubernetes.io/not-ready", "NoExecute")
@@ -24,38 +24,38 @@ class Decision:
     reason: str
 
 
-def defer_not_ready(config: Config, stops: Sequence[Stop], situation: Situation) -> Decision:
-    cause = _harm_of_not_ready(stops, situation, situation.patience + config.total_seconds)
+def defer_not_ready(config: Config, pod_plans: Sequence[PodPlan], facts: Facts) -> Decision:
+    cause = _harm_of_not_ready(pod_plans, facts, facts.patience + config.total_seconds)
     reason = (
         f"{cause}, so Ready=False waits until the volumes are unmounted" if cause else "no pod would suffer from it"
     )
     return decide_switch("deferNotReady", config.defer_not_ready, bool(cause), reason)
 
 
-def _harm_of_not_ready(stops: Sequence[Stop], situation: Situation, seconds: float) -> str | None:
-    staying = [stop.pod for stop in stops if not stop.is_evicted and not stop.pod.is_a_remnant]
+def _harm_of_not_ready(pod_plans: Sequence[PodPlan], facts: Facts, seconds: float) -> str | None:
+    staying = [planned.pod for planned in pod_plans if not planned.is_evicted and not planned.pod.is_a_remnant]
     # Longhorn takes it for a crash, and may then take volumes from live writers.
     if any(rule.matches(pod) for pod in staying for rule in LONGHORN):
         return "Longhorn runs here"
     # It brings taints, which would get that pod deleted, and which a dead webhook lets nobody remove.
-    if webhook := next(filter(None, (webhook_that_depends_on(pod, situation) for pod in staying)), None):
+    if webhook := next(filter(None, (webhook_that_depends_on(pod, facts) for pod in staying)), None):
         return f"the last backend of {webhook} stays here"
-    for pod in (stop.pod for stop in stops if not (stop.pod.terminating or stop.pod.finished)):
+    for pod in (planned.pod for planned in pod_plans if not (planned.pod.terminating or planned.pod.finished)):
         if (patience := _patience(pod)) < seconds:
             return f"{pod.workload} tolerates it for only {patience} s"
     # A plain reboot starts that clock only once the node has gone, so ours must not start any sooner.
     for pod in (pod for pod in staying if _patience(pod) < math.inf and not (pod.terminating or pod.finished)):
-        if harm := _harm_of_deletion(pod, situation):
+        if harm := _harm_of_deletion(pod, facts):
             return harm
     return None
 
 
-def _harm_of_deletion(pod: Pod, situation: Situation) -> str | None:
+def _harm_of_deletion(pod: Pod, facts: Facts) -> str | None:
     # The fence can't wait for the runtime's list of images, so this goes by the pod's own status.
-    image = image_out_of_reach(pod, replace(situation, pinned_images=frozenset()))
+    image = image_out_of_reach(pod, replace(facts, pinned_images=frozenset()))
     harms = (
         (pod.controller is None, f"nothing would replace {pod} if it were deleted"),
-        (data_left_behind(pod, situation), f"{pod.workload} would lose data if it were deleted"),
+        (data_left_behind(pod, facts), f"{pod.workload} would lose data if it were deleted"),
         (pod.uses_node_address, f"{pod.workload} would lose its address if it were deleted"),
         (image, f"{pod.workload} could lose its image if it were deleted"),
         (is_annotated_to_stay(pod), f"{pod.workload} is annotated to stay"),

@@ -19,7 +19,7 @@ class PodClass(str, Enum):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Classification:
     pod_class: PodClass
     reason: str
     role: Role | None = None
@@ -56,9 +56,9 @@ class HandOver:
 
 
 @dataclass(frozen=True)
-class Stop:
+class PodPlan:
     pod: Pod
-    verdict: Verdict
+    classification: Classification
     action: Action
     group: PriorityGroup
     priority: int
@@ -71,7 +71,7 @@ class Stop:
     """How to let it move."""
     has_clients: bool = False
     """Here, that stop before it."""
-    has_servers: bool = False
+    has_dependencies: bool = False
     """Here, that stop after it."""
     earlier: frozenset[str] = frozenset()
     """The uids of the pods of its own rank that stop before it."""
@@ -98,8 +98,8 @@ class Stop:
 
     @property
     def layer(self) -> Layer:
-        is_infrastructure = self.verdict.pod_class is PodClass.INFRASTRUCTURE
-        return layer_of(self.pod, self.verdict.role) if is_infrastructure else Layer.WORKLOAD
+        is_infrastructure = self.classification.pod_class is PodClass.INFRASTRUCTURE
+        return layer_of(self.pod, self.classification.role) if is_infrastructure else Layer.WORKLOAD
 
     @property
     def rank(self) -> tuple[Layer, bool, int]:
@@ -108,7 +108,7 @@ class Stop:
 
     @property
     def reason(self) -> str:
-        return "; ".join(filter(None, (self.verdict.reason, self.why_after, *self.gives_up)))
+        return "; ".join(filter(None, (self.classification.reason, self.why_after, *self.gives_up)))
 
 
 def grace_within(asked: int, seconds: float) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from k3s_shutdownd.core.config import Config, Role, Rule, Switch
+from k3s_shutdownd.core.config import Config, InfrastructureRule, Role, Switch
 from k3s_shutdownd.core.pods import (
     CLASS_ANNOTATION,
     EXPENDABLE_VOLUMES_ANNOTATION,
@@ -15,9 +15,9 @@ from k3s_shutdownd.core.pods import (
 from k3s_shutdownd.core.services import Service, looks_like_a_webhooks_pod
 from k3s_shutdownd.plan.data import data_left_behind, eviction_keeps_it_alone, node_bound_claims, why_it_runs_alone
 from k3s_shutdownd.plan.destinations import image_out_of_reach, why_nowhere_to_go
-from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.infrastructure import is_cluster_dns, recognise
-from k3s_shutdownd.plan.pod_plan import Action, PodClass, Verdict
+from k3s_shutdownd.plan.pod_plan import Action, Classification, PodClass
 
 
 def requested_class(pod: Pod) -> PodClass | None:
@@ -31,35 +31,37 @@ def is_annotated_to_stay(pod: Pod) -> bool:
     return pod.safe_to_evict is False or requested_class(pod) is PodClass.RESIDENT or names_no_class
 
 
-def as_infrastructure(pod: Pod, rules: Iterable[Rule], neighbours: Sequence[Pod]) -> tuple[Role, str] | None:
+def as_infrastructure(
+    pod: Pod, rules: Iterable[InfrastructureRule], neighbours: Sequence[Pod]
+) -> tuple[Role, str] | None:
     """Its role, and how we know. The annotation overrules what we would recognise."""
     requested = requested_class(pod)
     if requested is None:
         return recognise(pod, rules, neighbours)
     if requested is PodClass.INFRASTRUCTURE:
-        return recognise(pod, rules, neighbours) or (Rule.role, f"annotation {CLASS_ANNOTATION}")
+        return recognise(pod, rules, neighbours) or (InfrastructureRule.role, f"annotation {CLASS_ANNOTATION}")
     return None
 
 
-def needs_api(pod: Pod, situation: Situation) -> bool:
+def needs_api(pod: Pod, facts: Facts) -> bool:
     """Elsewhere than on the only server, a pod that stops in place still has it."""
-    return situation.is_only_server and (pod.has_own_account or pod.uid in situation.connections.api_clients)
+    return facts.is_only_server and (pod.has_own_account or pod.uid in facts.connections.api_clients)
 
 
-def webhook_that_depends_on(pod: Pod, situation: Situation, *, even_if_optional: bool = False) -> str | None:
+def webhook_that_depends_on(pod: Pod, facts: Facts, *, even_if_optional: bool = False) -> str | None:
     """Once that pod is gone, the webhook may refuse its replacement, or the lifting of our cordon."""
 
     def is_webhook(service: Service) -> bool:
-        if situation.webhooks is None:
+        if facts.webhooks is None:
             return service.looks_like_a_webhook
-        return str(service) in situation.webhooks and (even_if_optional or situation.webhooks[str(service)])
+        return str(service) in facts.webhooks and (even_if_optional or facts.webhooks[str(service)])
 
-    if situation.are_services_known:
-        own = situation.services_of(pod)
-        return next((str(each) for each in own if is_webhook(each) and not situation.is_served_elsewhere(each)), None)
-    if situation.webhooks is None:
+    if facts.are_services_known:
+        own = facts.services_of(pod)
+        return next((str(each) for each in own if is_webhook(each) and not facts.is_served_elsewhere(each)), None)
+    if facts.webhooks is None:
         return "a Service that can't be listed" if looks_like_a_webhooks_pod(pod) else None
-    return next((name for name in situation.webhooks if name.startswith(f"{pod.namespace}/")), None)
+    return next((name for name in facts.webhooks if name.startswith(f"{pod.namespace}/")), None)
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class Case:
     """One pod, with the facts about it that several rules share."""
 
     pod: Pod
-    situation: Situation
+    facts: Facts
     config: Config
     neighbours: Sequence[Pod] = ()
 
@@ -78,15 +80,15 @@ class Case:
     @cached_property
     def nowhere(self) -> str | None:
         """Why no other node would run it."""
-        if self.situation.is_cluster_going_down:
+        if self.facts.is_cluster_going_down:
             return "the whole cluster is going down"
-        return None if self.config.stop_in_place is Switch.NEVER else why_nowhere_to_go(self.pod, self.situation)
+        return None if self.config.stop_in_place is Switch.NEVER else why_nowhere_to_go(self.pod, self.facts)
 
     @cached_property
     def alone(self) -> str | None:
         """Why it must not run beside its replacement."""
-        pod, situation = self.pod, self.situation
-        reason = why_it_runs_alone(pod, situation.volumes, situation.rollout_of(pod), situation.shared_mounts)
+        pod, facts = self.pod, self.facts
+        reason = why_it_runs_alone(pod, facts.volumes, facts.rollout_of(pod), facts.shared_mounts)
         return reason and f"it must run alone, since {reason}"
 
     @property
@@ -145,17 +147,17 @@ def _configured_to_stay(case: Case) -> str | None:
 
 
 def _volume_unknown(case: Case) -> str | None:
-    claim = next((claim for claim in case.pod.claims if claim not in case.situation.volumes), None)
+    claim = next((claim for claim in case.pod.claims if claim not in case.facts.volumes), None)
     return claim and f"its volume {claim} couldn't be looked up"
 
 
 def _volume_here(case: Case) -> str | None:
-    claim = next(node_bound_claims(case.pod, case.situation), None)
+    claim = next(node_bound_claims(case.pod, case.facts), None)
     return None if case.config.stop_in_place is Switch.NEVER else claim and f"its volume {claim} is on this node"
 
 
 def _data_here(case: Case) -> str | None:
-    data = [each.description for each in data_left_behind(case.pod, case.situation)]
+    data = [each.description for each in data_left_behind(case.pod, case.facts)]
     return f"it would lose {' and '.join(data)}" if data else None
 
 
@@ -168,20 +170,20 @@ def _address_here(case: Case) -> str | None:
 def _image_here(case: Case) -> str | None:
     """A hand-over needs no such guess, since it tries the replacement first."""
     is_tried_first = not (case.nowhere or case.alone) and _hand_over(case)
-    image = None if is_tried_first else image_out_of_reach(case.pod, case.situation)
+    image = None if is_tried_first else image_out_of_reach(case.pod, case.facts)
     if image is None:
         return None
-    cause = "may have been imported" if case.situation.pinned_images is None else "can't be pulled"
+    cause = "may have been imported" if case.facts.pinned_images is None else "can't be pulled"
     return f"its image {image.name} {cause}, and another node may lack it"
 
 
 def _needs_the_api(case: Case) -> str | None:
-    pod, situation = case.pod, case.situation
-    if not (case.nowhere and needs_api(pod, situation)) or is_cluster_dns(pod):
+    pod, facts = case.pod, case.facts
+    if not (case.nowhere and needs_api(pod, facts)) or is_cluster_dns(pod):
         return None
-    may_have_clients_in_place = not situation.connections.are_known and situation.services_of(pod)
+    may_have_clients_in_place = not facts.connections.are_known and facts.services_of(pod)
     # A node may come into service while the pod stops, and start its replacement. So may this one, after a Ctrl-C.
-    may_get_a_twin = case.alone and not eviction_keeps_it_alone(pod, situation.volumes)
+    may_get_a_twin = case.alone and not eviction_keeps_it_alone(pod, facts.volumes)
     return None if may_have_clients_in_place or may_get_a_twin else "it needs the API, which stops with this node"
 
 
@@ -190,13 +192,13 @@ def _no_node_fits(case: Case) -> str | None:
 
 
 def _alone_when_evicted(case: Case) -> str | None:
-    if case.alone and eviction_keeps_it_alone(case.pod, case.situation.volumes):
+    if case.alone and eviction_keeps_it_alone(case.pod, case.facts.volumes):
         return f"{_movable(case)}; its replacement can't start before it has exited"
     return None
 
 
 def _alone_without_an_api(case: Case) -> str | None:
-    if case.alone and case.situation.is_only_server:
+    if case.alone and case.facts.is_only_server:
         return f"{case.alone}, and the API stops before it has exited"
     return None
 
@@ -206,12 +208,12 @@ def _alone(case: Case) -> str | None:
 
 
 def _hand_over(case: Case) -> str | None:
-    pod, situation = case.pod, case.situation
-    if situation.is_handed_over(pod):
+    pod, facts = case.pod, case.facts
+    if facts.is_handed_over(pod):
         return _movable(case)
     if not (pod.is_of_a_deployment and pod.ready) or why_no_hand_over(case):
         return None
-    can_be_spared = situation.has_a_ready_twin(pod) and pod.uid not in situation.refused_by_budget
+    can_be_spared = facts.has_a_ready_twin(pod) and pod.uid not in facts.refused_by_budget
     return None if can_be_spared else _movable(case)
 
 
@@ -241,27 +243,27 @@ RULES = (
 )
 
 
-def decide(case: Case) -> tuple[Action, Verdict]:
+def decide(case: Case) -> tuple[Action, Classification]:
     """For the pod on its own. The order of the pods may yet keep it here."""
-    rules = (rule for rule in RULES if not (rule.yields_to_retire and case.situation.is_retiring))
+    rules = (rule for rule in RULES if not (rule.yields_to_retire and case.facts.is_retiring))
     rule, reason = next((rule, reason) for rule in rules if (reason := rule.test(case)))
     if case.pod.requested_class is not None and requested_class(case.pod) is None:
         reason += f"; {CLASS_ANNOTATION} names no class"
-    return rule.action, Verdict(rule.pod_class, reason, case.infrastructure[0] if case.infrastructure else None)
+    return rule.action, Classification(rule.pod_class, reason, case.infrastructure[0] if case.infrastructure else None)
 
 
 def why_no_hand_over(case: Case) -> tuple[str, str] | None:
     """For a Deployment's pod that may run beside its replacement: what stands in the way, and the cure."""
-    situation = case.situation
+    facts = case.facts
     if not case.config.hand_over_timeout:
         return "handOverTimeout is 0s", "raise that"
-    if not situation.can_orphan:
+    if not facts.can_orphan:
         return "no server's daemon offers hand-overs", "install or upgrade k3s-shutdownd on a server"
-    if not situation.nodes_in_service:
+    if not facts.nodes_in_service:
         return "no other node is known to be in service", ""
-    if nowhere := why_nowhere_to_go(case.pod, situation):  # `stopInPlace: never` lets such a pod come this far.
+    if nowhere := why_nowhere_to_go(case.pod, facts):  # `stopInPlace: never` lets such a pod come this far.
         return nowhere, ""
-    if any(TEMPLATE_HASH_LABEL in service.selector for service in situation.services_of(case.pod)):
+    if any(TEMPLATE_HASH_LABEL in service.selector for service in facts.services_of(case.pod)):
         return f"a Service selects on {TEMPLATE_HASH_LABEL}, which a hand-over removes", "select on other labels"
     return None
 
@@ -269,7 +271,7 @@ def why_no_hand_over(case: Case) -> tuple[str, str] | None:
 def advice_for(case: Case) -> str:
     """The one annotation that would let a pod that stays move, with what its owner must know to be true."""
     pod = case.pod
-    if data := data_left_behind(pod, case.situation):
+    if data := data_left_behind(pod, case.facts):
         volumes = [*pod.expendable_volumes, *(each.volume for each in data)]
         annotated = replace(pod, expendable_volumes=volumes)
         condition = f"it can start afresh without {'them' if len(data) > 1 else 'that'}"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from k3s_shutdownd.core.config import PriorityGroup, Role
 from k3s_shutdownd.plan.dependencies import depths
 from k3s_shutdownd.plan.infrastructure import Layer
-from k3s_shutdownd.plan.pod_plan import Stop, grace_within
+from k3s_shutdownd.plan.pod_plan import PodPlan, grace_within
 from k3s_shutdownd.plan.timing import DNS_EXIT, HEAD_START, STAGGER, Timetable, fair_share
 
 
@@ -80,16 +80,16 @@ def latest_start(running: Demand, since: float, queue: Sequence[Demand], end: fl
 class Tier:
     """Pods that stop together."""
 
-    stops: tuple[Stop, ...]
+    pod_plans: tuple[PodPlan, ...]
     demand: Demand
 
     @property
     def is_infrastructure(self) -> bool:
         return self.demand.layer != Layer.WORKLOAD
 
-    def follows(self, stop: Stop) -> bool:
+    def follows(self, planned: PodPlan) -> bool:
         """Whether that pod should be gone before this tier begins."""
-        return stop.rank < self.stops[0].rank or any(stop.pod.uid in own.earlier for own in self.stops)
+        return planned.rank < self.pod_plans[0].rank or any(planned.pod.uid in own.earlier for own in self.pod_plans)
 
 
 @dataclass(frozen=True)
@@ -100,20 +100,20 @@ class Slot:
     start: float
     end: float
 
-    def grace(self, stop: Stop) -> int:
-        return grace_within(stop.grace, self.end - self.start)
+    def grace(self, planned: PodPlan) -> int:
+        return grace_within(planned.grace, self.end - self.start)
 
 
-def order(stops: Iterable[Stop], begun: Iterable[str] = ()) -> list[Tier]:
+def order(pod_plans: Iterable[PodPlan], begun: Iterable[str] = ()) -> list[Tier]:
     """`begun` are the uids of further pods, which are stopping. A server moves up as soon as its clients are gone."""
-    stops = sorted(stops, key=lambda stop: str(stop.pod))
-    earlier = {stop.pod.uid: stop.earlier for stop in stops}
+    pod_plans = sorted(pod_plans, key=lambda planned: str(planned.pod))
+    earlier = {planned.pod.uid: planned.earlier for planned in pod_plans}
     depth, members = depths(earlier, {*earlier, *begun}), defaultdict(list)
-    for stop in stops:
-        members[stop.rank, depth[stop.pod.uid]].append(stop)
+    for planned in pod_plans:
+        members[planned.rank, depth[planned.pod.uid]].append(planned)
     tiers, holds_storage = [], False
     for ((layer, _, _), _), own in sorted(members.items(), reverse=True):
-        is_storage = any(stop.verdict.role not in (Role.DNS, Role.NETWORK) for stop in own)
+        is_storage = any(planned.classification.role not in (Role.DNS, Role.NETWORK) for planned in own)
         holds_storage = layer is not Layer.WORKLOAD and (holds_storage or is_storage)
         tiers.append(Tier(tuple(own), Demand(max(map(_seconds_asked, own)), own[0].group, layer, holds_storage)))
     return tiers[::-1]
@@ -130,10 +130,12 @@ def worst_case(tiers: Sequence[Tier], timetable: Timetable) -> list[Slot]:
             waited_for = [slot.end for slot in slots if tier.demand.waits_for(slot.tier.demand)]
             start = max([min(due, max(slot.end for slot in slots)), slots[-1].start, *waited_for])
         killed_at = own_end(tier.demand, start, demands[index + 1 :], end, timetable)
-        slots.append(Slot(tier, start, max(start, min(start + max(stop.grace for stop in tier.stops), killed_at))))
+        slots.append(
+            Slot(tier, start, max(start, min(start + max(planned.grace for planned in tier.pod_plans), killed_at)))
+        )
     return [Slot(slot.tier, slot.start - timetable.trigger, slot.end - timetable.trigger) for slot in slots]
 
 
-def _seconds_asked(stop: Stop) -> float:
+def _seconds_asked(planned: PodPlan) -> float:
     """DNS has no data to save, and would be taken from a slow pod for the sake of a grace that it never uses."""
-    return min(stop.grace, DNS_EXIT) if stop.layer is Layer.DNS else stop.grace
+    return min(planned.grace, DNS_EXIT) if planned.layer is Layer.DNS else planned.grace

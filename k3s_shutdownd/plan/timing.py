@@ -34,7 +34,7 @@ SPREAD = 2.0
 PROXY_SYNC = 1.2
 SERVER_ANSWER = 5.0
 """For a server's daemon that has offered hand-overs."""
-OTHER_FENCES = 20.0
+OTHER_CORDONS = 20.0
 """For the other nodes to hear that the whole cluster is going down. NUT polls every 5 s, and waits 15 s for them."""
 ANNOUNCED_SILENCE = 1.5
 """For an API that is known to be going."""
@@ -83,7 +83,7 @@ class Timetable:
     def phases_end(self) -> float:
         return self.end() - min(1.0, self._span / 20)
 
-    def seal_end(self) -> float:
+    def finalize_end(self) -> float:
         return self.phases_end() - self.moment / 10
 
     def hooks_end(self) -> float:
@@ -119,9 +119,9 @@ class Timetable:
 
     def last_hand_over(self) -> float:
         """After this, a pod couldn't leave its Services and still be evicted."""
-        return self.last_withdrawal() - SPREAD
+        return self.last_service_exit() - SPREAD
 
-    def last_withdrawal(self) -> float:
+    def last_service_exit(self) -> float:
         return self.last_eviction() - self.moment
 
     @property

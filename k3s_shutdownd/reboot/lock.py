@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from k3s_shutdownd.core.errors import ApiError, Error
-from k3s_shutdownd.core.messages import RebootWish
+from k3s_shutdownd.core.messages import RebootRequest
 from k3s_shutdownd.core.nodes import Node, absences
 from k3s_shutdownd.host.waiting import now, within
 from k3s_shutdownd.kube.informer import Informer
@@ -28,7 +28,7 @@ class RebootQueue:
     """As one node sees it. Times are by that node's own monotonic clock."""
 
     name: str
-    _claims_seen: dict[str, tuple[RebootWish, float]] = field(default_factory=dict)
+    _claims_seen: dict[str, tuple[RebootRequest, float]] = field(default_factory=dict)
     _free_since: float | None = None
 
     def obstacle_to_claiming(self, nodes: Sequence[Node], now: float) -> str | None:
@@ -62,14 +62,14 @@ class RebootQueue:
         return [name for name, (_, since) in claims.items() if now < since + CLAIM_LIFE]
 
 
-class RebootTurn:
+class RebootLock:
     def __init__(self, machine: Machine) -> None:
         name, myself = machine.installation.node_name, machine.processes.find(os.getpid())
         if not (name and machine.proxy and myself):
             raise Error("the other nodes can't be asked, since k3s hasn't joined a cluster")
         self.is_taken = False
         self._machine, self._proxy, self._queue = machine, machine.proxy, RebootQueue(name)
-        self._wish, self._is_written, self._claims = RebootWish(machine.boot_id, myself), False, 0
+        self._request, self._is_written, self._claims = RebootRequest(machine.boot_id, myself), False, 0
         self._nodes = Informer[Node](machine.proxy.follow_nodes, {})
         self._nodes.restart()
 
@@ -85,7 +85,7 @@ class RebootTurn:
         self.is_taken = obstacle is None
         return obstacle
 
-    async def withdraw(self) -> None:
+    async def release(self) -> None:
         if self._is_written:
             await self._machine.api.patch_node(reboot_patch(None))
 
@@ -95,12 +95,12 @@ class RebootTurn:
     async def _queue_up(self, why_unsafe: Callable[[], Awaitable[str | None]]) -> str | None:
         nodes = list(self._nodes.items.values())
         own = next((node for node in nodes if node.name == self._queue.name), None)
-        if own is None or own.marks:
+        if own is None or own.cordon_record:
             return "this node isn't back in service; see `k3s-shutdownd status`"
         if not self._is_written:
             self._refuse_second_waiter(own)
             await self._write(claim=0)
-        if self._wish.claim:  # It has had to wait, so what was safe then may be so no longer.
+        if self._request.claim:  # It has had to wait, so what was safe then may be so no longer.
             if obstacle := await why_unsafe():
                 await self._write(claim=0)
             return obstacle
@@ -119,11 +119,11 @@ class RebootTurn:
 
     async def _write(self, claim: int) -> None:
         """If the answer is lost, the Node may say either, so the next step begins by writing again."""
-        self._wish, self._is_written = replace(self._wish, claim=0), False
-        await self._machine.api.patch_node(reboot_patch(replace(self._wish, claim=claim)))
-        self._wish, self._is_written = replace(self._wish, claim=claim), True
+        self._request, self._is_written = replace(self._request, claim=0), False
+        await self._machine.api.patch_node(reboot_patch(replace(self._request, claim=claim)))
+        self._request, self._is_written = replace(self._request, claim=claim), True
 
     def _refuse_second_waiter(self, own: Node) -> None:
         other = own.reboot.waiter if own.reboot and own.reboot.boot_id == self._machine.boot_id else None
-        if other and other.pid != self._wish.waiter.pid and self._machine.processes.is_alive(other):
+        if other and other.pid != self._request.waiter.pid and self._machine.processes.is_alive(other):
             raise Error(f"another `k3s-shutdownd reboot` is waiting here already (pid {other.pid})")

@@ -11,7 +11,7 @@ from k3s_shutdownd.host.waiting import all_of, now
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.budgets import budgets_can_be_met, holds_data, is_budgeted
 from k3s_shutdownd.plan.infrastructure import Layer
-from k3s_shutdownd.plan.pod_plan import Action, Stop
+from k3s_shutdownd.plan.pod_plan import Action, PodPlan
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.planner import Planner
@@ -31,7 +31,7 @@ class Budgets:
     def are_binding(self) -> bool:
         return self._veto.is_held
 
-    async def ask_before_withdrawal(self, pod: Pod) -> None:
+    async def ask_before_marking_not_ready(self, pod: Pod) -> None:
         """A webhook hears the real eviction in any case, since only that makes KubeVirt's move a machine."""
         try:
             await self._cluster.rehearse_eviction(pod)
@@ -103,24 +103,28 @@ class AskBudgets:
     async def now_that_users_have_gone(self, deadline: Deadline) -> None:
         await self._ask(self._unasked(), deadline.within(deadline.timetable.config.disruption_budget_timeout), deadline)
 
-    async def _ask(self, stops: list[Stop], patience: Deadline, answers_by: Deadline) -> None:
-        self._asked.update(stop.pod.uid for stop in stops)
+    async def _ask(self, pod_plans: list[PodPlan], patience: Deadline, answers_by: Deadline) -> None:
+        self._asked.update(planned.pod.uid for planned in pod_plans)
         moment = answers_by.timetable.moment  # The last question is put as the patience ends.
         answers_by = answers_by.patiently().extended(moment)
-        await all_of(*(self.budgets.await_consent(stop.pod, patience.patiently(), answers_by) for stop in stops))
+        await all_of(
+            *(self.budgets.await_consent(planned.pod, patience.patiently(), answers_by) for planned in pod_plans)
+        )
 
-    def _unasked(self) -> list[Stop]:
-        if not budgets_can_be_met(self.planner.situation):
+    def _unasked(self) -> list[PodPlan]:
+        if not budgets_can_be_met(self.planner.facts):
             return []
-        pods = [pod for pod in self.tracker.running if is_budgeted(pod) and not self.tracker.told_at(pod)]
-        stops = (self.planner.plan[pod] for pod in pods if pod.uid not in self._asked)
+        pods = [pod for pod in self.tracker.running if is_budgeted(pod) and not self.tracker.stop_requested_at(pod)]
+        pod_plans = (self.planner.plan[pod] for pod in pods if pod.uid not in self._asked)
         return [
-            stop for stop in stops if holds_data(stop) or stop.action is Action.STOP_THEN_REPLACE or self.veto.is_held
+            planned
+            for planned in pod_plans
+            if holds_data(planned) or planned.action is Action.STOP_THEN_REPLACE or self.veto.is_held
         ]
 
-    def _due_while_k3s_runs(self) -> list[Stop]:
+    def _due_while_k3s_runs(self) -> list[PodPlan]:
         """Storage's can wait for the users that stop in place, unless the API goes before they do."""
-        stops = map(self.planner.plan.__getitem__, self.tracker.running)
-        has_users = any(stop.layer is Layer.WORKLOAD and stop.pod.has_external_volumes for stop in stops)
-        can_wait = has_users and not self.planner.situation.is_only_server
-        return [stop for stop in self._unasked() if not (can_wait and holds_data(stop))]
+        pod_plans = map(self.planner.plan.__getitem__, self.tracker.running)
+        has_users = any(planned.layer is Layer.WORKLOAD and planned.pod.has_external_volumes for planned in pod_plans)
+        can_wait = has_users and not self.planner.facts.is_only_server
+        return [planned for planned in self._unasked() if not (can_wait and holds_data(planned))]

@@ -10,9 +10,9 @@ from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, ApiUnavailableE
 from k3s_shutdownd.core.pods import Json, Pod
 from k3s_shutdownd.core.report import Outcome, Topic, Trigger
 from k3s_shutdownd.host.waiting import Tasks, all_of, first_of, now, retry_until, within
-from k3s_shutdownd.kube.nodes import fence_patch
+from k3s_shutdownd.kube.nodes import cordon_patch
 from k3s_shutdownd.node.interfaces import Api
-from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan.timing import ANNOUNCED_SILENCE, API_PATIENCE, API_SILENCE, LEASE_RENEWAL, REQUEST_PATIENCE
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
@@ -106,14 +106,14 @@ class ApiHealth:
 
 
 class Cluster:
-    def __init__(self, api: Api, cache: Cache, checkpoint: Checkpoint, recorder: Recorder) -> None:
-        self.cache = cache
+    def __init__(self, api: Api, view: LiveView, checkpoint: Checkpoint, recorder: Recorder) -> None:
+        self.view = view
         self.is_cordoned = False
         self.going_down = asyncio.Event()
         """Set once it is known that the whole cluster is."""
         self.is_announcer = self._may_go = False
         self.was_told_by = ""
-        self.withdrawn_at: dict[str, float] = {}
+        self.marked_not_ready_at: dict[str, float] = {}
         self._api, self._checkpoint, self._recorder = api, checkpoint, recorder
         self._health = ApiHealth(api, self._record_loss)
         self._watchers, self._messages = Tasks(recorder.record_failure), Tasks(recorder.record_failure)
@@ -223,7 +223,7 @@ class Cluster:
 
     async def list_pods(self) -> None:
         """Anew, since a watch may have died without a sign."""
-        pods = self.cache.pods
+        pods = self.view.pods
         pods.restart()
         if await first_of(pods.until(lambda: pods.fresh), self.lost(), timeout=API_PATIENCE) != 0:
             raise ApiUnavailableError(pods.problem or "it lists no pods")
@@ -244,17 +244,19 @@ class Cluster:
             if (await self._health.call(self._api.node)).ready:
                 await self._health.call(self._api.set_not_ready)
 
-    async def withdraw_endpoints(self, pods: Iterable[Pod]) -> None:
+    async def mark_all_not_ready(self, pods: Iterable[Pod]) -> None:
         """Once Ready=False has come from outside, the control plane never marks the node's pods unready by itself."""
 
-        current = (pod for pod in filter(None, map(self.cache.latest, pods)) if not (pod.terminating or pod.finished))
+        current = (pod for pod in filter(None, map(self.view.latest, pods)) if not (pod.terminating or pod.finished))
         # kubelet may have undone an earlier one.
-        await all_of(*(self.withdraw(pod) for pod in current if pod.ready or pod.uid not in self.withdrawn_at))
+        await all_of(
+            *(self.mark_not_ready(pod) for pod in current if pod.ready or pod.uid not in self.marked_not_ready_at)
+        )
 
-    async def withdraw(self, pod: Pod) -> None:
+    async def mark_not_ready(self, pod: Pod) -> None:
         with self.despite_failure():
             await self._for_pod(lambda: self._api.mark_unready(pod))
-            self.withdrawn_at[pod.uid] = now()
+            self.marked_not_ready_at[pod.uid] = now()
 
     async def mark_disrupted(self, pod: Pod) -> None:
         """So that a Job's failure policy can tell a shutdown from a fault, as it can after an eviction."""
@@ -296,7 +298,7 @@ class Cluster:
         async def mark() -> None:
             try:
                 node = await self._api.node()
-                await self._api.patch_node(fence_patch(node, self._recorder.report.id, boot_id, exclude=exclude))
+                await self._api.patch_node(cordon_patch(node, self._recorder.report.id, boot_id, exclude=exclude))
             except ApiRefusedError as error:
                 raise ApiUnavailableError(str(error)) if error.status == 409 else error from None
 
@@ -307,10 +309,10 @@ class Cluster:
             await self._health.call(request, patience)
 
     async def _keep_not_ready(self) -> None:
-        nodes = self.cache.nodes
+        nodes = self.view.nodes
 
         def is_ready() -> bool:
-            return bool(nodes.fresh and self.cache.node and self.cache.node.ready)
+            return bool(nodes.fresh and self.view.node and self.view.node.ready)
 
         while True:
             await nodes.until(is_ready)

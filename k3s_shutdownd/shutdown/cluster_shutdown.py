@@ -6,54 +6,54 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from k3s_shutdownd.core.errors import Error
-from k3s_shutdownd.core.messages import Departure
+from k3s_shutdownd.core.messages import ClusterShutdownStatus
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import Tasks, all_of, forever, now
 from k3s_shutdownd.kube.informer import Informer
-from k3s_shutdownd.kube.nodes import departure_patch
+from k3s_shutdownd.kube.nodes import cluster_shutdown_patch
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.budgets import holds_data
-from k3s_shutdownd.plan.cluster_shutdown import Neighbours, Sockets, departure_of, peers_of
+from k3s_shutdownd.plan.cluster_shutdown import OtherNodes, Sockets, peers_of, status_of
 from k3s_shutdownd.plan.infrastructure import Layer
-from k3s_shutdownd.plan.pod_plan import Stop
+from k3s_shutdownd.plan.pod_plan import PodPlan
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.planner import Planner
-from k3s_shutdownd.shutdown.pods.schedule import Schedule, Turn
+from k3s_shutdownd.shutdown.pods.schedule import Schedule, StopWindow
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 
 _POLL = 0.2
 
 
-class Convoy:
+class ClusterShutdown:
     def __init__(
         self, machine: Machine, cluster: Cluster, tracker: PodTracker, planner: Planner, recorder: Recorder
     ) -> None:
         self._machine, self._cluster, self._tracker, self._planner = machine, cluster, tracker, planner
         self._recorder, self._tasks = recorder, Tasks(recorder.record_failure)
         self._nodes = Informer[Node](machine.proxy.follow_nodes, {}) if machine.proxy else None
-        self._own, self._has_departed = Departure(), asyncio.Event()
+        self._own, self._has_published = ClusterShutdownStatus(), asyncio.Event()
         self._reading: tuple[float, asyncio.Task[Sockets | None]] | None = None
-        self._known: tuple[object, Neighbours] | None = None
+        self._known: tuple[object, OtherNodes] | None = None
 
     @property
     def others(self) -> Sequence[Node] | None:
         if not (self._nodes and self._nodes.items):
-            return self._planner.situation.other_nodes
+            return self._planner.facts.other_nodes
         return [node for node in self._nodes.items.values() if node.name != self._machine.installation.node_name]
 
     @property
-    def unfenced(self) -> list[str]:
+    def uncordoned(self) -> list[str]:
         """A fence ends with the departure. One that isn't ready and has no marks was down before."""
         up = (node for node in self.others or () if node.ready or (node.is_going_down and not node.is_unreachable))
-        return sorted(node.name for node in up if not node.departure)
+        return sorted(node.name for node in up if not node.cluster_shutdown)
 
     def heed(self, others: Iterable[Node]) -> None:
         for node in others:
-            if node.departure and node.departure.announces_for(time.time()):
+            if node.cluster_shutdown and node.cluster_shutdown.announces_for(time.time()):
                 self._cluster.expect_every_node_to_go(told_by=node.name)
         if self._cluster.was_told_by and not self._machine.is_only_server:
             self._cluster.expect_api_to_go()
@@ -62,20 +62,22 @@ class Convoy:
         """Once the fence is up, and the pods are known."""
         self._tasks.start(self._join())
 
-    async def all_fenced(self) -> None:
-        await self._has_departed.wait()
-        await (self._nodes.until(lambda: not self.unfenced) if self._nodes else forever())
+    async def all_cordoned(self) -> None:
+        await self._has_published.wait()
+        await (self._nodes.until(lambda: not self.uncordoned) if self._nodes else forever())
 
-    async def outlive_clients(self, turn: Turn) -> None:
-        stop = turn.stop
-        is_ordered = turn.end.timetable.config.order_by_connections and stop.layer is Layer.WORKLOAD
-        if self._matters and is_ordered and not self._tracker.told_at(stop.pod):
-            patience = turn.wait(lambda left, due: timing.for_remote_clients(left, due, stop.grace))
-            await self._outlive(stop, patience, if_in_doubt=False)
+    async def outlive_clients(self, window: StopWindow) -> None:
+        planned = window.planned
+        is_ordered = window.end.timetable.config.order_by_connections and planned.layer is Layer.WORKLOAD
+        if self._matters and is_ordered and not self._tracker.stop_requested_at(planned.pod):
+            patience = window.wait(lambda left, due: timing.for_remote_clients(left, due, planned.grace))
+            await self._outlive(planned, patience, if_in_doubt=False)
 
-    async def outlive_clients_of_storage(self, stops: Iterable[Stop], patience: Deadline) -> None:
+    async def outlive_clients_of_storage(self, pod_plans: Iterable[PodPlan], patience: Deadline) -> None:
         if self._matters:
-            await all_of(*(self._outlive(stop, patience, if_in_doubt=True) for stop in stops if holds_data(stop)))
+            await all_of(
+                *(self._outlive(planned, patience, if_in_doubt=True) for planned in pod_plans if holds_data(planned))
+            )
 
     def close(self) -> None:
         self._tasks.cancel()
@@ -91,16 +93,16 @@ class Convoy:
         await cluster.going_down.wait()
         if self._nodes and self._matters:
             self._nodes.restart()
-        stops = [self._planner.plan[pod] for pod in self._tracker.running]
-        self._own = departure_of(stops, await self._sockets() or {}, None)
+        pod_plans = [self._planner.plan[pod] for pod in self._tracker.running]
+        self._own = status_of(pod_plans, await self._sockets() or {}, None)
         if cluster.is_cordoned:
             announced_at = time.time() if cluster.is_announcer else None
-            await cluster.annotate(departure_patch(replace(self._own, announced_at=announced_at)))
+            await cluster.annotate(cluster_shutdown_patch(replace(self._own, announced_at=announced_at)))
             if not self._machine.is_only_server:
                 cluster.expect_api_to_go()
-        self._has_departed.set()
+        self._has_published.set()
 
-    async def _outlive(self, stop: Stop, patience: Deadline, *, if_in_doubt: bool) -> None:
+    async def _outlive(self, planned: PodPlan, patience: Deadline, *, if_in_doubt: bool) -> None:
         trusts_sockets = patience.timetable.config.order_by_connections
         clients: set[str] = set()
 
@@ -108,9 +110,9 @@ class Convoy:
             nonlocal clients
             last_seen = None
             while (sockets := await self._sockets()) is not None and trusts_sockets:
-                if clients := self._neighbours().awaited(stop, peers_of(stop.pod, sockets)):
+                if clients := self._neighbours().awaited(planned, peers_of(planned.pod, sockets)):
                     last_seen = now()
-                    self._recorder.say_waiting(f"{stop.pod} has clients on other nodes", patience)
+                    self._recorder.say_waiting(f"{planned.pod} has clients on other nodes", patience)
                 elif last_seen is None or now() >= last_seen + timing.RECONNECTION:
                     return
                 await asyncio.sleep(_POLL)
@@ -120,13 +122,13 @@ class Convoy:
 
         if not await patience.allows(until_alone()) and clients:
             self._recorder.remark(
-                str(stop.pod), f"can't wait any longer for its clients at {', '.join(sorted(clients))}"
+                str(planned.pod), f"can't wait any longer for its clients at {', '.join(sorted(clients))}"
             )
 
-    def _neighbours(self) -> Neighbours:
+    def _neighbours(self) -> OtherNodes:
         version = self._nodes and self._nodes.changed(), self._own
         if self._known is None or self._known[0] != version:
-            self._known = version, Neighbours(self.others, self._own)
+            self._known = version, OtherNodes(self.others, self._own)
         return self._known[1]
 
     async def _sockets(self) -> Sockets | None:
@@ -144,24 +146,24 @@ class Convoy:
 
 
 @dataclass(frozen=True)
-class AwaitFences:
+class AwaitCordons:
     is_server: bool
     cluster: Cluster
-    convoy: Convoy
+    cluster_shutdown: ClusterShutdown
     schedule: Schedule
     recorder: Recorder
 
     async def nobody_needs_us(self) -> str | None:
         if not (self.is_server and self.cluster.is_going_down):
             return "only a server waits, and only when the whole cluster goes down"
-        return None if self.cluster.is_reachable and self.convoy.others else "no other node can be heard"
+        return None if self.cluster.is_reachable and self.cluster_shutdown.others else "no other node can be heard"
 
     async def run(self, deadline: Deadline) -> None:
-        patience = self.schedule.spare(timing.OTHER_FENCES).until(Timetable.api_end)
-        if unfenced := self.convoy.unfenced:
-            self.recorder.say_waiting(f"not fenced yet: {', '.join(unfenced)}", patience)
-        await patience.first_of(self.convoy.all_fenced(), self.cluster.lost())
-        if unfenced := self.convoy.unfenced:
-            self.recorder.remark("Cluster", f"going on without the fence of {', '.join(unfenced)}")
+        patience = self.schedule.spare(timing.OTHER_CORDONS).until(Timetable.api_end)
+        if uncordoned := self.cluster_shutdown.uncordoned:
+            self.recorder.say_waiting(f"not fenced yet: {', '.join(uncordoned)}", patience)
+        await patience.first_of(self.cluster_shutdown.all_cordoned(), self.cluster.lost())
+        if uncordoned := self.cluster_shutdown.uncordoned:
+            self.recorder.remark("Cluster", f"going on without the fence of {', '.join(uncordoned)}")
         else:  # The others have to hear of the last one too.
             await patience.within(timing.PROPAGATION).reached()

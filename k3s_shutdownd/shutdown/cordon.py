@@ -7,13 +7,13 @@ from k3s_shutdownd.core.messages import LastShutdown
 from k3s_shutdownd.core.nodes import absences
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import all_of, within
-from k3s_shutdownd.kube.nodes import bulletin_patch
+from k3s_shutdownd.kube.nodes import daemon_status_patch
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.plan.traffic import announced_only_here
 from k3s_shutdownd.shutdown.cluster import Cluster
-from k3s_shutdownd.shutdown.cluster_shutdown import Convoy
+from k3s_shutdownd.shutdown.cluster_shutdown import ClusterShutdown
 from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.deletions import Deletions
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
@@ -24,12 +24,12 @@ from k3s_shutdownd.shutdown.veto import Veto
 
 
 @dataclass(frozen=True)
-class Fence:
+class Cordon:
     machine: Machine
     cluster: Cluster
     tracker: PodTracker
     planner: Planner
-    convoy: Convoy
+    cluster_shutdown: ClusterShutdown
     veto: Veto
     recorder: Recorder
 
@@ -37,22 +37,22 @@ class Fence:
         """If the API can't be waited for, the fence goes up whenever it answers."""
         cluster = self.cluster
         patience = deadline.until(Timetable.pods_end).portion(timing.for_others).until(Timetable.api_end)
-        self.convoy.heed(())
+        self.cluster_shutdown.heed(())
         if await self._api_may_answer():
             cluster.open()
-            fencing = cluster.tell(self._fence(patience))
-            if await patience.first_of(asyncio.wait([fencing]), cluster.lost()) is None:
+            cordoning = cluster.tell(self._cordon(patience))
+            if await patience.first_of(asyncio.wait([cordoning]), cluster.lost()) is None:
                 cluster.give_up("no answer in the time that the pods could spare")
         await deadline.until(Timetable.api_end).allows(self.tracker.refresh())
         await self.planner.read_connections(deadline.until(Timetable.pods_end))
         await self.planner.read_images(deadline.until(Timetable.pods_end))
         self.recorder.note_if_it_applies(self.planner.plan.defer_not_ready)
-        self.convoy.join_when_told()
+        self.cluster_shutdown.join_when_told()
         if objection := self._objection():
             await self.veto.cast(objection)
 
     def _objection(self) -> str | None:
-        others = self.planner.situation.other_nodes
+        others = self.planner.facts.other_nodes
         if not self.cluster.is_cordoned or others is None:
             return "the other nodes can't be listed" if self.cluster.is_cordoned else "the node can't be cordoned"
         return next(iter(absences(others)), None)
@@ -76,24 +76,24 @@ class Fence:
                 return not (await self.machine.systemd.unit_state(self.machine.installation.unit)).main_pid
         return False
 
-    async def _fence(self, patience: Deadline) -> None:
+    async def _cordon(self, patience: Deadline) -> None:
         cluster, report = self.cluster, self.recorder.report
         await cluster.insist(lambda: cluster.cordon(self.machine.boot_id))
         await all_of(cluster.insist(cluster.list_pods), cluster.learn_servers())
         # After the cordon, so that of two nodes that go down together, one at least sees the other's.
         if not patience.has_passed:
             await self.planner.ask_cluster(patience)
-            self.convoy.heed(self.planner.situation.other_nodes or ())
+            self.cluster_shutdown.heed(self.planner.facts.other_nodes or ())
         if not self.planner.plan.defer_not_ready.applies:
             await cluster.hold_not_ready()
-        if not announced_only_here(self.planner.situation):
+        if not announced_only_here(self.planner.facts):
             await cluster.exclude_from_load_balancers()
-        cluster.cache.nodes.restart()
+        cluster.view.nodes.restart()
         cluster.post_event("ShutdownStarted", f"Draining for {report.action}; shutdown {report.id}")
 
 
 @dataclass(frozen=True)
-class Seal:
+class Finalize:
     cluster: Cluster
     deletions: Deletions
     hand_overs: HandOvers
@@ -102,7 +102,7 @@ class Seal:
     recorder: Recorder
 
     async def run(self, deadline: Deadline) -> None:
-        cluster, deadline = self.cluster, deadline.until(Timetable.seal_end)
+        cluster, deadline = self.cluster, deadline.until(Timetable.finalize_end)
         self.tracker.record_the_rest()  # In case the sweep didn't get that far.
         self.outages.record()
         deadline = deadline.within(timing.LAST_TRY) if cluster.is_going_down else deadline
@@ -121,12 +121,12 @@ class Seal:
             cluster.give_up("it didn't take what it was told")
         await cluster.announce_not_ready()
         deletions = [] if self.deletions.is_held_up else [self.deletions.complete()]
-        await all_of(cluster.withdraw_endpoints(list(cluster.cache.pods.items.values())), *deletions)
+        await all_of(cluster.mark_all_not_ready(list(cluster.view.pods.items.values())), *deletions)
         await all_of(cluster.exclude_from_load_balancers(), self.hand_overs.conclude())
 
     async def _publish_result(self) -> None:
         """Last, so that nothing can make it untrue. The daemon does it after boot, if the API has gone by now."""
-        node, report = self.cluster.cache.node, self.recorder.report
-        if node and node.bulletin:
+        node, report = self.cluster.view.node, self.recorder.report
+        if node and node.daemon_status:
             last = LastShutdown.of(replace(report, result=report.result_so_far))
-            await self.cluster.annotate(bulletin_patch(replace(node.bulletin, last=last)))
+            await self.cluster.annotate(daemon_status_patch(replace(node.daemon_status, last=last)))

@@ -85,7 +85,7 @@ class AwaitJobs:
     async def run(self, deadline: Deadline) -> None:
         patience, jobs = self.schedule.spare(self.timeout).until(Timetable.last_hand_over), self._unfinished()
         self.recorder.say_waiting(f"still running: {', '.join(map(str, jobs))}", patience)
-        pods = self.cluster.cache.pods
+        pods = self.cluster.view.pods
         await patience.first_of(pods.until(lambda: not any(map(self._is_unfinished, jobs))), self.cluster.lost())
         await deadline.until(Timetable.api_end).allows(self.tracker.refresh())
 
@@ -93,5 +93,5 @@ class AwaitJobs:
         return [pod for pod in self.tracker.running if pod.runs_to_completion and self._is_unfinished(pod)]
 
     def _is_unfinished(self, pod: Pod) -> bool:
-        latest = self.cluster.cache.latest(pod)
+        latest = self.cluster.view.latest(pod)
         return latest is not None and not (latest.finished or latest.terminating)

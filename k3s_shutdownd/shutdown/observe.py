@@ -27,6 +27,7 @@ class Observe:
         self.recorder.note_if_it_applies(plan.stop_in_place)
         tiers = order(plan[pod] for pod in self.tracker.running)
         for number, slot in enumerate(worst_case(tiers, deadline.timetable), 1):
-            for stop in slot.tier.stops:
-                detail = f"tier {number}, {stop.verdict.pod_class.value} ({stop.reason}), grace {slot.grace(stop)} s"
-                self.recorder.record(Topic.POD, str(stop.pod), Outcome.PLANNED, f"{detail}, {stop.method.value}")
+            for planned in slot.tier.pod_plans:
+                pod_class = planned.classification.pod_class.value
+                detail = f"tier {number}, {pod_class} ({planned.reason}), grace {slot.grace(planned)} s"
+                self.recorder.record(Topic.POD, str(planned.pod), Outcome.PLANNED, f"{detail}, {planned.method.value}")

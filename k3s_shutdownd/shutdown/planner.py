@@ -17,7 +17,7 @@ from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.budgets import is_budgeted, refused_by_budget
 from k3s_shutdownd.plan.data import counts_on_empty_dirs
-from k3s_shutdownd.plan.facts import Connections, Situation
+from k3s_shutdownd.plan.facts import Connections, Facts
 from k3s_shutdownd.plan.plan import Plan, make_plan
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
@@ -43,19 +43,19 @@ class Planner:
         noted = checkpoint.values(Step.CONNECTIONS).get("", {"pairs": (), "api": ()})
         pairs, needs = (frozenset(map(tuple, noted.get(key, noted["pairs"]))) for key in ("pairs", "needs"))
         connections = Connections(pairs, frozenset(noted["api"]), needs=needs)
-        self._situation = Situation(
+        self._situation = Facts(
             machine.is_only_server,
             machine.installation.runs_api,
             is_retiring=is_retiring,
             patience=deadline.timetable.patience,
             connections=connections,
         )
-        self._made: tuple[Plan, Inventory, Situation] | None = None
+        self._made: tuple[Plan, Inventory, Facts] | None = None
         self._nodes = Informer[Node](machine.proxy.follow_nodes, {}) if machine.proxy else None
         self._nodes_seen: asyncio.Event | None = None
 
     @property
-    def situation(self) -> Situation:
+    def facts(self) -> Facts:
         if self._cluster.is_going_down and not self._situation.is_cluster_going_down:
             self._situation = replace(self._situation, is_cluster_going_down=True)
         if (nodes := self._nodes) and nodes.items and self._nodes_seen is not nodes.changed():
@@ -68,9 +68,9 @@ class Planner:
 
     @property
     def plan(self) -> Plan:
-        inventory, situation = self._tracker.inventory, self.situation
-        if not (self._made and self._made[1] is inventory and self._made[2] is situation):
-            self._made = make_plan(self._pods(), situation, self._config), inventory, situation
+        inventory, facts = self._tracker.inventory, self.facts
+        if not (self._made and self._made[1] is inventory and self._made[2] is facts):
+            self._made = make_plan(self._pods(), facts, self._config), inventory, facts
         return self._made[0]
 
     async def ask_cluster(self, deadline: Deadline) -> None:
@@ -86,9 +86,9 @@ class Planner:
 
     async def ask_budgets(self, deadline: Deadline) -> None:
         """A pod with a ready twin elsewhere is handed over only if its budget refuses."""
-        survey, situation = Survey(self._machine, deadline.within(timing.LOOKUP)), self.situation
-        spare = [pod for pod in self._tracker.running if pod.is_of_a_deployment and situation.has_a_ready_twin(pod)]
-        refusals = await survey.refusals(list(filter(is_budgeted, spare)) if situation.can_orphan else [])
+        survey, facts = Survey(self._machine, deadline.within(timing.LOOKUP)), self.facts
+        spare = [pod for pod in self._tracker.running if pod.is_of_a_deployment and facts.has_a_ready_twin(pod)]
+        refusals = await survey.refusals(list(filter(is_budgeted, spare)) if facts.can_orphan else [])
         self._situation = replace(self._situation, refused_by_budget=refused_by_budget(refusals))
 
     async def read_images(self, deadline: Deadline) -> None:
@@ -110,8 +110,8 @@ class Planner:
 
     async def look_into_empty_dirs(self, pods: Iterable[Pod]) -> None:
         """Once more, before the pods lose them. One that has held a file counts as data from then on."""
-        situation = self.situation
-        pods = [pod for pod in pods if counts_on_empty_dirs(pod, situation) and not situation.is_handed_over(pod)]
+        facts = self.facts
+        pods = [pod for pod in pods if counts_on_empty_dirs(pod, facts) and not facts.is_handed_over(pod)]
         if not pods:
             return
         survey, uids = Survey(self._machine, self._deadline), {pod.uid for pod in pods}

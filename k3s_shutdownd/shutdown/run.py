@@ -15,7 +15,7 @@ from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.waiting import Tasks, first_of, now
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.node.recovery import stop_our_containerd
-from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan.timing import SAVE_WAIT, Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker, keep_reminding
@@ -23,7 +23,7 @@ from k3s_shutdownd.shutdown.recorder import Observer, Recorder
 from k3s_shutdownd.shutdown.sequence import observation, run_phases, sequence
 from k3s_shutdownd.shutdown.veto import Veto
 from k3s_shutdownd.shutdown.wiring import wire
-from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
+from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.run_files import standing_announcer
 
@@ -44,7 +44,9 @@ class Request:
     """The node won't come back, and whoever asks has agreed to lose the data on it."""
 
 
-async def conduct(request: Request, machine: Machine, config: Config, cache: Cache, observer: Observer) -> Report:
+async def run_shutdown(
+    request: Request, machine: Machine, config: Config, view: LiveView, observer: Observer
+) -> Report:
     """Runs the sequence, or finishes what another process began. Returns by the deadline, whatever happens."""
     checkpoint = Checkpoint(machine.paths)
     await _take_turn(request, config, checkpoint)
@@ -61,7 +63,7 @@ async def conduct(request: Request, machine: Machine, config: Config, cache: Cac
             _begin(request, machine, config, checkpoint)
             recorder = Recorder(checkpoint, machine.reports, observer)
         timetable = Timetable(config, checkpoint.limit, checkpoint.started, patience=request.patience)
-        cluster = Cluster(machine.api, cache, checkpoint, recorder)
+        cluster = Cluster(machine.api, view, checkpoint, recorder)
         if request.rehearses_cluster:
             cluster.going_down.set()
         await _run(request, machine, Deadline.of(timetable), cluster, checkpoint, recorder)
@@ -78,7 +80,7 @@ async def _take_turn(request: Request, config: Config, checkpoint: Checkpoint) -
         if now() + _POLL >= deadline:
             raise Error("another process is still draining the node")
         try:
-            checkpoint.hurry(Urgency(deadline))  # A drain by hand knows nothing of logind's limit.
+            checkpoint.override_deadline(DeadlineOverride(deadline))  # A drain by hand knows nothing of logind's limit.
         except StoreError as error:
             log.warning(str(error))
         await asyncio.sleep(_POLL)
@@ -101,16 +103,16 @@ def _begin(request: Request, machine: Machine, config: Config, checkpoint: Check
 async def _run(
     request: Request, machine: Machine, deadline: Deadline, cluster: Cluster, checkpoint: Checkpoint, recorder: Recorder
 ) -> None:
-    tracker = PodTracker(machine, cluster.cache, checkpoint, recorder, deadline)
+    tracker = PodTracker(machine, cluster.view, checkpoint, recorder, deadline)
     observing = deadline.timetable.config.observe_only and recorder.report.trigger is not Trigger.DRAIN
     veto, result = Veto(deadline, recorder), Result.OBSERVED if observing else None
-    urgency, background = (
-        _UrgencyListener(machine.paths, checkpoint, deadline, cluster, recorder),
+    override, background = (
+        _DeadlineListener(machine.paths, checkpoint, deadline, cluster, recorder),
         Tasks(recorder.record_failure),
     )
     try:
-        urgency.heed()
-        background.start(urgency.keep_listening())
+        override.heed()
+        background.start(override.keep_listening())
         background.start(recorder.keep_saving())
         background.start(keep_reminding(tracker, recorder, deadline))
         with (
@@ -132,24 +134,24 @@ async def _run(
 
 
 @dataclass
-class _UrgencyListener:
+class _DeadlineListener:
     paths: Paths
     checkpoint: Checkpoint
     deadline: Deadline
     cluster: Cluster
     recorder: Recorder
-    _heeded: Urgency = Urgency()  # noqa: RUF009 - it is frozen
+    _heeded: DeadlineOverride = DeadlineOverride()  # noqa: RUF009 - it is frozen
 
     def heed(self) -> None:
-        urgency = self.checkpoint.urgency()
+        override = self.checkpoint.deadline_override()
         # One that ran out before we began is left from a power-off that never came.
-        if urgency != self._heeded and urgency.deadline > self.checkpoint.started:
-            self._heeded = urgency
-            if urgency.cluster:
+        if override != self._heeded and override.deadline > self.checkpoint.started:
+            self._heeded = override
+            if override.cluster:
                 self.cluster.expect_every_node_to_go(told_by=None)
-            self.deadline.shorten(urgency.deadline)
+            self.deadline.shorten(override.deadline)
             total = self.recorder.report.deadline = self.deadline.timetable.end() - self.checkpoint.started
-            scope = ", and the whole cluster is going down" if urgency.cluster else ""
+            scope = ", and the whole cluster is going down" if override.cluster else ""
             self.recorder.remark("Deadline", f"now {total:.0f} s after the trigger{scope}")
         if announcer := standing_announcer(self.paths, now()):
             self.cluster.expect_every_node_to_go(told_by=announcer)

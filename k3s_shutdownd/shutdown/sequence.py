@@ -51,10 +51,10 @@ async def _run_unless_skipped(phase: Phase, deadline: Deadline) -> tuple[Outcome
 def sequence(phases: Phases) -> list[Phase]:
     hooks, evict, release, in_place = phases.hooks, phases.evict, phases.release_volumes, phases.in_place
     hand_over, replacements = phases.hand_over, phases.replacements
-    budgets, fences = phases.ask_budgets, phases.await_fences
+    budgets, cordons = phases.ask_budgets, phases.await_cordons
     return [
         # First, or a pod that we stop could be sent straight back here.
-        Phase("fence", phases.fence.run, Timetable.api_end),
+        Phase("fence", phases.cordon.run, Timetable.api_end),
         # While the cluster still works: a snapshot needs etcd, and a switchover needs its database.
         Phase("before drain", hooks.before_drain, Timetable.api_end, skip_if=hooks.none_before),
         # All at once and before any eviction, so that the replacements start while the lower tiers stop.
@@ -70,7 +70,7 @@ def sequence(phases: Phases) -> list[Phase]:
         # Once the storage's users have gone, and while nothing has stopped in place.
         Phase("ask budgets", budgets.run, Timetable.api_end, skip_if=budgets.none_counts),
         # An agent that can't cordon itself would be given pods when the servers are back.
-        Phase("await fences", fences.run, Timetable.api_end, skip_if=fences.nobody_needs_us),
+        Phase("await fences", cordons.run, Timetable.api_end, skip_if=cordons.nobody_needs_us),
         # Before the residents, or kubelet would restart them.
         Phase("stop k3s", phases.stop_k3s.run, Timetable.pods_end),
         Phase("stop residents", in_place.stop_residents, Timetable.pods_end),
@@ -80,7 +80,7 @@ def sequence(phases: Phases) -> list[Phase]:
         # Last of the local path, so that it can say what is really left.
         Phase("sweep", phases.sweep.run, Timetable.sweep_end),
         Phase("after drain", hooks.after_drain, Timetable.hooks_end, skip_if=hooks.none_after),
-        Phase("seal", phases.seal.run, Timetable.seal_end),
+        Phase("seal", phases.finalize.run, Timetable.finalize_end),
     ]
 
 

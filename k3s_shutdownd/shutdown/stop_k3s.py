@@ -12,9 +12,9 @@ from k3s_shutdownd.host.waiting import Tasks, all_of, now
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.infrastructure import Layer
-from k3s_shutdownd.plan.pod_plan import Stop
+from k3s_shutdownd.plan.pod_plan import PodPlan
 from k3s_shutdownd.plan.timing import Timetable
-from k3s_shutdownd.plan.traffic import may_withdraw_early
+from k3s_shutdownd.plan.traffic import may_leave_services_early
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
 from k3s_shutdownd.shutdown.planner import Planner
@@ -45,7 +45,7 @@ class StopK3s:
     async def run(self, deadline: Deadline) -> None:
         """What can't be waited for goes on in the background, so a late containerd serves the later tiers."""
         deadline, cluster = deadline.until(Timetable.pods_end), self.cluster
-        if cluster.is_reachable and self.planner.situation.leads_controllers:
+        if cluster.is_reachable and self.planner.facts.leads_controllers:
             await self._patience_for_api(deadline).allows(self._last_words())
         if self.machine.is_only_server:
             cluster.end()
@@ -57,7 +57,7 @@ class StopK3s:
         stopping = self.background.start(self.k3s.stop(deadline, self._last_look))
         starting = self.background.start(self._start_runtime_after(stopping))
         await for_runtime.allows(asyncio.wait([stopping]))
-        announcing, for_api = cluster.tell(self._announce_and_withdraw()), self._patience_for_api(deadline)
+        announcing, for_api = cluster.tell(self._announce_and_leave_services()), self._patience_for_api(deadline)
         cluster.tell(self._complete_deletions_after(announcing))
         if not await for_runtime.allows(asyncio.wait([starting])):
             self.recorder.remark("containerd", "it isn't up yet; the pods can't wait any longer")
@@ -77,36 +77,40 @@ class StopK3s:
 
     async def _last_words(self) -> None:
         """The controllers that pass news on to the other nodes stop with us, and on the only server so does the API."""
-        cluster, situation = self.cluster, self.traffic.situation
+        cluster, facts = self.cluster, self.traffic.facts
         if self.machine.is_only_server:
             await all_of(self._announce(), self.deletions.complete(), self.hand_overs.conclude(self.tracker.running))
             await cluster.all_told()
         # Last, since kubelet would undo it within 10 s.
         if not cluster.is_going_down:
-            stops = [
-                stop for stop in self._stops() if stop.pod.object_uid and not cluster.cache.shows_deletion(stop.pod)
+            pod_plans = [
+                planned
+                for planned in self._pod_plans()
+                if planned.pod.object_uid and not cluster.view.shows_deletion(planned.pod)
             ]
-            await self.traffic.withdraw([stop.pod for stop in stops if may_withdraw_early(stop, situation)])
+            await self.traffic.mark_not_ready(
+                [planned.pod for planned in pod_plans if may_leave_services_early(planned, facts)]
+            )
 
     async def _announce(self) -> None:
         cluster = self.cluster
         if not self.planner.plan.defer_not_ready.applies:
             await cluster.announce_not_ready()
-        jobs = [pod for pod in self._workloads() if pod.controller == "Job" and not cluster.cache.shows_deletion(pod)]
+        jobs = [pod for pod in self._workloads() if pod.controller == "Job" and not cluster.view.shows_deletion(pod)]
         await all_of(cluster.exclude_from_load_balancers(), *map(cluster.mark_disrupted, jobs))
 
-    async def _announce_and_withdraw(self) -> None:
+    async def _announce_and_leave_services(self) -> None:
         await self._announce()
         # When every node is going, there is no better place for the traffic, and it may be someone's last write.
         if not self.cluster.is_going_down:
-            workloads = [stop for stop in self._stops() if stop.layer is Layer.WORKLOAD]
-            await self.cluster.withdraw_endpoints([stop.pod for stop in workloads if not stop.has_clients])
+            workloads = [planned for planned in self._pod_plans() if planned.layer is Layer.WORKLOAD]
+            await self.cluster.mark_all_not_ready([planned.pod for planned in workloads if not planned.has_clients])
 
-    def _stops(self) -> list[Stop]:
+    def _pod_plans(self) -> list[PodPlan]:
         return [self.planner.plan[pod] for pod in self.tracker.running]
 
     def _workloads(self) -> list[Pod]:
-        return [stop.pod for stop in self._stops() if stop.layer is Layer.WORKLOAD]
+        return [planned.pod for planned in self._pod_plans() if planned.layer is Layer.WORKLOAD]
 
     async def _complete_deletions_after(self, announcing: "asyncio.Task[None]") -> None:
         """While containerd loads. The residents wait for the announcement, so that goes first."""

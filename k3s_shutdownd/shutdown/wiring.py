@@ -10,8 +10,8 @@ from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.budgets import AskBudgets, Budgets
 from k3s_shutdownd.shutdown.cluster import Cluster
-from k3s_shutdownd.shutdown.cluster_shutdown import AwaitFences, Convoy
-from k3s_shutdownd.shutdown.cordon import Fence, Seal
+from k3s_shutdownd.shutdown.cluster_shutdown import AwaitCordons, ClusterShutdown
+from k3s_shutdownd.shutdown.cordon import Cordon, Finalize
 from k3s_shutdownd.shutdown.hooks import AwaitJobs, OperatorHooks
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
 from k3s_shutdownd.shutdown.observe import Observe
@@ -39,7 +39,7 @@ from k3s_shutdownd.store.checkpoint import Checkpoint
 
 @dataclass(frozen=True)
 class Phases:
-    fence: Fence
+    cordon: Cordon
     hooks: OperatorHooks
     hand_over: BeginHandOvers
     jobs: AwaitJobs
@@ -47,12 +47,12 @@ class Phases:
     release_volumes: ReleaseVolumes
     replacements: AwaitReplacements
     ask_budgets: AskBudgets
-    await_fences: AwaitFences
+    await_cordons: AwaitCordons
     stop_k3s: StopK3s
     in_place: InPlace
     unmount_volumes: UnmountVolumes
     sweep: Sweep
-    seal: Seal
+    finalize: Finalize
     observe: Observe
 
 
@@ -77,7 +77,7 @@ def wire(
     hand_overs = HandOvers(machine, cluster, planner, traffic, recorder)
     outages = Outages(traffic, planner, tracker, recorder)
     budgets = Budgets(cluster, veto, recorder)
-    convoy = Convoy(machine, cluster, tracker, planner, recorder)
+    cluster_shutdown = ClusterShutdown(machine, cluster, tracker, planner, recorder)
     ask_budgets = AskBudgets(budgets, tracker, planner, with_k3s, veto)
     k3s = K3sProcess(machine, checkpoint, recorder, background)
     kubelet = Kubelet(tracker, cluster, machine.processes, checkpoint, deadline)
@@ -90,20 +90,32 @@ def wire(
     drivers = Drivers(machine, tracker, unmounter, recorder)
     volumes = UnmountVolumes(machine, cluster, tracker, planner, without_k3s, drivers, unmounter)
     with contextlib.ExitStack() as owners, contextlib.ExitStack() as runtime_users:
-        for close in (planner.close, traffic.close, hand_overs.close, convoy.close):
+        for close in (planner.close, traffic.close, hand_overs.close, cluster_shutdown.close):
             owners.callback(close)
         for close in (with_k3s.close, background.cancel, stopper.close, sandboxes.close):
             runtime_users.callback(close)
         yield Phases(
-            Fence(machine, cluster, tracker, planner, convoy, veto, recorder),
+            Cordon(machine, cluster, tracker, planner, cluster_shutdown, veto, recorder),
             OperatorHooks(machine.hooks, config, tracker, planner, with_k3s, checkpoint, recorder),
             BeginHandOvers(k3s, cluster, planner, traffic, hand_overs, outages, with_k3s, recorder, background),
             AwaitJobs(config.job_completion_timeout, cluster, tracker, with_k3s, recorder),
-            Evict(machine, k3s, cluster, tracker, planner, with_k3s, hand_overs, convoy, mover, recorder, deadline),
+            Evict(
+                machine,
+                k3s,
+                cluster,
+                tracker,
+                planner,
+                with_k3s,
+                hand_overs,
+                cluster_shutdown,
+                mover,
+                recorder,
+                deadline,
+            ),
             ReleaseVolumes(machine.volumes, k3s, cluster, tracker, with_k3s, checkpoint, recorder),
             AwaitReplacements(machine.admin, cluster, tracker, planner, traffic, hand_overs, with_k3s, recorder),
             ask_budgets,
-            AwaitFences(machine.installation.is_server, cluster, convoy, with_k3s, recorder),
+            AwaitCordons(machine.installation.is_server, cluster, cluster_shutdown, with_k3s, recorder),
             StopK3s(
                 machine,
                 k3s,
@@ -121,7 +133,7 @@ def wire(
             InPlace(
                 cluster,
                 traffic,
-                convoy,
+                cluster_shutdown,
                 ask_budgets,
                 deletions,
                 tracker,
@@ -133,6 +145,6 @@ def wire(
             ),
             volumes,
             Sweep(machine, tracker, unmounter, checkpoint, recorder, runtime_users.close),
-            Seal(cluster, deletions, hand_overs, outages, tracker, recorder),
+            Finalize(cluster, deletions, hand_overs, outages, tracker, recorder),
             Observe(tracker, planner, recorder),
         )

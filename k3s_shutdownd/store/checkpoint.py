@@ -26,7 +26,7 @@ from k3s_shutdownd.store.paths import Paths
 _FORMAT_VERSION = 1
 _REBOOT_DELAY = 600.0
 """For the reboot that `reboot` asks for after its drain, which others' delay locks may hold up."""
-_URGENCY_LIFE = 60.0
+_OVERRIDE_LIFE = 60.0
 _RESERVE = 2**20
 _DAMAGE = (ValueError, KeyError, TypeError, StoreError)
 
@@ -71,7 +71,7 @@ _OUTLIVE_A_DRAIN = (
 
 
 @dataclass(frozen=True)
-class Urgency:
+class DeadlineOverride:
     """A request, from any process, to finish sooner."""
 
     deadline: float = math.inf
@@ -84,7 +84,7 @@ class Checkpoint:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
         self._file = paths.runtime / "progress.jsonl"
-        self._urgency = paths.runtime / "urgency.json"
+        self._override_file = paths.runtime / "urgency.json"
         self._reserve = paths.runtime / "reserve"
         self._lock: int | None = None
         self.report: Report | None = None
@@ -188,30 +188,30 @@ class Checkpoint:
         asked = self.time_of(Step.REBOOT)
         return self.report.trigger is not Trigger.DRAIN or (asked is not None and at < asked + _REBOOT_DELAY)
 
-    def urgency(self) -> Urgency:
+    def deadline_override(self) -> DeadlineOverride:
         with contextlib.suppress(OSError, *_DAMAGE):
-            fields = json.loads(self._urgency.read_bytes())
-            return Urgency(float(fields["deadline"]), bool(fields["cluster"]))
-        return Urgency()
+            fields = json.loads(self._override_file.read_bytes())
+            return DeadlineOverride(float(fields["deadline"]), bool(fields["cluster"]))
+        return DeadlineOverride()
 
-    def hurry(self, urgency: Urgency) -> None:
+    def override_deadline(self, override: DeadlineOverride) -> None:
         """Adds to an earlier request, unless that is left from a power-off that never came."""
-        earlier = self.urgency() if Checkpoint(self._paths).load() else Urgency()
-        fields = {"deadline": min(earlier.deadline, urgency.deadline), "cluster": earlier.cluster or urgency.cluster}
-        replace_file(self._urgency, json.dumps({"formatVersion": _FORMAT_VERSION, **fields}))
+        earlier = self.deadline_override() if Checkpoint(self._paths).load() else DeadlineOverride()
+        fields = {"deadline": min(earlier.deadline, override.deadline), "cluster": earlier.cluster or override.cluster}
+        replace_file(self._override_file, json.dumps({"formatVersion": _FORMAT_VERSION, **fields}))
 
-    def calm(self) -> None:
+    def drop_deadline_override(self) -> None:
         with contextlib.suppress(OSError):
-            self._urgency.unlink()
+            self._override_file.unlink()
 
-    def drop_stale_urgency(self) -> None:
+    def drop_stale_deadline_override(self) -> None:
         """One that no shutdown has taken up for a minute is left from a power-off that never came."""
         with contextlib.suppress(OSError):
-            if time.time() > self._urgency.stat().st_mtime + _URGENCY_LIFE:
-                self.calm()
+            if time.time() > self._override_file.stat().st_mtime + _OVERRIDE_LIFE:
+                self.drop_deadline_override()
 
     def discard(self) -> None:
-        self.calm()
+        self.drop_deadline_override()
         with contextlib.suppress(OSError):
             self._file.unlink()
         self.report = None

@@ -115,5 +115,9 @@ class ControlPlane:
         if cordoned and not before.cordoned:
             self._sim.note("cordoned")
         self._sim.update_node(
-            cordoned=cordoned, excluded=read.excluded, marks=read.marks, request=read.request, departure=read.departure
+            cordoned=cordoned,
+            excluded=read.excluded,
+            cordon_record=read.cordon_record,
+            request=read.request,
+            cluster_shutdown=read.cluster_shutdown,
         )

@@ -26,10 +26,10 @@ from k3s_shutdownd.core.workloads import Deployment, Replacements
 from k3s_shutdownd.host.systemd import UnitState
 from k3s_shutdownd.host.waiting import first_of, now, within
 from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.runtime.volumes import CsiMount, Volume
 from k3s_shutdownd.shutdown.recorder import Observer
-from k3s_shutdownd.shutdown.run import Request, conduct
+from k3s_shutdownd.shutdown.run import Request, run_shutdown
 from k3s_shutdownd.shutdown.traffic.listeners import replacements_listen
 from k3s_shutdownd.shutdown.traffic.orphans import OrphanController
 from k3s_shutdownd.store.paths import Paths
@@ -183,8 +183,8 @@ class _Proxy(_Client):
     def follow_nodes(self) -> AsyncIterator[dict[str, Node]]:
         return self._follow(lambda: {node.name: node for node in (self.sim.object, *self.sim.other_nodes)})
 
-    def follow_departures(self) -> AsyncIterator[dict[str, Node]]:
-        return self._follow(lambda: {node.name: node for node in self.sim.other_nodes if node.departure})
+    def follow_cluster_shutdown(self) -> AsyncIterator[dict[str, Node]]:
+        return self._follow(lambda: {node.name: node for node in self.sim.other_nodes if node.cluster_shutdown})
 
     def follow_servers(self) -> AsyncIterator[dict[str, Node]]:
         return self._follow(lambda: {node.name: node for node in self.sim.other_nodes})
@@ -503,5 +503,5 @@ def begin_shutdown(
         node.start()
     request = Request(trigger, "reboot" if patience else "poweroff", now(), limit, patience)
     return asyncio.ensure_future(
-        conduct(request, machine, config or Config(), Cache(machine.api, machine.paths), Observer())
+        run_shutdown(request, machine, config or Config(), LiveView(machine.api, machine.paths), Observer())
     )

@@ -9,7 +9,7 @@ from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.report import Result, Topic
 from k3s_shutdownd.core.services import Endpoint, Service
 from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
+from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
 from tests.unit.fakes import as_only_server, begin_shutdown, fail, hang
 from tests.unit.simulation import NEVER
 from tests.unit.virtual_time import in_virtual_time
@@ -71,7 +71,7 @@ async def test_cni_that_needs_the_api(node, machine):
 async def test_whole_cluster(node, machine):
     """When every node is going, a resident serves for as long as it runs."""
     node.add_pod("database", None)
-    Checkpoint(machine.paths).hurry(Urgency(now() + 60, cluster=True))
+    Checkpoint(machine.paths).override_deadline(DeadlineOverride(now() + 60, cluster=True))
     await begin_shutdown(node, machine)
     assert node.when("exited", "database/main") <= node.when("unready", "database")
 

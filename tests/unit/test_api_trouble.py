@@ -6,7 +6,7 @@ import pytest
 
 from k3s_shutdownd.core.errors import ApiRefusedError, ApiUnavailableError, DisruptionBudgetError
 from k3s_shutdownd.core.report import Outcome, Result, Topic
-from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
+from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
 from tests.unit.fakes import begin_shutdown, fail, hang
 from tests.unit.simulation import NEVER, outcomes
 from tests.unit.virtual_time import in_virtual_time
@@ -79,7 +79,7 @@ async def test_api_that_never_answers(node, machine, shakes_hands, all_going, wa
     node.add_pod("web")
     node.add_pod("database", priority=1)
     node.api_shakes_hands, node.faults["api"] = shakes_hands, hang
-    Checkpoint(machine.paths).hurry(Urgency(cluster=all_going))
+    Checkpoint(machine.paths).override_deadline(DeadlineOverride(cluster=all_going))
     report = await begin_shutdown(node, machine)
     assert node.when("signal", "web/main") == pytest.approx(wait, abs=0.5) and node.elapsed < wait + 4
     assert [entry.subject for entry in report.problems] == ["API"]

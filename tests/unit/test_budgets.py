@@ -7,26 +7,26 @@ import pytest
 
 from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.errors import ApiRefusedError, DisruptionBudgetError
-from k3s_shutdownd.core.messages import Marks
+from k3s_shutdownd.core.messages import CordonRecord
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.report import Outcome, Result, Topic, Trigger
 from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.node.dry_run import look_ahead
+from k3s_shutdownd.node.dry_run import dry_run_shutdown
 from k3s_shutdownd.node.inventory import take_inventory
 from k3s_shutdownd.node.recovery import undo_abandoned_reboot
-from k3s_shutdownd.store.checkpoint import Checkpoint, Step, Urgency
+from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride, Step
 from tests.unit.fakes import as_only_server, begin_shutdown, fail, start_server_daemon
 from tests.unit.simulation import LONGHORN, NEVER, SPARE_NODE, outcomes
 from tests.unit.virtual_time import in_virtual_time
 
 OSD = {"app": "rook-ceph-osd"}
-GOING = replace(SPARE_NODE, cordoned=True, boot_id="b", marks=Marks("id", "b", cordon=True, label=True))
+GOING = replace(SPARE_NODE, cordoned=True, boot_id="b", cordon_record=CordonRecord("id", "b", cordon=True, label=True))
 
 
 async def concerns(node, machine):
     node.start()
     inventory = await take_inventory(machine, node.objects.values())
-    findings = (await look_ahead(machine, inventory, Config(), api_answers=True)).findings
+    findings = (await dry_run_shutdown(machine, inventory, Config(), api_answers=True)).findings
     assert [event for event in node.history if event[1] != "ready"] == []
     return [(each.check, each.level.value, each.message) for each in findings if each.level.value != "ok"]
 
@@ -125,7 +125,7 @@ async def test_storage_s_budget_is_asked_once_its_users_have_gone(node, machine,
 async def test_storage_s_budget_isn_t_waited_for_where_it_can_t_be_met(node, machine, is_alone):
     node.add_pod("osd", labels=OSD)
     node.budgets["osd"] = NEVER
-    Checkpoint(machine.paths).hurry(Urgency(now() + 100, cluster=not is_alone))
+    Checkpoint(machine.paths).override_deadline(DeadlineOverride(now() + 100, cluster=not is_alone))
     report = await begin_shutdown(node, as_only_server(node, machine) if is_alone else machine)
     assert report.result is Result.CLEAN and node.elapsed < 3
 

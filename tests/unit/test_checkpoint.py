@@ -3,7 +3,7 @@ import math
 import pytest
 
 from k3s_shutdownd.core.report import Entry, Outcome, Result, Topic, Trigger
-from k3s_shutdownd.store.checkpoint import Checkpoint, Step, Urgency
+from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride, Step
 from k3s_shutdownd.store.paths import Paths
 from tests.unit.samples import HOSTILE, report_numbered
 
@@ -71,13 +71,13 @@ def test_lock(paths: Paths) -> None:
 
 def test_urgency_only_tightens(paths: Paths) -> None:
     """During a shutdown, a later request can't lengthen the deadline or take back that the cluster is going."""
-    begun(paths).hurry(Urgency(1e12, cluster=True))
-    Checkpoint(paths).hurry(Urgency())
-    assert Checkpoint(paths).urgency() == Urgency(1e12, cluster=True)
+    begun(paths).override_deadline(DeadlineOverride(1e12, cluster=True))
+    Checkpoint(paths).override_deadline(DeadlineOverride())
+    assert Checkpoint(paths).deadline_override() == DeadlineOverride(1e12, cluster=True)
 
 
 def test_stale_urgency(paths: Paths) -> None:
     """A request left from a power-off that never came doesn't swallow the next one."""
-    Checkpoint(paths).hurry(Urgency(1, cluster=True))
-    Checkpoint(paths).hurry(Urgency(1e12))
-    assert Checkpoint(paths).urgency() == Urgency(1e12)
+    Checkpoint(paths).override_deadline(DeadlineOverride(1, cluster=True))
+    Checkpoint(paths).override_deadline(DeadlineOverride(1e12))
+    assert Checkpoint(paths).deadline_override() == DeadlineOverride(1e12)

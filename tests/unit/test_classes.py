@@ -3,11 +3,11 @@ from typing import Any
 
 import pytest
 
-from k3s_shutdownd.core.config import Config, Role, Rule
+from k3s_shutdownd.core.config import Config, InfrastructureRule, Role
 from k3s_shutdownd.core.pods import CLASS_ANNOTATION, Json, Pod
-from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.infrastructure import KNOWN
-from k3s_shutdownd.plan.pod_plan import PodClass, Verdict
+from k3s_shutdownd.plan.pod_plan import Classification, PodClass
 from k3s_shutdownd.plan.rules import Case, decide
 from tests.unit.objects import api_pod
 
@@ -17,8 +17,8 @@ MEDIA = {"hostPath": {"path": "/mnt/media"}}
 READER = {"name": "reader", "volumeMounts": [{"name": "shared"}]}
 
 
-def classify(pod: Pod, rules: Any = (), neighbours: Any = ()) -> Verdict:
-    return decide(Case(pod, Situation(), Config(infrastructure=rules), neighbours))[1]
+def classify(pod: Pod, rules: Any = (), neighbours: Any = ()) -> Classification:
+    return decide(Case(pod, Facts(), Config(infrastructure=rules), neighbours))[1]
 
 
 def tolerating(**toleration: str) -> Pod:
@@ -74,8 +74,8 @@ PUBLISHED = [
 @pytest.mark.parametrize(("labels", "container", "role"), PUBLISHED)
 def test_known_projects(labels: str, container: str, role: Role) -> None:
     """A pod as its project publishes it is infrastructure, whatever its owner."""
-    verdict = classify(published(labels, container))
-    assert (verdict.pod_class, verdict.role) == (INFRASTRUCTURE, role)
+    classification = classify(published(labels, container))
+    assert (classification.pod_class, classification.role) == (INFRASTRUCTURE, role)
 
 
 def test_every_rule_has_a_case() -> None:
@@ -154,7 +154,7 @@ def test_behaviour(pod: Pod, pod_class: PodClass) -> None:
 )
 def test_configured_rule(changes: Json, role: Role) -> None:
     """A configured rule wins over the table, but only if all its parts match."""
-    rule = Rule("ours", Role.STORAGE, (("k8s-app", "cilium"),), "main", "default")
+    rule = InfrastructureRule("ours", Role.STORAGE, (("k8s-app", "cilium"),), "main", "default")
     assert classify(published("k8s-app=cilium", "main"), [replace(rule, **changes)]).role is role
 
 

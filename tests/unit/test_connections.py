@@ -16,7 +16,7 @@ from k3s_shutdownd.core.report import Result, Topic
 from k3s_shutdownd.core.services import Endpoint, Service
 from k3s_shutdownd.host.sockets import sockets_here
 from k3s_shutdownd.plan.dependencies import connections_among
-from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.plan import make_plan
 from tests.unit.fakes import begin_shutdown, fail
 from tests.unit.simulation import NEVER
@@ -84,7 +84,7 @@ def test_the_annotation_names_pods_workloads_and_services():
     names = [f"default/{name}" for name in ("bare", "cache", "db", "low", "typo")]
     servers = [pod("bare"), pod("cache-0", workload_name="cache"), replace(pod("pg"), labels={"app": "db"})]
     plan = make_plan(
-        [pod("app", stop_before=names), *servers, pod("low", priority=-1)], Situation(services=[SERVICE]), Config()
+        [pod("app", stop_before=names), *servers, pod("low", priority=-1)], Facts(services=[SERVICE]), Config()
     )
     assert [plan[each].why_after for each in servers] == ["after default/app, whose annotation says so"] * 3
     assert [caveat.split(": ")[1] for caveat in plan.caveats] == [

@@ -24,11 +24,11 @@ from k3s_shutdownd.core.errors import (
 from k3s_shutdownd.core.report import Outcome, Report, Result, Topic
 from k3s_shutdownd.host.waiting import now, within
 from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.plan import make_plan
 from k3s_shutdownd.plan.tiers import order
 from k3s_shutdownd.plan.timing import Timetable
-from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
+from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
 from k3s_shutdownd.store.paths import Paths
 from tests.unit.fakes import FakeReports, begin_shutdown, fail, hang, machine_of
 from tests.unit.simulation import NEVER, SimulatedNode
@@ -125,7 +125,7 @@ async def test_any_fault(node: SimulatedNode, machine: Machine, seed: int) -> No
     if chance.random() < 0.3:
         limit = min(limit, 15)
         asyncio.get_running_loop().call_later(
-            3, Checkpoint(machine.paths).hurry, Urgency(now() + 15, chance.random() < 0.5)
+            3, Checkpoint(machine.paths).override_deadline, DeadlineOverride(now() + 15, chance.random() < 0.5)
         )
     assert await within(Timetable(config, limit).total + 0.001, shutdown)
     assert shutdown.result().result is not Result.UNFINISHED
@@ -150,12 +150,12 @@ async def test_grace_and_order(node, machine, seed):
         )
     if chance.random() < 0.3:
         node.faults["api"] = hang
-    situation = Situation(obstacle="no API" if node.faults else None)
-    tiers = order(make_plan(node.objects.values(), situation, config).stops.values())
+    facts = Facts(obstacle="no API" if node.faults else None)
+    tiers = order(make_plan(node.objects.values(), facts, config).pod_plans.values())
     report = await begin_shutdown(node, machine, config)
 
     lives = {}
-    for tier, pod in ((each, stop.pod) for each in tiers for stop in each.stops):
+    for tier, pod in ((each, stop.pod) for each in tiers for stop in each.pod_plans):
         program = node.programs[f"{pod.name}/main"]
         story = [(at, what.removeprefix("kubelet's ")) for at, what, whom in node.history if whom == f"{pod.name}/main"]
         (told, _), (ended, ending) = story[0], story[-1]

@@ -9,7 +9,7 @@ import pytest
 
 from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.errors import ApiRefusedError, Error
-from k3s_shutdownd.core.messages import HandOverRequest, Marks, Offer, Refusal, Rollout
+from k3s_shutdownd.core.messages import CordonRecord, HandOverRequest, Offer, Refusal, Rollout
 from k3s_shutdownd.core.mounts import Mount
 from k3s_shutdownd.core.placement import Toleration
 from k3s_shutdownd.core.pods import ORPHAN_LABELS, TEMPLATE_HASH_LABEL, PodVolume, VolumeKind
@@ -111,7 +111,9 @@ async def test_a_pod_that_runs_alone_stays_on_the_only_server(node, machine):
 @in_virtual_time
 async def test_the_server_refuses_a_second_pod_that_a_node_asks_for_by_mistake(node, machine):
     node.control_plane.add_app("db", surge=False)
-    node.update_node(cordoned=True, marks=Marks("id", "boot", True, True), request=HandOverRequest("id", 60, ["db"]))
+    node.update_node(
+        cordoned=True, cordon_record=CordonRecord("id", "boot", True, True), request=HandOverRequest("id", 60, ["db"])
+    )
     await with_a_server(node)
     await asyncio.sleep(5)
     assert not node.times("orphaned") and "must run alone" in node.other_nodes[0].offer.refusals["id/db"].reason
@@ -267,7 +269,7 @@ async def test_a_late_replacement_is_a_problem_only_behind_a_service(node, machi
 async def test_an_orphan_is_given_back_if_its_replacement_has_started_on_its_own_node(node):
     node.control_plane.add_app("web")
     node.update_pod("web", labels={"app": "web", ORPHAN_LABELS[0]: "hash"}, ready=False)
-    node.update_node(cordoned=True, marks=Marks("id", "boot", True, True))
+    node.update_node(cordoned=True, cordon_record=CordonRecord("id", "boot", True, True))
     node.control_plane.replacements = lambda _: Replacements(ready_here=1)
     await with_a_server(node)
     await asyncio.sleep(10)
@@ -283,7 +285,7 @@ async def test_an_orphan_is_given_back_if_its_replacement_has_started_on_its_own
 async def test_an_orphan_is_given_back_once_one_of_the_two_is_ready(node, label, sequel):
     node.control_plane.add_app("web")
     node.update_pod("web", labels={"app": "web", label: "hash"})
-    node.update_node(cordoned=True, marks=Marks("id", "boot", True, True))
+    node.update_node(cordoned=True, cordon_record=CordonRecord("id", "boot", True, True))
     await with_a_server(node)
     await asyncio.sleep(200)
     assert not node.times("given back")
@@ -438,8 +440,8 @@ async def test_short_toleration(node, machine):
     "flaw",
     [
         {"cordoned": False},
-        {"marks": None},
-        {"marks": Marks("other", "boot", True, True)},
+        {"cordon_record": None},
+        {"cordon_record": CordonRecord("other", "boot", True, True)},
         {"boot_id": "next"},
         {"name": "other"},
     ],
@@ -448,7 +450,11 @@ async def test_short_toleration(node, machine):
 @in_virtual_time
 async def test_the_server_checks_for_itself(node, flaw):
     node.control_plane.add_app("web")
-    asking = {"cordoned": True, "marks": Marks("id", "boot", True, True), "request": HandOverRequest("id", 60, ["web"])}
+    asking = {
+        "cordoned": True,
+        "cordon_record": CordonRecord("id", "boot", True, True),
+        "request": HandOverRequest("id", 60, ["web"]),
+    }
     node.update_node(**asking | flaw)
     await with_a_server(node)
     await asyncio.sleep(5)

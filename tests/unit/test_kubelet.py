@@ -12,7 +12,7 @@ from k3s_shutdownd.core.report import Outcome, Topic, Trigger
 from k3s_shutdownd.host.processes import Processes
 from k3s_shutdownd.host.waiting import now, within
 from k3s_shutdownd.kube.pods import pod_from_api
-from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
+from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
 from tests.unit.fakes import begin_shutdown, machine_of
 from tests.unit.simulation import NEVER, outcomes
 from tests.unit.virtual_time import in_virtual_time
@@ -70,7 +70,9 @@ async def test_hurry_before_kubelet_has_acted(node, machine, hook_takes):
     for number in range(40):
         node.add_pod(f"web{number}", hook_takes=hook_takes)
     node.kubelet_lag = 4
-    asyncio.get_running_loop().call_later(0.5, lambda: Checkpoint(machine.paths).hurry(Urgency(now() + 15)))
+    asyncio.get_running_loop().call_later(
+        0.5, lambda: Checkpoint(machine.paths).override_deadline(DeadlineOverride(now() + 15))
+    )
     report = await begin_shutdown(node, machine)
     assert node.story("web0") == GRACEFUL[not hook_takes :] and not report.problems
 
@@ -80,7 +82,9 @@ async def test_hook_that_would_outlast_the_pod(node, machine):
     """kubelet can't be hurried, so the signal before our KILL is ours."""
     node.add_pod("slow", grace=90, hook_takes=NEVER)
     node.add_pod("critical", priority=CRITICAL_PRIORITY)
-    asyncio.get_running_loop().call_later(1, lambda: Checkpoint(machine.paths).hurry(Urgency(now() + 40)))
+    asyncio.get_running_loop().call_later(
+        1, lambda: Checkpoint(machine.paths).override_deadline(DeadlineOverride(now() + 40))
+    )
     await begin_shutdown(node, machine, Config(120, 30))
     assert node.story("slow") == GRACEFUL
 

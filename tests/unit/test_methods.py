@@ -13,12 +13,12 @@ from k3s_shutdownd.core.services import Endpoint, Service, merged
 from k3s_shutdownd.kube.nodes import node_from_api, offer_patch
 from k3s_shutdownd.kube.objects import webhooks_from_api
 from k3s_shutdownd.kube.pods import affinity_from_api
-from k3s_shutdownd.plan.facts import Connections, Situation
+from k3s_shutdownd.plan.facts import Connections, Facts
 from k3s_shutdownd.plan.plan import make_plan
 from tests.unit.objects import api_pod
 
 OTHER = Node("other", ready=True, labels={"zone": "a", "cores": "4"})
-ALONE = Situation(is_only_server=True, other_nodes=[])
+ALONE = Facts(is_only_server=True, other_nodes=[])
 TOKEN = {"name": "token", "projected": {"sources": [{"serviceAccountToken": {}}]}}
 
 
@@ -40,8 +40,8 @@ def running(name, pod, **fields):
     return replace(pod, uid=name, name=name, containers=[Container(name, "main")], **fields)
 
 
-def stop_of(pod, situation, *others, **settings):
-    return make_plan([pod, *others], situation, Config(**settings))[pod]
+def stop_of(pod, facts, *others, **settings):
+    return make_plan([pod, *others], facts, Config(**settings))[pod]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def stop_of(pod, situation, *others, **settings):
     ],
 )
 def test_placement(spec, node, moves):
-    stop = stop_of(api_pod(spec=spec), Situation(other_nodes=[replace(OTHER, **node)]))
+    stop = stop_of(api_pod(spec=spec), Facts(other_nodes=[replace(OTHER, **node)]))
     assert stop.method.value == ("evict" if moves else "in place")
 
 
@@ -83,13 +83,13 @@ def test_one_node_must_fit_the_pod_and_all_its_volumes():
         f"default/{zone}": ClaimedVolume(affinity_from_api({"nodeSelectorTerms": [term("zone", "In", zone)]}))
         for zone in "ab"
     }
-    situation = Situation(other_nodes=[OTHER, replace(OTHER, name="third", labels={"zone": "b"})], volumes=volumes)
-    methods = [stop_of(api_pod(spec={"volumes": own}), situation).method for own in (claims[:1], claims[1:], claims)]
+    facts = Facts(other_nodes=[OTHER, replace(OTHER, name="third", labels={"zone": "b"})], volumes=volumes)
+    methods = [stop_of(api_pod(spec={"volumes": own}), facts).method for own in (claims[:1], claims[1:], claims)]
     assert methods == ["evict", "evict", "in place"]
 
 
 @pytest.mark.parametrize(
-    ("pod", "situation", "settings", "method", "goes_without"),
+    ("pod", "facts", "settings", "method", "goes_without"),
     [
         (operator(), ALONE, {}, "evict", False),
         (operator(), replace(ALONE, is_cluster_going_down=True), {}, "evict", False),
@@ -107,18 +107,18 @@ def test_one_node_must_fit_the_pod_and_all_its_volumes():
         (api_pod(), replace(ALONE, connections=Connections(api_clients=frozenset({"uid"}))), {}, "evict", False),
     ],
 )
-def test_need_for_the_api(pod, situation, settings, method, goes_without):
-    stop = stop_of(pod, situation, **settings)
+def test_need_for_the_api(pod, facts, settings, method, goes_without):
+    stop = stop_of(pod, facts, **settings)
     assert (stop.method, "it stops without the API" in stop.gives_up) == (method, goes_without)
 
 
 def test_the_order_keeps_a_whole_chain_in_place():
     pods = [running("a", api_pod("DaemonSet")), *(running(name, api_pod(), priority=ord(name)) for name in "bcd")]
     pairs = frozenset({("a", "b"), ("b", "c"), ("d", "a")})
-    situation = Situation(connections=Connections(pairs, needs=pairs))
-    stops = make_plan(pods, situation, Config()).stops
-    assert [uid for uid, stop in stops.items() if stop.method == "evict"] == ["d"]
-    assert stops["c"].reason == "its client default/b stops in place; it doesn't move to another node"
+    facts = Facts(connections=Connections(pairs, needs=pairs))
+    pod_plans = make_plan(pods, facts, Config()).pod_plans
+    assert [uid for uid, stop in pod_plans.items() if stop.method == "evict"] == ["d"]
+    assert pod_plans["c"].reason == "its client default/b stops in place; it doesn't move to another node"
 
 
 @pytest.mark.parametrize(("priority", "method"), [(-1, "in place"), (0, "evict"), (1, "evict")])
@@ -147,13 +147,13 @@ ON_443 = replace(GATE, addresses=frozenset({("192.0.2.1", 443)}))
 )
 def test_webhooks(service, webhooks, stays):
     nodes, pod = [OTHER, Node("going", ready=True, cordoned=True)], api_pod(labels={"app": "gate"})
-    plan = make_plan([pod], Situation(other_nodes=nodes, services=[service], webhooks=webhooks), Config())
+    plan = make_plan([pod], Facts(other_nodes=nodes, services=[service], webhooks=webhooks), Config())
     assert (plan[pod].method == "in place", plan.defer_not_ready.applies) == (stays, stays)
 
 
 def test_a_webhook_that_fails_open_still_outranks_the_api():
-    situation = replace(ALONE, services=[GATE], webhooks={"default/gate": False})
-    assert stop_of(operator(labels={"app": "gate"}), situation).method == "in place"
+    facts = replace(ALONE, services=[GATE], webhooks={"default/gate": False})
+    assert stop_of(operator(labels={"app": "gate"}), facts).method == "in place"
 
 
 def test_reading_webhooks():

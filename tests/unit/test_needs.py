@@ -8,7 +8,7 @@ from k3s_shutdownd.core.processes import Socket
 from k3s_shutdownd.core.services import with_endpoints
 from k3s_shutdownd.kube.objects import service_from_api, slice_from_api
 from k3s_shutdownd.plan.dependencies import connections_among
-from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.plan import make_plan
 from tests.unit.manifests import HERE, annotated, pod_of
 
@@ -32,8 +32,8 @@ def stop_of_the_server(services, dialled, client, **facts):
         "db": [Socket((POD_IP, dialled[1]), CLIENT, was_accepted=True)],
     }
     found = connections_among(pods, sockets, services)
-    situation = Situation(other_nodes=[Node("other", ready=True)], services=services, connections=found, **facts)
-    return make_plan(pods, situation, Config()).stops["db"]
+    facts = Facts(other_nodes=[Node("other", ready=True)], services=services, connections=found, **facts)
+    return make_plan(pods, facts, Config()).pod_plans["db"]
 
 
 CONNECTIONS = {

@@ -1,9 +1,9 @@
 import pytest
 
-from k3s_shutdownd.core.messages import MARKS_ANNOTATION
+from k3s_shutdownd.core.messages import CORDON_RECORD_ANNOTATION
 from k3s_shutdownd.core.nodes import EXCLUDE_LABEL, Node, etcd_without, objection_to_retiring
 from k3s_shutdownd.core.pods import Json
-from k3s_shutdownd.kube.nodes import fence_patch, lift_patch, node_from_api
+from k3s_shutdownd.kube.nodes import cordon_patch, node_from_api, uncordon_patch
 
 
 def node_object(*, cordoned: bool = False, label: str | None = None) -> Json:
@@ -19,7 +19,7 @@ def merged(thing: Json, patch: Json) -> Json:
 
 def lifted(thing: Json) -> Json:
     node = node_from_api(thing)
-    return merged(thing, lift_patch(node, node.marks))
+    return merged(thing, uncordon_patch(node, node.cordon_record))
 
 
 @pytest.mark.parametrize("shutdowns", [1, 2])
@@ -29,7 +29,7 @@ def test_lifting_undoes_fencing(cordoned: bool, label: str | None, shutdowns: in
     """After one fence or several, lifting restores the node exactly, so someone else's cordon or label stays."""
     before = thing = node_object(cordoned=cordoned, label=label)
     for number in range(shutdowns):
-        thing = merged(thing, fence_patch(node_from_api(thing), str(number), "boot"))
+        thing = merged(thing, cordon_patch(node_from_api(thing), str(number), "boot"))
         assert node_from_api(thing).cordoned and node_from_api(thing).excluded
     assert lifted(thing) == before
 
@@ -37,8 +37,8 @@ def test_lifting_undoes_fencing(cordoned: bool, label: str | None, shutdowns: in
 def test_patches_are_conditional() -> None:
     """Both patches carry the version that they were made from, so they can't claim or lift a newer cordon."""
     node = node_from_api(node_object())
-    fence = fence_patch(node, "id", "boot")
-    lift = lift_patch(node, node_from_api(merged(node_object(), fence)).marks)
+    fence = cordon_patch(node, "id", "boot")
+    lift = uncordon_patch(node, node_from_api(merged(node_object(), fence)).cordon_record)
     assert fence["metadata"]["resourceVersion"] == lift["metadata"]["resourceVersion"] == "7"
 
 
@@ -48,7 +48,7 @@ def test_patches_are_conditional() -> None:
 def test_damaged_record(record: str) -> None:
     """A record that can't be read is dropped, and claims nothing."""
     theirs = node_object(cordoned=True, label="true")
-    assert lifted(merged(theirs, {"metadata": {"annotations": {MARKS_ANNOTATION: record}}})) == theirs
+    assert lifted(merged(theirs, {"metadata": {"annotations": {CORDON_RECORD_ANNOTATION: record}}})) == theirs
 
 
 def cluster(letters: str) -> list[Node]:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from k3s_shutdownd.core.config import Config, PriorityGroup
 from k3s_shutdownd.core.pods import CRITICAL_PRIORITY, Pod
 from k3s_shutdownd.plan import tiers as tiering
-from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.plan import make_plan
 from k3s_shutdownd.plan.pod_plan import PodClass
 from k3s_shutdownd.plan.timing import Timetable
@@ -29,7 +29,7 @@ def listed(*groups):
 
 def order(pods, config):
     pods = [replace(each, uid=f"{number:02}") for number, each in enumerate(pods)]
-    return tiering.order(make_plan(pods, Situation(), config).stops.values())
+    return tiering.order(make_plan(pods, Facts(), config).pod_plans.values())
 
 
 def plan(pods, timetable):
@@ -56,7 +56,7 @@ def planned(config, *pods):
 )
 def test_graces(config, pods, graces):
     """Periods that were configured by priority keep kubelet's meaning, but no grace is 0."""
-    assert [slot.grace(stop) for slot in planned(config, *pods) for stop in slot.tier.stops] == graces
+    assert [slot.grace(stop) for slot in planned(config, *pods) for stop in slot.tier.pod_plans] == graces
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_turns(pods, turns):
 def test_grouping(config, groups):
     """A pod joins the highest threshold not above its priority; without the list, each priority is a tier."""
     tiers = order(map(pod, (5, 3, 1, 0, 2, 4)), config)
-    assert [{stop.pod.priority for stop in tier.stops} for tier in tiers] == groups
+    assert [{stop.pod.priority for stop in tier.pod_plans} for tier in tiers] == groups
 
 
 def test_class_before_priority():
@@ -104,7 +104,7 @@ def test_class_before_priority():
         pod(2, shares_mounts=True),
         pod(1, shares_mounts=True, host_network=True),
     ]
-    assert [tier.stops[0].priority for tier in order(reversed(pods), Config())] == [5, 4, 3, 2, 1]
+    assert [tier.pod_plans[0].priority for tier in order(reversed(pods), Config())] == [5, 4, 3, 2, 1]
 
 
 def test_short_time_keeps_proportions():
@@ -138,7 +138,7 @@ def test_any_timetable(config, limit, spent, pods):
     times = Timetable(config, limit, 0, elapsed, pods)
     ends = [
         *(elapsed, times.pods_end_with_k3s(), times.pods_end(), times.infrastructure_end(), times.sweep_end()),
-        *(times.hooks_end(), times.seal_end(), times.phases_end(), times.end()),
+        *(times.hooks_end(), times.finalize_end(), times.phases_end(), times.end()),
     ]
     assert all(earlier <= later + 1e-6 for earlier, later in itertools.pairwise(ends)) and ends[-1] <= limit
 
@@ -149,12 +149,15 @@ def test_any_plan(pods, config, limit):
     """Every pod is planned once, in order of class and priority, within the deadline and never with grace 0."""
     pods = [replace(each, uid=f"{number:02}") for number, each in enumerate(pods)]
     slots = plan(pods, Timetable(config, limit))
-    assert sorted(stop.pod.uid for slot in slots for stop in slot.tier.stops) == [each.uid for each in pods]
+    assert sorted(stop.pod.uid for slot in slots for stop in slot.tier.pod_plans) == [each.uid for each in pods]
     for slot in slots:
         assert 0 <= slot.start <= slot.end <= min(limit, config.pod_seconds) + 1e-6
-        assert all(1 <= slot.grace(stop) <= max(1, stop.pod.grace) for stop in slot.tier.stops)
+        assert all(1 <= slot.grace(stop) <= max(1, stop.pod.grace) for stop in slot.tier.pod_plans)
     for earlier, later in itertools.combinations(slots, 2):
         is_storage_of = later.tier.is_infrastructure and not earlier.tier.is_infrastructure
         assert later.start >= (earlier.end if is_storage_of else earlier.start)
-    ranks = [[(list(PodClass).index(s.verdict.pod_class), s.pod.priority) for s in slot.tier.stops] for slot in slots]
+    ranks = [
+        [(list(PodClass).index(s.classification.pod_class), s.pod.priority) for s in slot.tier.pod_plans]
+        for slot in slots
+    ]
     assert all(max(earlier) < min(later) for earlier, later in itertools.pairwise(ranks))

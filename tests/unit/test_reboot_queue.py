@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 
 import pytest
 
-from k3s_shutdownd.core.messages import Marks, RebootWish
+from k3s_shutdownd.core.messages import CordonRecord, RebootRequest
 from k3s_shutdownd.core.nodes import Node, absences
 from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.reboot.lock import CLAIM_LIFE, RebootQueue
 
-WISH = RebootWish("first", Process(1, 1))
-MARKS = Marks("shutdown", "first", cordon=True, label=True)
+WISH = RebootRequest("first", Process(1, 1))
+MARKS = CordonRecord("shutdown", "first", cordon=True, label=True)
 
 
 @dataclass
 class Waiter:
-    """Each step is one request to the API, as in `RebootTurn` and the fence."""
+    """Each step is one request to the API, as in `RebootLock` and the fence."""
 
     queue: RebootQueue
     offset: float
@@ -40,15 +40,15 @@ class Waiter:
             case "claiming" if self.queue.must_give_way(list(nodes.values()), clock):
                 go("waiting", reboot=WISH)
             case "its turn":
-                go("fenced", marks=MARKS, cordoned=True)
+                go("fenced", cordon_record=MARKS, cordoned=True)
             case "fenced" if absences(node for node in nodes.values() if node.name != name):
-                go("waiting", marks=None, cordoned=False, reboot=WISH)
+                go("waiting", cordon_record=None, cordoned=False, reboot=WISH)
             case "fenced":
                 go("down", ready=False)
             case "down":
                 go("booted", ready=True, boot_id="second")
             case "booted":
-                go("done", marks=None, cordoned=False, reboot=None)
+                go("done", cordon_record=None, cordoned=False, reboot=None)
 
 
 def run_queue(count, seed, crashes, lost=None):

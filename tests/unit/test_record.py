@@ -10,11 +10,11 @@ from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import OUTAGE, Result, Topic, Trigger
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.kube.objects import volume_from_api
-from k3s_shutdownd.node.view import Cache
-from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.node.view import LiveView
+from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.plan import make_plan
 from k3s_shutdownd.shutdown.recorder import Observer
-from k3s_shutdownd.shutdown.run import Request, conduct
+from k3s_shutdownd.shutdown.run import Request, run_shutdown
 from tests.unit.fakes import as_only_server, begin_shutdown, fail, start_server_daemon
 from tests.unit.simulation import LONGHORN, NEVER
 from tests.unit.virtual_time import in_virtual_time
@@ -85,8 +85,8 @@ async def test_a_long_shutdown_says_what_it_waits_for_and_how_long_at_most(node,
     observer, said = Observer(), []
     observer.remind = said.append
 
-    await conduct(
-        Request(Trigger.LOGIND, "reboot", now()), machine, Config(), Cache(machine.api, machine.paths), observer
+    await run_shutdown(
+        Request(Trigger.LOGIND, "reboot", now()), machine, Config(), LiveView(machine.api, machine.paths), observer
     )
 
     assert [line.rpartition("; ")[2] for line in said] == [f"at most {left} s more" for left in (144, 134, 124)]
@@ -99,15 +99,15 @@ async def test_a_rehearsal_of_the_whole_cluster_s_shutdown_announces_nothing(nod
     node.start()
     request = Request(Trigger.DRAIN, "drain", now(), 20, rehearses_cluster=True)
 
-    report = await conduct(request, machine, Config(), Cache(machine.api, machine.paths), Observer())
+    report = await run_shutdown(request, machine, Config(), LiveView(machine.api, machine.paths), Observer())
 
     assert node.story("web") == ["signal", "exited"] and "web" in node.objects and report.deadline == 19
-    assert node.object.departure.announced_at is None
+    assert node.object.cluster_shutdown.announced_at is None
 
 
 def test_the_sandbox_of_a_pod_that_has_gone_decides_nothing():
     gone = Pod("uid", "default", "engine", None, labels=LONGHORN, dead_sandboxes=["sandbox"])
-    plans = [make_plan([pod], Situation(), Config()) for pod in (gone, replace(gone, object_uid="uid"))]
+    plans = [make_plan([pod], Facts(), Config()) for pod in (gone, replace(gone, object_uid="uid"))]
     assert [plan.defer_not_ready.applies for plan in plans] == [False, True]
 
 

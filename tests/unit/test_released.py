@@ -24,14 +24,14 @@ from k3s_shutdownd.core.report import Entry
 from k3s_shutdownd.daemon.duties import begin_boot
 from k3s_shutdownd.host.journal import MessageId, log_entry, use_journal
 from k3s_shutdownd.kube.nodes import (
-    bulletin_patch,
-    departure_patch,
-    fence_patch,
-    lift_patch,
+    cluster_shutdown_patch,
+    cordon_patch,
+    daemon_status_patch,
     node_from_api,
     offer_patch,
     reboot_patch,
     request_patch,
+    uncordon_patch,
 )
 from k3s_shutdownd.kube.workloads import return_patch
 from k3s_shutdownd.store.checkpoint import Checkpoint
@@ -253,8 +253,8 @@ def test_marks(release: Release) -> None:
     fenced = {"labels": {EXCLUDE: "true"}, "annotations": {MARKS: (release.samples / "marks.json").read_text()}}
     node = node_from_api({"metadata": metadata | fenced, "spec": {"unschedulable": True}})
     lifted = {"metadata": {"annotations": {MARKS: None}, "labels": {EXCLUDE: None}}, "spec": {"unschedulable": None}}
-    assert lost_values(lifted, lift_patch(node, node.marks)) == []
-    patch = fence_patch(node_from_api({"metadata": metadata}), marks["shutdownId"], marks["bootId"])
+    assert lost_values(lifted, uncordon_patch(node, node.cordon_record)) == []
+    patch = cordon_patch(node_from_api({"metadata": metadata}), marks["shutdownId"], marks["bootId"])
     assert lost_values(marks, json.loads(patch["metadata"]["annotations"][MARKS])) == []
 
 
@@ -318,9 +318,9 @@ def test_urgency(release: Release, paths: Paths) -> None:
     """The release's request to hurry is read, and passed on in the same form."""
     file, checkpoint = paths.runtime / "urgency.json", Checkpoint(paths)
     restore(release, "urgency.json", file)
-    urgency = checkpoint.urgency()
+    urgency = checkpoint.deadline_override()
     file.unlink()
-    checkpoint.hurry(urgency)
+    checkpoint.override_deadline(urgency)
     assert lost_values(release.sample("urgency.json"), json.loads(file.read_text())) == []
 
 
@@ -392,11 +392,11 @@ def node_with(name: str) -> Any:
 @pytest.mark.parametrize(
     ("name", "write_again", "label"),
     [
-        ("status", lambda node: bulletin_patch(node.bulletin), None),
+        ("status", lambda node: daemon_status_patch(node.daemon_status), None),
         ("reboot", lambda node: reboot_patch(node.reboot), None),
         ("offer", lambda node: offer_patch(node.offer), None),
         ("hand-over-request", lambda node: request_patch(node.request), "k3s-shutdownd/hand-over-requested"),
-        ("departure", lambda node: departure_patch(node.departure), "k3s-shutdownd/departing"),
+        ("departure", lambda node: cluster_shutdown_patch(node.cluster_shutdown), "k3s-shutdownd/departing"),
     ],
 )
 def test_annotations_on_a_node(name: str, write_again: Any, label: str | None) -> None:

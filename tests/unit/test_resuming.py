@@ -7,7 +7,7 @@ import pytest
 
 from k3s_shutdownd.core.config import Config, Hook
 from k3s_shutdownd.core.errors import Error
-from k3s_shutdownd.core.messages import Marks
+from k3s_shutdownd.core.messages import CordonRecord
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.pods import PodVolume, VolumeKind
 from k3s_shutdownd.core.report import Result, Topic, Trigger
@@ -90,7 +90,13 @@ async def test_calling_off(node: SimulatedNode, machine: Machine, k3s_ran: bool)
     assert machine.reports.find(report.id).result is Result.CALLED_OFF and checkpoint.load() is None
 
 
-FENCED = Node("edge", ready=True, boot_id="boot", cordoned=True, marks=Marks("id", "earlier", cordon=True, label=True))
+FENCED = Node(
+    "edge",
+    ready=True,
+    boot_id="boot",
+    cordoned=True,
+    cordon_record=CordonRecord("id", "earlier", cordon=True, label=True),
+)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +106,7 @@ FENCED = Node("edge", ready=True, boot_id="boot", cordoned=True, marks=Marks("id
         ({}, True, False),
         ({"ready": False}, False, False),
         ({"boot_id": "earlier"}, False, False),
-        ({"marks": None}, False, False),
+        ({"cordon_record": None}, False, False),
         ({"cordoned": False, "ready": False}, True, True),
     ],
 )
@@ -122,7 +128,7 @@ async def test_the_cordon_outlasts_an_evicted_pod_that_still_has_its_volume(
 ):
     node.add_pod("db", volumes=[PodVolume("data", VolumeKind.CLAIM, "default/db")])
     node.update_pod("db", terminating=True, grace_ends=time.time() + grace_left)
-    await return_to_service(machine, replace(FENCED, marks=replace(FENCED.marks, boot_id=cordoned_in)))
+    await return_to_service(machine, replace(FENCED, cordon_record=replace(FENCED.cordon_record, boot_id=cordoned_in)))
     assert bool(node.times("patch")) is lifted
 
 

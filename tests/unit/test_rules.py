@@ -10,7 +10,7 @@ from k3s_shutdownd.core.config import Config, Switch
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.services import Endpoint, Service
 from k3s_shutdownd.kube.workloads import deployment_from_api
-from k3s_shutdownd.plan.facts import Connections, Situation
+from k3s_shutdownd.plan.facts import Connections, Facts
 from k3s_shutdownd.plan.plan import make_plan
 from k3s_shutdownd.plan.pod_plan import Action
 from tests.unit.manifests import (
@@ -40,7 +40,7 @@ from tests.unit.manifests import (
 STAY, STOP_THEN_REPLACE, HAND_OVER = Action.STAY, Action.STOP_THEN_REPLACE, Action.HAND_OVER
 EVICT, EVICT_FOR_API = Action.EVICT, Action.EVICT_FOR_API
 OTHER = Node("other", ready=True, labels={"kubernetes.io/hostname": "other"})
-AGENT = Situation(other_nodes=[OTHER], can_orphan=True, rollouts={}, volumes=CLAIMS, webhooks={})
+AGENT = Facts(other_nodes=[OTHER], can_orphan=True, rollouts={}, volumes=CLAIMS, webhooks={})
 """Every emptyDir holds files, and every Deployment has one replica and the default strategy."""
 NO_ANSWER = replace(AGENT, can_orphan=False, rollouts=None)
 ONLY_SERVER = replace(AGENT, is_only_server=True)
@@ -51,10 +51,10 @@ NEVER_PULLED = {"container": {"imagePullPolicy": "Never"}}
 IMAGE = "docker.io/library/app:1"
 
 
-def deployed(situation=AGENT, **spec):
+def deployed(facts=AGENT, **spec):
     spec = {"replicas": 1, "strategy": surging("25%"), **spec}
     deployment = deployment_from_api({"metadata": {"namespace": "default", "name": "app", "uid": "uid"}, "spec": spec})
-    return replace(situation, rollouts={str(deployment): deployment.rollout})
+    return replace(facts, rollouts={str(deployment): deployment.rollout})
 
 
 def surging(by):
@@ -77,7 +77,7 @@ def plan_of(*pieces, on=AGENT, kind="Deployment", **settings):
 
 
 def stop_of(*pieces, **options):
-    return plan_of(*pieces, **options).stops["app"]
+    return plan_of(*pieces, **options).pod_plans["app"]
 
 
 def fate(*pieces, **options):
@@ -512,7 +512,7 @@ def test_stopping_in_place_for_others_never_changes_whether_two_may_run(cause, p
     pairs = frozenset({("client", "app")} if cause == "client" else ())
     webhooks = {"default/app": True} if cause == "webhook" else {}
     on = replace(AGENT, services=[SERVICE], webhooks=webhooks, connections=Connections(pairs, needs=pairs))
-    stop = make_plan([pod_of(*pieces), pod_of(kind="DaemonSet", name="client")], on, Config()).stops["app"]
+    stop = make_plan([pod_of(*pieces), pod_of(kind="DaemonSet", name="client")], on, Config()).pod_plans["app"]
     assert not stop.is_evicted and bool(stop.hand_over) is is_orphaned
 
 
@@ -562,9 +562,9 @@ def test_nothing_that_the_plan_suggests_makes_two_pods_share_a_volume(name):
     for tie, on, timeout in itertools.product(TIES, situations, (0, 45)):
         options = {"on": replace(on, services=[SERVICE]), "hand_over_timeout": timeout}
         plan = plan_of(WRITERS[name], tie, **options)
-        (forecast,), advice = plan.forecasts, plan.stops["app"].advice
-        assert not forecast.stays_up and forecast.cure == advice
-        assert not re.search(r'ReadWriteMany|RollingUpdate|maxSurge|hand-over: "true"|remove', f"{forecast} {advice}")
+        (impact,), advice = plan.service_impacts, plan.pod_plans["app"].advice
+        assert not impact.stays_up and impact.fix == advice
+        assert not re.search(r'ReadWriteMany|RollingUpdate|maxSurge|hand-over: "true"|remove', f"{impact} {advice}")
         if advice:
             followed += 1
             action = fate(WRITERS[name], tie, following(advice), **options)
@@ -577,5 +577,5 @@ def test_nothing_that_the_plan_suggests_makes_two_pods_share_a_volume(name):
 )
 def test_a_service_is_promised_to_stay_up_only_where_that_can_be_seen(has_probe, has_tcp_port, stays_up):
     on = replace(AGENT, services=[replace(SERVICE, has_tcp_port=has_tcp_port)])
-    (forecast,) = make_plan([replace(pod_of(), has_probe=has_probe)], on, Config()).forecasts
-    assert (forecast.stays_up, "readiness probe" in forecast.cure) == (stays_up, not has_probe)
+    (impact,) = make_plan([replace(pod_of(), has_probe=has_probe)], on, Config()).service_impacts
+    assert (impact.stays_up, "readiness probe" in impact.fix) == (stays_up, not has_probe)

@@ -15,7 +15,7 @@ from k3s_shutdownd.core.errors import (
 from k3s_shutdownd.core.report import Outcome, Result, Topic
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
+from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
 from tests.unit.fakes import begin_shutdown, fail, hang
 from tests.unit.simulation import LONGHORN, NEVER, SimulatedNode, outcomes
 from tests.unit.virtual_time import in_virtual_time
@@ -235,7 +235,7 @@ async def test_unmount_that_never_returns(node: SimulatedNode, machine: Machine,
     shutdown = begin_shutdown(node, machine)
     if hurried:
         await asyncio.sleep(5)
-        Checkpoint(machine.paths).hurry(Urgency(now() + 20))
+        Checkpoint(machine.paths).override_deadline(DeadlineOverride(now() + 20))
     assert outcomes(await shutdown, Topic.MOUNT) == {node.volume_of("writer"): Outcome.DETACHED}
 
 
@@ -257,7 +257,7 @@ async def test_urgency_mid_tier(node: SimulatedNode, machine: Machine, controlle
     node.add_pod("later", controller, priority=1)
     shutdown = begin_shutdown(node, machine)
     await asyncio.sleep(10)
-    Checkpoint(machine.paths).hurry(Urgency(now() + 20))
+    Checkpoint(machine.paths).override_deadline(DeadlineOverride(now() + 20))
     assert outcomes(await shutdown) == {"slow": Outcome.KILLED, "later": Outcome.STOPPED}
     assert node.elapsed < 30
     assert node.story("slow") == ["hook", "signal", "killed"]

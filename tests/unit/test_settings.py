@@ -6,7 +6,7 @@ import pytest
 
 from k3s_shutdownd.config.files import validate_file
 from k3s_shutdownd.config.settings import describe
-from k3s_shutdownd.core.config import Config, Hook, PriorityGroup, Role, Rule, Switch
+from k3s_shutdownd.core.config import Config, Hook, InfrastructureRule, PriorityGroup, Role, Switch
 from k3s_shutdownd.core.errors import ConfigError
 
 REPOSITORY = Path(__file__).parents[2]
@@ -33,7 +33,7 @@ def read(directory: Path, text: str) -> Config:
         ("metricsDirectory: /m", Config(metrics_directory="/m")),
         (
             "infrastructure: [{name: a, role: network, labels: {v: 1.10}}]",
-            Config(infrastructure=(Rule("a", Role.NETWORK, (("v", "1.10"),)),)),
+            Config(infrastructure=(InfrastructureRule("a", Role.NETWORK, (("v", "1.10"),)),)),
         ),
         (
             "hooks: {beforeDrain: [&a {command: [/bin/x, no, 010]}], afterDrain: [{<<: *a, command: y, timeout: 2}]}",

@@ -9,7 +9,7 @@ from k3s_shutdownd.core.config import Config, Hook
 from k3s_shutdownd.core.pods import CRITICAL_PRIORITY
 from k3s_shutdownd.core.report import Outcome, Result, Topic
 from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
+from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
 from tests.unit.fakes import as_only_server, begin_shutdown, hang
 from tests.unit.simulation import LONGHORN, NEVER, outcomes
 from tests.unit.virtual_time import in_virtual_time
@@ -150,6 +150,6 @@ async def test_late_hurry(node, machine):
     node.add_pod("later", None, priority=1, hook_takes=1, grace=5)
     shutdown = begin_shutdown(node, machine)
     await asyncio.sleep(100)
-    Checkpoint(machine.paths).hurry(Urgency(now() + 10))
+    Checkpoint(machine.paths).override_deadline(DeadlineOverride(now() + 10))
     assert [entry.subject for entry in (await shutdown).problems] == ["default/hog"]
     assert node.story("later") == GRACEFUL and node.elapsed < 110

@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 
 from k3s_shutdownd.core.errors import ApiUnavailableError
-from k3s_shutdownd.core.messages import ANNOUNCEMENT_LIFE, Departure
+from k3s_shutdownd.core.messages import ANNOUNCEMENT_LIFE, ClusterShutdownStatus
 from k3s_shutdownd.core.processes import Socket
 from k3s_shutdownd.core.report import Result, Trigger
 from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.store.checkpoint import Checkpoint, Urgency
+from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
 from k3s_shutdownd.store.run_files import keep_announcement
 from tests.unit.fakes import as_only_server, begin_shutdown, fail
 from tests.unit.simulation import LONGHORN, NEVER, SPARE_NODE
@@ -22,7 +22,7 @@ AGENT = replace(SPARE_NODE, name="agent", networks=["10.42.1.0/24"])
 
 
 def with_cluster(node, machine, within=100):
-    Checkpoint(machine.paths).hurry(Urgency(now() + within, cluster=True))
+    Checkpoint(machine.paths).override_deadline(DeadlineOverride(now() + within, cluster=True))
     return begin_shutdown(node, machine)
 
 
@@ -36,7 +36,7 @@ def serve_remote_client(node, pod, hangs_up_after):
 @in_virtual_time
 async def test_a_server_outlives_the_other_nodes_fences_for_a_bounded_time(node, machine, fenced_after, stops_at):
     def fence():
-        node.other_nodes = [replace(AGENT, departure=Departure())]
+        node.other_nodes = [replace(AGENT, cluster_shutdown=ClusterShutdownStatus())]
         node.update_node()
 
     node.add_pod("web")
@@ -44,7 +44,7 @@ async def test_a_server_outlives_the_other_nodes_fences_for_a_bounded_time(node,
     asyncio.get_running_loop().call_later(min(fenced_after, 999), fence)
     report = await with_cluster(node, as_only_server(node, machine))
     assert node.when("stop", "k3s") == pytest.approx(stops_at, abs=0.5) and report.result is Result.CLEAN
-    assert node.object.departure.announced_at and not node.times("evict")
+    assert node.object.cluster_shutdown.announced_at and not node.times("evict")
 
 
 @pytest.mark.parametrize(
@@ -63,14 +63,17 @@ async def test_a_pod_outlives_its_clients_on_other_nodes(node, machine, options,
 
 
 @pytest.mark.parametrize(
-    "departure",
-    [Departure(ranks={THERE: (0, 1000)}), Departure(ranks={THERE: (0, 0)}, pairs=[(HERE, THERE)])],
+    "cluster_shutdown",
+    [
+        ClusterShutdownStatus(ranks={THERE: (0, 1000)}),
+        ClusterShutdownStatus(ranks={THERE: (0, 0)}, pairs=[(HERE, THERE)]),
+    ],
     ids=["its priority is higher", "a cycle"],
 )
 @in_virtual_time
-async def test_a_client_that_doesn_t_stop_first_isn_t_waited_for(node, machine, departure):
+async def test_a_client_that_doesn_t_stop_first_isn_t_waited_for(node, machine, cluster_shutdown):
     node.add_pod("db", address=HERE)
-    node.other_nodes = [replace(AGENT, departure=departure)]
+    node.other_nodes = [replace(AGENT, cluster_shutdown=cluster_shutdown)]
     serve_remote_client(node, "db", NEVER)
     await with_cluster(node, machine)
     assert node.when("signal", "db/main") < 1
@@ -83,10 +86,10 @@ async def test_a_client_that_doesn_t_stop_first_isn_t_waited_for(node, machine, 
 @in_virtual_time
 async def test_another_node_s_word_counts_for_a_power_off_until_it_lapses(node, machine, age, trigger, evictions):
     node.add_pod("web")
-    node.other_nodes = [SPARE_NODE, replace(AGENT, departure=Departure(time.time() - age))]
+    node.other_nodes = [SPARE_NODE, replace(AGENT, cluster_shutdown=ClusterShutdownStatus(time.time() - age))]
     await begin_shutdown(node, machine, trigger=trigger)
     assert len(node.times("evict")) == evictions
-    assert node.object.departure is None or node.object.departure.announced_at is None
+    assert node.object.cluster_shutdown is None or node.object.cluster_shutdown.announced_at is None
 
 
 @in_virtual_time

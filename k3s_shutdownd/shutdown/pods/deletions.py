@@ -30,7 +30,7 @@ class Deletions:
         self._machine, self._tracker, self._cluster = machine, tracker, cluster
         self._done: set[str] = set()
         self._troubles: dict[str, tuple[Pod, str]] = {}
-        self._turn = asyncio.Lock()
+        self._limit = asyncio.Lock()
 
     @property
     def is_held_up(self) -> bool:
@@ -38,12 +38,12 @@ class Deletions:
 
     async def complete(self) -> None:
         """A StatefulSet starts no replacement while the old object stands."""
-        async with self._turn:
+        async with self._limit:
             await all_of(*map(self._complete, await self._due()))
 
     def record_the_rest(self) -> bool:
         """Whether there is any. kubelet removes them after boot, if it is let."""
-        left = [(pod, trouble) for pod, trouble in self._troubles.values() if self._cluster.cache.latest(pod)]
+        left = [(pod, trouble) for pod, trouble in self._troubles.values() if self._cluster.view.latest(pod)]
         for pod, trouble in left:
             state = "is left Terminating" if pod.terminating else "starts again here"
             self._recorder.remark(str(pod), f"{state}, since {trouble}", Outcome.DEGRADED)
@@ -75,7 +75,7 @@ class Deletions:
     async def _due(self) -> list[Pod]:
         machine, tracked, inventory = self._machine, self._tracker.tracked, self._tracker.inventory
         stopped = {each.description.uid for each in tracked if not each.running} - self._done
-        ended = (pod for pod in self._cluster.cache.pods.items.values() if pod.uid in stopped)
+        ended = (pod for pod in self._cluster.view.pods.items.values() if pod.uid in stopped)
         pods = [pod for pod in ended if self._leaves(pod)]
         if not (pods and self._cluster.is_reachable and inventory.is_complete):
             return []

@@ -14,12 +14,12 @@ from k3s_shutdownd.plan.pod_plan import Action
 from k3s_shutdownd.plan.tiers import Tier, order
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
-from k3s_shutdownd.shutdown.cluster_shutdown import Convoy
+from k3s_shutdownd.shutdown.cluster_shutdown import ClusterShutdown
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
 from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.eviction import PodMover
 from k3s_shutdownd.shutdown.pods.sandboxes import exits_on_file
-from k3s_shutdownd.shutdown.pods.schedule import Schedule, Turn
+from k3s_shutdownd.shutdown.pods.schedule import Schedule, StopWindow
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.traffic.hand_overs import HandOvers
@@ -34,7 +34,7 @@ class Evict:
     planner: Planner
     schedule: Schedule
     hand_overs: HandOvers
-    convoy: Convoy
+    cluster_shutdown: ClusterShutdown
     mover: PodMover
     recorder: Recorder
     deadline: Deadline
@@ -87,11 +87,11 @@ class Evict:
         return None
 
     def _to_evict(self) -> list[Pod]:
-        present = (each for each in self.tracker.tracked if each.running or self.cluster.cache.latest(each.description))
+        present = (each for each in self.tracker.tracked if each.running or self.cluster.view.latest(each.description))
         return [pod for each in present if not (pod := each.pod).finished and self._is_to_be_evicted(pod)]
 
     def _is_to_be_evicted(self, pod: Pod) -> bool:
-        return self.planner.plan.stops[pod.uid].is_evicted
+        return self.planner.plan.pod_plans[pod.uid].is_evicted
 
     def _is_leaving(self, pod: Pod) -> bool:
         return pod.terminating or self.tracker.was_evicted(pod)
@@ -108,22 +108,22 @@ class Evict:
         return [*self.schedule.waiting(self._is_due), *self.schedule.waiting(lambda pod: not self._is_due(pod))]
 
     def _begin(self, queue: Sequence[Tier], budget_timeout: float, *, holds_order: bool = True) -> None:
-        self._untried -= {stop.pod.uid for stop in queue[0].stops}
+        self._untried -= {planned.pod.uid for planned in queue[0].pod_plans}
         move = partial(self._move, budget_timeout=budget_timeout)
         self.schedule.begin(queue, move, Timetable.pods_end, holds_order=holds_order)
 
-    async def _move(self, turn: Turn, budget_timeout: float) -> None:
-        pod = turn.stop.pod
+    async def _move(self, window: StopWindow, budget_timeout: float) -> None:
+        pod = window.planned.pod
         if not self._is_leaving(pod):
-            await self.hand_overs.see_through(pod, turn.wait_for_traffic().until(Timetable.last_hand_over))
+            await self.hand_overs.see_through(pod, window.wait_for_traffic().until(Timetable.last_hand_over))
         if (
             pod in self.hand_overs
             and not self._is_leaving(pod)
             and (reason := self._obstacle() or self._why_it_stays(pod))
         ):
             return self.planner.keep(pod, reason)
-        await self.convoy.outlive_clients(turn)
-        await self.mover.move(turn, budget_timeout, is_called_off=partial(self._stays_after_all, pod))
+        await self.cluster_shutdown.outlive_clients(window)
+        await self.mover.move(window, budget_timeout, is_called_off=partial(self._stays_after_all, pod))
         if not self._is_leaving(pod) and self.cluster.is_reachable:
             self.planner.keep(pod, self._why_it_stays(pod) or "the API won't delete it")
         return None
@@ -134,12 +134,12 @@ class Evict:
 
     def _why_it_stays(self, pod: Pod) -> str | None:
         """By the plan as it is now, since the other nodes may have changed while the pod waited."""
-        stop = self.planner.plan[pod]
-        if self.cluster.cache.shows_deletion(pod):
+        planned = self.planner.plan[pod]
+        if self.cluster.view.shows_deletion(pod):
             return None
-        if stop.action is Action.HAND_OVER and pod not in self.hand_overs:
+        if planned.action is Action.HAND_OVER and pod not in self.hand_overs:
             return "it is too late to begin its hand-over"
-        return None if stop.is_evicted else stop.verdict.reason
+        return None if planned.is_evicted else planned.classification.reason
 
     async def _evict_all(self, pods: Sequence[Pod], deadline: Deadline) -> None:
         schedule = self.schedule
@@ -157,13 +157,13 @@ class Evict:
         await schedule.await_latest_start(self._queue)
         await deadline.until(self._kubelet_has_acted).allows(schedule.finish())
         await schedule.spare(timing.STATUS_WAIT).first_of(self._jobs_reported(pods), self.cluster.lost())
-        exited = [run.container for pod in pods for run in self.tracker[pod].told_runs if not run.is_running]
+        exited = [run.container for pod in pods for run in self.tracker[pod].stopped_runs if not run.is_running]
         on_file = exits_on_file(self.machine.cri, exited)
         await deadline.within(timing.LAST_WORD).allows(all_of(self.tracker.all_recorded(), on_file))
 
     async def _jobs_reported(self, evicted: Sequence[Pod]) -> None:
         """A Job's failure policy goes by the exit codes, which only kubelet can report."""
-        cache = self.cluster.cache
+        view = self.cluster.view
         for job in (pod for pod in evicted if pod.controller == "Job" and not self.tracker[pod].running):
-            while (latest := cache.latest(job)) and latest.terminating and not latest.finished:
-                await cache.pods.changed().wait()
+            while (latest := view.latest(job)) and latest.terminating and not latest.finished:
+                await view.pods.changed().wait()

@@ -17,7 +17,7 @@ from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.budgets import Budgets
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.pods.kubelet import Kubelet
-from k3s_shutdownd.shutdown.pods.schedule import Turn
+from k3s_shutdownd.shutdown.pods.schedule import StopWindow
 from k3s_shutdownd.shutdown.pods.stopper import PodStopper
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
@@ -36,7 +36,7 @@ class _CalledOffError(Exception):
 class Eviction:
     def __init__(
         self,
-        turn: Turn,
+        window: StopWindow,
         cluster: Cluster,
         traffic: Traffic,
         budgets: Budgets,
@@ -44,12 +44,12 @@ class Eviction:
         is_called_off: Callable[[], Awaitable[bool]],
     ) -> None:
         self._is_called_off = is_called_off
-        self._turn, self._pod, self._cluster, self._recorder = turn, turn.stop.pod, cluster, recorder
+        self._window, self._pod, self._cluster, self._recorder = window, window.planned.pod, cluster, recorder
         self._traffic, self._budgets, self._began = traffic, budgets, now()
-        self._for_traffic = turn.wait_for_traffic().until(Timetable.last_withdrawal)
-        if turn.end.timetable.config.hand_over_timeout:
+        self._for_traffic = window.wait_for_traffic().until(Timetable.last_service_exit)
+        if window.end.timetable.config.hand_over_timeout:
             self._for_traffic = self._for_traffic.patiently()
-        self.sent_at, self.grace = self._began, turn.grace()
+        self.sent_at, self.grace = self._began, window.grace()
         """Of the last request."""
 
     async def request(self, budget_timeout: float) -> bool:
@@ -62,7 +62,7 @@ class Eviction:
         except _CalledOffError:
             return False
         except ApiError as error:
-            if not self._cluster.cache.shows_deletion(self._pod):  # Else only the answer was lost.
+            if not self._cluster.view.shows_deletion(self._pod):  # Else only the answer was lost.
                 if self._cluster.is_reachable:
                     detail = f"can't be deleted ({error}), so it stops in place"
                     self._recorder.remark(str(self._pod), detail, Outcome.DEGRADED)
@@ -71,15 +71,15 @@ class Eviction:
 
     async def _evict(self, budget_timeout: float) -> bool:
         """If not, the reason is on the record. That comes first, since a deletion can land unheard."""
-        grace = self._turn.stop.grace
-        budget = self._turn.wait(lambda left, turn: min(budget_timeout, timing.for_a_budget(left, turn, grace)))
+        grace = self._window.planned.grace
+        budget = self._window.wait(lambda left, window: min(budget_timeout, timing.for_a_budget(left, window, grace)))
         budget = budget.until(Timetable.last_eviction).patiently()
-        lag, objection = self._turn.end.timetable.kubelet_lag, None
+        lag, objection = self._window.end.timetable.kubelet_lag, None
         while True:
             try:
                 version = await self._leave_services(asking=True)
                 # An answer is worth waiting for even when the budget isn't.
-                answer = self._turn.wait(lambda left, turn: timing.for_an_answer(left, turn, lag))
+                answer = self._window.wait(lambda left, window: timing.for_an_answer(left, window, lag))
                 if await answer.allows(self._cluster.evict(self._pod, self._grace_from_now, version)):
                     return True
                 break
@@ -101,7 +101,7 @@ class Eviction:
                     continue
                 await self._budgets.bypass(self._pod, f"can't be evicted ({error})")
                 return False
-        if self._cluster.cache.shows_deletion(self._pod):
+        if self._cluster.view.shows_deletion(self._pod):
             return True
         await self._go_on_if_planned()
         if objection:
@@ -112,20 +112,20 @@ class Eviction:
 
     def _stops_either_way(self) -> bool:
         """No wait brings a replacement for a pod with nowhere to go. Only `reboot` has the choice not to stop it."""
-        has_choice = self._budgets.are_binding and budgets_can_be_met(self._traffic.situation)
-        return self._turn.stop.action is Action.EVICT_FOR_API and not has_choice
+        has_choice = self._budgets.are_binding and budgets_can_be_met(self._traffic.facts)
+        return self._window.planned.action is Action.EVICT_FOR_API and not has_choice
 
     async def _leave_services(self, *, asking: bool) -> str:
         """Returns the pod's version if it is out of them, since kubelet may put it back at the last moment."""
         patience = self._for_traffic
         await self._go_on_if_planned()
-        if not patience.has_passed and self._turn.stop.action.moves:
+        if not patience.has_passed and self._window.planned.action.moves:
             await patience.allows(
-                self._traffic.leave(self._pod, self._budgets.ask_before_withdrawal if asking else None)
+                self._traffic.leave(self._pod, self._budgets.ask_before_marking_not_ready if asking else None)
             )
             await self._go_on_if_planned()
-            latest = self._cluster.cache.latest(self._pod)
-            if latest and not latest.ready and self._pod.uid in self._cluster.withdrawn_at:
+            latest = self._cluster.view.latest(self._pod)
+            if latest and not latest.ready and self._pod.uid in self._cluster.marked_not_ready_at:
                 return latest.version
         return ""
 
@@ -134,7 +134,7 @@ class Eviction:
             raise _CalledOffError
 
     def _grace_from_now(self) -> int:
-        self.sent_at, self.grace = now(), self._turn.grace()
+        self.sent_at, self.grace = now(), self._window.grace()
         return self.grace
 
 
@@ -163,28 +163,32 @@ class PodMover:
             for volume in await self._volumes.of_pods([pod.uid]) if pod.has_external_volumes else ():
                 self._checkpoint.note(Step.VOLUME, now(), f"{pod.uid} {volume.name}", volume.to_json())
 
-    async def move(self, turn: Turn, budget_timeout: float, is_called_off: Callable[[], Awaitable[bool]]) -> None:
+    async def move(
+        self, window: StopWindow, budget_timeout: float, is_called_off: Callable[[], Awaitable[bool]]
+    ) -> None:
         """A pod that this leaves running is stopped in place later."""
-        pod = turn.stop.pod
-        if not self._tracker.was_evicted(pod) and not await self._evict(turn, budget_timeout, is_called_off):
+        pod = window.planned.pod
+        if not self._tracker.was_evicted(pod) and not await self._evict(window, budget_timeout, is_called_off):
             return
         self._note_lost_hooks(pod)
-        if await self._kubelet.stops(turn):
+        if await self._kubelet.stops(window):
             self._tasks.start(self._lower_shim_priority(pod))
-        elif self._cluster.cache.shows_deletion(pod):  # Or kubelet would restart it.
-            await self._stopper.stop(turn, for_good=False)
+        elif self._cluster.view.shows_deletion(pod):  # Or kubelet would restart it.
+            await self._stopper.stop(window, for_good=False)
 
     def close(self) -> None:
         self._tasks.cancel()
         self._shims.restore()
 
-    async def _evict(self, turn: Turn, budget_timeout: float, is_called_off: Callable[[], Awaitable[bool]]) -> bool:
-        pod = turn.stop.pod
+    async def _evict(
+        self, window: StopWindow, budget_timeout: float, is_called_off: Callable[[], Awaitable[bool]]
+    ) -> bool:
+        pod = window.planned.pod
         self.last_request = now()
         if pod.terminating:
             self._tracker.note_evicted(pod, now(), pod.grace)
             return True
-        eviction = Eviction(turn, self._cluster, self._traffic, self._budgets, self._recorder, is_called_off)
+        eviction = Eviction(window, self._cluster, self._traffic, self._budgets, self._recorder, is_called_off)
         if is_terminating := await eviction.request(budget_timeout):
             self.last_request = now()
             self._tracker.note_evicted(pod, eviction.sent_at, eviction.grace)
@@ -197,7 +201,7 @@ class PodMover:
 
     async def _lower_shim_priority(self, pod: Pod) -> None:
         """Only once the exit codes are known, since an old kernel leaves it to the shim to tell them."""
-        if runs := self._tracker[pod].told_runs:
+        if runs := self._tracker[pod].stopped_runs:
             await asyncio.wait([run.watcher for run in runs])
             self._shims.lower(run.container for run in runs)
 

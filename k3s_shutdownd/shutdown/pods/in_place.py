@@ -14,10 +14,10 @@ from k3s_shutdownd.plan.tiers import Tier
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.budgets import AskBudgets
 from k3s_shutdownd.shutdown.cluster import Cluster
-from k3s_shutdownd.shutdown.cluster_shutdown import Convoy
+from k3s_shutdownd.shutdown.cluster_shutdown import ClusterShutdown
 from k3s_shutdownd.shutdown.pods.deletions import Deletions
 from k3s_shutdownd.shutdown.pods.sandboxes import Sandboxes
-from k3s_shutdownd.shutdown.pods.schedule import Schedule, Turn
+from k3s_shutdownd.shutdown.pods.schedule import Schedule, StopWindow
 from k3s_shutdownd.shutdown.pods.stopper import PodStopper
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
@@ -33,7 +33,7 @@ class Reruns:
         """With no exit on file, kubelet treats the container as it would after a power cut."""
         if self._tracker.inventory.cri_problem:
             return
-        if watchers := [run.watcher for run in self._tracker[pod].told_runs]:
+        if watchers := [run.watcher for run in self._tracker[pod].stopped_runs]:
             await asyncio.wait(watchers)
         try:
             for container in self._tracker.interrupted_in_place(pod):
@@ -47,7 +47,7 @@ class Reruns:
 class InPlace:
     cluster: Cluster
     traffic: Traffic
-    convoy: Convoy
+    cluster_shutdown: ClusterShutdown
     storage_budgets: AskBudgets
     deletions: Deletions
     tracker: PodTracker
@@ -75,17 +75,19 @@ class InPlace:
         lingering = deadline.until(Timetable.pods_end).portion(timing.for_other_nodes).until(self.volumes.end())
         await self.storage_budgets.now_that_users_have_gone(lingering)
         # Of pods that overstay, at first.
-        has_volumes = any(pod.has_external_volumes and self.tracker.told_at(pod) for pod in self.tracker.running)
+        has_volumes = any(
+            pod.has_external_volumes and self.tracker.stop_requested_at(pod) for pod in self.tracker.running
+        )
         while await self._next_turn():
             await self.schedule.spare().allows(self.sandboxes.finish())
             if has_volumes:
                 await self.volumes.of_stopped_pods(deadline)
             for tier in self.schedule.waiting()[:1]:
-                await self.convoy.outlive_clients_of_storage(tier.stops, lingering)
-                await self._withdraw([stop.pod for stop in tier.stops], deadline)
+                await self.cluster_shutdown.outlive_clients_of_storage(tier.pod_plans, lingering)
+                await self._mark_not_ready([planned.pod for planned in tier.pod_plans], deadline)
             if queue := self.schedule.waiting():
                 self.schedule.begin(queue, self._stop, Timetable.infrastructure_end)
-                has_volumes |= any(stop.pod.has_external_volumes for stop in queue[0].stops)
+                has_volumes |= any(planned.pod.has_external_volumes for planned in queue[0].pod_plans)
         teardown = deadline.until(Timetable.infrastructure_end).allows(self.sandboxes.finish())
         await all_of(teardown, *([self.volumes.of_stopped_pods(deadline)] if has_volumes else ()))
 
@@ -99,26 +101,26 @@ class InPlace:
         """An earlier one will do for the pods that it knows, but there may be others."""
         await self.schedule.spare().allows(self.tracker.is_current())
 
-    async def _withdraw(self, pods: list[Pod], deadline: Deadline) -> None:
-        withdrawal = self.cluster.tell(self.cluster.withdraw_endpoints(pods))
+    async def _mark_not_ready(self, pods: list[Pod], deadline: Deadline) -> None:
+        withdrawal = self.cluster.tell(self.cluster.mark_all_not_ready(pods))
         await deadline.moment().within(timing.LAST_WORD).allows(asyncio.wait([withdrawal]))
 
-    async def _stop(self, turn: Turn) -> None:
+    async def _stop(self, window: StopWindow) -> None:
         with self.cluster.despite_failure():
-            await self._see_clients_off(turn)
-        await self.stopper.stop(turn, for_good=True)
-        await self._ensure_reruns([turn.stop.pod], turn.end)
-        self.sandboxes.stop([turn.stop.pod])
-        if turn.stop.could_move:  # Its replacement needn't wait for the later tiers.
+            await self._see_clients_off(window)
+        await self.stopper.stop(window, for_good=True)
+        await self._ensure_reruns([window.planned.pod], window.end)
+        self.sandboxes.stop([window.planned.pod])
+        if window.planned.could_move:  # Its replacement needn't wait for the later tiers.
             self.cluster.tell(self.deletions.complete())
 
     async def _ensure_reruns(self, pods: list[Pod], deadline: Deadline) -> None:
         if pods := [pod for pod in pods if pod.runs_to_completion and not self.tracker[pod].running]:
             await deadline.within(timing.STATUS_WAIT).allows(all_of(*map(self.reruns.ensure, pods)))
 
-    async def _see_clients_off(self, turn: Turn) -> None:
-        await self.convoy.outlive_clients(turn)
+    async def _see_clients_off(self, window: StopWindow) -> None:
+        await self.cluster_shutdown.outlive_clients(window)
         # Only now, since its clients here may have needed its name.
-        if turn.stop.has_clients and not self.cluster.is_going_down:
-            await self._withdraw([turn.stop.pod], turn.end)
-        await turn.wait_for_traffic().allows(self.traffic.has_left(turn.stop.pod))
+        if window.planned.has_clients and not self.cluster.is_going_down:
+            await self._mark_not_ready([window.planned.pod], window.end)
+        await window.wait_for_traffic().allows(self.traffic.has_left(window.planned.pod))

@@ -12,8 +12,8 @@ from k3s_shutdownd.host.waiting import forever, now, within
 from k3s_shutdownd.node.interfaces import Processes
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.shutdown.cluster import Cluster
-from k3s_shutdownd.shutdown.pods.schedule import Turn
-from k3s_shutdownd.shutdown.pods.tracked import Means, Notice, TrackedPod
+from k3s_shutdownd.shutdown.pods.schedule import StopWindow
+from k3s_shutdownd.shutdown.pods.tracked import StopMethod, StopRequest, TrackedPod
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.store.checkpoint import Attempt, Checkpoint, Step
 
@@ -30,19 +30,19 @@ class Kubelet:
     def __init__(
         self, tracker: PodTracker, cluster: Cluster, processes: Processes, checkpoint: Checkpoint, deadline: Deadline
     ) -> None:
-        self._tracker, self._cluster, self._cache = tracker, cluster, cluster.cache
+        self._tracker, self._cluster, self._view = tracker, cluster, cluster.view
         self._processes, self._checkpoint, self._deadline = processes, checkpoint, deadline
 
-    async def stops(self, turn: Turn) -> bool:
+    async def stops(self, window: StopWindow) -> bool:
         """If not, the rest falls to us."""
-        pod, tracked = turn.stop.pod, self._tracker[turn.stop.pod]
+        pod, tracked = window.planned.pod, self._tracker[window.planned.pod]
         if (began := self._tracker.kubelet_began(pod)) is None:
             return False
         since, grace = began
-        self._tracker.begin(pod, Notice(Means.EVICTED, turn.stop, since, grace))
+        self._tracker.begin(pod, StopRequest(StopMethod.EVICTED, window.planned, since, grace))
         # Had kubelet begun, it would have killed the pod by then.
         overdue = self._deadline.until(lambda times: since + grace + timing.KUBELET_EXTENSION + times.kubelet_lag)
-        too_slow = self._would_take_too_long(turn, since + grace)
+        too_slow = self._would_take_too_long(window, since + grace)
         signs_of_a_miss = self._never_delivered(pod), self._is_stuck(tracked, since)
         is_too_slow = await overdue.first_of(too_slow, self._has_ended(tracked, since), *signs_of_a_miss) == 0
         if not tracked.running:
@@ -57,7 +57,11 @@ class Kubelet:
     def adopt_deleted_pods(self) -> None:
         """kubelet is stopping those too, though someone else asked for it."""
         for pod in self._tracker.running:
-            if (latest := self._cache.latest(pod)) and latest.terminating and self._tracker.told_at(pod) is None:
+            if (
+                (latest := self._view.latest(pod))
+                and latest.terminating
+                and self._tracker.stop_requested_at(pod) is None
+            ):
                 self._tracker.note_evicted(pod, now(), latest.grace)
 
     def take_over(self, pod: Pod, table: Sequence[Process]) -> None:
@@ -82,13 +86,13 @@ class Kubelet:
         await tracked.exited()
 
     def _may_still_start(self, pod: Pod, since: float) -> bool:
-        latest = self._cache.latest(pod)
+        latest = self._view.latest(pod)
         patience = self._deadline.timetable.kubelet_lag if pod.sandboxes else _POLL
         return bool(latest and not latest.finished and now() < since + patience)
 
     async def _never_delivered(self, pod: Pod) -> None:
         await self._cluster.lost()
-        if self._cache.shows_deletion(pod):
+        if self._view.shows_deletion(pod):
             await forever()
 
     async def _is_stuck(self, tracked: TrackedPod, since: float) -> None:
@@ -98,13 +102,13 @@ class Kubelet:
             await asyncio.sleep(_until_next_poll())
             long_ago = now() - self._deadline.timetable.kubelet_lag
             old = (run for run in tracked.running if max(since, run.started_at) < long_ago)
-            is_informed = self._cluster.is_reachable and self._cache.pods.fresh
+            is_informed = self._cluster.is_reachable and self._view.pods.fresh
             if is_informed and any(self._tracker.is_unknown_to_kubelet(run, pod) for run in old):
                 return
 
-    async def _would_take_too_long(self, turn: Turn, kubelets_end: float) -> None:
+    async def _would_take_too_long(self, window: StopWindow, kubelets_end: float) -> None:
         """Shortening a terminating pod's grace through the API wouldn't interrupt kubelet."""
-        end = turn.end.within(turn.stop.grace)
+        end = window.end.within(window.planned.grace)
         await end.portion(timing.for_a_pre_stop_hook).reached()
         if kubelets_end <= end.at + end.timetable.moment:
             await forever()

@@ -24,7 +24,7 @@ class Sandboxes:
     def __init__(self, machine: Machine, tracker: PodTracker, cluster: Cluster, recorder: Recorder) -> None:
         self._cri, self._processes = machine.cri, machine.processes
         self._tracker, self._cluster, self._recorder = tracker, cluster, recorder
-        self._turn = asyncio.Semaphore(_AT_ONCE)
+        self._limit = asyncio.Semaphore(_AT_ONCE)
         self._tasks = Tasks(recorder.record_failure)
         self._left_to_sweep: asyncio.Task[set[str]] | None = None
         self._is_broken = False
@@ -66,7 +66,7 @@ class Sandboxes:
     async def _stop(self, pod: Pod, sandbox: str, left_to_sweep: "asyncio.Task[set[str]]") -> None:
         if sandbox in await left_to_sweep and await self._is_over(pod):
             return
-        async with self._turn:
+        async with self._limit:
             if sandbox in pod.dead_sandboxes and not await self._has_network(sandbox):
                 return
             try:

@@ -10,7 +10,7 @@ from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.host.deadline import Deadline, Milestone
 from k3s_shutdownd.host.waiting import Tasks, forever, now
 from k3s_shutdownd.plan import timing
-from k3s_shutdownd.plan.pod_plan import Stop, grace_within
+from k3s_shutdownd.plan.pod_plan import PodPlan, grace_within
 from k3s_shutdownd.plan.tiers import Demand, Tier, latest_start, order, own_end
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.planner import Planner
@@ -22,16 +22,16 @@ _SECOND_LOOK = 1.0
 
 
 @dataclass(frozen=True)
-class Turn:
+class StopWindow:
     """One pod's."""
 
-    stop: Stop
+    planned: PodPlan
     end: Deadline
     """Whatever its grace."""
     next_tier: Deadline
 
     def grace(self) -> int:
-        return grace_within(self.stop.grace, self.end.left)
+        return grace_within(self.planned.grace, self.end.left)
 
     def wait(self, share: Callable[[float, float], float]) -> Deadline:
         """`share` is given the seconds from now until the pod's end, and until the next tier is due."""
@@ -39,24 +39,24 @@ class Turn:
         return self.end.until(lambda _: began + share(self.end.at - began, self.next_tier.at - began))
 
     def wait_for_traffic(self) -> Deadline:
-        timetable, grace = self.end.timetable, self.stop.grace
-        lag = timetable.kubelet_lag if self.stop.is_evicted else 0
+        timetable, grace = self.end.timetable, self.planned.grace
+        lag = timetable.kubelet_lag if self.planned.is_evicted else 0
 
         def share(left: float, turn: float) -> float:
             seconds = timing.for_traffic(left, turn, grace, lag)
-            return min(seconds, timing.for_a_clients_traffic(turn, grace)) if self.stop.has_servers else seconds
+            return min(seconds, timing.for_a_clients_traffic(turn, grace)) if self.planned.has_dependencies else seconds
 
         return self.wait(share).within(timetable.config.hand_over_timeout)
 
 
-Work = Callable[[Turn], Coroutine[Any, Any, None]]
+Work = Callable[[StopWindow], Coroutine[Any, Any, None]]
 
 
 @dataclass(frozen=True)
 class _Begun:
     demand: Demand
     since: float
-    work: list[tuple[Stop, "asyncio.Task[None]"]]
+    work: list[tuple[PodPlan, "asyncio.Task[None]"]]
     holds_order: bool
 
 
@@ -83,9 +83,9 @@ class Schedule:
             """Even past the pods' deadline, a tier gets a moment for its signals."""
             return max(own_end(tier.demand, began, later, end(timetable), timetable), began + timetable.moment)
 
-        since = self._told_at(tier) or began
+        since = self._stop_requested_at(tier) or began
         own, next_tier = self._deadline.until(killed_at), self._due(tier.demand, since, queue[1:])
-        work = [(stop, self._tasks.start(act(Turn(stop, own, next_tier)))) for stop in tier.stops]
+        work = [(planned, self._tasks.start(act(StopWindow(planned, own, next_tier)))) for planned in tier.pod_plans]
         self._begun.append(_Begun(tier.demand, since, work, holds_order))
 
     async def await_turn(self, queue: Queue) -> None:
@@ -102,9 +102,9 @@ class Schedule:
     def spare(self, seconds: float = math.inf) -> Deadline:
         """For other work that asks for so long. It ranks with a tier, ahead of those that have yet to be told."""
         tiers = self._order(self._tracker.running)
-        untold = [tier for tier in tiers if not self._told_at(tier)]
+        untold = [tier for tier in tiers if not self._stop_requested_at(tier)]
         lowest = self._deadline.timetable.config.groups[0]
-        ahead = [(tier.demand, at) for tier in tiers if (at := self._told_at(tier))][-1:]
+        ahead = [(tier.demand, at) for tier in tiers if (at := self._stop_requested_at(tier))][-1:]
         dues = [self._due(demand, since, untold) for demand, since in (*ahead, (Demand(seconds, lowest), now()))]
         return self._deadline.within(seconds).until(lambda _: min(due.at for due in dues))
 
@@ -119,22 +119,24 @@ class Schedule:
         return order((plan[pod] for pod in pods), self._under_way())
 
     def _under_way(self) -> dict[str, "asyncio.Task[None]"]:
-        return {stop.pod.uid: task for each in self._begun for stop, task in each.work if not task.done()}
+        return {planned.pod.uid: task for each in self._begun for planned, task in each.work if not task.done()}
 
     async def _await_gone_or_due(
-        self, begun: Sequence[_Begun], queue: Queue, follows: Callable[[Tier, Stop], bool]
+        self, begun: Sequence[_Begun], queue: Queue, follows: Callable[[Tier, PodPlan], bool]
     ) -> None:
         while True:
             tiers = queue()
-            ahead = [(each, task) for each in begun for stop, task in each.work if not tiers or follows(tiers[0], stop)]
+            ahead = [
+                (each, task) for each in begun for planned, task in each.work if not tiers or follows(tiers[0], planned)
+            ]
             if all(task.done() for _, task in ahead):
                 return
             last = ahead[-1][0]
             due = self._due(last.demand, last.since, tiers) if tiers else self._deadline
-            if due.has_passed or (tiers and self._told_at(tiers[0])):
+            if due.has_passed or (tiers and self._stop_requested_at(tiers[0])):
                 return
             # Another tier may be first once a client has gone, an eviction has failed or a container has turned up.
-            clients = {uid for tier in tiers for stop in tier.stops for uid in stop.earlier}
+            clients = {uid for tier in tiers for planned in tier.pod_plans for uid in planned.earlier}
             of_clients = [task for uid, task in self._under_way().items() if uid in clients]
             await due.within(_SECOND_LOOK).first_of(_all_done([task for _, task in ahead]), _one_done(of_clients))
 
@@ -142,9 +144,9 @@ class Schedule:
         demands = [tier.demand for tier in queue]
         return self._deadline.until(lambda t: latest_start(running, since, demands, self._pods_end(t), t))
 
-    def _told_at(self, tier: Tier) -> float | None:
+    def _stop_requested_at(self, tier: Tier) -> float | None:
         """If all its pods are stopping already, its turn came when they were told."""
-        times = [self._tracker.told_at(stop.pod) for stop in tier.stops]
+        times = [self._tracker.stop_requested_at(planned.pod) for planned in tier.pod_plans]
         return None if None in times else min(at or 0 for at in times)
 
 

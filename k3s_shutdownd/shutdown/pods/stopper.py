@@ -12,8 +12,8 @@ from k3s_shutdownd.host.waiting import Tasks, all_of, now, within
 from k3s_shutdownd.node.interfaces import Cri, Hooks
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan import timing
-from k3s_shutdownd.shutdown.pods.schedule import Turn
-from k3s_shutdownd.shutdown.pods.tracked import Means, Notice, Run
+from k3s_shutdownd.shutdown.pods.schedule import StopWindow
+from k3s_shutdownd.shutdown.pods.tracked import Run, StopMethod, StopRequest
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.store.checkpoint import Attempt, Checkpoint, Step
@@ -30,23 +30,23 @@ class PodStopper:
         self._hooks = PreStopHooks(machine.cri, machine.hooks, checkpoint, recorder)
         self._calls = Tasks(recorder.record_failure)
 
-    async def stop(self, turn: Turn, *, for_good: bool) -> None:
+    async def stop(self, window: StopWindow, *, for_good: bool) -> None:
         """`for_good` says that kubelet has gone, so that nothing of the pod can start again."""
-        pod, tracker = turn.stop.pod, self._tracker
+        pod, tracker = window.planned.pod, self._tracker
         try:
             unknown = (tracker.is_unknown_to_kubelet(run, pod) for run in tracker[pod].running)
             if tracker.kubelet_began(pod) and any(unknown):
                 tracker.note_missed(pod)
-            since = tracker.told_at(pod) or now()
+            since = tracker.stop_requested_at(pod) or now()
             if began := tracker.kubelet_began(pod):
-                notice = Notice(Means.EVICTED, turn.stop, *began)
+                stop_request = StopRequest(StopMethod.EVICTED, window.planned, *began)
             else:
-                means = Means.BY_SIGNALS if tracker.inventory.cri_problem else Means.IN_PLACE
-                notice = Notice(means, turn.stop, since, turn.grace())
-            tracker.begin(pod, notice)
+                method = StopMethod.BY_SIGNALS if tracker.inventory.cri_problem else StopMethod.IN_PLACE
+                stop_request = StopRequest(method, window.planned, since, window.grace())
+            tracker.begin(pod, stop_request)
             lag = self._deadline.timetable.kubelet_lag if began else 0  # kubelet counts from when it acts.
-            grace = turn.end.until(lambda _: since + lag + turn.stop.grace)
-            await all_of(*(self._stop_container(pod, run, grace, turn.end) for run in tracker[pod].running))
+            grace = window.end.until(lambda _: since + lag + window.planned.grace)
+            await all_of(*(self._stop_container(pod, run, grace, window.end) for run in tracker[pod].running))
             tracker.finish(pod, for_good=for_good)
         except Exception as error:  # noqa: BLE001 - one pod's trouble must not upset the order of the others
             tracker.fail(pod, self._recorder.explain(error))

@@ -13,7 +13,7 @@ from k3s_shutdownd.core.report import Entry, Outcome, Topic
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import Tasks, now, within
 from k3s_shutdownd.node.interfaces import Cri, Processes
-from k3s_shutdownd.plan.pod_plan import Stop
+from k3s_shutdownd.plan.pod_plan import PodPlan
 from k3s_shutdownd.plan.timing import STATUS_WAIT
 
 KILLED_BY_SIGKILL = 128 + signal.SIGKILL
@@ -88,7 +88,7 @@ class Run:
 
 
 class State(Enum):
-    UNTOLD = auto()
+    RUNNING = auto()
     """Nobody has told it to stop. It may have nothing running."""
     EVICTED = auto()
     """kubelet is stopping it."""
@@ -99,18 +99,18 @@ class State(Enum):
     RECORDED = auto()
 
 
-class Means(str, Enum):
+class StopMethod(str, Enum):
     EVICTED = "evicted"
     IN_PLACE = "in place"
     BY_SIGNALS = "by signals"
 
 
 @dataclass(frozen=True)
-class Notice:
+class StopRequest:
     """How a pod was told to stop."""
 
-    means: Means
-    stop: Stop
+    method: StopMethod
+    planned: PodPlan
     at: float
     grace: int
 
@@ -118,9 +118,9 @@ class Notice:
 @dataclass(eq=False)
 class TrackedPod:
     description: Pod
-    state: State = State.UNTOLD
+    state: State = State.RUNNING
     runs: dict[str, Run] = field(default_factory=dict)
-    notice: Notice | None = None
+    stop_request: StopRequest | None = None
     stopped_in: str = ""
     """The phase."""
 
@@ -134,14 +134,18 @@ class TrackedPod:
         return replace(self.description, containers=[run.container for run in self.running])
 
     @property
-    def told_runs(self) -> list[Run]:
+    def stopped_runs(self) -> list[Run]:
         """Those that ran when the pod was told, or began later."""
-        return [r for r in self.runs.values() if self.notice and (r.ended_at is None or r.ended_at >= self.notice.at)]
+        return [
+            r
+            for r in self.runs.values()
+            if self.stop_request and (r.ended_at is None or r.ended_at >= self.stop_request.at)
+        ]
 
     @property
     def has_started_fully(self) -> bool:
         """kubelet restarts nothing in a pod that is terminating, so then no container can follow."""
-        names = {run.container.name for run in self.told_runs}
+        names = {run.container.name for run in self.stopped_runs}
         return bool(names) and names >= set(self.description.container_names)
 
     async def exited(self) -> None:
@@ -150,36 +154,36 @@ class TrackedPod:
 
     def entry(self, now: float) -> tuple[Entry, float]:
         """With the time at which the pod ended."""
-        notice, runs = self.notice, self.told_runs
-        assert notice
-        ended = max((run.ended_at or now for run in runs), default=notice.at)
-        endings = ", ".join(f"{run.container.name} {_ending(run, notice)}" for run in runs)
-        losses = list(notice.stop.gives_up)
+        request, runs = self.stop_request, self.stopped_runs
+        assert request
+        ended = max((run.ended_at or now for run in runs), default=request.at)
+        endings = ", ".join(f"{run.container.name} {_ending(run, request)}" for run in runs)
+        losses = list(request.planned.gives_up)
         if runs and self.description.runs_to_completion:
             losses.append("it was interrupted before it had finished")
             endings += f"; {losses[-1]}"
-        facts = {"class": notice.stop.verdict.pod_class.value, "method": notice.means.value}
+        facts = {"class": request.planned.classification.pod_class.value, "method": request.method.value}
         entry = Entry(
             Topic.POD,
             str(self.description),
-            Outcome.KILLED if any(_was_killed(run, notice) for run in runs) else Outcome.STOPPED,
+            Outcome.KILLED if any(_was_killed(run, request) for run in runs) else Outcome.STOPPED,
             self.stopped_in,
-            duration=ended - notice.at,
-            detail=f"{notice.means.value} ({notice.stop.reason}); {endings or 'no container was seen running'}",
-            facts={**facts, "grace": notice.grace, **({"caveat": "; ".join(losses)} if losses else {})},
+            duration=ended - request.at,
+            detail=f"{request.method.value} ({request.planned.reason}); {endings or 'no container was seen running'}",
+            facts={**facts, "grace": request.grace, **({"caveat": "; ".join(losses)} if losses else {})},
         )
         return entry, ended
 
 
-def _was_killed(run: Run, notice: Notice) -> bool:
+def _was_killed(run: Run, request: StopRequest) -> bool:
     if run.exit_code is not None:
         return run.exit_code == KILLED_BY_SIGKILL
     # Where kubelet did the killing and has removed the container since, only the clock can tell.
-    overstayed = (run.ended_at or 0) >= max(notice.at, run.started_at) + notice.grace
-    return run.was_sent_kill or (notice.means is Means.EVICTED and overstayed)
+    overstayed = (run.ended_at or 0) >= max(request.at, run.started_at) + request.grace
+    return run.was_sent_kill or (request.method is StopMethod.EVICTED and overstayed)
 
 
-def _ending(run: Run, notice: Notice) -> str:
-    if _was_killed(run, notice):
-        return f"was killed at its limit of {notice.grace} s"
+def _ending(run: Run, request: StopRequest) -> str:
+    if _was_killed(run, request):
+        return f"was killed at its limit of {request.grace} s"
     return "exited" if run.exit_code is None else f"exited with {run.exit_code}"

@@ -10,8 +10,8 @@ from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import Tasks, now
 from k3s_shutdownd.node.inventory import Inventory, identifiers, take_inventory
 from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.node.view import Cache
-from k3s_shutdownd.shutdown.pods.tracked import Means, Notice, Run, State, TrackedPod
+from k3s_shutdownd.node.view import LiveView
+from k3s_shutdownd.shutdown.pods.tracked import Run, State, StopMethod, StopRequest, TrackedPod
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
@@ -21,13 +21,13 @@ _REMINDER_INTERVAL = 10.0
 
 class PodTracker:
     def __init__(
-        self, machine: Machine, cache: Cache, checkpoint: Checkpoint, recorder: Recorder, deadline: Deadline
+        self, machine: Machine, view: LiveView, checkpoint: Checkpoint, recorder: Recorder, deadline: Deadline
     ) -> None:
         self.inventory = Inventory()
         """The latest."""
         self.owned: set[str] = set()
         """The ids of every pod, sandbox and container seen so far. We signal only processes that carry one."""
-        self._machine, self._cache, self._checkpoint = machine, cache, checkpoint
+        self._machine, self._view, self._checkpoint = machine, view, checkpoint
         self._recorder, self._deadline = recorder, deadline
         self._pods: dict[str, TrackedPod] = {}
         self._watchers, self._entries = Tasks(recorder.record_failure), Tasks(recorder.record_failure)
@@ -45,7 +45,7 @@ class PodTracker:
     @property
     def known(self) -> list[Pod]:
         """To the API or to the runtime, even before the first inventory."""
-        return [*self._cache.pods.items.values(), *(each.description for each in self.tracked)]
+        return [*self._view.pods.items.values(), *(each.description for each in self.tracked)]
 
     @property
     def running(self) -> list[Pod]:
@@ -74,10 +74,10 @@ class PodTracker:
 
     def is_unknown_to_kubelet(self, run: Run, pod: Pod) -> bool:
         """Its first step in stopping a pod is to report the containers."""
-        reported = (self._cache.latest(pod) or self[pod].description).reported
+        reported = (self._view.latest(pod) or self[pod].description).reported
         return reported is not None and run.container.id not in reported
 
-    def told_at(self, pod: Pod) -> float | None:
+    def stop_requested_at(self, pod: Pod) -> float | None:
         """By kubelet or by us, in this process or an earlier one."""
         began = self.kubelet_began(pod)
         return began[0] if began else self._checkpoint.time_of(Step.STOPPING, pod.uid)
@@ -96,14 +96,16 @@ class PodTracker:
         self._checkpoint.note(Step.MISSED_BY_KUBELET, now(), pod.uid)
         self._recorder.remark(str(pod), "kubelet didn't act on the eviction")
 
-    def begin(self, pod: Pod, notice: Notice) -> None:
+    def begin(self, pod: Pod, stop_request: StopRequest) -> None:
         tracked = self[pod]
-        if self.told_at(pod) is None:
+        if self.stop_requested_at(pod) is None:
             ids = [run.container.id for run in tracked.running]
-            self._checkpoint.note(Step.STOPPING, notice.at, pod.uid, {"name": str(pod), "containers": ids})
-        tracked.state = State.EVICTED if notice.means is Means.EVICTED else State.STOPPING
+            self._checkpoint.note(Step.STOPPING, stop_request.at, pod.uid, {"name": str(pod), "containers": ids})
+        tracked.state = State.EVICTED if stop_request.method is StopMethod.EVICTED else State.STOPPING
         # Our own eviction mustn't become the reason for it.
-        tracked.notice = replace(notice, stop=tracked.notice.stop) if tracked.notice else notice
+        tracked.stop_request = (
+            replace(stop_request, planned=tracked.stop_request.planned) if tracked.stop_request else stop_request
+        )
 
     def finish(self, pod: Pod, *, for_good: bool) -> None:
         """Exit codes are known a little later, and the next tier needn't wait for them."""
@@ -134,7 +136,7 @@ class PodTracker:
         for each in self.tracked:
             if each.running:
                 self.fail(each.pod, "time ran out before it had stopped", Outcome.KILLED)
-            elif each.state is not State.UNTOLD:
+            elif each.state is not State.RUNNING:
                 self.finish(each.description, for_good=False)
                 self._record(each)
         # Those that exited between one process's death and the next one's start.
@@ -153,9 +155,9 @@ class PodTracker:
         async with self._taking:
             self._next = None
             # kubelet removes the object of a pod that we still follow.
-            told = [each.description for each in self.tracked if each.notice and each.description.object_uid]
+            told = [each.description for each in self.tracked if each.stop_request and each.description.object_uid]
             known = [replace(pod, containers=(), sandboxes=(), dead_sandboxes=()) for pod in told]
-            self.inventory = await take_inventory(self._machine, [*known, *self._cache.pods.items.values()])
+            self.inventory = await take_inventory(self._machine, [*known, *self._view.pods.items.values()])
         for pod in self.inventory.pods:
             self._update(self._pods.setdefault(pod.uid, TrackedPod(pod)), pod)
         self.owned |= identifiers(self.inventory.pods)
@@ -171,7 +173,7 @@ class PodTracker:
                 run.container = replace(container, processes=run.container.processes, shim=run.container.shim)
 
     async def _record_with_exit_codes(self, tracked: TrackedPod) -> None:
-        if watchers := [run.watcher for run in tracked.told_runs]:
+        if watchers := [run.watcher for run in tracked.stopped_runs]:
             await asyncio.wait(watchers)
         self._record(tracked)
 
@@ -179,7 +181,7 @@ class PodTracker:
         if tracked.state is State.STOPPED and not tracked.running:
             tracked.state = State.RECORDED
             entry, ended = tracked.entry(now())
-            if (topic := self._topic_for(entry.subject)) is Topic.POD or tracked.told_runs:
+            if (topic := self._topic_for(entry.subject)) is Topic.POD or tracked.stopped_runs:
                 self._recorder.add(replace(entry, topic=topic), ended)
 
     def _topic_for(self, name: str) -> Topic:
@@ -190,7 +192,7 @@ class PodTracker:
 async def keep_reminding(tracker: PodTracker, recorder: Recorder, deadline: Deadline) -> None:
     await asyncio.sleep(_FIRST_REMINDER)
     while True:
-        stopping = sorted(str(pod) for pod in tracker.running if tracker.told_at(pod))
+        stopping = sorted(str(pod) for pod in tracker.running if tracker.stop_requested_at(pod))
         cause = f"waiting for {a_few(stopping, 2)} to exit" if stopping else recorder.latest_wait
         recorder.observer.remind(f"{cause or f'in the phase {recorder.phase}'}; at most {deadline.left:.0f} s more")
         await asyncio.sleep(_REMINDER_INTERVAL)

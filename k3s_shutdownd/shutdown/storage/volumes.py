@@ -59,10 +59,10 @@ class ReleaseVolumes:
         return {volume.name: volume for volume in map(Volume.from_json, evicted)}
 
     async def _await_release(self, volume: Volume, deadline: Deadline) -> None:
-        cache, began = self.cluster.cache, now()
+        view, began = self.cluster.view, now()
         outcome, detail = Outcome.TIMED_OUT, "its driver hasn't unpublished and unstaged it"
         if await deadline.allows(self._unstaged(volume)):
-            reported = cache.nodes.until(lambda: cache.node and not volume.is_among(cache.node.volumes_in_use))
+            reported = view.nodes.until(lambda: view.node and not volume.is_among(view.node.volumes_in_use))
             detail = "unstaged, but still in the node's volumesInUse, so it may stay attached for 6 minutes"
             if await deadline.first_of(reported, self.cluster.lost()) == 0:
                 outcome, detail = Outcome.RELEASED, ""

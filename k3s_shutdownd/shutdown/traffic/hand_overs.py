@@ -17,7 +17,7 @@ from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.destinations import why_nowhere_to_go
 from k3s_shutdownd.plan.infrastructure import is_service_lb
-from k3s_shutdownd.plan.pod_plan import HandOver, Stop
+from k3s_shutdownd.plan.pod_plan import HandOver, PodPlan
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.plan.traffic import announced_only_here
 from k3s_shutdownd.shutdown.cluster import Cluster
@@ -58,13 +58,16 @@ class HandOvers:
     def is_replaced(self, orphan: Pod) -> bool:
         return self._is_relieved(orphan) if orphan.uid in self._listeners else self._has_a_ready_replacement(orphan)
 
-    async def begin(self, stops: Sequence[Stop], deadline: Deadline) -> None:
+    async def begin(self, pod_plans: Sequence[PodPlan], deadline: Deadline) -> None:
         """All at once, whatever their tier."""
-        self._planned, self._began = {stop.pod.uid: stop.hand_over for stop in stops if stop.hand_over}, now()
-        for pod in (stop.pod for stop in stops if stop.hand_over and not stop.pod.has_probe):
+        self._planned, self._began = (
+            {planned.pod.uid: planned.hand_over for planned in pod_plans if planned.hand_over},
+            now(),
+        )
+        for pod in (planned.pod for planned in pod_plans if planned.hand_over and not planned.pod.has_probe):
             self._listeners[pod.uid] = Listeners(self._machine.processes, self._traffic, pod)
             self._tasks.start(self._listeners[pod.uid].watch())
-        if not (self._planned and self._traffic.situation.can_orphan):
+        if not (self._planned and self._traffic.facts.can_orphan):
             return
         if admin := self._machine.admin:
             listen = partial(replacements_listen, self._machine.proxy, self._machine.processes)
@@ -99,7 +102,7 @@ class HandOvers:
 
     async def conclude(self, running: Sequence[Pod] = ()) -> None:
         """Ends the request, unless an orphan still runs: once it is back, its ReplicaSet would delete it at once."""
-        node = self._cluster.cache.node
+        node = self._cluster.view.node
         if (self._request or (node and node.request)) and not any(map(self._is_orphan, running)):
             await self._ask(None)
 
@@ -139,7 +142,7 @@ class HandOvers:
             detail = f"down until {until}, since {pod} couldn't hand over: {refusal.reason}"
             self._recorder.remark(f"Service {service}", detail, outcome)
         if not down:
-            has_a_twin = self._traffic.situation.has_a_ready_twin(pod) and not self._is_unheard(pod)
+            has_a_twin = self._traffic.facts.has_a_ready_twin(pod) and not self._is_unheard(pod)
             detail = f"it couldn't hand over: {refusal.reason}"
             self._recorder.remark(str(pod), detail, Outcome.NOTED if has_a_twin else outcome)
 
@@ -163,7 +166,7 @@ class HandOvers:
         key = answer_key(self._recorder.report.id, pod.uid)
         if refusal := next((each.refusals[key] for each in self._answers() if key in each.refusals), None):
             return refusal
-        if nowhere := why_nowhere_to_go(pod, self._planner.situation):
+        if nowhere := why_nowhere_to_go(pod, self._planner.facts):
             return Refusal(nowhere, has_failed=True)
         if self._is_orphan(pod):
             self._taken.add(pod.uid)
@@ -177,17 +180,17 @@ class HandOvers:
         return [node.offer for node in servers if node.offer]
 
     def _unserved(self, pod: Pod) -> list[str]:
-        situation = self._traffic.situation
-        own = (service for service in situation.services if str(service) in self._planned[pod.uid].services)
-        return [str(service) for service in own if self._is_unheard(pod) or not situation.is_served_elsewhere(service)]
+        facts = self._traffic.facts
+        own = (service for service in facts.services if str(service) in self._planned[pod.uid].services)
+        return [str(service) for service in own if self._is_unheard(pod) or not facts.is_served_elsewhere(service)]
 
     def _is_orphan(self, pod: Pod) -> bool:
-        latest = self._cluster.cache.latest(pod)
+        latest = self._cluster.view.latest(pod)
         return latest is not None and latest.is_orphan
 
     def _is_deleted(self, pod: Pod) -> bool:
         """As when its Deployment is deleted, scaled to 0 or rolled out."""
-        return self._cluster.cache.shows_deletion(pod)
+        return self._cluster.view.shows_deletion(pod)
 
 
 @dataclass(frozen=True)
@@ -203,12 +206,12 @@ class BeginHandOvers:
     background: Tasks
 
     async def nobody_would_notice(self) -> str | None:
-        situation = self.planner.situation
-        if situation.is_cluster_going_down:
+        facts = self.planner.facts
+        if facts.is_cluster_going_down:
             return "the whole cluster is going down"
         if self.cluster.was_lost or not self.cluster.is_cordoned:
             return "the node isn't fenced"
-        return None if situation.nodes_up else "no other node is known to be up"
+        return None if facts.nodes_up else "no other node is known to be up"
 
     async def run(self, deadline: Deadline) -> None:
         if deadline.until(Timetable.last_eviction).has_passed or not await self.k3s.with_kubelet():
@@ -216,31 +219,31 @@ class BeginHandOvers:
         else:
             await self.planner.ask_budgets(self.schedule.spare(timing.LOOKUP).until(Timetable.last_eviction))
         plan = self.planner.plan
-        for forecast in (each for each in plan.forecasts if not each.stays_up):
-            self.recorder.remark(f"Service {forecast.service}", f"down for a time, since {forecast}")
-        for stop in plan.stops.values():
-            if is_service_lb(stop.pod):
-                self.background.start(self._keep_withdrawn(stop.pod))
-        has_services = any(each.selector for each in self.traffic.situation.services)
+        for impact in (each for each in plan.service_impacts if not each.stays_up):
+            self.recorder.remark(f"Service {impact.service}", f"down for a time, since {impact}")
+        for planned in plan.pod_plans.values():
+            if is_service_lb(planned.pod):
+                self.background.start(self._keep_not_ready(planned.pod))
+        has_services = any(each.selector for each in self.traffic.facts.services)
         if has_services and deadline.timetable.config.hand_over_timeout:
             self.traffic.follow()
             self.background.start(self.outages.watch())
             self.background.start(self._exclude_once_announced_elsewhere())
         patience = self.schedule.spare(timing.API_PATIENCE).until(Timetable.api_end)
-        await patience.allows(self.hand_overs.begin(list(plan.stops.values()), deadline))
+        await patience.allows(self.hand_overs.begin(list(plan.pod_plans.values()), deadline))
 
-    async def _keep_withdrawn(self, pod: Pod) -> None:
+    async def _keep_not_ready(self, pod: Pod) -> None:
         """ServiceLB goes by nothing else. The pod forwards all the same, to clients that are slow to hear of it."""
-        cache = self.cluster.cache
+        view = self.cluster.view
 
         def is_ready() -> bool:
-            return bool((latest := cache.latest(pod)) and latest.ready)
+            return bool((latest := view.latest(pod)) and latest.ready)
 
         while self.cluster.is_reachable:
-            await cache.pods.until(is_ready)
-            await self.cluster.withdraw(pod)
-            await within(timing.LAST_TRY, cache.pods.until(lambda: not is_ready()))
+            await view.pods.until(is_ready)
+            await self.cluster.mark_not_ready(pod)
+            await within(timing.LAST_TRY, view.pods.until(lambda: not is_ready()))
 
     async def _exclude_once_announced_elsewhere(self) -> None:
-        await self.traffic.until(lambda situation: not announced_only_here(situation))
+        await self.traffic.until(lambda facts: not announced_only_here(facts))
         await self.cluster.exclude_from_load_balancers()

@@ -43,7 +43,7 @@ class Listeners:
         return {address for address in addresses - self._accepted if _port_and_version(address) in (self._ports or ())}
 
     def _endpoints(self) -> list[Endpoint]:
-        services = self._traffic.situation.services_of(self._pod)
+        services = self._traffic.facts.services_of(self._pod)
         return [each for service in services for each in service.endpoints if each.ready]
 
 

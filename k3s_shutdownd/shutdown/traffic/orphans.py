@@ -25,7 +25,7 @@ from k3s_shutdownd.kube.nodes import offer_patch
 from k3s_shutdownd.kube.workloads import orphan_patch, return_patch
 from k3s_shutdownd.node.interfaces import Admin
 from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.node.view import Cache
+from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan.data import why_it_runs_alone
 
 _POLL = 0.5
@@ -176,8 +176,8 @@ class OrphanController:
 
 
 class OfferKeeper:
-    def __init__(self, machine: Machine, admin: Admin, cache: Cache, orphans: OrphanController) -> None:
-        self._machine, self._cache, self._orphans = machine, cache, orphans
+    def __init__(self, machine: Machine, admin: Admin, view: LiveView, orphans: OrphanController) -> None:
+        self._machine, self._view, self._orphans = machine, view, orphans
         self._webhooks = [Informer[Webhooks](partial(admin.follow_webhooks, kind), {}) for kind in WEBHOOK_KINDS]
         self._deployments = Informer[Deployment](admin.follow_deployments, {})
 
@@ -189,13 +189,13 @@ class OfferKeeper:
                 stack.callback(informer.stop)
             while True:
                 self._orphans.changed.clear()
-                changes = [self._orphans.changed, self._cache.nodes.changed(), *(each.changed() for each in informers)]
+                changes = [self._orphans.changed, self._view.nodes.changed(), *(each.changed() for each in informers)]
                 await retry_forever(self._publish, lambda _: None)
                 await first_of(*(change.wait() for change in changes))
 
     async def _publish(self) -> None:
-        node = self._cache.node
-        if node and self._cache.nodes.fresh and self._deployments.fresh and all(each.fresh for each in self._webhooks):
+        node = self._view.node
+        if node and self._view.nodes.fresh and self._deployments.fresh and all(each.fresh for each in self._webhooks):
             webhooks = merged(each for informer in self._webhooks for each in informer.items.values())
             deployments = self._deployments.items.values()
             rollouts = {str(each): each.rollout for each in deployments if each.rollout != Rollout()}
@@ -204,7 +204,7 @@ class OfferKeeper:
                 await self._machine.api.patch_node(offer_patch(offer))
 
 
-async def retract_offer(machine: Machine, cache: Cache) -> None:
-    if cache.node and cache.node.offer:
+async def retract_offer(machine: Machine, view: LiveView) -> None:
+    if view.node and view.node.offer:
         with contextlib.suppress(ApiError):
             await machine.api.patch_node(offer_patch(None))

@@ -14,7 +14,7 @@ from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import all_of, now
 from k3s_shutdownd.node.interfaces import Admin
 from k3s_shutdownd.plan import timing
-from k3s_shutdownd.plan.facts import Situation
+from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.infrastructure import is_cluster_dns
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
@@ -65,9 +65,13 @@ class AwaitReplacements:
 
     def _awaited(self) -> list[tuple[Service, list[Pod]]]:
         """Each Service, as it was, with those of its endpoints that have been evicted to run elsewhere."""
-        planned, found = self.planner.situation, []
-        notices = (each.notice for each in self.tracker.tracked if each.notice)
-        moved = [each.stop.pod for each in notices if each.stop.could_move and self.tracker.was_evicted(each.stop.pod)]
+        planned, found = self.planner.facts, []
+        notices = (each.stop_request for each in self.tracker.tracked if each.stop_request)
+        moved = [
+            each.planned.pod
+            for each in notices
+            if each.planned.could_move and self.tracker.was_evicted(each.planned.pod)
+        ]
         for service in planned.services:
             own = [pod for pod in moved if pod.object_uid in service.ready_pods]
             if own and (planned.leads_controllers or (self.tracker.running and is_cluster_dns(own[0]))):
@@ -75,20 +79,20 @@ class AwaitReplacements:
         return found
 
     async def _await_service(self, before: Service, moved: Sequence[Pod], patience: Deadline) -> None:
-        planned, timeout = self.planner.situation, patience.timetable.config.hand_over_timeout
+        planned, timeout = self.planner.facts, patience.timetable.config.hand_over_timeout
         # Where the controllers go on without us, one is enough.
         wanted = _ready_elsewhere(before, planned) + len(moved) if planned.leads_controllers else 1
 
-        def ready(situation: Situation) -> int:
-            return sum(_ready_elsewhere(each, situation) for each in situation.services if str(each) == str(before))
+        def ready(facts: Facts) -> int:
+            return sum(_ready_elsewhere(each, facts) for each in facts.services if str(each) == str(before))
 
-        since = max(self.hand_overs.began_at(pod) or self.tracker.told_at(pod) or now() for pod in moved)
+        since = max(self.hand_overs.began_at(pod) or self.tracker.stop_requested_at(pod) or now() for pod in moved)
         going = self.cluster.going_down.wait()
-        arrival = self.traffic.until(lambda situation: ready(situation) >= wanted)
+        arrival = self.traffic.until(lambda facts: ready(facts) >= wanted)
         none_can_come = asyncio.ensure_future(self._none_can_come(moved[0]))
         ending = await patience.until(lambda _: since + timeout).first_of(arrival, none_can_come, going)
         is_unwanted = ending == 1 and not none_can_come.result().wanted
-        if not (ready(self.traffic.situation) or self.cluster.is_going_down or is_unwanted):
+        if not (ready(self.traffic.facts) or self.cluster.is_going_down or is_unwanted):
             self.recorder.remark(f"Service {before}", "it has no ready endpoint as k3s stops", Outcome.DEGRADED)
 
     async def _none_can_come(self, pod: Pod) -> Replacements:
@@ -100,5 +104,5 @@ class AwaitReplacements:
                     return found
 
 
-def _ready_elsewhere(service: Service, situation: Situation) -> int:
-    return len({each.pod for each in service.endpoints if each.ready and each.node in situation.nodes_in_service})
+def _ready_elsewhere(service: Service, facts: Facts) -> int:
+    return len({each.pod for each in service.endpoints if each.ready and each.node in facts.nodes_in_service})

@@ -2,13 +2,13 @@
 
 import pytest
 
-from k3s_shutdownd.config.files import doubts_about, validate_all
+from k3s_shutdownd.config.files import validate_all, warnings_about
 from k3s_shutdownd.core.errors import ConfigError
 
 
-def doubts(paths, text):
+def warnings(paths, text):
     paths.config.write_text(text)
-    return doubts_about(validate_all(paths))
+    return warnings_about(validate_all(paths))
 
 
 def hook(fields):
@@ -30,15 +30,15 @@ def hook(fields):
     ],
 )
 def test_what_can_t_work_is_warned_of_without_quoting_a_command(paths, text, words):
-    (doubt,) = doubts(paths, text)
-    assert words in doubt and "hunter2" not in doubt
+    (warning_text,) = warnings(paths, text)
+    assert words in warning_text and "hunter2" not in warning_text
 
 
 @pytest.mark.parametrize(
     "command", ["sync", "cd / && sync", "if true; then sync; fi", "PATH=/opt/x prog", "[sh, -c, 'sync; sync']", "$X"]
 )
 def test_a_sound_hook_raises_no_doubt(paths, command):
-    assert doubts(paths, hook(f"command: {command}")) == []
+    assert warnings(paths, hook(f"command: {command}")) == []
 
 
 @pytest.mark.parametrize(
@@ -47,10 +47,10 @@ def test_a_sound_hook_raises_no_doubt(paths, command):
 )
 def test_an_unknown_key_gets_a_message_that_fits(paths, key, words):
     with pytest.raises(ConfigError, match=words):
-        doubts(paths, f"{key}: 1\n")
+        warnings(paths, f"{key}: 1\n")
 
 
 def test_no_key_is_suggested_for_one_that_is_near_none(paths):
     with pytest.raises(ConfigError) as raised:
-        doubts(paths, "banana: 1\n")
+        warnings(paths, "banana: 1\n")
     assert "nearest" not in str(raised.value)

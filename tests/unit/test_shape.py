@@ -12,7 +12,11 @@ from tests.unit import fakes
 
 PACKAGE = Path(k3s_shutdownd.__file__).parent
 FAKES = {"Reports": "FakeReports"}
-SEAMS = [seam for seam in vars(interfaces).values() if inspect.isclass(seam) and seam.__module__ == interfaces.__name__]
+INTERFACES = [
+    interface
+    for interface in vars(interfaces).values()
+    if inspect.isclass(interface) and interface.__module__ == interfaces.__name__
+]
 
 
 def shape(member):
@@ -22,10 +26,10 @@ def shape(member):
     return inspect.iscoroutinefunction(member), parameters
 
 
-@pytest.mark.parametrize("seam", SEAMS, ids=lambda seam: seam.__name__)
-def test_fake_fits_its_seam(seam):
-    fake = getattr(fakes, FAKES.get(seam.__name__, f"_{seam.__name__}"))
-    members = {name: member for name, member in vars(seam).items() if not name.startswith("_")}
+@pytest.mark.parametrize("interface", INTERFACES, ids=lambda interface: interface.__name__)
+def test_fake_fits_its_seam(interface):
+    fake = getattr(fakes, FAKES.get(interface.__name__, f"_{interface.__name__}"))
+    members = {name: member for name, member in vars(interface).items() if not name.startswith("_")}
     assert members and {name: shape(getattr(fake, name)) for name in members} == {
         name: shape(member) for name, member in members.items()
     }

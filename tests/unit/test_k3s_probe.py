@@ -5,7 +5,7 @@ import pytest
 from k3s_shutdownd.core.errors import K3sNotFoundError
 from k3s_shutdownd.core.installation import Location
 from k3s_shutdownd.k3s.discovery import installation_among
-from k3s_shutdownd.k3s.probe import sight_k3s
+from k3s_shutdownd.k3s.probe import probe_k3s
 from tests.unit.k3s_samples import install, link, put, services
 
 
@@ -21,7 +21,7 @@ def test_the_unit_the_role_the_directories_and_the_release_are_seen(tmp_path):
     link(tmp_path, "proc/6/exe", "/my data/data/0abc/bin/k3s")
     link(tmp_path, "proc/6/fd/3", "/my data/agent/containerd/io.containerd.metadata.v1.bolt/meta.db")
     put(tmp_path, "proc/net/unix", "0: 2 0 10000 1 1 99 /k/pod-resources/123\n")
-    assert sight_k3s(tmp_path) == Location("edge.service", True, "/my data", "/k", "/my data/data/0abc/bin")
+    assert probe_k3s(tmp_path) == Location("edge.service", True, "/my data", "/k", "/my data/data/0abc/bin")
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_the_unit_the_role_the_directories_and_the_release_are_seen(tmp_path):
 )
 def test_a_k3s_in_a_container_or_of_a_user_is_not_this_node_s(tmp_path, cgroup):
     process(tmp_path, 5, "k3s-server", cgroup)
-    assert sight_k3s(tmp_path) == Location()
+    assert probe_k3s(tmp_path) == Location()
 
 
 def test_a_script_counts_only_once_k3s_was_seen_in_its_unit(tmp_path):
