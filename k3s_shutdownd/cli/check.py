@@ -7,14 +7,13 @@ import contextlib
 from k3s_shutdownd.cli.output import Style, Styled, print_json, say, show_findings
 from k3s_shutdownd.cli.progress import StillWaitingError, wait_until_clear
 from k3s_shutdownd.config.files import Loaded, load_config
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import K3sNotFoundError
 from k3s_shutdownd.host.waiting import in_thread, now
 from k3s_shutdownd.node.checks import examine, examine_host
 from k3s_shutdownd.node.machine import this_node
 from k3s_shutdownd.plan.findings import Finding, Level, error
 from k3s_shutdownd.store.paths import Paths
-
-_POLL = 2.0
 
 
 def check(arguments: argparse.Namespace, paths: Paths) -> int:
@@ -41,7 +40,7 @@ async def _examine_until_safe(paths: Paths, seconds: float) -> list[Finding]:
         return next((f"{each.check}: {each.message}" for each in findings if each.level is Level.ERROR), None)
 
     with contextlib.suppress(StillWaitingError):
-        await wait_until_clear(first_error, now() + seconds, _POLL, ": ")
+        await wait_until_clear(first_error, now() + seconds, timeouts.SETTLE, ": ")
     return findings
 
 

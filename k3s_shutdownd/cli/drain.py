@@ -10,6 +10,7 @@ import signal
 from k3s_shutdownd.cli.output import confirm, print_json, say, warn
 from k3s_shutdownd.cli.progress import LiveProgress, wait_until_clear
 from k3s_shutdownd.config.files import load_config
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, Error, K3sNotFoundError
 from k3s_shutdownd.core.report import Outcome, Report, Topic, Trigger
 from k3s_shutdownd.host.journal import use_journal
@@ -18,7 +19,6 @@ from k3s_shutdownd.kube.nodes import daemon_status_patch, uncordon_patch
 from k3s_shutdownd.node.machine import Machine, find_installation, this_node
 from k3s_shutdownd.node.recovery import restore_k3s, return_to_service, why_not_in_service
 from k3s_shutdownd.node.view import LiveView
-from k3s_shutdownd.plan.timing import LOOKUP
 from k3s_shutdownd.shutdown.recorder import Observer
 from k3s_shutdownd.shutdown.run import Request, run_shutdown
 from k3s_shutdownd.store.checkpoint import Checkpoint
@@ -26,8 +26,6 @@ from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.run_files import read_status
 
 _OPEN_FILES = 65536
-_POLL = 0.25
-_MARKS_TIMEOUT = 5.0
 
 
 def drain(arguments: argparse.Namespace, paths: Paths) -> int:
@@ -104,7 +102,7 @@ async def undo_drain(machine: Machine, timeout: float) -> None:
     state = await machine.systemd.unit_state(unit)
     if not (state.wanted or state.has_job):
         raise Error(f"{unit} was stopped by someone else; start it, and the node returns to service")
-    await wait_until_clear(lambda: _try_to_return(machine), now() + timeout, _POLL, " for ")
+    await wait_until_clear(lambda: _try_to_return(machine), now() + timeout, timeouts.POLL, " for ")
 
 
 async def _try_to_return(machine: Machine) -> str | None:
@@ -124,7 +122,7 @@ async def _uncordon(machine: Machine) -> None:
 
     if name := machine.installation.node_name:
         try:
-            await retry_until(now() + _MARKS_TIMEOUT, lift, ApiError)
+            await retry_until(now() + timeouts.CALL, lift, ApiError)
         except ApiError as error:
             raise Error(
                 f"can't reach the API ({error}); if {name} is cordoned, run `kubectl uncordon {name}`"
@@ -140,11 +138,11 @@ def wait(arguments: argparse.Namespace, paths: Paths) -> int:
 
     async def run() -> None:
         until = now() + arguments.timeout
-        await wait_until_clear(has_not_joined, until, 1, " for ")
+        await wait_until_clear(has_not_joined, until, timeouts.MOMENT, " for ")
         async with this_node(paths) as (machine, view):
             view.restart()
-            await within(LOOKUP, view.until_fresh())
-            await wait_until_clear(lambda: why_not_in_service(machine, view), until, _POLL, " for ")
+            await within(timeouts.LOOKUP, view.until_fresh())
+            await wait_until_clear(lambda: why_not_in_service(machine, view), until, timeouts.POLL, " for ")
 
     asyncio.run(run())
     say("The node is in service.")

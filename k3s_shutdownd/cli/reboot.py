@@ -10,6 +10,7 @@ from k3s_shutdownd.cli.drain import drain_node, undo_drain
 from k3s_shutdownd.cli.output import confirm, say
 from k3s_shutdownd.cli.progress import LiveProgress, wait_until_clear
 from k3s_shutdownd.config.files import load_config
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.core.report import CALLED_OFF, Result, Topic, Trigger
 from k3s_shutdownd.host.logind import Logind
@@ -23,9 +24,6 @@ from k3s_shutdownd.reboot.lock import RebootLock
 from k3s_shutdownd.shutdown.run import Request
 from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride, Step
 from k3s_shutdownd.store.paths import Paths
-
-_POLL = 1.0
-_UNDO_TIMEOUT = 120.0
 
 
 def reboot(arguments: argparse.Namespace, paths: Paths) -> int:
@@ -61,13 +59,13 @@ async def _reboot_or_undo(machine: Machine, view: LiveView, until: float) -> Non
 
 
 async def _acquire_and_reboot(machine: Machine, view: LiveView, lock: RebootLock, until: float) -> None:
-    await wait_until_clear(lambda: lock.obstacle(lambda: _why_unsafe(machine, view)), until, _POLL, ": ")
+    await wait_until_clear(lambda: lock.obstacle(lambda: _why_unsafe(machine, view)), until, timeouts.MOMENT, ": ")
     if not (await in_thread(lambda: load_config(machine.paths))).config.observe_only:
         request = Request(Trigger.DRAIN, "reboot", now(), patience=max(1.0, until - now()))
         report = await drain_node(machine, view, LiveProgress(), request)
         if report.result is Result.CALLED_OFF:
             raise Error(next(note.detail for note in report.about(Topic.NOTE) if note.subject == CALLED_OFF))
-        await wait_until_clear(lambda: _who_blocks(machine), until, _POLL, ": ")
+        await wait_until_clear(lambda: _who_blocks(machine), until, timeouts.MOMENT, ": ")
         Checkpoint(machine.paths).note(Step.REBOOT, now())
     if not await _is_going_down(machine):
         await machine.systemd.reboot()
@@ -102,7 +100,7 @@ async def _undo(machine: Machine, lock: RebootLock) -> None:
     try:
         standing = Checkpoint(machine.paths).load()
         if standing and standing.action == "reboot" and lock.is_taken and not await _is_going_down(machine):
-            await undo_drain(machine, _UNDO_TIMEOUT)
+            await undo_drain(machine, timeouts.CHORE)
         await lock.release()
     except Error as error:
         print(f"Not all could be undone: {error}", file=sys.stderr)

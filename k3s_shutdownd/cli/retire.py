@@ -13,6 +13,7 @@ from typing import TypeVar
 from k3s_shutdownd.cli.drain import drain_node, require_nothing_left
 from k3s_shutdownd.cli.output import confirm, say
 from k3s_shutdownd.cli.progress import LiveProgress
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiRefusedError, ApiUnavailableError, Error, K3sNotFoundError
 from k3s_shutdownd.core.nodes import Node, objection_to_retiring
 from k3s_shutdownd.core.report import Trigger
@@ -26,9 +27,6 @@ from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
 
 T = TypeVar("T")
-
-_API_TIMEOUT = 15.0  # Stopping a server can cost an etcd election.
-_POLL = 0.5
 
 
 def retire(arguments: argparse.Namespace, paths: Paths) -> int:
@@ -91,7 +89,7 @@ def _kubeconfig(arguments: argparse.Namespace, machine: Machine | None) -> Path:
 
 
 async def _ask(request: Callable[[], Awaitable[T]]) -> T:
-    return await retry_until(now() + _API_TIMEOUT, request, ApiUnavailableError)
+    return await retry_until(now() + timeouts.API_PATIENCE, request, ApiUnavailableError)
 
 
 async def _retirable(admin: AdminApi, name: str, runs_server: bool) -> Node:
@@ -134,7 +132,7 @@ async def _confirm_dead(admin: AdminApi, name: str) -> None:
     say(f"Watching the lease of {name} for {seconds:.0f} s")
     end = now() + seconds
     while now() < end:
-        await asyncio.sleep(_POLL)
+        await asyncio.sleep(timeouts.PAUSE)
         if await _ask(lambda: admin.lease(name)) not in (lease, None):
             raise Error(f"{name} is alive: it has just renewed its lease. Run `k3s-shutdownd retire` there")
 
@@ -148,4 +146,4 @@ async def _await_deletion(admin: AdminApi, node: Node, timeout: float) -> None:
             raise Error(
                 f"{node.name} is still there, held by the finalizer {', '.join(remains.finalizers) or '(none)'}"
             )
-        await asyncio.sleep(_POLL)
+        await asyncio.sleep(timeouts.PAUSE)

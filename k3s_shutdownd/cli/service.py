@@ -3,14 +3,13 @@
 import argparse
 import time
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import K3sNotFoundError
 from k3s_shutdownd.core.report import Result, Trigger
 from k3s_shutdownd.host.procfs import boot_id
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import last_boot
-
-_LOCK_MARGIN = 60.0
 
 
 def run(_arguments: argparse.Namespace, paths: Paths) -> int:
@@ -37,7 +36,7 @@ def _has_drained_without_checkpoint(paths: Paths) -> bool:
     drain = boot.drain if boot and boot.id == boot_id() else None
     if drain is None or drain.trigger is not Trigger.LOGIND or drain.result is Result.UNFINISHED:
         return False
-    return time.time() < drain.started_at + drain.deadline + _LOCK_MARGIN
+    return time.time() < drain.started_at + drain.deadline + timeouts.CLAIM_LIFE
 
 
 def _drain_if_stopping(paths: Paths, triggered: float) -> bool:

@@ -7,9 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import Config, Hook, InfrastructureRule, PriorityGroup, Role, Switch
 from k3s_shutdownd.core.errors import ConfigError
-from k3s_shutdownd.core.text import LONGEST, format_duration
+from k3s_shutdownd.core.text import format_duration
 from k3s_shutdownd.host.yaml_nodes import BOOLEANS, YamlNode, nearest
 
 DEFAULT = "default"
@@ -35,7 +36,7 @@ def priority_groups(node: YamlNode) -> tuple[PriorityGroup, ...]:
     return tuple(
         PriorityGroup(
             priority=entry["priority"].integer(-(2**31), 2**31 - 1),
-            seconds=entry["shutdownGracePeriodSeconds"].integer(0, LONGEST),
+            seconds=entry["shutdownGracePeriodSeconds"].integer(0, timeouts.LONGEST),
         )
         for entry in entries
     )

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.pods import Json
 from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.core.report import Report, Result
@@ -22,7 +23,6 @@ OFFER_ANNOTATION = "k3s-shutdownd/offer"
 
 CLUSTER_SHUTDOWN_ANNOTATION = "k3s-shutdownd/departure"
 CLUSTER_SHUTDOWN_LABEL = "k3s-shutdownd/departing"
-ANNOUNCEMENT_LIFE = 300.0
 
 
 @dataclass(frozen=True)
@@ -136,6 +136,6 @@ class ClusterShutdownStatus:
 
     def announces_for(self, wall_clock: float) -> float:
         """The seconds for which other nodes' power-offs still count as part of it. A clock far off gives none."""
-        if self.announced_at is None or abs(wall_clock - self.announced_at) >= ANNOUNCEMENT_LIFE:
+        if self.announced_at is None or abs(wall_clock - self.announced_at) >= timeouts.ANNOUNCEMENT_LIFE:
             return 0
-        return ANNOUNCEMENT_LIFE - max(0.0, wall_clock - self.announced_at)
+        return timeouts.ANNOUNCEMENT_LIFE - max(0.0, wall_clock - self.announced_at)

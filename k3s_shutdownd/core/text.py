@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import durationpy
 
-LONGEST = 24 * 3600
+from k3s_shutdownd.core import timeouts
 
 # No leading zero: YAML 1.1, and so kubelet, reads 010 as eight.
 _PLAIN_SECONDS = re.compile(r"[+-]?(0|[1-9][0-9]*)(\.[0-9]+)?")
@@ -32,8 +32,8 @@ def parse_duration(text: str) -> float:
         seconds: float = durationpy.from_str(f"{text}s" if _PLAIN_SECONDS.fullmatch(text) else text).total_seconds()
     except ValueError:
         raise ValueError("must be a duration such as 90s, 1m30s or 90") from None
-    if not 0 <= seconds <= LONGEST:
-        raise ValueError(f"must be between 0s and {format_duration(LONGEST)}")
+    if not 0 <= seconds <= timeouts.LONGEST:
+        raise ValueError(f"must be between 0s and {format_duration(timeouts.LONGEST)}")
     return seconds
 
 

@@ -6,6 +6,7 @@ import time
 import uuid
 
 from k3s_shutdownd import __version__
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, Error, StoreError
 from k3s_shutdownd.core.messages import LastShutdown, PublishedStatus
 from k3s_shutdownd.core.nodes import Node
@@ -23,11 +24,6 @@ from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports, last_boot, note_in_service
 from k3s_shutdownd.store.run_files import drop_announcement, keep_announcement
-
-_POLL = 1.0
-
-_FOLLOW_UP = 120.0
-_TAINT_PATIENCE = 2.0
 
 _DETAIL = "it ended without a drain, as after a power cut, a crash or a forced reboot; no pod was told to stop"
 
@@ -69,7 +65,7 @@ async def end_reboot_requests(machine: Machine, view: LiveView) -> None:
                 patch = reboot_patch(None)
                 patch["metadata"]["resourceVersion"] = node.version  # A new waiter may have written its own.
                 await machine.api.patch_node(patch)
-        await asyncio.sleep(_POLL)
+        await asyncio.sleep(timeouts.MOMENT)
 
 
 async def listen_for_announcements(machine: Machine, proxy: Proxy) -> None:
@@ -104,13 +100,13 @@ async def follow_up_on_returns(machine: Machine, view: LiveView) -> None:
         await view.nodes.until(is_marked)
         await view.nodes.until(lambda: not is_marked())
         work = all_of(_see_taints_lifted(machine, view), _remove_refused_pods(machine, view))
-        await first_of(work, view.nodes.until(is_marked), timeout=_FOLLOW_UP)
+        await first_of(work, view.nodes.until(is_marked), timeout=timeouts.CHORE)
 
 
 async def _see_taints_lifted(machine: Machine, view: LiveView) -> None:
     """If a webhook that is still starting refuses the control plane's one try, the next comes with the next change."""
     while True:
-        await asyncio.sleep(_TAINT_PATIENCE)
+        await asyncio.sleep(timeouts.SETTLE)
         if not (view.node and view.node.has_outdated_taints):
             return
         with contextlib.suppress(ApiError):

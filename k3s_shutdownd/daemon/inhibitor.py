@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.core.report import Trigger
 from k3s_shutdownd.daemon.state import State
@@ -16,9 +17,7 @@ from k3s_shutdownd.plan import timing
 from k3s_shutdownd.shutdown.run import Request, run_shutdown
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
-_CALL_OFF_POLL = 0.5
 _RELOAD_TRIES = 10
-_DEFAULT_LIMIT = 5.0
 
 
 class Inhibitor:
@@ -69,7 +68,7 @@ class Inhibitor:
             self._state.shutting_down = False
 
     async def _drain(self, at: float) -> None:
-        action, limit = None, self._state.status.logind_limit or _DEFAULT_LIMIT
+        action, limit = None, self._state.status.logind_limit or timeouts.LOGIND_DEFAULT_LIMIT
 
         async def refresh() -> None:
             nonlocal action, limit
@@ -92,7 +91,7 @@ class Inhibitor:
     async def _called_off(self) -> None:
         """No signal tells of it. Nor does a silent logind prove it: late in a shutdown, logind is stopped."""
         while True:
-            await asyncio.sleep(_CALL_OFF_POLL)
+            await asyncio.sleep(timeouts.PAUSE)
             with contextlib.suppress(Error):
                 if not await self._logind.preparing_for_shutdown() and not await self._systemd.is_stopping():
                     return
@@ -135,5 +134,5 @@ class Inhibitor:
         for _ in range(_RELOAD_TRIES):
             if (limit := await self._logind.delay_limit()) >= wanted:
                 break
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(timeouts.GLANCE)
         return limit

@@ -4,6 +4,7 @@ import asyncio
 import gc
 import signal
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.errors import SystemdError
 from k3s_shutdownd.core.report import Trigger
@@ -18,8 +19,6 @@ from k3s_shutdownd.node.machine import this_node
 from k3s_shutdownd.shutdown.run import Request, run_shutdown
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
-
-_DISK_TIMEOUT = 2.0
 
 
 async def serve(paths: Paths) -> None:
@@ -49,7 +48,7 @@ async def serve(paths: Paths) -> None:
         logind.release_lock()
         state.status.lock_held = False
         state.publish()
-        await within(_DISK_TIMEOUT, state.write_metrics())  # After any write under way, which says "held".
+        await within(timeouts.SETTLE, state.write_metrics())  # After any write under way, which says "held".
         metrics.cancel()
         await supervisor.leave()
 

@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 from functools import partial
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, Error
 from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.core.report import Report
@@ -18,17 +19,11 @@ from k3s_shutdownd.node.interfaces import Admin
 from k3s_shutdownd.node.machine import Machine, find_installation
 from k3s_shutdownd.node.recovery import return_to_service
 from k3s_shutdownd.node.view import LiveView
-from k3s_shutdownd.plan import timing
 from k3s_shutdownd.shutdown.traffic.listeners import replacements_listen
 from k3s_shutdownd.shutdown.traffic.orphans import OfferKeeper, OrphanController, retract_offer
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.run_files import save_last_known
 
-_SEARCH_INTERVAL = 10.0
-_RECHECK_INTERVAL = 30.0
-_WAITING_INTERVAL = 1.0
-_SAVE_INTERVAL = 1.0
-_SERVERS_INTERVAL = 300.0
 _RIVAL = "kubelet's own graceful shutdown is on, and will race ours: remove shutdownGracePeriod* from {file}"
 
 
@@ -51,7 +46,7 @@ class Supervisor:
                 await self._begin_boot()
                 self._state.publish()
             self._look_again.clear()
-            interval = _RECHECK_INTERVAL if self._state.status.node else _SEARCH_INTERVAL
+            interval = timeouts.RECHECK if self._state.status.node else timeouts.IDLE
             await first_of(asyncio.shield(self._failure), self._look_again.wait(), timeout=interval)
 
     async def look_for_k3s(self) -> None:
@@ -84,7 +79,7 @@ class Supervisor:
         if self.node and self.node[1].nodes.fresh and not Checkpoint(self._state.paths).load():
             with contextlib.suppress(ApiError):
                 farewells = retract_offer(*self.node), duties.publish_status(*self.node, self._state)
-                await within(timing.LAST_TRY, all_of(*farewells))
+                await within(timeouts.MOMENT, all_of(*farewells))
         await self.close()
 
     async def close(self) -> None:
@@ -134,7 +129,7 @@ class Supervisor:
             changed = view.nodes.changed()
             waiting_for = await retry_forever(attempt, lambda problem: self._wait_for(f"the API ({problem})"))
             self._wait_for(waiting_for)
-            await within(_WAITING_INTERVAL if waiting_for else math.inf, changed.wait())
+            await within(timeouts.MOMENT if waiting_for else math.inf, changed.wait())
 
     async def _help_other_nodes(self, machine: Machine, admin: Admin, view: LiveView) -> None:
         """One that only observes still gives orphans back, since `drain` makes them too."""
@@ -167,8 +162,8 @@ class Supervisor:
                 with contextlib.suppress(ApiError):
                     await machine.api.learn_servers()
             save_last_known(machine.paths, view.pods.items.values(), machine.api.servers)
-            await within(_SERVERS_INTERVAL, changed.wait())
-            await asyncio.sleep(_SAVE_INTERVAL)
+            await within(timeouts.CHORE, changed.wait())
+            await asyncio.sleep(timeouts.MOMENT)
 
     def _crash(self, error: BaseException) -> None:
         """A bug. systemd will start a fresh daemon, but a shutdown under way is finished first."""

@@ -1,6 +1,7 @@
 """Deadlines, as values that nest. Shortening the shutdown's moves all that were derived from it, even in mid-wait."""
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
@@ -8,8 +9,6 @@ from k3s_shutdownd.host.waiting import first_of, now
 from k3s_shutdownd.plan.timing import Timetable
 
 Milestone = Callable[[Timetable], float]
-
-_RESOLUTION = 1e-4
 
 
 @dataclass
@@ -42,7 +41,7 @@ class Deadline:
 
     @property
     def has_passed(self) -> bool:
-        return self.left < _RESOLUTION
+        return math.isclose(self.left, 0, abs_tol=1e-4)  # A timer may fire that much early.
 
     def until(self, milestone: Milestone) -> "Deadline":
         """It is never later than this one."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import structlog
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.report import Entry, Outcome, Topic
 from k3s_shutdownd.core.text import printable
 
@@ -95,7 +96,7 @@ class _JournalWriter:
         datagram = b"".join(name + b"\n" + struct.pack("<Q", len(value)) + value + b"\n" for name, value in values)
         try:
             # A journald that hangs may cost one wait, but not one for every entry.
-            self._socket.settimeout(0.25 if self._patient else 0)
+            self._socket.settimeout(timeouts.POLL if self._patient else 0)
             self._socket.connect(self._address)
             self._socket.send(datagram)
             self._patient = True

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import LogindError
 from k3s_shutdownd.host.files import cause_of, replace_file
 from k3s_shutdownd.host.waiting import result_within
@@ -30,7 +31,6 @@ _MATCHES = (
     f"type='signal',sender='{_LOGIND}',interface='{_MANAGER}',member='PrepareForShutdownWithMetadata'",
     f"type='signal',sender='{_BUS}',member='NameOwnerChanged',arg0='{_LOGIND}'",
 )
-_TIMEOUT = 3.0
 _BUS_ERRORS = (OSError, EOFError, dbus.DBusError, dbus.AuthError, dbus.InvalidAddressError, dbus.InvalidMessageError)
 
 DROP_IN = "zz-k3s-shutdownd.conf"
@@ -107,7 +107,7 @@ class Logind:
             _LOGIND, "/org/freedesktop/login1", interface, member, signature="s" * len(arguments), body=list(arguments)
         )
         try:
-            reply = await result_within(_TIMEOUT, self._send(message), LogindError("logind didn't answer"))
+            reply = await result_within(timeouts.LOOKUP, self._send(message), LogindError("logind didn't answer"))
         except _BUS_ERRORS as error:
             self.close()
             raise LogindError(f"can't use the system bus: {cause_of(error, 'it closed the connection')}") from error

@@ -12,14 +12,11 @@ from ipaddress import ip_address
 from pathlib import Path
 from signal import Signals
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.processes import Process, Socket
 from k3s_shutdownd.host.procfs import all_processes, holds, identify, is_alive, is_runc_shim, is_shim_of, network_of
 from k3s_shutdownd.host.sockets import sockets_here, sockets_of_pods
 from k3s_shutdownd.host.waiting import in_thread
-
-_POLL = 0.05
-
-_CONNECT_TIMEOUT = 1.0
 
 # From linux/pidfd.h: the request, and the first and last fields of `struct pidfd_info`.
 _PIDFD_GET_INFO = 0xC040FF0B
@@ -44,7 +41,7 @@ class Processes:
     async def accepts(self, address: str, port: int) -> bool:
         """Whether a process listens there, on this machine or another."""
         try:
-            _, writer = await asyncio.wait_for(asyncio.open_connection(address, port), _CONNECT_TIMEOUT)
+            _, writer = await asyncio.wait_for(asyncio.open_connection(address, port), timeouts.MOMENT)
         except (OSError, asyncio.TimeoutError):
             return False
         writer.close()
@@ -93,7 +90,7 @@ class Processes:
                     await await_exit(pidfd)
                     continue
                 while is_alive(process):  # noqa: ASYNC110 - there is nothing to wait on
-                    await asyncio.sleep(_POLL)
+                    await asyncio.sleep(timeouts.TICK)
 
     async def exit_code(self, process: Process) -> int | None:
         """Spelled as a shell would. The kernel tells only those who began to wait while it ran, or else None."""
@@ -101,10 +98,10 @@ class Processes:
             if pidfd is not None:
                 wait_status(pidfd)  # An old kernel refuses at once.
                 await await_exit(pidfd)
-                pause = _POLL / 10
+                pause = timeouts.TICK / 10
                 while (status := wait_status(pidfd)) is None:
                     await asyncio.sleep(pause)
-                    pause = min(2 * pause, 2 * _POLL)
+                    pause = min(2 * pause, 2 * timeouts.TICK)
                 return 128 + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
         return None
 

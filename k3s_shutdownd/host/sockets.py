@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.core.processes import HOST, Process, Socket
 from k3s_shutdownd.host.files import cause_of
@@ -21,7 +22,6 @@ _CLONE_NEWNET = 0x40000000
 _HEADER = struct.Struct("=IHH8x")
 _REQUEST = struct.Struct("=52xI4x")
 _ANSWER = struct.Struct("=BB2x2s2s16s16s28xI")
-_TIMEOUT = 1.0
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -73,7 +73,7 @@ def _dump() -> Iterator[tuple[int, bytes, bytes, bytes, bytes, int]]:
     """Each dump walks a table that all namespaces share. Only this older request gets both families in one."""
     request = _REQUEST.pack(1 << _ESTABLISHED | 1 << _LISTENING)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as kernel:
-        kernel.settimeout(_TIMEOUT)
+        kernel.settimeout(timeouts.MOMENT)
         kernel.send(_HEADER.pack(_HEADER.size + len(request), _TCPDIAG_GETSOCK, _DUMP_REQUEST) + request)
         while messages := memoryview(kernel.recv(1 << 16)):
             while messages:

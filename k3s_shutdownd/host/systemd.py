@@ -10,6 +10,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import Error, SystemdError
 from k3s_shutdownd.core.text import printable
 from k3s_shutdownd.host.files import cause_of, replace_file
@@ -19,15 +20,12 @@ from k3s_shutdownd.host.waiting import in_thread, result_within
 HOOK_UNIT = "k3s-shutdownd-hook.service"
 ROOM_TO_RELOAD = 16 * 2**20
 """With less room in /run, systemd refuses a daemon-reload."""
-_TIMEOUT = 5.0
-_RELOAD_TIMEOUT = 20.0
 _FINAL_TARGET = re.compile(r"\b(poweroff|reboot|halt|kexec|soft-reboot|exit)\.target\s+start\b")
 
 _PINGS_PER_PERIOD = 3
 
 _FLAGS = ("run/reboot-required", "run/reboot-needed")
 """Debian's, and SUSE's."""
-_UPDATES_TIMEOUT = 120
 
 SYSTEMD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -80,14 +78,14 @@ class Systemd:
         """Makes stopping it end its main process and do nothing else, until the next boot."""
         text = "# Written by k3s-shutdownd for a shutdown.\n[Service]\nKillMode=process\nExecStop=\nExecStopPost=\n"
         replace_file(_override_of(unit), text, mode=0o644)
-        await self._run("daemon-reload", timeout=_RELOAD_TIMEOUT)
+        await self._run("daemon-reload", timeout=timeouts.SLOW_CALL)
         if left := stop_settings_among(await self._show("KillMode,ExecStop,ExecStopPost", unit)):
             raise SystemdError(f"a later drop-in sets {left[0]} again")
 
     async def restore_stop_settings(self, unit: str) -> None:
         with contextlib.suppress(FileNotFoundError):
             _override_of(unit).unlink()
-            await self._run("daemon-reload", timeout=_RELOAD_TIMEOUT)
+            await self._run("daemon-reload", timeout=timeouts.SLOW_CALL)
 
     async def arm_stop_hook(self) -> None:
         """The hook is ordered after k3s for the sake of stopping. At start it mustn't wait: k3s may never be ready."""
@@ -108,7 +106,7 @@ class Systemd:
         lines = (await self._run("show", f"--property={properties}", *unit)).splitlines()
         return {key: value for key, _, value in (line.partition("=") for line in lines)}
 
-    async def _run(self, *arguments: str, timeout: float = _TIMEOUT) -> str:
+    async def _run(self, *arguments: str, timeout: float = timeouts.CALL) -> str:
         # In a thread, since starting a program reads a disk.
         argv = ["systemctl", "--no-pager", *arguments]
         run = in_thread(lambda: subprocess.run(argv, capture_output=True, timeout=timeout, check=False))
@@ -157,7 +155,7 @@ def is_reboot_required(root: Path) -> bool:
     if not (program := shutil.which("needs-restarting")):
         return False
     try:
-        done = subprocess.run([program, "--reboothint"], capture_output=True, timeout=_UPDATES_TIMEOUT, check=False)
+        done = subprocess.run([program, "--reboothint"], capture_output=True, timeout=timeouts.CHORE, check=False)
     except (OSError, subprocess.TimeoutExpired) as error:
         raise Error(f"can't tell whether a reboot is required: {cause_of(error, 'no answer')}") from error
     return done.returncode == 1 and b"Reboot is required" in done.stdout  # It exits with 1 when it fails, too.

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ConfigError, K3sNotFoundError, SystemdError
 from k3s_shutdownd.core.installation import EMBEDDED_CRI_SOCKET, Installation, Location
 from k3s_shutdownd.host.files import read_text_or_nothing
@@ -23,7 +24,6 @@ from k3s_shutdownd.k3s.units import DEFAULT_DATA_DIR, choose_unit, unit_patterns
 
 T = TypeVar("T")
 
-_DISK_TIMEOUT = 3.0
 _DOCKER_CRI_SOCKET = "/run/k3s/cri-dockerd/cri-dockerd.sock"
 _UNSUPPORTED_FLAGS = {
     "docker": "k3s runs with --docker, whose CRI endpoint stops with k3s, so pods can't be stopped in place.",
@@ -60,7 +60,7 @@ def installation_among(services: list[Service], root: Path, known: Location = Lo
 
 async def _from_disk(read: Callable[[], T]) -> T:
     stalled = K3sNotFoundError("reading k3s's files takes too long; is its disk stalled?")
-    return await result_within(_DISK_TIMEOUT, in_thread(read), stalled)
+    return await result_within(timeouts.LOOKUP, in_thread(read), stalled)
 
 
 def _installation(settings: Settings, known: Location) -> Installation:

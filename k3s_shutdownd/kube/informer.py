@@ -5,14 +5,13 @@ from collections.abc import AsyncIterator, Callable
 from typing import Generic, TypeVar
 from urllib.parse import urlencode
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, ApiRefusedError
 from k3s_shutdownd.core.pods import Json
 from k3s_shutdownd.host.waiting import retry_forever
 from k3s_shutdownd.kube.transport import Transport
 
 T = TypeVar("T")
-
-_SHORTEST_WATCH = 0.2
 
 
 class Informer(Generic[T]):
@@ -45,7 +44,7 @@ class Informer(Generic[T]):
     async def _run(self) -> None:
         while True:
             await retry_forever(self._follow_until_broken, self._fail)
-            await asyncio.sleep(_SHORTEST_WATCH)
+            await asyncio.sleep(timeouts.POLL)
 
     async def _follow_until_broken(self) -> None:
         try:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.messages import (
     CLUSTER_SHUTDOWN_ANNOTATION,
     CLUSTER_SHUTDOWN_LABEL,
@@ -29,7 +30,6 @@ from k3s_shutdownd.core.placement import Taint
 from k3s_shutdownd.core.pods import Json
 from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.core.report import Result
-from k3s_shutdownd.core.text import LONGEST
 
 T = TypeVar("T")
 _ETCD_LABEL = "node-role.kubernetes.io/etcd"
@@ -184,7 +184,9 @@ def reboot_patch(wish: RebootRequest | None) -> Json:
 def request_among(annotations: Mapping[str, str]) -> HandOverRequest | None:
     def parse(fields: Json) -> HandOverRequest:
         orphans, watched = ([str(uid) for uid in fields[key]] for key in ("orphans", "watched"))
-        return HandOverRequest(str(fields["shutdownId"]), min(LONGEST, int(fields["seconds"])), orphans, watched)
+        return HandOverRequest(
+            str(fields["shutdownId"]), min(timeouts.LONGEST, int(fields["seconds"])), orphans, watched
+        )
 
     return read_annotation(annotations, REQUEST_ANNOTATION, parse)
 

@@ -15,13 +15,12 @@ from urllib.parse import urlsplit
 import aiohttp
 from kubernetes.aio.client import ApiClient, Configuration
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiUnavailableError, ConfigError
 from k3s_shutdownd.core.pods import Json
 from k3s_shutdownd.host.files import cause_of
 from k3s_shutdownd.host.waiting import first_of, in_thread
 from k3s_shutdownd.host.yaml_files import read_mapping
-
-_HEAD_START = 1.5
 
 _OPEN_FILES = "/proc/self/fd"
 
@@ -64,14 +63,14 @@ class Session:
 
     async def _shake_hands(self, server: str) -> None:
         """An agent's proxy takes any connection, so only TLS shows that a server is behind it."""
-        await asyncio.sleep(0 if server == self.server else _HEAD_START)
+        await asyncio.sleep(0 if server == self.server else timeouts.ANNOUNCED_SILENCE)
         url = urlsplit(server)
         tls = self._client.rest_client.ssl_context if url.scheme == "https" else None
         while True:
             with contextlib.suppress(OSError):
                 _, writer = await asyncio.open_connection(url.hostname, url.port or 443, ssl=tls)
                 return writer.transport.abort()
-            await asyncio.sleep(_HEAD_START)
+            await asyncio.sleep(timeouts.ANNOUNCED_SILENCE)
 
 
 def open_client(kubeconfig: Path) -> ApiClient:

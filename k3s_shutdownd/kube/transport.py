@@ -12,22 +12,17 @@ from urllib.parse import urlencode
 import aiohttp
 
 from k3s_shutdownd import __version__
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, ApiUnavailableError, DisruptionBudgetError
 from k3s_shutdownd.core.pods import Json
 from k3s_shutdownd.host.files import cause_of
 from k3s_shutdownd.host.waiting import in_thread, now, result_within, within
 from k3s_shutdownd.kube.session import Session
 
-_READ_TIMEOUT = 10.0
-_WRITE_TIMEOUT = 35.0  # More than a webhook may take, since a timeout fails our other requests too.
-_WATCH_SECONDS = 120
-_SUSPICION = 1.0
 _USER_AGENT = f"k3s-shutdownd/{__version__}"
 _NETWORK_ERRORS = (aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError)
 _CLOSED_MEANWHILE = (RuntimeError, AssertionError)
 """What aiohttp raises in a request whose session another request's failure has closed."""
-
-_LONGEST_RETRY_AFTER = 60
 
 
 class Transport:
@@ -49,15 +44,17 @@ class Transport:
         return self._session is not None and self._session.server == self._session.servers[0]
 
     async def request(self, method: str, path: str, body: Json | None = None) -> Json:
-        async with self._response(method, path, body, _READ_TIMEOUT if method == "GET" else _WRITE_TIMEOUT) as response:
+        async with self._response(
+            method, path, body, timeouts.API_READ if method == "GET" else timeouts.API_WRITE
+        ) as response:
             answer: Json = json.loads(await response.read())
             return answer
 
     async def watch(self, path: str, selectors: Mapping[str, str], version: str) -> AsyncIterator[Json]:
         """Yields events until the server ends the watch, as it does every two minutes."""
-        query = {**selectors, "resourceVersion": version, "timeoutSeconds": _WATCH_SECONDS}
+        query = {**selectors, "resourceVersion": version, "timeoutSeconds": round(timeouts.CHORE)}
         url = f"{path}?watch=1&allowWatchBookmarks=1&{urlencode(query)}"
-        async with self._response("GET", url, None, _WATCH_SECONDS + _READ_TIMEOUT) as response:
+        async with self._response("GET", url, None, timeouts.CHORE + timeouts.API_READ) as response:
             async for line in response.content:
                 event = json.loads(line)
                 if event["type"] == "ERROR":
@@ -114,7 +111,7 @@ class Transport:
             if self._session is None:
                 reading = in_thread(lambda: Session(self._kubeconfig, self._other_servers(), self._choice))
                 stalled = ApiUnavailableError(f"reading {self._kubeconfig} takes too long; is its disk stalled?")
-                self._session = await result_within(_READ_TIMEOUT, reading, stalled)
+                self._session = await result_within(timeouts.API_READ, reading, stalled)
             return self._session
 
     async def _leave(self, session: Session, choice: int) -> None:
@@ -128,12 +125,12 @@ class Transport:
     async def _tell_slow_from_dead(self) -> None:
         """A server that waits for etcd or a webhook still shakes hands."""
         while True:
-            await asyncio.sleep(_SUSPICION)
+            await asyncio.sleep(timeouts.MOMENT)
             if not self._unanswered:
                 return
-            if (session := self._session) and now() >= self.heard_at + _SUSPICION:
+            if (session := self._session) and now() >= self.heard_at + timeouts.MOMENT:
                 asked, search = now(), asyncio.ensure_future(session.live_server())
-                if await within(_READ_TIMEOUT, search):
+                if await within(timeouts.API_READ, search):
                     was_silent, self.heard_at = self.heard_at < asked, now()
                     if was_silent and search.result() != session.server:
                         await self._leave(session, session.servers.index(search.result()))
@@ -148,7 +145,7 @@ def error_from(status: int, headers: Mapping[str, str], body: bytes) -> ApiError
         message, causes = body[:200].decode(errors="replace").strip(), []
     error = _classify(status, " ".join([message, *causes]))
     if (seconds := headers.get("Retry-After", "")).isdecimal():
-        error.retry_after = min(int(seconds), _LONGEST_RETRY_AFTER)
+        error.retry_after = min(int(seconds), timeouts.LONGEST_RETRY_AFTER)
     return error
 
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import now
@@ -15,7 +16,7 @@ from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.findings import Finding, examine_budgets, examine_nodes, examine_pods
 from k3s_shutdownd.plan.plan import Plan, make_plan
 from k3s_shutdownd.plan.tiers import Slot, order, worst_case
-from k3s_shutdownd.plan.timing import API_PATIENCE, Timetable
+from k3s_shutdownd.plan.timing import Timetable
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ async def dry_run_shutdown(
     limit: float = math.inf,
     whole_cluster: bool = False,
 ) -> DryRun:
-    survey = Survey(machine, Deadline.of(Timetable(Config(), trigger=now())).within(API_PATIENCE))
+    survey = Survey(machine, Deadline.of(Timetable(Config(), trigger=now())).within(timeouts.API_PATIENCE))
     facts = await survey.cluster(inventory.pods) if api_answers else Facts(machine.is_only_server)
     connections = await survey.connections(inventory.running, facts.services)
     timetable, obstacle, caveats = Timetable(config, limit, pods=len(inventory.running)), None, []

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, ApiUnavailableError, Error
 from k3s_shutdownd.core.messages import Rollouts
 from k3s_shutdownd.core.nodes import Node, etcd_without, offered_rollouts
@@ -16,7 +17,6 @@ from k3s_shutdownd.core.workloads import most_cautious
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import all_of, now, retry_until
 from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.dependencies import connections_among
 from k3s_shutdownd.plan.facts import Connections, Facts
 
@@ -148,7 +148,7 @@ class Survey:
 
     def _briefly(self) -> "Survey":
         """For a question to this machine, where a stuck disk or runtime mustn't use up the API's time."""
-        return replace(self, deadline=self.deadline.within(timing.LOOKUP))
+        return replace(self, deadline=self.deadline.within(timeouts.LOOKUP))
 
     async def _ask(self, about: str, question: Callable[[], Awaitable[T]]) -> T | None:
         answer = asyncio.ensure_future(retry_until(now() + self.deadline.left, question, ApiUnavailableError))

@@ -4,14 +4,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CriError
 from k3s_shutdownd.core.pods import Container, Pod
 from k3s_shutdownd.core.processes import leaders
 from k3s_shutdownd.host.waiting import within
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.node.view import LiveView
-
-_API_TIMEOUT = 4.0
 
 
 @dataclass(frozen=True)
@@ -67,5 +66,5 @@ async def inventory_of(machine: Machine, view: LiveView) -> Inventory:
     """Goes by the last known pods if the API doesn't answer soon. `view.pods.fresh` tells which it was."""
     if machine.installation.node_name:
         view.pods.restart()
-        await within(_API_TIMEOUT, view.pods.until(lambda: view.pods.fresh))
+        await within(timeouts.CALL, view.pods.until(lambda: view.pods.fresh))
     return await take_inventory(machine, view.pods.items.values())

@@ -4,6 +4,7 @@ import contextlib
 import signal
 import time
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, StoreError, SystemdError
 from k3s_shutdownd.core.messages import CordonRecord
 from k3s_shutdownd.core.nodes import Node
@@ -19,11 +20,6 @@ from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 from k3s_shutdownd.store.reports import note_in_service
-
-_CONTAINERD_TIMEOUT = 2.0
-_SAVE_TIMEOUT = 2.0
-_KILL_TIMEOUT = 10.0
-"""For kubelet to kill a pod whose grace is over."""
 
 
 def our_containerd(checkpoint: Checkpoint) -> list[Process]:
@@ -43,7 +39,7 @@ async def restore_k3s(machine: Machine, checkpoint: Checkpoint) -> None:
     """Undoes what a shutdown did on the node itself. The caller holds the checkpoint lock."""
     stopped, has_rebooted = checkpoint.values(Step.K3S_STOPPED), checkpoint.has(Step.SYSTEM_STOPPED)
     unit = stopped.get("") or machine.installation.unit
-    await within(_CONTAINERD_TIMEOUT, machine.processes.exited(stop_our_containerd(machine, checkpoint)))
+    await within(timeouts.SETTLE, machine.processes.exited(stop_our_containerd(machine, checkpoint)))
     try:
         await machine.systemd.restore_stop_settings(unit)
     except SystemdError as error:
@@ -59,7 +55,7 @@ async def restore_k3s(machine: Machine, checkpoint: Checkpoint) -> None:
         )
         await _save(machine, report)
     checkpoint.discard()
-    await within(_SAVE_TIMEOUT, in_thread(lambda: note_in_service(machine.paths, machine.boot_id)))
+    await within(timeouts.SETTLE, in_thread(lambda: note_in_service(machine.paths, machine.boot_id)))
 
 
 async def undo_abandoned_reboot(machine: Machine) -> None:
@@ -112,7 +108,7 @@ async def _rest_of_the_drain(machine: Machine) -> str | None:
 async def _still_stopping(machine: Machine) -> Pod | None:
     """A drain that is called off may have evicted it. A volume that attaches to one node keeps out only other nodes."""
     leaving = (pod for pod in await machine.api.pods() if pod.terminating and not pod.finished)
-    return next((pod for pod in leaving if pod.claims and time.time() < pod.grace_ends + _KILL_TIMEOUT), None)
+    return next((pod for pod in leaving if pod.claims and time.time() < pod.grace_ends + timeouts.KUBELET_CYCLE), None)
 
 
 async def _notice_end_of_drain(machine: Machine, node: Node, checkpoint: Checkpoint) -> str | None:
@@ -178,7 +174,7 @@ async def _report_of(machine: Machine, node: Node, record: CordonRecord) -> Repo
 
 async def _save(machine: Machine, report: Report) -> None:
     try:
-        await within(_SAVE_TIMEOUT, in_thread(lambda: machine.reports.save(report)))
+        await within(timeouts.SETTLE, in_thread(lambda: machine.reports.save(report)))
     except StoreError as error:
         log.warning(str(error), shutdown_id=report.id)
 

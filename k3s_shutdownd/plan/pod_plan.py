@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import PriorityGroup, Role
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.plan.infrastructure import Layer, layer_of
-
-_JITTER = 0.1
 
 
 class PodClass(str, Enum):
@@ -113,4 +112,4 @@ class PodPlan:
 
 def grace_within(asked: int, seconds: float) -> int:
     """Never 0, which would drop the pod's object while its containers still run."""
-    return max(1, min(asked, math.floor(seconds + _JITTER)))
+    return max(1, min(asked, math.floor(seconds + timeouts.GLANCE)))

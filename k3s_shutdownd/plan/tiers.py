@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import PriorityGroup, Role
 from k3s_shutdownd.plan.dependencies import depths
 from k3s_shutdownd.plan.infrastructure import Layer
 from k3s_shutdownd.plan.pod_plan import PodPlan, grace_within
-from k3s_shutdownd.plan.timing import DNS_EXIT, HEAD_START, STAGGER, Timetable, fair_share
+from k3s_shutdownd.plan.timing import Timetable, fair_share
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,9 @@ def latest_start(running: Demand, since: float, queue: Sequence[Demand], end: fl
     share = fair_share(running.seconds, [demand.seconds for demand in rivals.values()], max(0.0, killed_at - since))
     starts = []
     for index, demand in rivals.items():
-        ahead = sum(min(each.seconds, STAGGER) for each in queue[:index])
+        ahead = sum(min(each.seconds, timeouts.STAGGER) for each in queue[:index])
         start = end - _kept_back(demand, queue[index + 1 :], timetable) - demand.seconds - ahead
-        starts.append(start if start >= since + min(share, HEAD_START) else since + share)
+        starts.append(start if start >= since + min(share, timeouts.HEAD_START) else since + share)
     return min(starts)
 
 
@@ -121,7 +122,8 @@ def order(pod_plans: Iterable[PodPlan], begun: Iterable[str] = ()) -> list[Tier]
 
 def worst_case(tiers: Sequence[Tier], timetable: Timetable) -> list[Slot]:
     """Every pod uses up its grace. A shutdown takes the same turns as they come."""
-    demands, end = [tier.demand for tier in tiers], timetable.pods_end_with_k3s()
+    demands = [tier.demand for tier in tiers]
+    end = min(timetable.pods_end_with_k3s(), timetable.trigger + max(timetable.config.pod_seconds, timetable.elapsed))
     slots: list[Slot] = []
     for index, tier in enumerate(tiers):
         start = timetable.trigger + timetable.elapsed
@@ -138,4 +140,4 @@ def worst_case(tiers: Sequence[Tier], timetable: Timetable) -> list[Slot]:
 
 def _seconds_asked(planned: PodPlan) -> float:
     """DNS has no data to save, and would be taken from a slow pod for the sake of a grace that it never uses."""
-    return min(planned.grace, DNS_EXIT) if planned.layer is Layer.DNS else planned.grace
+    return min(planned.grace, timeouts.SETTLE) if planned.layer is Layer.DNS else planned.grace

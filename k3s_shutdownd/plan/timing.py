@@ -8,51 +8,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import Config
-
-HEAD_START = 8.0
-"""What a tier has to itself before a later one's grace may cost the order."""
-STAGGER = 10.0
-"""Between tiers that all start beside one that overstays, so that each has its head start."""
-API_SILENCE = 7.0
-"""An API that doesn't even take a connection for this long is dead."""
-API_PATIENCE = 15.0
-"""For one that takes connections and serves nothing. Under k3s, an etcd election begins after 5 to 10 s."""
-REQUEST_PATIENCE = API_PATIENCE + 5
-"""Longer, so that a request is blamed only while others are served."""
-KUBELET_EXTENSION = 2.0
-"""What kubelet adds to a grace that a hook has used up."""
-KUBELET_STATUS_CYCLE = 10.0
-K3S_EXIT = 5.0
-DNS_EXIT = 2.0
-SIGNAL_DELIVERY = 0.25
-"""By then the runtime has sent a signal that we asked for."""
-PROPAGATION = 0.3
-"""For the controllers to pass a withdrawal on to the other nodes."""
-SPREAD = 2.0
-"""For every proxy to act on a withdrawal. kube-proxy reloads once a second at most, and Traefik every two."""
-PROXY_SYNC = 1.2
-SERVER_ANSWER = 5.0
-"""For a server's daemon that has offered hand-overs."""
-OTHER_CORDONS = 20.0
-"""For the other nodes to hear that the whole cluster is going down. NUT polls every 5 s, and waits 15 s for them."""
-ANNOUNCED_SILENCE = 1.5
-"""For an API that is known to be going."""
-RECONNECTION = 0.5
-"""For a client on another node that has hung up, and may call once more."""
-LEASE_RENEWAL = 10.0
-LAST_WORD = 0.5
-"""For something that is nice to have before the next step."""
-LAST_TRY = 1.0
-STATUS_WAIT = 5.0
-"""For kubelet or the runtime to say how a container ended."""
-EXIT_WAIT = 2.0
-"""For a process that was killed."""
-BUSY_MOUNT = 3.0
-SAVE_WAIT = 5.0
-_RUNTIME_START = 40.0
-LOOKUP = 3.0
-"""For something that we can do without, such as the list of the other nodes."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +76,7 @@ class Timetable:
 
     def last_hand_over(self) -> float:
         """After this, a pod couldn't leave its Services and still be evicted."""
-        return self.last_service_exit() - SPREAD
+        return self.last_service_exit() - timeouts.SPREAD
 
     def last_service_exit(self) -> float:
         return self.last_eviction() - self.moment
@@ -195,7 +152,7 @@ def for_others(left: float) -> float:
 
 def for_the_runtime(left: float, spare: float) -> float:
     """Without it there is no hook, and perhaps the wrong signal. So it is worth some of the pods' grace."""
-    return min(left * 2 / 3, max(spare, _RUNTIME_START))
+    return min(left * 2 / 3, max(spare, timeouts.RUNTIME_START))
 
 
 def between_pings(waited: float) -> float:
@@ -210,12 +167,15 @@ def for_other_nodes(left: float) -> float:
 
 def for_remote_clients(left: float, turn: float, grace: float) -> float:
     """As between tiers: a grace that fits is kept whole, unless that leaves the clients no head start."""
-    return min(left - grace if left - grace >= HEAD_START else left / 2, max(turn / 2, turn - min(grace, HEAD_START)))
+    return min(
+        left - grace if left - grace >= timeouts.HEAD_START else left / 2,
+        max(turn / 2, turn - min(grace, timeouts.HEAD_START)),
+    )
 
 
 def for_a_survey(left: float) -> float:
     """Of the fence's time. The rest is for its own requests."""
-    return min(left / 2, API_PATIENCE)
+    return min(left / 2, timeouts.API_PATIENCE)
 
 
 def for_a_driver(left: float) -> float:
@@ -235,7 +195,7 @@ def for_a_signal_in_doubt(left: float) -> float:
 
 def for_a_pre_stop_hook(left: float) -> float:
     """Where the deadline cuts a grace short, the signal must still follow."""
-    return left - min(KUBELET_EXTENSION, left / 2)
+    return left - min(timeouts.KUBELET_EXTENSION, left / 2)
 
 
 def for_an_answer(left: float, turn: float, lag: float) -> float:
@@ -251,12 +211,12 @@ def for_a_budget(left: float, turn: float, grace: float) -> float:
 def for_traffic(left: float, turn: float, grace: float, lag: float = 0) -> float:
     """Like a budget, but it may go on until the pod has only its head start on the next tier."""
     spare = max(0.0, left - grace - lag) if grace <= left else for_others(left)
-    return min(spare, max(turn / 2, turn - min(grace, HEAD_START)))
+    return min(spare, max(turn / 2, turn - min(grace, timeouts.HEAD_START)))
 
 
 def for_a_clients_traffic(turn: float, grace: float) -> float:
     """Its whole grace must lie before its server's turn, short of the time to leave its Services."""
-    return max(turn - grace, min(for_others(turn), 2 * SPREAD))
+    return max(turn - grace, min(for_others(turn), 2 * timeouts.SPREAD))
 
 
 def for_a_fresh_look(limit: float) -> float:

@@ -8,6 +8,7 @@ import os
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, Error
 from k3s_shutdownd.core.messages import RebootRequest
 from k3s_shutdownd.core.nodes import Node, absences
@@ -15,12 +16,6 @@ from k3s_shutdownd.host.waiting import now, within
 from k3s_shutdownd.kube.informer import Informer
 from k3s_shutdownd.kube.nodes import reboot_patch
 from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.plan.timing import LOOKUP
-
-CLAIM_LIFE = 60.0
-"""For one whose node stays in service. Its process has died, or it has come back and its daemon doesn't run."""
-HEAD_START = 5.0
-"""Of each waiter on the next, which then passes it: it may be dead, or have to wait for a budget."""
 
 
 @dataclass
@@ -37,7 +32,8 @@ class RebootQueue:
             return obstacle
         self._free_since = now if self._free_since is None else self._free_since
         ahead = [node.name for node in nodes if node.reboot and node.name < self.name]
-        is_due = now >= self._free_since + HEAD_START * len(ahead)
+        # Each waiter has a head start on the next, which then passes it: it may be dead, or wait for a budget.
+        is_due = now >= self._free_since + timeouts.CALL * len(ahead)
         return None if is_due else f"{min(ahead)} is ahead in the queue"
 
     def obstacle_to_going(self, nodes: Sequence[Node], now: float) -> str | None:
@@ -59,7 +55,7 @@ class RebootQueue:
                 wish, since = self._claims_seen.get(node.name, (None, now))
                 claims[node.name] = node.reboot, since if wish == node.reboot and not absences([node]) else now
         self._claims_seen = claims
-        return [name for name, (_, since) in claims.items() if now < since + CLAIM_LIFE]
+        return [name for name, (_, since) in claims.items() if now < since + timeouts.CLAIM_LIFE]
 
 
 class RebootLock:
@@ -76,7 +72,7 @@ class RebootLock:
     async def obstacle(self, why_unsafe: Callable[[], Awaitable[str | None]]) -> str | None:
         """Takes the next step. None means that the turn is ours."""
         nodes = self._nodes
-        if not await within(LOOKUP, nodes.until(lambda: nodes.fresh)):
+        if not await within(timeouts.LOOKUP, nodes.until(lambda: nodes.fresh)):
             return f"the API doesn't answer ({nodes.problem or 'no answer'})"
         try:
             obstacle = await self._queue_up(why_unsafe) or await self._confirm_claim()

@@ -12,6 +12,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CriError
 from k3s_shutdownd.core.mounts import is_empty_dir
 from k3s_shutdownd.core.pods import (
@@ -25,10 +26,6 @@ from k3s_shutdownd.core.pods import (
 )
 from k3s_shutdownd.runtime import cri_pb2 as wire
 from k3s_shutdownd.runtime.grpc import Reply, UnixChannel
-
-_TIMEOUT = 5.0
-_SANDBOX_TIMEOUT = 15.0
-_POLL = 0.02
 
 # What k3s configures by itself. Their devices and rules live in the kernel, and kubelet frees the leases after boot.
 _LOCAL_PLUGINS = ("bandwidth", "bridge", "flannel", "loopback", "portmap")
@@ -59,7 +56,9 @@ class Cri:
 
     async def pinned_images(self) -> frozenset[str]:
         """Every name of each. k3s pins the images that it imports, since no registry may have them."""
-        images = await self._channel.call("/runtime.v1.ImageService/ListImages", wire.Empty(), wire.ImageList, _TIMEOUT)
+        images = await self._channel.call(
+            "/runtime.v1.ImageService/ListImages", wire.Empty(), wire.ImageList, timeouts.CALL
+        )
         return frozenset(name for each in images.items if each.pinned for name in (each.id, *each.tags, *each.digests))
 
     async def sandbox_address(self, sandbox: str) -> str:
@@ -68,16 +67,16 @@ class Cri:
 
     async def execute(self, container: str, command: Sequence[str], timeout: float) -> int:
         request = wire.ExecSyncRequest(id=container, command=command, timeout=max(1, math.ceil(timeout)))
-        return (await self._call("ExecSync", request, wire.ExecSyncResponse, timeout + _TIMEOUT)).exit_code
+        return (await self._call("ExecSync", request, wire.ExecSyncResponse, timeout + timeouts.CALL)).exit_code
 
     async def stop_container(self, container: str, grace: int) -> None:
         """Sends the image's stop signal, and KILL after `grace`. Cancelling the call cancels the KILL."""
         request = wire.StopContainerRequest(id=container, timeout=grace)
-        await self._call("StopContainer", request, wire.Empty, grace + _TIMEOUT)
+        await self._call("StopContainer", request, wire.Empty, grace + timeouts.CALL)
 
     async def exit_code(self, container: str) -> int | None:
         """Waits until the runtime has seen the container exit. None if kubelet has removed it already."""
-        pause = _POLL
+        pause = timeouts.TICK
         while True:
             status = await self._container_status(container)
             if not status.ByteSize():
@@ -91,7 +90,7 @@ class Cri:
         await self._call("RemoveContainer", wire.Reference(id=container), wire.Empty)
 
     async def stop_sandbox(self, sandbox: str) -> None:
-        await self._call("StopPodSandbox", wire.Reference(id=sandbox), wire.Empty, _SANDBOX_TIMEOUT)
+        await self._call("StopPodSandbox", wire.Reference(id=sandbox), wire.Empty, timeouts.SLOW_CALL)
 
     async def disposable_sandboxes(self, under_runc: Collection[str]) -> set[str]:
         """Those that are no more than a process and a network namespace, which a power-off ends just as well."""
@@ -124,7 +123,7 @@ class Cri:
     async def _sandbox_status(self, sandbox: str) -> wire.SandboxStatusResponse.Status:
         return (await self._call("PodSandboxStatus", wire.Reference(id=sandbox), wire.SandboxStatusResponse)).status
 
-    async def _call(self, method: str, request: Message, reply: type[Reply], timeout: float = _TIMEOUT) -> Reply:
+    async def _call(self, method: str, request: Message, reply: type[Reply], timeout: float = timeouts.CALL) -> Reply:
         return await self._channel.call(f"/runtime.v1.RuntimeService/{method}", request, reply, timeout)
 
 

@@ -6,15 +6,12 @@ from pathlib import Path
 
 from google.protobuf.message import Message
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CsiError
 from k3s_shutdownd.host.waiting import in_thread
 from k3s_shutdownd.runtime import csi_pb2 as wire
 from k3s_shutdownd.runtime.grpc import Reply, UnixChannel
 from k3s_shutdownd.runtime.volumes import CsiMount
-
-_QUESTION_TIMEOUT = 3.0
-_WORK_TIMEOUT = 120.0
-"""kubelet's."""
 
 
 class Csi:
@@ -31,7 +28,7 @@ class Csi:
         if mount.pod or await _stages(socket):
             method = "NodeUnpublishVolume" if mount.pod else "NodeUnstageVolume"
             request = wire.Release(volume_id=mount.handle, path=mount.path)
-            await _call(socket, f"/csi.v1.Node/{method}", request, wire.Empty, _WORK_TIMEOUT)
+            await _call(socket, f"/csi.v1.Node/{method}", request, wire.Empty, timeouts.CHORE)
 
 
 async def _registration(socket: Path) -> tuple[str, Path] | None:
@@ -48,7 +45,7 @@ async def _stages(socket: Path) -> bool:
 
 
 async def _call(
-    socket: Path, path: str, request: Message, reply: type[Reply], timeout: float = _QUESTION_TIMEOUT
+    socket: Path, path: str, request: Message, reply: type[Reply], timeout: float = timeouts.LOOKUP
 ) -> Reply:
     with contextlib.closing(UnixChannel(socket, "the driver", CsiError)) as channel:
         return await channel.call(path, request, reply, timeout)

@@ -3,12 +3,12 @@
 import asyncio
 from dataclasses import dataclass, field
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, DisruptionBudgetError
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import Outcome, Topic
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import all_of, now
-from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.budgets import budgets_can_be_met, holds_data, is_budgeted
 from k3s_shutdownd.plan.infrastructure import Layer
 from k3s_shutdownd.plan.pod_plan import Action, PodPlan
@@ -19,8 +19,6 @@ from k3s_shutdownd.shutdown.pods.schedule import Schedule
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.veto import Veto
-
-_PAUSE = 0.5
 
 
 class Budgets:
@@ -46,7 +44,7 @@ class Budgets:
         while True:
             try:
                 answer = asyncio.ensure_future(self._cluster.rehearse_eviction(pod))
-                if not await answers_by.within(timing.REQUEST_PATIENCE).allows(answer):
+                if not await answers_by.within(timeouts.SLOW_CALL).allows(answer):
                     raise ApiError("no answer in time")
                 return None
             except DisruptionBudgetError as refusal:
@@ -68,7 +66,7 @@ class Budgets:
 
     async def pause_after(self, pod: Pod, refusal: ApiError, patience: Deadline) -> None:
         self._recorder.say_waiting(f"{pod} may not stop yet ({refusal})", patience)
-        await patience.within(max(_PAUSE, refusal.retry_after)).reached()
+        await patience.within(max(timeouts.PAUSE, refusal.retry_after)).reached()
 
     async def override(self, pod: Pod, refusal: DisruptionBudgetError, waited: float) -> None:
         await self._veto.cast(f"the budget of {pod} didn't yield in {waited:.0f} s: {refusal}")

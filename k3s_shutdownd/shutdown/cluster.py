@@ -6,6 +6,7 @@ import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from typing import Any, TypeVar
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, ApiUnavailableError
 from k3s_shutdownd.core.pods import Json, Pod
 from k3s_shutdownd.core.report import Outcome, Topic, Trigger
@@ -13,17 +14,14 @@ from k3s_shutdownd.host.waiting import Tasks, all_of, first_of, now, retry_until
 from k3s_shutdownd.kube.nodes import cordon_patch
 from k3s_shutdownd.node.interfaces import Api
 from k3s_shutdownd.node.view import LiveView
-from k3s_shutdownd.plan.timing import ANNOUNCED_SILENCE, API_PATIENCE, API_SILENCE, LEASE_RENEWAL, REQUEST_PATIENCE
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
 T = TypeVar("T")
 
-_PROBE_INTERVAL = 1.0
 
 _POD_REQUESTS_AT_ONCE = 32
 """A connection for every pod would cost more in handshakes than it saves."""
-_PAUSE = 1.0
 
 
 class ApiHealth:
@@ -32,12 +30,12 @@ class ApiHealth:
     def __init__(self, api: Api, on_loss: Callable[[str], None]) -> None:
         self.lost, self.reachable = asyncio.Event(), asyncio.Event()
         self.reachable.set()
-        self._patience, self._impatient = API_PATIENCE, asyncio.Event()
+        self._patience, self._impatient = timeouts.API_PATIENCE, asyncio.Event()
         self._api, self._on_loss = api, on_loss
         self._served_at = now()
         self._problem: str | None = None
 
-    async def call(self, request: Callable[[], Awaitable[T]], patience: float = REQUEST_PATIENCE) -> T:
+    async def call(self, request: Callable[[], Awaitable[T]], patience: float = timeouts.SLOW_CALL) -> T:
         """Tries again until it is served or refused, or the API is lost."""
         if self.lost.is_set():
             raise ApiUnavailableError("the API is out of reach")
@@ -90,13 +88,15 @@ class ApiHealth:
 
     async def _keep_probing(self) -> None:
         while True:
-            await asyncio.sleep(_PROBE_INTERVAL)
-            if now() >= self._served_at + _PROBE_INTERVAL:
+            await asyncio.sleep(timeouts.MOMENT)
+            if now() >= self._served_at + timeouts.MOMENT:
                 await asyncio.sleep(await self.probe())
 
     async def _keep_judging(self) -> None:
         def verdict() -> float:
-            return min(max(self._api.heard_at, self._served_at) + API_SILENCE, self._served_at + self._patience)
+            return min(
+                max(self._api.heard_at, self._served_at) + timeouts.API_SILENCE, self._served_at + self._patience
+            )
 
         while await self.reachable.wait():
             due = verdict()
@@ -152,11 +152,11 @@ class Cluster:
         self.is_announcer |= told_by is None
         self.going_down.set()
         # An API that stalls now has lost its quorum, and holds no election.
-        self._health.limit_patience(API_SILENCE)
+        self._health.limit_patience(timeouts.API_SILENCE)
 
     def expect_api_to_go(self) -> None:
         self._may_go = True
-        self._health.limit_patience(ANNOUNCED_SILENCE)
+        self._health.limit_patience(timeouts.ANNOUNCED_SILENCE)
 
     def give_up(self, problem: str) -> None:
         """Until it answers again."""
@@ -190,7 +190,7 @@ class Cluster:
             await self._health.reachable.wait()
             with contextlib.suppress(ApiUnavailableError):
                 return await message()
-            await asyncio.sleep(_PAUSE)
+            await asyncio.sleep(timeouts.MOMENT)
 
     async def cordon(self, boot_id: str) -> None:
         try:
@@ -214,7 +214,7 @@ class Cluster:
 
         async def renew() -> None:
             while True:
-                await asyncio.sleep(LEASE_RENEWAL)
+                await asyncio.sleep(timeouts.KUBELET_CYCLE)
                 with contextlib.suppress(ApiError):
                     await self._health.call(self._api.renew_lease)
 
@@ -225,7 +225,7 @@ class Cluster:
         """Anew, since a watch may have died without a sign."""
         pods = self.view.pods
         pods.restart()
-        if await first_of(pods.until(lambda: pods.fresh), self.lost(), timeout=API_PATIENCE) != 0:
+        if await first_of(pods.until(lambda: pods.fresh), self.lost(), timeout=timeouts.API_PATIENCE) != 0:
             raise ApiUnavailableError(pods.problem or "it lists no pods")
 
     async def learn_servers(self) -> None:
@@ -304,7 +304,7 @@ class Cluster:
 
         await self._health.call(mark)
 
-    async def _for_pod(self, request: Callable[[], Awaitable[None]], patience: float = REQUEST_PATIENCE) -> None:
+    async def _for_pod(self, request: Callable[[], Awaitable[None]], patience: float = timeouts.SLOW_CALL) -> None:
         async with self._pod_requests:
             await self._health.call(request, patience)
 
@@ -318,7 +318,7 @@ class Cluster:
             await nodes.until(is_ready)
             with self.despite_failure():
                 await self.insist(lambda: self._health.call(self._api.set_not_ready))
-            await within(_PAUSE, nodes.until(lambda: not is_ready()))
+            await within(timeouts.MOMENT, nodes.until(lambda: not is_ready()))
 
     def _record_loss(self, problem: str) -> None:
         self._checkpoint.note(Step.API_ENDED, now())

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.core.messages import ClusterShutdownStatus
 from k3s_shutdownd.core.nodes import Node
@@ -24,8 +25,6 @@ from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.schedule import Schedule, StopWindow
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
-
-_POLL = 0.2
 
 
 class ClusterShutdown:
@@ -113,9 +112,10 @@ class ClusterShutdown:
                 if clients := self._neighbours().awaited(planned, peers_of(planned.pod, sockets)):
                     last_seen = now()
                     self._recorder.say_waiting(f"{planned.pod} has clients on other nodes", patience)
-                elif last_seen is None or now() >= last_seen + timing.RECONNECTION:
+                # A client that has hung up may call once more.
+                elif last_seen is None or now() >= last_seen + timeouts.PAUSE:
                     return
-                await asyncio.sleep(_POLL)
+                await asyncio.sleep(timeouts.POLL)
             if if_in_doubt:
                 self._recorder.remark("Storage", "stays up for the other nodes as long as time allows")
                 await forever()
@@ -133,7 +133,7 @@ class ClusterShutdown:
 
     async def _sockets(self) -> Sockets | None:
         """One reading serves all who ask at about the same time."""
-        if self._reading is None or (self._reading[1].done() and now() >= self._reading[0] + _POLL):
+        if self._reading is None or (self._reading[1].done() and now() >= self._reading[0] + timeouts.POLL):
             self._reading = now(), self._tasks.start(self._read_sockets())
         return await asyncio.shield(self._reading[1])
 
@@ -159,11 +159,12 @@ class AwaitCordons:
         return None if self.cluster.is_reachable and self.cluster_shutdown.others else "no other node can be heard"
 
     async def run(self, deadline: Deadline) -> None:
-        patience = self.schedule.spare(timing.OTHER_CORDONS).until(Timetable.api_end)
+        # NUT polls every 5 s, and waits 15 s for its other machines.
+        patience = self.schedule.spare(timeouts.SLOW_CALL).until(Timetable.api_end)
         if uncordoned := self.cluster_shutdown.uncordoned:
             self.recorder.say_waiting(f"not fenced yet: {', '.join(uncordoned)}", patience)
         await patience.first_of(self.cluster_shutdown.all_cordoned(), self.cluster.lost())
         if uncordoned := self.cluster_shutdown.uncordoned:
             self.recorder.remark("Cluster", f"going on without the fence of {', '.join(uncordoned)}")
         else:  # The others have to hear of the last one too.
-            await patience.within(timing.PROPAGATION).reached()
+            await patience.within(timeouts.PROPAGATION).reached()

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass, replace
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.messages import LastShutdown
 from k3s_shutdownd.core.nodes import absences
 from k3s_shutdownd.host.deadline import Deadline
@@ -105,9 +106,9 @@ class Finalize:
         cluster, deadline = self.cluster, deadline.until(Timetable.finalize_end)
         self.tracker.record_the_rest()  # In case the sweep didn't get that far.
         self.outages.record()
-        deadline = deadline.within(timing.LAST_TRY) if cluster.is_going_down else deadline
+        deadline = deadline.within(timeouts.MOMENT) if cluster.is_going_down else deadline
         # It may be back, and nobody else would withdraw our endpoints.
-        await deadline.portion(timing.for_others).within(timing.LAST_TRY).allows(cluster.try_again())
+        await deadline.portion(timing.for_others).within(timeouts.MOMENT).allows(cluster.try_again())
         in_time = not cluster.is_reachable or await deadline.allows(self._tell_the_rest())
         # An API that holds up only some deletions is not out of reach.
         if not (self.deletions.record_the_rest() or in_time):
@@ -117,7 +118,7 @@ class Finalize:
 
     async def _tell_the_rest(self) -> None:
         cluster = self.cluster
-        if not await within(timing.API_PATIENCE, cluster.all_told()) and not self.deletions.is_held_up:
+        if not await within(timeouts.API_PATIENCE, cluster.all_told()) and not self.deletions.is_held_up:
             cluster.give_up("it didn't take what it was told")
         await cluster.announce_not_ready()
         deletions = [] if self.deletions.is_held_up else [self.deletions.complete()]

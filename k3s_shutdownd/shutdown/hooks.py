@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import Config, Hook
 from k3s_shutdownd.core.errors import HookError
 from k3s_shutdownd.core.pods import Pod
@@ -10,7 +11,6 @@ from k3s_shutdownd.core.report import Outcome, Topic
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.node.interfaces import Hooks
-from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.planner import Planner
@@ -43,7 +43,7 @@ class OperatorHooks:
         await self._run_all(hooks, self.schedule.spare(sum(hook.timeout for hook in hooks)).until(Timetable.api_end))
         await deadline.until(Timetable.api_end).allows(self.tracker.refresh())
         # Time has passed, and a hook may have changed who serves whom.
-        await self.planner.ask_cluster(self.schedule.spare(timing.API_PATIENCE).until(Timetable.api_end))
+        await self.planner.ask_cluster(self.schedule.spare(timeouts.API_PATIENCE).until(Timetable.api_end))
         await self.planner.read_connections(deadline.until(Timetable.api_end))
 
     async def after_drain(self, deadline: Deadline) -> None:

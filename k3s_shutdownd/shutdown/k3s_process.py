@@ -5,6 +5,7 @@ import contextlib
 import signal
 from collections.abc import Awaitable, Callable
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CriError, Error
 from k3s_shutdownd.core.processes import K3S_NAMES, Process, k3s_and_runtimes
 from k3s_shutdownd.core.report import Outcome
@@ -48,7 +49,7 @@ class K3sProcess:
                 machine.processes.signal(process, signal.SIGKILL)
 
         def patience() -> Deadline:
-            return deadline.portion(timing.for_others).within(timing.K3S_EXIT)
+            return deadline.portion(timing.for_others).within(timeouts.CALL)
 
         if main and machine.pod_network_dies_on_clean_exit():
             kill("a clean exit would take down flannel's WireGuard device")

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.messages import Rollouts
 from k3s_shutdownd.core.nodes import Node, offered_rollouts
 from k3s_shutdownd.core.pods import Pod
@@ -86,7 +87,7 @@ class Planner:
 
     async def ask_budgets(self, deadline: Deadline) -> None:
         """A pod with a ready twin elsewhere is handed over only if its budget refuses."""
-        survey, facts = Survey(self._machine, deadline.within(timing.LOOKUP)), self.facts
+        survey, facts = Survey(self._machine, deadline.within(timeouts.LOOKUP)), self.facts
         spare = [pod for pod in self._tracker.running if pod.is_of_a_deployment and facts.has_a_ready_twin(pod)]
         refusals = await survey.refusals(list(filter(is_budgeted, spare)) if facts.can_orphan else [])
         self._situation = replace(self._situation, refused_by_budget=refused_by_budget(refusals))
@@ -100,7 +101,7 @@ class Planner:
             self._note_unknowns(survey)
 
     async def read_connections(self, deadline: Deadline) -> None:
-        survey = Survey(self._machine, deadline.portion(timing.for_others).within(timing.LOOKUP))
+        survey = Survey(self._machine, deadline.portion(timing.for_others).within(timeouts.LOOKUP))
         found = await survey.connections(self._tracker.running, self._situation.services)
         known = self._situation.connections | found
         self._situation = replace(self._situation, connections=known)

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.core.placement import ClaimedVolume
 from k3s_shutdownd.core.report import Entry, Outcome, Result, Topic
@@ -14,8 +15,6 @@ from k3s_shutdownd.host.waiting import in_thread, now
 from k3s_shutdownd.node.interfaces import Reports
 from k3s_shutdownd.plan.not_ready import Decision
 from k3s_shutdownd.store.checkpoint import Checkpoint
-
-_SAVE_INTERVAL = 2.0
 
 
 class Observer:
@@ -117,7 +116,7 @@ class Recorder:
                 saved = len(self.report.entries)
                 if not await self._save():
                     return
-            await asyncio.sleep(_SAVE_INTERVAL)
+            await asyncio.sleep(timeouts.SETTLE)
 
     async def conclude(self, deadline: Deadline, result: Result | None = None) -> None:
         """The result goes by the entries, unless it is given."""

@@ -7,6 +7,7 @@ import time
 import uuid
 from dataclasses import dataclass
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.errors import Error, StoreError
 from k3s_shutdownd.core.report import Report, Result, Trigger
@@ -16,7 +17,7 @@ from k3s_shutdownd.host.waiting import Tasks, first_of, now
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.node.recovery import stop_our_containerd
 from k3s_shutdownd.node.view import LiveView
-from k3s_shutdownd.plan.timing import SAVE_WAIT, Timetable
+from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker, keep_reminding
 from k3s_shutdownd.shutdown.recorder import Observer, Recorder
@@ -26,8 +27,6 @@ from k3s_shutdownd.shutdown.wiring import wire
 from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.run_files import standing_announcer
-
-_POLL = 0.2
 
 
 @dataclass(frozen=True)
@@ -77,13 +76,13 @@ async def _take_turn(request: Request, config: Config, checkpoint: Checkpoint) -
     while not checkpoint.try_lock():
         if request.trigger is Trigger.DRAIN:
             raise Error("a shutdown or another drain is under way")
-        if now() + _POLL >= deadline:
+        if now() + timeouts.GLANCE >= deadline:
             raise Error("another process is still draining the node")
         try:
             checkpoint.override_deadline(DeadlineOverride(deadline))  # A drain by hand knows nothing of logind's limit.
         except StoreError as error:
             log.warning(str(error))
-        await asyncio.sleep(_POLL)
+        await asyncio.sleep(timeouts.GLANCE)
 
 
 def _begin(request: Request, machine: Machine, config: Config, checkpoint: Checkpoint) -> None:
@@ -125,7 +124,7 @@ async def _run(
             work = run_phases(observation(phases) if observing else sequence(phases), deadline, recorder)
             if await first_of(work, veto.was_cast()) == 1:
                 result = Result.CALLED_OFF
-        await recorder.conclude(deadline.within(SAVE_WAIT), result)
+        await recorder.conclude(deadline.within(timeouts.CALL), result)
     finally:
         background.cancel()
         machine.mounts.close()
@@ -158,5 +157,5 @@ class _DeadlineListener:
 
     async def keep_listening(self) -> None:
         while True:
-            await asyncio.sleep(_POLL)
+            await asyncio.sleep(timeouts.GLANCE)
             self.heed()

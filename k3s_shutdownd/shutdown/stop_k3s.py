@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.processes import Process
@@ -72,7 +73,7 @@ class StopK3s:
 
     def _patience_for_api(self, deadline: Deadline) -> Deadline:
         is_over = self.cluster.is_going_down and not self.machine.is_only_server
-        spare = self.schedule.spare(timing.LAST_WORD if is_over else timing.API_PATIENCE)
+        spare = self.schedule.spare(timeouts.PAUSE if is_over else timeouts.API_PATIENCE)
         return deadline.portion(timing.for_others).until(lambda _: spare.at)
 
     async def _last_words(self) -> None:

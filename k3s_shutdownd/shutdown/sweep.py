@@ -4,6 +4,7 @@ import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.mounts import Mount, runtime_mounts, volume_mounts
 from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.core.report import Outcome, Topic
@@ -83,4 +84,4 @@ class Sweep:
 
 
 def _briefly(deadline: Deadline) -> Deadline:
-    return deadline.portion(timing.for_others).within(timing.EXIT_WAIT)
+    return deadline.portion(timing.for_others).within(timeouts.SETTLE)

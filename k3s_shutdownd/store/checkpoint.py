@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import StoreError
 from k3s_shutdownd.core.pods import Json
 from k3s_shutdownd.core.processes import Process
@@ -24,9 +25,6 @@ from k3s_shutdownd.host.procfs import identify, is_alive
 from k3s_shutdownd.store.paths import Paths
 
 _FORMAT_VERSION = 1
-_REBOOT_DELAY = 600.0
-"""For the reboot that `reboot` asks for after its drain, which others' delay locks may hold up."""
-_OVERRIDE_LIFE = 60.0
 _RESERVE = 2**20
 _DAMAGE = (ValueError, KeyError, TypeError, StoreError)
 
@@ -186,7 +184,7 @@ class Checkpoint:
         if self.report is None or self.report.result is Result.UNFINISHED:
             return False
         asked = self.time_of(Step.REBOOT)
-        return self.report.trigger is not Trigger.DRAIN or (asked is not None and at < asked + _REBOOT_DELAY)
+        return self.report.trigger is not Trigger.DRAIN or (asked is not None and at < asked + timeouts.REBOOT_DELAY)
 
     def deadline_override(self) -> DeadlineOverride:
         with contextlib.suppress(OSError, *_DAMAGE):
@@ -207,7 +205,7 @@ class Checkpoint:
     def drop_stale_deadline_override(self) -> None:
         """One that no shutdown has taken up for a minute is left from a power-off that never came."""
         with contextlib.suppress(OSError):
-            if time.time() > self._override_file.stat().st_mtime + _OVERRIDE_LIFE:
+            if time.time() > self._override_file.stat().st_mtime + timeouts.CLAIM_LIFE:
                 self.drop_deadline_override()
 
     def discard(self) -> None:

@@ -14,8 +14,8 @@ from k3s_shutdownd.core.mounts import Mount
 from k3s_shutdownd.core.placement import Toleration
 from k3s_shutdownd.core.pods import ORPHAN_LABELS, TEMPLATE_HASH_LABEL, PodVolume, VolumeKind
 from k3s_shutdownd.core.report import Outcome, Result, Topic
+from k3s_shutdownd.core.timeouts import SPREAD
 from k3s_shutdownd.core.workloads import Replacements
-from k3s_shutdownd.plan.timing import SPREAD
 from tests.unit.fakes import as_only_server, begin_shutdown, fail, start_server_daemon
 from tests.unit.simulation import NEVER, SPARE_NODE
 from tests.unit.virtual_time import in_virtual_time

@@ -11,6 +11,7 @@ from k3s_shutdownd.node import interfaces
 from tests.unit import fakes
 
 PACKAGE = Path(k3s_shutdownd.__file__).parent
+RATIOS = {"_NEAR_MISS"}
 FAKES = {"Reports": "FakeReports"}
 INTERFACES = [
     interface
@@ -44,6 +45,22 @@ def test_only_the_timetable_divides_time():
     files = [*PACKAGE.glob("shutdown/**/*.py"), *PACKAGE.glob("daemon/*.py"), PACKAGE / "plan/timing.py"]
     dividing = {file.name for file in files if any(map(is_fraction, ast.walk(ast.parse(file.read_text()))))}
     assert dividing == {"timing.py"}
+
+
+def test_every_fixed_time_is_in_one_module():
+    def is_number(node):
+        return isinstance(node, ast.Constant) and type(node.value) in (int, float) and node.value != 0
+
+    def fixed_times(tree):
+        constants = [node for node in tree.body if isinstance(node, ast.Assign) and is_number(node.value)]
+        yield from (node for node in constants if type(node.value.value) is float and node.targets[0].id not in RATIOS)
+        for call in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+            is_a_wait = ast.unparse(call.func).rpartition(".")[2] in ("sleep", "within", "result_within", "spare")
+            timeouts = [keyword.value for keyword in call.keywords if keyword.arg == "timeout"]
+            yield from filter(is_number, [*(call.args if is_a_wait else ()), *timeouts])
+
+    files = {file.name for file in PACKAGE.rglob("*.py") if any(fixed_times(ast.parse(file.read_text())))}
+    assert files == {"timeouts.py"}
 
 
 def test_no_method_hides_a_name_that_its_class_annotates_with():

@@ -7,9 +7,10 @@ from dataclasses import replace
 import pytest
 
 from k3s_shutdownd.core.errors import ApiUnavailableError
-from k3s_shutdownd.core.messages import ANNOUNCEMENT_LIFE, ClusterShutdownStatus
+from k3s_shutdownd.core.messages import ClusterShutdownStatus
 from k3s_shutdownd.core.processes import Socket
 from k3s_shutdownd.core.report import Result, Trigger
+from k3s_shutdownd.core.timeouts import ANNOUNCEMENT_LIFE
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
 from k3s_shutdownd.store.run_files import keep_announcement

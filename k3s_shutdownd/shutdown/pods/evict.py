@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import all_of
 from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.pod_plan import Action
 from k3s_shutdownd.plan.tiers import Tier, order
 from k3s_shutdownd.plan.timing import Timetable
@@ -156,10 +156,10 @@ class Evict:
                 await self.tracker.refresh()
         await schedule.await_latest_start(self._queue)
         await deadline.until(self._kubelet_has_acted).allows(schedule.finish())
-        await schedule.spare(timing.STATUS_WAIT).first_of(self._jobs_reported(pods), self.cluster.lost())
+        await schedule.spare(timeouts.CALL).first_of(self._jobs_reported(pods), self.cluster.lost())
         exited = [run.container for pod in pods for run in self.tracker[pod].stopped_runs if not run.is_running]
         on_file = exits_on_file(self.machine.cri, exited)
-        await deadline.within(timing.LAST_WORD).allows(all_of(self.tracker.all_recorded(), on_file))
+        await deadline.within(timeouts.PAUSE).allows(all_of(self.tracker.all_recorded(), on_file))
 
     async def _jobs_reported(self, evicted: Sequence[Pod]) -> None:
         """A Job's failure policy goes by the exit codes, which only kubelet can report."""

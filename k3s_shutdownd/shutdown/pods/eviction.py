@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, DisruptionBudgetError, PodChangedError
 from k3s_shutdownd.core.pods import Container, Pod
 from k3s_shutdownd.core.processes import Process
@@ -23,8 +24,6 @@ from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.traffic.endpoints import Traffic
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
-
-_CHANGE_PAUSE = 0.1
 
 _LOWEST_PRIORITY = 19
 
@@ -84,7 +83,7 @@ class Eviction:
                     return True
                 break
             except PodChangedError:
-                await asyncio.sleep(_CHANGE_PAUSE)
+                await asyncio.sleep(timeouts.GLANCE)
             except DisruptionBudgetError as error:
                 if self._stops_either_way():
                     self._recorder.remark(str(self._pod), f"deleted, since it would stop either way ({error})")

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import dataclass
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CriError
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import Outcome
@@ -103,7 +104,7 @@ class InPlace:
 
     async def _mark_not_ready(self, pods: list[Pod], deadline: Deadline) -> None:
         withdrawal = self.cluster.tell(self.cluster.mark_all_not_ready(pods))
-        await deadline.moment().within(timing.LAST_WORD).allows(asyncio.wait([withdrawal]))
+        await deadline.moment().within(timeouts.PAUSE).allows(asyncio.wait([withdrawal]))
 
     async def _stop(self, window: StopWindow) -> None:
         with self.cluster.despite_failure():
@@ -116,7 +117,7 @@ class InPlace:
 
     async def _ensure_reruns(self, pods: list[Pod], deadline: Deadline) -> None:
         if pods := [pod for pod in pods if pod.runs_to_completion and not self.tracker[pod].running]:
-            await deadline.within(timing.STATUS_WAIT).allows(all_of(*map(self.reruns.ensure, pods)))
+            await deadline.within(timeouts.CALL).allows(all_of(*map(self.reruns.ensure, pods)))
 
     async def _see_clients_off(self, window: StopWindow) -> None:
         await self.cluster_shutdown.outlive_clients(window)

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.core.pods import Container, Json, Pod
 from k3s_shutdownd.core.processes import Process, leaders
@@ -17,13 +18,7 @@ from k3s_shutdownd.shutdown.pods.tracked import StopMethod, StopRequest, Tracked
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.store.checkpoint import Attempt, Checkpoint, Step
 
-_POLL = 0.5
-_POLL_SLACK = 0.01
-
 Wait = Callable[[], Awaitable[object]]
-
-_LONGER_THAN_A_PROBE = 1.0
-_TICK = 0.02
 
 
 class Kubelet:
@@ -41,7 +36,7 @@ class Kubelet:
         since, grace = began
         self._tracker.begin(pod, StopRequest(StopMethod.EVICTED, window.planned, since, grace))
         # Had kubelet begun, it would have killed the pod by then.
-        overdue = self._deadline.until(lambda times: since + grace + timing.KUBELET_EXTENSION + times.kubelet_lag)
+        overdue = self._deadline.until(lambda times: since + grace + timeouts.KUBELET_EXTENSION + times.kubelet_lag)
         too_slow = self._would_take_too_long(window, since + grace)
         signs_of_a_miss = self._never_delivered(pod), self._is_stuck(tracked, since)
         is_too_slow = await overdue.first_of(too_slow, self._has_ended(tracked, since), *signs_of_a_miss) == 0
@@ -87,7 +82,7 @@ class Kubelet:
 
     def _may_still_start(self, pod: Pod, since: float) -> bool:
         latest = self._view.latest(pod)
-        patience = self._deadline.timetable.kubelet_lag if pod.sandboxes else _POLL
+        patience = self._deadline.timetable.kubelet_lag if pod.sandboxes else timeouts.PAUSE
         return bool(latest and not latest.finished and now() < since + patience)
 
     async def _never_delivered(self, pod: Pod) -> None:
@@ -116,7 +111,7 @@ class Kubelet:
 
 def _until_next_poll() -> float:
     """All pods poll at the same moments, so that they share one inventory."""
-    return _POLL - (now() + _POLL_SLACK) % _POLL + _POLL_SLACK
+    return timeouts.PAUSE - (now() + timeouts.TICK) % timeouts.PAUSE + timeouts.TICK
 
 
 @dataclass(frozen=True)
@@ -161,7 +156,7 @@ class KubeletProgress:
     def _is_hook(self, process: Process) -> bool:
         """It began when the hook must have, and has lasted longer than a probe."""
         age = self.processes.age(process)
-        return age > _LONGER_THAN_A_PROBE and -_TICK <= now() - age - self.evicted_at <= self.lag
+        return age > timeouts.MOMENT and -timeouts.TICK <= now() - age - self.evicted_at <= self.lag
 
     def _may_await_answer(self, container: Container, request: Json) -> bool:
         port = container.named_ports.get(request["port"], request["port"])

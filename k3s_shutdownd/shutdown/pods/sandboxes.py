@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Iterable
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CriError
 from k3s_shutdownd.core.pods import Container, Pod
 from k3s_shutdownd.core.report import Outcome, Trigger
@@ -15,7 +16,6 @@ from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 
 _AT_ONCE = 8
-_EXIT_TIMEOUT = 10.0
 
 
 class Sandboxes:
@@ -55,7 +55,7 @@ class Sandboxes:
         if any(map(self._processes.is_alive, processes)):
             return False
         filing = asyncio.ensure_future(exits_on_file(self._cri, pod.containers))
-        return await within(_EXIT_TIMEOUT, filing) and filing.result()
+        return await within(timeouts.SLOW_CALL, filing) and filing.result()
 
     async def _has_network(self, sandbox: str) -> bool:
         """A teardown kills first and calls the CNI second, and k3s may have stopped between the two."""

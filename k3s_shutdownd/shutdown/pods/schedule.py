@@ -6,6 +6,7 @@ from collections.abc import Callable, Coroutine, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.host.deadline import Deadline, Milestone
 from k3s_shutdownd.host.waiting import Tasks, forever, now
@@ -17,8 +18,6 @@ from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 
 Queue = Callable[[], Sequence[Tier]]
-
-_SECOND_LOOK = 1.0
 
 
 @dataclass(frozen=True)
@@ -138,7 +137,7 @@ class Schedule:
             # Another tier may be first once a client has gone, an eviction has failed or a container has turned up.
             clients = {uid for tier in tiers for planned in tier.pod_plans for uid in planned.earlier}
             of_clients = [task for uid, task in self._under_way().items() if uid in clients]
-            await due.within(_SECOND_LOOK).first_of(_all_done([task for _, task in ahead]), _one_done(of_clients))
+            await due.within(timeouts.MOMENT).first_of(_all_done([task for _, task in ahead]), _one_done(of_clients))
 
     def _due(self, running: Demand, since: float, queue: Sequence[Tier]) -> Deadline:
         demands = [tier.demand for tier in queue]

@@ -4,6 +4,7 @@ import asyncio
 import math
 import signal
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CriError, HookError
 from k3s_shutdownd.core.pods import Container, Json, Pod
 from k3s_shutdownd.core.report import Outcome, Topic
@@ -17,8 +18,6 @@ from k3s_shutdownd.shutdown.pods.tracked import Run, StopMethod, StopRequest
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.store.checkpoint import Attempt, Checkpoint, Step
-
-_TIME_TO_DIE = 0.1
 
 
 class PodStopper:
@@ -63,7 +62,7 @@ class PodStopper:
         if names := pod.stopping_before(run.container.name):
             earlier = (each for each in self._tracker[pod].running if each.container.name in names)
             await before_signal.allows(all_of(*(each.exited() for each in earlier)))
-        attempt, extended = self._signal_so_far(pod, run), now() + timing.KUBELET_EXTENSION
+        attempt, extended = self._signal_so_far(pod, run), now() + timeouts.KUBELET_EXTENSION
         limit = end.until(lambda _: grace.at if attempt is Attempt.FINISHED else max(grace.at, extended))
         if attempt is Attempt.IN_DOUBT and not await limit.portion(timing.for_a_signal_in_doubt).allows(run.exited()):
             self._recorder.remark(str(pod), f"{run.container.name} may have missed its signal, and gets one now")
@@ -90,7 +89,7 @@ class PodStopper:
     async def _signal(self, run: Run, limit: Deadline) -> None:
         """Ends once the signal must have gone out. The runtime's call goes on until the container has exited."""
         with self._checkpoint.attempting(Step.SIGNAL, now(), run.container.id):
-            await within(timing.SIGNAL_DELIVERY, asyncio.shield(self._calls.start(self._send_signal(run, limit))))
+            await within(timeouts.POLL, asyncio.shield(self._calls.start(self._send_signal(run, limit))))
 
     async def _send_signal(self, run: Run, limit: Deadline) -> None:
         problem, sent = self._tracker.inventory.cri_problem, now()
@@ -100,7 +99,7 @@ class PodStopper:
                 await self._cri.stop_container(run.container.id, math.ceil(limit.left) + 1)
             except CriError as error:
                 # A runtime that fails later on has sent the signal first.
-                problem = str(error) if now() - sent < timing.SIGNAL_DELIVERY else None
+                problem = str(error) if now() - sent < timeouts.POLL else None
         if problem and any(map(self._processes.is_alive, run.container.processes[:1])):
             self._record_lack_of_runtime(problem)
             self._processes.signal(run.container.processes[0], signal.SIGTERM)
@@ -131,7 +130,7 @@ class PreStopHooks:
                     self._record(pod, container, Outcome.TIMED_OUT, "it used up the pod's grace")
             except Exception as error:  # noqa: BLE001 - recorded, and with its traceback if it is a bug
                 # A hook that ends its container on purpose dies with it.
-                if not await deadline.within(_TIME_TO_DIE).allows(run.exited()):
+                if not await deadline.within(timeouts.GLANCE).allows(run.exited()):
                     self._record(pod, container, Outcome.FAILED, self._recorder.explain(error))
 
     async def _perform(self, pod: Pod, container: Container, handler: Json, deadline: Deadline) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CriError
 from k3s_shutdownd.core.pods import Container, Pod
 from k3s_shutdownd.core.report import Entry, Outcome, Topic
@@ -14,11 +15,8 @@ from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import Tasks, now, within
 from k3s_shutdownd.node.interfaces import Cri, Processes
 from k3s_shutdownd.plan.pod_plan import PodPlan
-from k3s_shutdownd.plan.timing import STATUS_WAIT
 
 KILLED_BY_SIGKILL = 128 + signal.SIGKILL
-_RUNTIME_DELAY = 0.04
-_RUNTIME_RETRY = 0.25
 
 
 class Run:
@@ -66,18 +64,18 @@ class Run:
         if self.container.processes:
             await self._processes.exited(self.container.processes)
             self._note_end()
-            await within(STATUS_WAIT, self._fetch_exit_code())
+            await within(timeouts.CALL, self._fetch_exit_code())
         while self.is_running:
             try:
                 self.exit_code = await self._cri.exit_code(self.container.id)
                 self._note_end()
             except CriError:
-                await asyncio.sleep(_RUNTIME_RETRY)
+                await asyncio.sleep(timeouts.POLL)
 
     async def _fetch_exit_code(self) -> None:
         self.exit_code = await self._kernel if self._kernel else None
         if self.exit_code is None:
-            await asyncio.sleep(_RUNTIME_DELAY)
+            await asyncio.sleep(timeouts.TICK)
             with contextlib.suppress(CriError):
                 self.exit_code = await self._cri.exit_code(self.container.id)
 

@@ -3,6 +3,7 @@
 import asyncio
 from dataclasses import replace
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import Outcome, Topic
 from k3s_shutdownd.core.text import a_few
@@ -14,9 +15,6 @@ from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.shutdown.pods.tracked import Run, State, StopMethod, StopRequest, TrackedPod
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
-
-_FIRST_REMINDER = 5.0
-_REMINDER_INTERVAL = 10.0
 
 
 class PodTracker:
@@ -190,9 +188,9 @@ class PodTracker:
 
 
 async def keep_reminding(tracker: PodTracker, recorder: Recorder, deadline: Deadline) -> None:
-    await asyncio.sleep(_FIRST_REMINDER)
+    await asyncio.sleep(timeouts.CALL)
     while True:
         stopping = sorted(str(pod) for pod in tracker.running if tracker.stop_requested_at(pod))
         cause = f"waiting for {a_few(stopping, 2)} to exit" if stopping else recorder.latest_wait
         recorder.observer.remind(f"{cause or f'in the phase {recorder.phase}'}; at most {deadline.left:.0f} s more")
-        await asyncio.sleep(_REMINDER_INTERVAL)
+        await asyncio.sleep(timeouts.IDLE)

@@ -6,6 +6,7 @@ import errno
 import signal
 from collections.abc import Sequence
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import MountError
 from k3s_shutdownd.core.mounts import Mount
 from k3s_shutdownd.core.processes import Process
@@ -21,8 +22,6 @@ from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.storage.unmount_order import Unmount, order_unmounts
 
-_BUSY_PAUSE = 0.2
-_ABORT_PAUSE = 0.05
 _NOT_MOUNTED = (errno.EINVAL, errno.ENOENT)
 UNANSWERED = "time ran out while its file system didn't answer"
 
@@ -89,7 +88,7 @@ class _Round:
     async def _unmount(self, step: Unmount) -> tuple[Outcome, str]:
         if step.sync and not await self._limit().allows(asyncio.shield(self._sync(step.mount))):
             return await self._force(step)
-        busy = self._patience.within(timing.BUSY_MOUNT)
+        busy = self._patience.within(timeouts.LOOKUP)
         while True:
             try:
                 # With nothing to flush it can't be frozen, and is slow only because the node is.
@@ -105,7 +104,7 @@ class _Round:
             if busy.has_passed:
                 names = ", ".join(map(str, holders)) or "something that isn't a process"
                 return await self._detach(step, f"busy, held by {names}")
-            await asyncio.sleep(_BUSY_PAUSE)
+            await asyncio.sleep(timeouts.POLL)
 
     def _sync(self, mount: Mount) -> "asyncio.Future[None]":
         if mount.device not in self._syncs:
@@ -135,7 +134,7 @@ class _Round:
             with contextlib.suppress(MountError):
                 if await self._in_time("force", step.mount.path, self._last_resort()):
                     return Outcome.FORCED, why
-            await asyncio.sleep(_ABORT_PAUSE)
+            await asyncio.sleep(timeouts.GLANCE)
         try:
             return await self._detach(step, why)
         except MountError as error:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CsiError
 from k3s_shutdownd.core.mounts import Mount, is_csi_mount, subpath_mounts, volume_mounts
 from k3s_shutdownd.core.report import Outcome, Topic
@@ -15,7 +16,7 @@ from k3s_shutdownd.node.interfaces import Volumes
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.tiers import storage_reserves
-from k3s_shutdownd.plan.timing import KUBELET_STATUS_CYCLE, Timetable
+from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.runtime.volumes import CsiMount, Volume
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
@@ -25,8 +26,6 @@ from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.storage.unmounting import Unmounter
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
-
-_POLL = 0.1
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class ReleaseVolumes:
         staying = [pod.uid for each in tracker.tracked if not tracker.was_evicted(pod := each.description)]
         for shared in await self.volumes.of_pods(staying):
             volumes.pop(shared.name, None)
-        patience = deadline.timetable.config.cleanup_grace_period + KUBELET_STATUS_CYCLE
+        patience = deadline.timetable.config.cleanup_grace_period + timeouts.KUBELET_CYCLE
         spare = self.schedule.spare(patience).until(Timetable.api_end)
         await all_of(*(self._await_release(volume, spare) for volume in volumes.values()))
 
@@ -70,7 +69,7 @@ class ReleaseVolumes:
 
     async def _unstaged(self, volume: Volume) -> None:
         while await self.volumes.is_set_up(volume):  # noqa: ASYNC110 - kubelet tells nobody
-            await asyncio.sleep(_POLL)
+            await asyncio.sleep(timeouts.GLANCE)
 
 
 class Drivers:

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import OUTAGE, Outcome, Topic
 from k3s_shutdownd.core.services import Service, Slice, with_endpoints
 from k3s_shutdownd.host.waiting import all_of, first_of, now, within
 from k3s_shutdownd.kube.informer import Informer
 from k3s_shutdownd.node.interfaces import Proxy
-from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.traffic import has_a_stand_in
 from k3s_shutdownd.shutdown.cluster import Cluster
@@ -75,7 +75,7 @@ class Traffic:
                 await ask_budget(pod)
             await self.mark_not_ready([pod])
         for _ in range(_ROUNDS):  # kubelet writes the pod's readiness over ours every 10 s.
-            if not await within(timing.SPREAD, self.until(lambda _: self._is_serving(pod))):
+            if not await within(timeouts.SPREAD, self.until(lambda _: self._is_serving(pod))):
                 self._seen_off.update([pod.uid] if self._is_served_elsewhere(pod) else ())
                 return
             if self._can_be_spared(pod):
@@ -89,15 +89,15 @@ class Traffic:
         """Returns once the controllers have passed it on."""
         await all_of(*map(self._cluster.mark_not_ready, pods))
         if not self.is_followed:
-            await asyncio.sleep(timing.PROPAGATION if pods else 0)
-        elif not await within(timing.LOOKUP, self.until(lambda _: not any(map(self._is_serving, pods)))):
+            await asyncio.sleep(timeouts.PROPAGATION if pods else 0)
+        elif not await within(timeouts.LOOKUP, self.until(lambda _: not any(map(self._is_serving, pods)))):
             self._stands_still = True
 
     async def has_left(self, pod: Pod) -> None:
         """For a pod that has been withdrawn while kubelet can no longer undo that."""
         since = self._cluster.marked_not_ready_at.get(pod.uid)
         if since is not None and self.is_followed and self._is_served_elsewhere(pod):
-            await asyncio.sleep(since + timing.PROPAGATION + timing.SPREAD - now())
+            await asyncio.sleep(since + timeouts.PROPAGATION + timeouts.SPREAD - now())
 
     def _is_serving(self, pod: Pod) -> bool:
         latest, services = self._cluster.view.latest(pod), self.facts.services_of(pod)

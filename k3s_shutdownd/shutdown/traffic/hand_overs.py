@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.messages import HandOverRequest, Offer, Refusal, answer_key
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.pods import Pod
@@ -14,7 +15,6 @@ from k3s_shutdownd.host.waiting import Tasks, now, within
 from k3s_shutdownd.kube.informer import Informer
 from k3s_shutdownd.kube.nodes import request_patch
 from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.destinations import why_nowhere_to_go
 from k3s_shutdownd.plan.infrastructure import is_service_lb
 from k3s_shutdownd.plan.pod_plan import HandOver, PodPlan
@@ -29,7 +29,6 @@ from k3s_shutdownd.shutdown.traffic.endpoints import Outages, Traffic
 from k3s_shutdownd.shutdown.traffic.listeners import Listeners, replacements_listen
 from k3s_shutdownd.shutdown.traffic.orphans import OrphanController
 
-_POLL = 0.1
 _SILENCE = Refusal("no server's daemon answered", has_failed=True)
 
 
@@ -120,7 +119,7 @@ class HandOvers:
             return bool(self._is_deleted(pod) or self._is_relieved(pod) or self._refusal(pod))
 
         while not (is_known() or self._cluster.is_going_down):  # noqa: ASYNC110 - these have no one source
-            await asyncio.sleep(_POLL)
+            await asyncio.sleep(timeouts.GLANCE)
 
     def _lateness(self, pod: Pod, seconds: float) -> Refusal:
         """With no Service to wait for it, a replacement that is late is no worse than one after an eviction."""
@@ -170,7 +169,7 @@ class HandOvers:
             return Refusal(nowhere, has_failed=True)
         if self._is_orphan(pod):
             self._taken.add(pod.uid)
-        is_overdue = self._planned[pod.uid].is_orphaned and now() >= self._began + timing.SERVER_ANSWER
+        is_overdue = self._planned[pod.uid].is_orphaned and now() >= self._began + timeouts.CALL
         return _SILENCE if is_overdue and pod.uid not in self._taken else None
 
     def _answers(self) -> Sequence[Offer | OrphanController]:
@@ -217,7 +216,7 @@ class BeginHandOvers:
         if deadline.until(Timetable.last_eviction).has_passed or not await self.k3s.with_kubelet():
             self.planner.end_evictions("no pod can be evicted now")
         else:
-            await self.planner.ask_budgets(self.schedule.spare(timing.LOOKUP).until(Timetable.last_eviction))
+            await self.planner.ask_budgets(self.schedule.spare(timeouts.LOOKUP).until(Timetable.last_eviction))
         plan = self.planner.plan
         for impact in (each for each in plan.service_impacts if not each.stays_up):
             self.recorder.remark(f"Service {impact.service}", f"down for a time, since {impact}")
@@ -229,7 +228,7 @@ class BeginHandOvers:
             self.traffic.follow()
             self.background.start(self.outages.watch())
             self.background.start(self._exclude_once_announced_elsewhere())
-        patience = self.schedule.spare(timing.API_PATIENCE).until(Timetable.api_end)
+        patience = self.schedule.spare(timeouts.API_PATIENCE).until(Timetable.api_end)
         await patience.allows(self.hand_overs.begin(list(plan.pod_plans.values()), deadline))
 
     async def _keep_not_ready(self, pod: Pod) -> None:
@@ -242,7 +241,7 @@ class BeginHandOvers:
         while self.cluster.is_reachable:
             await view.pods.until(is_ready)
             await self.cluster.mark_not_ready(pod)
-            await within(timing.LAST_TRY, view.pods.until(lambda: not is_ready()))
+            await within(timeouts.MOMENT, view.pods.until(lambda: not is_ready()))
 
     async def _exclude_once_announced_elsewhere(self) -> None:
         await self.traffic.until(lambda facts: not announced_only_here(facts))

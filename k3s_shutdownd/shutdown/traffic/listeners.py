@@ -4,13 +4,12 @@ import asyncio
 from collections import defaultdict
 from ipaddress import ip_address
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.processes import Address
 from k3s_shutdownd.core.services import Endpoint
 from k3s_shutdownd.node.interfaces import Processes, Proxy
 from k3s_shutdownd.shutdown.traffic.endpoints import Traffic
-
-_CONNECT_POLL = 0.25
 
 
 class Listeners:
@@ -32,7 +31,7 @@ class Listeners:
         self._ports = set(map(_port_and_version, await _accepting(self._processes, own)))
         while True:
             self._accepted |= await _accepting(self._processes, self._silent())
-            await asyncio.sleep(_CONNECT_POLL)
+            await asyncio.sleep(timeouts.POLL)
 
     def _silent(self) -> set[Address]:
         older = {each.pod for each in self._at_first}

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, ApiRefusedError
 from k3s_shutdownd.core.messages import HandOverRequest, Offer, Refusal, Rollout, answer_key
 from k3s_shutdownd.core.nodes import Node
@@ -27,12 +28,6 @@ from k3s_shutdownd.node.interfaces import Admin
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan.data import why_it_runs_alone
-
-_POLL = 0.5
-_POLL_WITHOUT_REQUESTS = 2.0
-"""No shutdown waits for an orphan to be given back."""
-_OBSTACLE_PATIENCE = 2.0
-"""The scheduler's first try may fail for a cause that is about to go."""
 
 
 @dataclass
@@ -93,7 +88,8 @@ class OrphanController:
             *(self._give_back_if_due(pod) for pod in orphans if not self._is_wanted(pod, nodes.get(pod.node))),
         )
         self.changed.set()
-        return _POLL if requests else _POLL_WITHOUT_REQUESTS if orphans else math.inf
+        # No shutdown waits for an orphan to be given back.
+        return timeouts.PAUSE if requests else timeouts.SETTLE if orphans else math.inf
 
     def _request_of(self, node: Node | None) -> HandOverRequest | None:
         request = node.standing_request if node else None
@@ -133,7 +129,8 @@ class OrphanController:
         case.replaced = case.replaced | {pod.uid} if is_replaced else case.replaced - {pod.uid}
         if is_replaced or (refusal := replacements.refusal) is None:
             case.stuck_since.pop(pod.uid, None)
-        elif now() >= case.stuck_since.setdefault(pod.uid, now()) + _OBSTACLE_PATIENCE:
+        # The scheduler's first try may fail for a cause that is about to go.
+        elif now() >= case.stuck_since.setdefault(pod.uid, now()) + timeouts.SETTLE:
             case.refusals.setdefault(pod.uid, refusal)
 
     async def _take(self, pod: Pod, replaced_by: int) -> Refusal | None:

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import Outcome
@@ -24,8 +25,6 @@ from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.traffic.endpoints import Traffic
 from k3s_shutdownd.shutdown.traffic.hand_overs import HandOvers
-
-_SOCKET_POLL = 1.0
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class AwaitReplacements:
             *(self._await_service(service, moved, patience) for service, moved in awaited),
         )
         if self.tracker.running and self._is_news(awaited):  # Our own kube-proxy has to hear of the last one too.
-            await patience.within(timing.PROXY_SYNC).reached()
+            await patience.within(timeouts.PROXY_SYNC).reached()
 
     def _is_news(self, awaited: Sequence[tuple[Service, list[Pod]]]) -> bool:
         """A pod that left its Services before its eviction has seen to that."""
@@ -97,7 +96,7 @@ class AwaitReplacements:
 
     async def _none_can_come(self, pod: Pod) -> Replacements:
         while True:
-            await asyncio.sleep(_SOCKET_POLL)
+            await asyncio.sleep(timeouts.MOMENT)
             with contextlib.suppress(ApiError):
                 found = await self.admin.replacements(pod) if self.admin else Replacements()
                 if found.refusal or not found.wanted:

@@ -1,0 +1,75 @@
+"""Every fixed length of time, in seconds. `plan/timing.py` says how the time of one shutdown is divided."""
+
+# How long to pause before looking again.
+TICK = 0.02
+"""For a process or the runtime, whose change is due at any instant."""
+GLANCE = 0.1
+"""For something in memory or in one small file."""
+POLL = 0.25
+"""For something that costs this machine a scan or a connection."""
+PAUSE = 0.5
+"""For something that costs the API a request."""
+IDLE = 10.0
+"""For something that nobody is waiting for."""
+RECHECK = 30.0
+"""For something that is known, and seldom changes."""
+
+# How long to wait for an answer.
+MOMENT = 1.0
+"""For something that takes no time unless it is broken, or that is only nice to have."""
+SETTLE = 2.0
+"""For a state that may be about to pass, such as a killed process or the scheduler's first try."""
+LOOKUP = 3.0
+"""For something that we can do without, such as the list of the other nodes."""
+CALL = 5.0
+"""For a program that we need an answer from: systemd, the runtime, k3s as it exits, or a server's daemon."""
+SLOW_CALL = 20.0
+"""For one that first has work to do, such as a daemon-reload, a CNI's teardown, or another node's cordon."""
+CHORE = 120.0
+"""For work outside a shutdown, or under a deadline of its own, that only must not hang for good."""
+
+# When the API counts as lost.
+API_SILENCE = 7.0
+"""An API that doesn't even take a connection for this long is dead."""
+API_PATIENCE = 15.0
+"""For one that takes connections and serves nothing. Under k3s, an etcd election begins after 5 to 10 s."""
+ANNOUNCED_SILENCE = 1.5
+"""For one that is known to be going, or while another server could be asked."""
+API_READ = 10.0
+"""For one request that reads."""
+API_WRITE = 35.0
+"""For one that writes. It is more than a webhook may take, since a timeout fails our other requests too."""
+LONGEST_RETRY_AFTER = 60.0
+"""A server that asks to be left alone for longer is asked again after this."""
+
+# What Kubernetes, k3s and logind take.
+KUBELET_EXTENSION = 2.0
+"""kubelet adds this to a grace that a hook has used up."""
+KUBELET_CYCLE = 10.0
+"""kubelet writes the node's and the pods' status, and renews its lease, this often."""
+PROPAGATION = 0.3
+"""The controllers pass a pod's readiness on to the other nodes within this."""
+PROXY_SYNC = 1.2
+"""kube-proxy reloads once a second at most."""
+SPREAD = 2.0
+"""Every proxy has acted on a pod's readiness by then. Traefik is the slowest."""
+RUNTIME_START = 40.0
+"""containerd may take this long to load on a slow node."""
+LOGIND_DEFAULT_LIMIT = 5.0
+"""logind lets a lock delay a shutdown for this long, unless it is configured."""
+
+# What the order of the pods is worth.
+HEAD_START = 8.0
+"""A tier has this to itself before a later one's grace may cost the order."""
+STAGGER = 10.0
+"""Tiers that all start beside one that overstays are this far apart, so that each has its head start."""
+
+# When a word that nobody has taken back lapses.
+CLAIM_LIFE = 60.0
+"""For a process that may have died since: its claim to the reboot lock, or its request for a shorter deadline."""
+ANNOUNCEMENT_LIFE = 300.0
+"""For a node's word that the whole cluster is going down."""
+REBOOT_DELAY = 600.0
+"""For the reboot that `reboot` has asked for after its drain, which others' delay locks may hold up."""
+LONGEST = 24 * 3600
+"""No setting or request may name a longer time."""
