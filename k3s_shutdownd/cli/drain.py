@@ -15,7 +15,7 @@ from k3s_shutdownd.core.errors import ApiError, Error, K3sNotFoundError
 from k3s_shutdownd.core.report import Outcome, Report, Topic, Trigger
 from k3s_shutdownd.host.journal import use_journal
 from k3s_shutdownd.host.waiting import in_thread, now, retry_until, within
-from k3s_shutdownd.kube.nodes import daemon_status_patch, uncordon_patch
+from k3s_shutdownd.kube.nodes import DAEMON_STATUS, uncordon_patch
 from k3s_shutdownd.node.machine import Machine, find_installation, this_node
 from k3s_shutdownd.node.recovery import restore_k3s, return_to_service, why_not_in_service
 from k3s_shutdownd.node.view import LiveView
@@ -118,7 +118,7 @@ async def _uncordon(machine: Machine) -> None:
         if node.cordon_record:
             await machine.api.patch_node(uncordon_patch(node, node.cordon_record))
         if node.daemon_status and read_status(machine.paths) is None:  # Nobody is left to keep it true.
-            await machine.api.patch_node(daemon_status_patch(None))
+            await machine.api.patch_node(DAEMON_STATUS.patch(None))
 
     if name := machine.installation.node_name:
         try:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from enum import Enum
 
 from k3s_shutdownd.core.errors import Error
-from k3s_shutdownd.core.pods import Json
 from k3s_shutdownd.core.report import Outcome, Result
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.text import printable
 from k3s_shutdownd.plan.findings import Finding, Level
 

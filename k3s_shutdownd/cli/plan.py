@@ -11,7 +11,7 @@ from k3s_shutdownd.cli.output import Style, Styled, print_json, say, show_findin
 from k3s_shutdownd.config.files import Loaded, load_config
 from k3s_shutdownd.core.config import Hook
 from k3s_shutdownd.core.errors import LogindError
-from k3s_shutdownd.core.pods import Json
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.text import counted
 from k3s_shutdownd.host.logind import Logind
 from k3s_shutdownd.node.dry_run import DryRun, dry_run_shutdown

@@ -9,8 +9,9 @@ from k3s_shutdownd.cli.output import say
 from k3s_shutdownd.core.errors import StoreError, SystemdError
 from k3s_shutdownd.core.report import Trigger
 from k3s_shutdownd.host.systemd import Systemd
-from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
+from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.run_files import DeadlineOverride
 
 
 def poweroff(arguments: argparse.Namespace, paths: Paths) -> int:

@@ -22,8 +22,9 @@ from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan.findings import Level
 from k3s_shutdownd.reboot.lock import RebootLock
 from k3s_shutdownd.shutdown.run import Request
-from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride, Step
+from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.run_files import DeadlineOverride
 
 
 def reboot(arguments: argparse.Namespace, paths: Paths) -> int:

@@ -18,8 +18,8 @@ from k3s_shutdownd.cli.output import (
     wrapped,
 )
 from k3s_shutdownd.core.errors import Error, StoreError
-from k3s_shutdownd.core.pods import Json
 from k3s_shutdownd.core.report import OUTAGE, Entry, Outcome, Report, Result, Topic
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.text import counted, printable
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports, id_of

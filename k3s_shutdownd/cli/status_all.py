@@ -3,10 +3,11 @@
 import asyncio
 from dataclasses import replace
 
-from k3s_shutdownd.cli.output import Cell, Style, Styled, local_time, print_json, styled_result, table
+from k3s_shutdownd.cli.output import Cell, Style, Styled, local_time, print_json, styled_result, table, warn
 from k3s_shutdownd.core.errors import Error
+from k3s_shutdownd.core.messages import LastShutdown
 from k3s_shutdownd.core.nodes import Node
-from k3s_shutdownd.core.pods import Json
+from k3s_shutdownd.core.schema import Json, Schema
 from k3s_shutdownd.node.machine import this_node
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.run_files import read_status
@@ -15,6 +16,8 @@ from k3s_shutdownd.store.run_files import read_status
 def show_all(paths: Paths, *, as_json: bool) -> bool:
     """Returns whether every node is protected."""
     nodes = sorted(asyncio.run(_list_nodes(paths)), key=lambda node: node.name)
+    for complaint in filter(None, (node.complaint for node in nodes)):
+        warn(complaint)
     if as_json:
         print_json("ClusterStatus", {"nodes": list(map(_as_json, nodes))})
     else:
@@ -72,7 +75,7 @@ def _as_json(node: Node) -> Json:
         "state": _node_state(node),
         "version": node.daemon_status and node.daemon_status.version,
         "protection": _protection(node),
-        "lastShutdown": last and last.to_json(),
+        "lastShutdown": last and Schema[LastShutdown](LastShutdown).dump(last),
         "resultPending": _is_result_pending(node),
     }
 

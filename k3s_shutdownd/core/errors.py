@@ -45,6 +45,10 @@ class StoreError(Error):
     """One of our own files can't be read or written."""
 
 
+class FormatError(StoreError):
+    """One of our files or annotations doesn't hold what its schema says."""
+
+
 class ApiError(Error):
     """A request to the Kubernetes API failed."""
 

@@ -2,29 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Annotated
 
 from k3s_shutdownd.core import timeouts
-from k3s_shutdownd.core.pods import Json
 from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.core.report import Report, Result
+from k3s_shutdownd.core.schema import Counter, Json, Schema, Seconds, Timestamp, camel_case, converted, key
 from k3s_shutdownd.core.services import Webhooks
 
-CORDON_RECORD_ANNOTATION = "k3s-shutdownd/marks"
 
-DAEMON_STATUS_ANNOTATION = "k3s-shutdownd/status"
-
-REBOOT_ANNOTATION = "k3s-shutdownd/reboot"
-
-REQUEST_ANNOTATION = "k3s-shutdownd/hand-over-request"
-REQUEST_LABEL = "k3s-shutdownd/hand-over-requested"
-"""So that a server's daemon needs to watch no other node."""
-
-OFFER_ANNOTATION = "k3s-shutdownd/offer"
-
-CLUSTER_SHUTDOWN_ANNOTATION = "k3s-shutdownd/departure"
-CLUSTER_SHUTDOWN_LABEL = "k3s-shutdownd/departing"
-
-
+@camel_case
 @dataclass(frozen=True)
 class CordonRecord:
     """What a shutdown really changed, so that we undo nothing else."""
@@ -47,49 +34,55 @@ Rollouts = Mapping[str, Rollout]
 """By the Deployment's `namespace/name`. One that has the defaults may be left out."""
 
 
+@camel_case
 @dataclass(frozen=True)
 class LastShutdown:
     id: str
     action: str
     result: Result
-    started_at: float
-    duration: float
+    started_at: Timestamp
+    duration: Seconds
 
     @classmethod
     def of(cls, report: Report) -> "LastShutdown":
         return cls(report.id, report.action, report.result, report.started_at, report.duration)
 
-    def to_json(self) -> Json:
-        return {
-            "id": self.id,
-            "action": self.action,
-            "result": self.result.value,
-            "startedAt": self.started_at,
-            "duration": self.duration,
-        }
 
-
+@camel_case
 @dataclass(frozen=True)
 class PublishedStatus:
+    """What each daemon says of itself, for `status --all`."""
+
     version: str
     boot_id: str
     protection: str
     """`protected`, `observing` or `unprotected`. It holds only for that boot."""
-    last: LastShutdown | None = None
+    last: Annotated[LastShutdown | None, key("lastShutdown")] = None
 
 
+@camel_case
 @dataclass(frozen=True)
 class RebootRequest:
+    """`reboot` waits on this node, or holds the reboot lock."""
+
     boot_id: str
-    waiter: Process
-    claim: int = 0
-    """0 while it waits. Each claim to the turn has a new number, so that nobody takes it for one that has lapsed."""
+    pid: Counter
+    started: Counter
+    claim: Counter = 0
+    """0 while it waits. Each claim to the lock has a new number, so that nobody takes it for one that has lapsed."""
+
+    @property
+    def waiter(self) -> Process:
+        return Process(self.pid, self.started)
 
 
+@camel_case
 @dataclass(frozen=True)
 class HandOverRequest:
+    """A node asks a server for this, since only an administrator may change a pod's labels."""
+
     shutdown_id: str
-    seconds: float
+    seconds: Seconds
     """It lapses after that long, by the clock of whoever reads it."""
     orphans: Sequence[str] = ()
     """The uids of the pods to take out of their ReplicaSets."""
@@ -97,23 +90,51 @@ class HandOverRequest:
     """The uids of those that only want to hear if no replacement can come."""
 
 
+@camel_case
 @dataclass(frozen=True)
 class Refusal:
     """Why a hand-over has ended early."""
 
     reason: str
-    has_failed: bool = False
+    has_failed: Annotated[bool, key("failed")] = False
     """It was tried, and the replacement didn't come."""
+    nowhere_to_go: bool = True
+    """The pod is not to be evicted. Format 1 has this key, and it holds after every refusal."""
 
 
+@camel_case
+@dataclass(frozen=True)
+class _Deployments:
+    """The rollouts as an offer lists them."""
+
+    no_surge: Sequence[str]
+    several_replicas: Sequence[str]
+
+
+_DEPLOYMENTS = Schema[_Deployments](_Deployments)
+
+
+def _read_rollouts(fields: object) -> Rollouts:
+    listed = _DEPLOYMENTS.load(fields)
+    no_surge, several = set(listed.no_surge), set(listed.several_replicas)
+    return {name: Rollout(name not in no_surge, name in several) for name in no_surge | several}
+
+
+def _write_rollouts(rollouts: Rollouts | None) -> Json:
+    known = sorted((rollouts or {}).items())
+    no_surge = [name for name, each in known if not each.allows_surge]
+    return _DEPLOYMENTS.dump(_Deployments(no_surge, [name for name, each in known if each.has_several_replicas]))
+
+
+@camel_case
 @dataclass(frozen=True)
 class Offer:
-    """It takes requests for hand-overs."""
+    """A server's daemon takes requests for hand-overs, and tells the agents what they may not look up."""
 
     boot_id: str
     """It is void after that boot."""
     webhooks: Webhooks
-    rollouts: Rollouts | None = None
+    rollouts: Annotated[Rollouts | None, converted(_read_rollouts, _write_rollouts), key("deployments")] = None
     """None in the offer of a release that would start a second pod without asking whether it must run alone."""
     refusals: Mapping[str, Refusal] = field(default_factory=dict)
     """By `answer_key`, for as long as the request stands."""
@@ -125,9 +146,12 @@ def answer_key(shutdown_id: str, uid: str) -> str:
     return f"{shutdown_id}/{uid}"
 
 
+@camel_case
 @dataclass(frozen=True)
 class ClusterShutdownStatus:
-    announced_at: float | None = None
+    """A node tells the others this when the whole cluster goes down, once it has cordoned itself."""
+
+    announced_at: Timestamp | None = None
     """By its wall clock, if it was told `--cluster` itself. Those that only follow don't prolong it."""
     ranks: Mapping[str, tuple[int, int]] = field(default_factory=dict)
     """Each pod's layer and priority, by its address."""

@@ -45,6 +45,13 @@ class Node:
     """Every name of those that kubelet lists, which by default are the 50 largest."""
     is_unreachable: bool = False
     """The control plane has stopped hearing from it."""
+    unreadable: Sequence[str] = ()
+    """Those of our annotations on it that are malformed. They count as absent."""
+
+    @property
+    def complaint(self) -> str | None:
+        names = " and ".join(self.unreadable)
+        return f"the node {self.name} has a malformed {names}, which is ignored" if names else None
 
     @property
     def is_going_down(self) -> bool:

@@ -4,14 +4,12 @@ import posixpath
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import Enum
 from pathlib import PurePosixPath
-from typing import Any
 
 from k3s_shutdownd.core.placement import Affinity, Toleration
 from k3s_shutdownd.core.processes import Process
-
-Json = dict[str, Any]
+from k3s_shutdownd.core.schema import Json
 
 CLASS_ANNOTATION = "k3s-shutdownd/class"
 STOP_BEFORE_ANNOTATION = "k3s-shutdownd/stop-before"
@@ -47,18 +45,18 @@ class Image:
         return bool(self.reference) and (not at or repository.rpartition("/")[2].startswith("import-"))
 
 
-class VolumeKind(Enum):
-    HOST_PATH = auto()
-    EMPTY_DIR = auto()
+class VolumeKind(str, Enum):
+    HOST_PATH = "host-path"
+    EMPTY_DIR = "empty-dir"
     """On disk. One in memory is lost in any reboot."""
-    EPHEMERAL = auto()
+    EPHEMERAL = "ephemeral"
     """A claim that is deleted with the pod."""
-    INLINE_CSI = auto()
+    INLINE_CSI = "inline-csi"
     """Its driver may delete it with the pod, or give the same files to every pod."""
-    CLAIM = auto()
-    NETWORK = auto()
+    CLAIM = "claim"
+    NETWORK = "network"
     """A file system that the spec names without a claim, such as an NFS export."""
-    DISK = auto()
+    DISK = "disk"
     """A block device that the spec names without a claim, such as an iSCSI target."""
 
 

@@ -1,14 +1,12 @@
 """The record of one shutdown."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
-from k3s_shutdownd.core.errors import StoreError
-from k3s_shutdownd.core.pods import Json
+from k3s_shutdownd.core.schema import FORMAT_VERSION, Json, Schema, camel_case
 from k3s_shutdownd.core.text import counted
 
-FORMAT_VERSION = 1
 OUTAGE = "Outage of "
 """How the subject of a note begins that says for how long something was down."""
 CALLED_OFF = "Called off"
@@ -70,6 +68,7 @@ class Outcome(str, Enum):
         return self.value in ("done", "skipped", "noted", "planned", "stopped", "unmounted", "released")
 
 
+@camel_case
 @dataclass(frozen=True)
 class Entry:
     """One thing that happened."""
@@ -91,32 +90,8 @@ class Entry:
         detail = f": {self.detail}" if self.detail else ""
         return f"{self.topic.value.capitalize()} {self.subject} {self.outcome.value.replace('-', ' ')}{took}{detail}"
 
-    def to_json(self) -> Json:
-        return {
-            "topic": self.topic.value,
-            "subject": self.subject,
-            "outcome": self.outcome.value,
-            "phase": self.phase,
-            "at": self.at,
-            "duration": self.duration,
-            "detail": self.detail,
-            "facts": dict(self.facts),
-        }
 
-    @classmethod
-    def from_json(cls, fields: Json) -> "Entry":
-        return cls(
-            Topic(fields["topic"]),
-            str(fields["subject"]),
-            Outcome(fields["outcome"]),
-            str(fields["phase"]),
-            float(fields["at"]),
-            None if fields["duration"] is None else float(fields["duration"]),
-            str(fields["detail"]),
-            dict(fields["facts"]),
-        )
-
-
+@camel_case
 @dataclass
 class Report:
     id: str
@@ -156,36 +131,13 @@ class Report:
         return f"{self.action}, {self.result.value} in {self.duration:.1f} s ({counts})"
 
     def heading(self) -> Json:
-        return {
-            "id": self.id,
-            "node": self.node,
-            "bootId": self.boot_id,
-            "trigger": self.trigger.value,
-            "action": self.action,
-            "startedAt": self.started_at,
-            "deadline": self.deadline,
-            "duration": self.duration,
-            "result": self.result.value,
-        }
+        """All but the entries."""
+        fields = REPORT.dump(replace(self, entries=[]))
+        del fields["entries"]
+        return {**fields, "duration": self.duration}
 
     def to_json(self) -> Json:
-        return {"formatVersion": FORMAT_VERSION, **self.heading(), "entries": [e.to_json() for e in self.entries]}
+        return {"formatVersion": FORMAT_VERSION, **self.heading(), "entries": list(map(ENTRY.dump, self.entries))}
 
-    @classmethod
-    def from_json(cls, fields: Json) -> "Report":
-        try:
-            if fields["formatVersion"] != FORMAT_VERSION:
-                raise StoreError(f"format version {fields['formatVersion']} needs a newer k3s-shutdownd")
-            return cls(
-                str(fields["id"]),
-                str(fields["node"]),
-                str(fields["bootId"]),
-                Trigger(fields["trigger"]),
-                str(fields["action"]),
-                float(fields["startedAt"]),
-                float(fields["deadline"]),
-                Result(fields["result"]),
-                [Entry.from_json(entry) for entry in fields["entries"]],
-            )
-        except (KeyError, TypeError, ValueError) as error:
-            raise StoreError("it isn't a whole report") from error
+
+ENTRY, REPORT = Schema[Entry](Entry), Schema[Report](Report)

@@ -15,7 +15,7 @@ from k3s_shutdownd.daemon.state import State
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_forever
 from k3s_shutdownd.kube.informer import Informer
-from k3s_shutdownd.kube.nodes import daemon_status_patch, reboot_patch
+from k3s_shutdownd.kube.nodes import DAEMON_STATUS, end_reboot_request_patch
 from k3s_shutdownd.node.interfaces import Proxy
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.node.recovery import undo_abandoned_reboot, why_not_in_service
@@ -44,7 +44,7 @@ async def publish_status(machine: Machine, view: LiveView, state: State) -> None
         last = LastShutdown.of(report) if (report := await state.last_report()) else None
         daemon_status = PublishedStatus(__version__, machine.boot_id, state.status.protection, last)
         if view.node.daemon_status != daemon_status:
-            await machine.api.patch_node(daemon_status_patch(daemon_status))
+            await machine.api.patch_node(DAEMON_STATUS.patch(daemon_status))
 
 
 async def end_reboot_requests(machine: Machine, view: LiveView) -> None:
@@ -62,9 +62,7 @@ async def end_reboot_requests(machine: Machine, view: LiveView) -> None:
         await view.nodes.until(lambda: view.node and view.node.reboot)
         with contextlib.suppress(Error):
             if (node := view.node) and await is_over(node):
-                patch = reboot_patch(None)
-                patch["metadata"]["resourceVersion"] = node.version  # A new waiter may have written its own.
-                await machine.api.patch_node(patch)
+                await machine.api.patch_node(end_reboot_request_patch(node))
         await asyncio.sleep(timeouts.MOMENT)
 
 

@@ -13,8 +13,9 @@ from pathlib import Path
 from k3s_shutdownd.core.errors import CriError, K3sNotFoundError
 from k3s_shutdownd.core.installation import EMBEDDED_CRI_SOCKET, ContainerdSettings, Installation
 from k3s_shutdownd.core.mounts import is_empty_dir
-from k3s_shutdownd.core.pods import Container, Json, Pod
+from k3s_shutdownd.core.pods import Container, Pod
 from k3s_shutdownd.core.processes import Process, pod_uid_in
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.host.files import room_in
 from k3s_shutdownd.host.procfs import identify
 from k3s_shutdownd.host.systemd import SYSTEMD_PATH

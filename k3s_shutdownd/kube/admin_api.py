@@ -7,14 +7,14 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from k3s_shutdownd.core.errors import ApiRefusedError
-from k3s_shutdownd.core.messages import REQUEST_LABEL
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.placement import ClaimedVolume
-from k3s_shutdownd.core.pods import Json, Pod
+from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.services import WEBHOOK_KINDS, Webhooks, merged
 from k3s_shutdownd.core.workloads import Deployment, Replacements
 from k3s_shutdownd.kube.informer import follow, get_if_present, list_of
-from k3s_shutdownd.kube.nodes import node_from_api
+from k3s_shutdownd.kube.nodes import HAND_OVER_REQUEST, node_from_api
 from k3s_shutdownd.kube.objects import claimed_volume, webhooks_from_api
 from k3s_shutdownd.kube.pods import controller_of, pod_from_api
 from k3s_shutdownd.kube.transport import Transport
@@ -73,7 +73,7 @@ class AdminApi:
         return not holders or socket.gethostname() in (holder.rpartition("_")[0] for holder in holders)
 
     def follow_requests(self) -> AsyncIterator[dict[str, Node]]:
-        return follow(self._transport, "/api/v1/nodes", node_from_api, labelSelector=REQUEST_LABEL)
+        return follow(self._transport, "/api/v1/nodes", node_from_api, labelSelector=HAND_OVER_REQUEST.label)
 
     def follow_orphans(self, label: str) -> AsyncIterator[dict[str, Pod]]:
         return follow(self._transport, "/api/v1/pods", pod_from_api, labelSelector=label)

@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, ApiRefusedError
-from k3s_shutdownd.core.pods import Json
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.host.waiting import retry_forever
 from k3s_shutdownd.kube.transport import Transport
 

@@ -9,7 +9,8 @@ from k3s_shutdownd.core.errors import ApiRefusedError, ApiUnavailableError, PodC
 from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.placement import ClaimedVolume
-from k3s_shutdownd.core.pods import Json, Pod
+from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.kube.informer import follow, list_of
 from k3s_shutdownd.kube.nodes import node_from_api
 from k3s_shutdownd.kube.objects import claimed_volume

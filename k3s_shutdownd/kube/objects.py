@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from k3s_shutdownd.core.placement import ClaimedVolume
-from k3s_shutdownd.core.pods import Json
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.services import SERVICE_LABEL, Endpoint, Service, Slice, Webhooks, merged
 from k3s_shutdownd.kube.informer import get_if_present
 from k3s_shutdownd.kube.pods import affinity_from_api

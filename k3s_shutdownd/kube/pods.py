@@ -5,10 +5,12 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
+from k3s_shutdownd.core.errors import FormatError
 from k3s_shutdownd.core.placement import Affinity, Requirement, Taint, Toleration
 from k3s_shutdownd.core.pods import (
     CLASS_ANNOTATION,
@@ -22,13 +24,13 @@ from k3s_shutdownd.core.pods import (
     SAFE_TO_EVICT_ANNOTATION,
     STOP_BEFORE_ANNOTATION,
     Image,
-    Json,
     Pod,
     PodVolume,
     VolumeKind,
     names_in,
     template_hash_among,
 )
+from k3s_shutdownd.core.schema import Json, Schema, camel_case
 
 _BUILT_IN_PRIORITIES = {"system-cluster-critical": CRITICAL_PRIORITY, "system-node-critical": CRITICAL_PRIORITY + 1000}
 _CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
@@ -39,6 +41,18 @@ _LONGEST_NAME_PREFIX = 58
 
 _FILLED_BY_KUBELET = {"configMap", "downwardAPI", "gitRepo", "image", "projected", "secret"}
 _NETWORK_FILE_SYSTEMS = {"azureFile", "cephfs", "glusterfs", "nfs"}
+
+
+@camel_case
+@dataclass(frozen=True)
+class _OwnerReference:
+    api_version: str
+    kind: Literal["ReplicaSet"]
+    name: str
+    uid: str
+
+
+_OWNER = Schema[_OwnerReference](_OwnerReference)
 
 
 def controller_of(thing: Json) -> Json | None:
@@ -70,7 +84,7 @@ def pod_from_api(thing: Json) -> Pod:
         controller=controller.get("kind"),
         owner=controller or None,
         other_owners=[owner for owner in metadata.get("ownerReferences", ()) if not owner.get("controller")],
-        replaced_by=int(replaced_by) if replaced_by.isdecimal() else 1,
+        replaced_by=int(replaced_by) if re.fullmatch("[0-9]{1,9}", replaced_by) else 1,
         name_prefix=metadata.get("generateName", "")[:_LONGEST_NAME_PREFIX],
         workload_name=owner_name.removesuffix(f"-{template_hash_among(labels)}"),
         labels=labels,
@@ -121,11 +135,13 @@ def _main_container(spec: Json, annotations: Json) -> Json:
 
 
 def _former_owner(thing: Json) -> Json:
+    """Anyone who may edit the pod could have written this."""
     metadata = thing["metadata"]
-    with contextlib.suppress(KeyError, ValueError, TypeError):
-        reference = json.loads(metadata["annotations"][OWNER_ANNOTATION])
-        if any(key in metadata["labels"] for key in ORPHAN_LABELS) and reference["kind"] == "ReplicaSet":
-            return {**reference, **{key: str(reference[key]) for key in ("apiVersion", "name", "uid")}}
+    with contextlib.suppress(FormatError):
+        if any(key in metadata.get("labels", {}) for key in ORPHAN_LABELS):
+            text = metadata.get("annotations", {}).get(OWNER_ANNOTATION, "")
+            _OWNER.parse(text)
+            return dict(json.loads(text))  # It is given back with every key that it had.
     return {}
 
 

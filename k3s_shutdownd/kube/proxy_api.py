@@ -4,12 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
-from k3s_shutdownd.core.messages import CLUSTER_SHUTDOWN_LABEL
 from k3s_shutdownd.core.nodes import CONTROL_PLANE_LABEL, Node
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.services import API_SERVICE, SERVICE_LABEL, Service, Slice, with_endpoints
 from k3s_shutdownd.kube.informer import follow, list_of
-from k3s_shutdownd.kube.nodes import node_from_api
+from k3s_shutdownd.kube.nodes import CLUSTER_SHUTDOWN, node_from_api
 from k3s_shutdownd.kube.objects import service_from_api, slice_from_api
 from k3s_shutdownd.kube.transport import Transport
 
@@ -40,7 +39,7 @@ class ProxyApi:
         return follow(self._transport, "/api/v1/nodes", node_from_api)
 
     def follow_cluster_shutdown(self) -> AsyncIterator[dict[str, Node]]:
-        return follow(self._transport, "/api/v1/nodes", node_from_api, labelSelector=CLUSTER_SHUTDOWN_LABEL)
+        return follow(self._transport, "/api/v1/nodes", node_from_api, labelSelector=CLUSTER_SHUTDOWN.label)
 
     def follow_servers(self) -> AsyncIterator[dict[str, Node]]:
         return follow(self._transport, "/api/v1/nodes", node_from_api, labelSelector=CONTROL_PLANE_LABEL)

@@ -17,7 +17,7 @@ from kubernetes.aio.client import ApiClient, Configuration
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiUnavailableError, ConfigError
-from k3s_shutdownd.core.pods import Json
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.host.files import cause_of
 from k3s_shutdownd.host.waiting import first_of, in_thread
 from k3s_shutdownd.host.yaml_files import read_mapping

@@ -14,7 +14,7 @@ import aiohttp
 from k3s_shutdownd import __version__
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, ApiUnavailableError, DisruptionBudgetError
-from k3s_shutdownd.core.pods import Json
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.host.files import cause_of
 from k3s_shutdownd.host.waiting import in_thread, now, result_within, within
 from k3s_shutdownd.kube.session import Session

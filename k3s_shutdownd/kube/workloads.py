@@ -11,10 +11,10 @@ from k3s_shutdownd.core.pods import (
     OWNER_ANNOTATION,
     REPLACED_BY_ANNOTATION,
     TEMPLATE_HASH_LABEL,
-    Json,
     Pod,
     template_hash_among,
 )
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.workloads import Deployment, Replacements
 from k3s_shutdownd.kube.pods import parse_time
 

@@ -8,9 +8,10 @@ from typing import Protocol
 from k3s_shutdownd.core.mounts import Mount
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.placement import ClaimedVolume
-from k3s_shutdownd.core.pods import Json, Pod
+from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.processes import Process, Socket
 from k3s_shutdownd.core.report import Report
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.services import Service, Slice, Webhooks
 from k3s_shutdownd.core.workloads import Deployment, Replacements
 from k3s_shutdownd.host.mounts import Action

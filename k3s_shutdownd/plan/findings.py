@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from enum import Enum
 
 from k3s_shutdownd.core.errors import ApiError, DisruptionBudgetError
-from k3s_shutdownd.core.messages import CORDON_RECORD_ANNOTATION
 from k3s_shutdownd.core.nodes import CONTROL_PLANE_LABEL, Node, absences, etcd_without
-from k3s_shutdownd.core.pods import Json, Pod
+from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.text import a_few
 from k3s_shutdownd.plan.budgets import budgets_can_be_met, is_met_by_hand_over, who_waits_for_a_drain
 from k3s_shutdownd.plan.facts import Facts
@@ -82,7 +82,7 @@ def _budget(planned: PodPlan, refusal: ApiError, facts: Facts) -> Finding | None
 
 def _nodes(others: Sequence[Node]) -> Iterator[Finding]:
     if absent := absences(others):
-        fix = f"wait for it; if it is to stay away, retire it, or cordon it and remove its {CORDON_RECORD_ANNOTATION}"
+        fix = "wait for it; if it is to stay away, retire it, or cordon it and remove its k3s-shutdownd/marks"
         yield from (error("nodes", sentence, fix) for sentence in absent)
     elif cordoned := [node.name for node in others if node.cordoned]:
         message = f"cordoned by someone else: {a_few(cordoned, _NAMES_SHOWN)}"

@@ -14,7 +14,7 @@ from k3s_shutdownd.core.messages import RebootRequest
 from k3s_shutdownd.core.nodes import Node, absences
 from k3s_shutdownd.host.waiting import now, within
 from k3s_shutdownd.kube.informer import Informer
-from k3s_shutdownd.kube.nodes import reboot_patch
+from k3s_shutdownd.kube.nodes import REBOOT_REQUEST
 from k3s_shutdownd.node.machine import Machine
 
 
@@ -65,7 +65,11 @@ class RebootLock:
             raise Error("the other nodes can't be asked, since k3s hasn't joined a cluster")
         self.is_taken = False
         self._machine, self._proxy, self._queue = machine, machine.proxy, RebootQueue(name)
-        self._request, self._is_written, self._claims = RebootRequest(machine.boot_id, myself), False, 0
+        self._request, self._is_written, self._claims = (
+            RebootRequest(machine.boot_id, myself.pid, myself.started),
+            False,
+            0,
+        )
         self._nodes = Informer[Node](machine.proxy.follow_nodes, {})
         self._nodes.restart()
 
@@ -83,7 +87,7 @@ class RebootLock:
 
     async def release(self) -> None:
         if self._is_written:
-            await self._machine.api.patch_node(reboot_patch(None))
+            await self._machine.api.patch_node(REBOOT_REQUEST.patch(None))
 
     def close(self) -> None:
         self._nodes.stop()
@@ -116,7 +120,7 @@ class RebootLock:
     async def _write(self, claim: int) -> None:
         """If the answer is lost, the Node may say either, so the next step begins by writing again."""
         self._request, self._is_written = replace(self._request, claim=0), False
-        await self._machine.api.patch_node(reboot_patch(replace(self._request, claim=claim)))
+        await self._machine.api.patch_node(REBOOT_REQUEST.patch(replace(self._request, claim=claim)))
         self._request, self._is_written = replace(self._request, claim=claim), True
 
     def _refuse_second_waiter(self, own: Node) -> None:

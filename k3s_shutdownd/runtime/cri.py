@@ -20,10 +20,10 @@ from k3s_shutdownd.core.pods import (
     DEFAULT_GRACE,
     STOP_BEFORE_ANNOTATION,
     Container,
-    Json,
     Pod,
     names_in,
 )
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.runtime import cri_pb2 as wire
 from k3s_shutdownd.runtime.grpc import Reply, UnixChannel
 

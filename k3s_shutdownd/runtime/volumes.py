@@ -8,7 +8,8 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from k3s_shutdownd.core.pods import Json, Pod, VolumeKind, is_at_or_below
+from k3s_shutdownd.core.pods import Pod, VolumeKind, is_at_or_below
+from k3s_shutdownd.core.schema import Schema
 from k3s_shutdownd.host.procfs import all_processes, working_directories
 from k3s_shutdownd.host.waiting import in_thread
 
@@ -26,15 +27,11 @@ class Volume:
     traces: tuple[str, ...]
     """Files that kubelet removes once the driver has unpublished and unstaged the volume."""
 
-    def to_json(self) -> Json:
-        return {"name": self.name, "traces": list(self.traces)}
-
-    @classmethod
-    def from_json(cls, fields: Json) -> "Volume":
-        return cls(fields["name"], tuple(fields["traces"]))
-
     def is_among(self, in_use: Collection[str]) -> bool:
         return any(name.startswith(self.name) for name in in_use) if self.name.endswith("/") else self.name in in_use
+
+
+VOLUME = Schema[Volume](Volume)
 
 
 @dataclass(frozen=True)

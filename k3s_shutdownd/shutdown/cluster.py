@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, ApiUnavailableError
-from k3s_shutdownd.core.pods import Json, Pod
+from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import Outcome, Topic, Trigger
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.host.waiting import Tasks, all_of, first_of, now, retry_until, within
 from k3s_shutdownd.kube.nodes import cordon_patch
 from k3s_shutdownd.node.interfaces import Api

@@ -12,7 +12,7 @@ from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import Tasks, all_of, forever, now
 from k3s_shutdownd.kube.informer import Informer
-from k3s_shutdownd.kube.nodes import cluster_shutdown_patch
+from k3s_shutdownd.kube.nodes import CLUSTER_SHUTDOWN
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.budgets import holds_data
@@ -96,7 +96,7 @@ class ClusterShutdown:
         self._own = status_of(pod_plans, await self._sockets() or {}, None)
         if cluster.is_cordoned:
             announced_at = time.time() if cluster.is_announcer else None
-            await cluster.annotate(cluster_shutdown_patch(replace(self._own, announced_at=announced_at)))
+            await cluster.annotate(CLUSTER_SHUTDOWN.patch(replace(self._own, announced_at=announced_at)))
             if not self._machine.is_only_server:
                 cluster.expect_api_to_go()
         self._has_published.set()

@@ -8,7 +8,7 @@ from k3s_shutdownd.core.messages import LastShutdown
 from k3s_shutdownd.core.nodes import absences
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import all_of, within
-from k3s_shutdownd.kube.nodes import daemon_status_patch
+from k3s_shutdownd.kube.nodes import DAEMON_STATUS
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.timing import Timetable
@@ -130,4 +130,4 @@ class Finalize:
         node, report = self.cluster.view.node, self.recorder.report
         if node and node.daemon_status:
             last = LastShutdown.of(replace(report, result=report.result_so_far))
-            await self.cluster.annotate(daemon_status_patch(replace(node.daemon_status, last=last)))
+            await self.cluster.annotate(DAEMON_STATUS.patch(replace(node.daemon_status, last=last)))

@@ -24,9 +24,9 @@ from k3s_shutdownd.shutdown.recorder import Observer, Recorder
 from k3s_shutdownd.shutdown.sequence import observation, run_phases, sequence
 from k3s_shutdownd.shutdown.veto import Veto
 from k3s_shutdownd.shutdown.wiring import wire
-from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
+from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
-from k3s_shutdownd.store.run_files import standing_announcer
+from k3s_shutdownd.store.run_files import DeadlineOverride, standing_announcer
 
 
 @dataclass(frozen=True)

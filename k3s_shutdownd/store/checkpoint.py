@@ -11,22 +11,20 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any
 
 from k3s_shutdownd.core import timeouts
-from k3s_shutdownd.core.errors import StoreError
-from k3s_shutdownd.core.pods import Json
+from k3s_shutdownd.core.errors import FormatError
 from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.core.report import Entry, Report, Result, Trigger
-from k3s_shutdownd.host.files import replace_file
+from k3s_shutdownd.core.schema import Json, Schema
 from k3s_shutdownd.host.procfs import identify, is_alive
 from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.run_files import DEADLINE_OVERRIDE, DeadlineOverride
 
-_FORMAT_VERSION = 1
 _RESERVE = 2**20
-_DAMAGE = (ValueError, KeyError, TypeError, StoreError)
 
 
 class Step(str, Enum):
@@ -69,11 +67,38 @@ _OUTLIVE_A_DRAIN = (
 
 
 @dataclass(frozen=True)
-class DeadlineOverride:
-    """A request, from any process, to finish sooner."""
+class _Begin:
+    begin: Report
+    started: float
+    limit: float | None
 
-    deadline: float = math.inf
-    cluster: bool = False
+
+@dataclass(frozen=True)
+class _Note:
+    step: Step
+    subject: str
+    at: float
+    value: Any
+
+
+@dataclass(frozen=True)
+class _Add:
+    entry: Entry
+
+
+@dataclass(frozen=True)
+class _End:
+    end: Result
+
+
+_Line = _Begin | _Note | _Add | _End
+_LINE = Schema[_Line](_Line)
+
+
+def _fields_of(line: _Line) -> Json:
+    """A report has its version and its duration wherever it is stored."""
+    fields = _LINE.dump(line)
+    return {**fields, "begin": line.begin.to_json()} if isinstance(line, _Begin) else fields
 
 
 class Checkpoint:
@@ -82,7 +107,6 @@ class Checkpoint:
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
         self._file = paths.runtime / "progress.jsonl"
-        self._override_file = paths.runtime / "urgency.json"
         self._reserve = paths.runtime / "reserve"
         self._lock: int | None = None
         self.report: Report | None = None
@@ -95,8 +119,8 @@ class Checkpoint:
         self._steps.clear()
         with contextlib.suppress(FileNotFoundError, IsADirectoryError, NotADirectoryError):
             for line in self._file.read_bytes().split(b"\n"):
-                with contextlib.suppress(*_DAMAGE):
-                    self._apply(json.loads(line))
+                with contextlib.suppress(FormatError):
+                    self._apply(_LINE.parse(line))
         return self.report
 
     def try_lock(self) -> bool:
@@ -131,7 +155,7 @@ class Checkpoint:
     def begin(self, report: Report, started: float, limit: float) -> None:
         with contextlib.suppress(OSError):
             self._reserve.unlink()
-        self._log({"begin": report.to_json(), "started": started, "limit": None if limit == math.inf else limit})
+        self._log(_Begin(report, started, None if limit == math.inf else limit))
 
     def enter_phase(self, name: str, at: float) -> None:
         myself = identify(os.getpid())
@@ -144,13 +168,13 @@ class Checkpoint:
         return phase["name"] if phase and unfinished and is_alive(Process(phase["pid"], phase["started"])) else None
 
     def add(self, entry: Entry) -> None:
-        self._log({"entry": entry.to_json()})
+        self._log(_Add(entry))
 
     def end(self, result: Result) -> None:
-        self._log({"end": result.value})
+        self._log(_End(result))
 
     def note(self, step: Step, at: float, subject: str = "", value: Any = None) -> None:
-        self._log({"step": step.value, "subject": subject, "at": at, "value": value})
+        self._log(_Note(step, subject, at, value))
 
     def attempt(self, step: Step, subject: str) -> Attempt:
         if not self.has(step, subject):
@@ -187,25 +211,21 @@ class Checkpoint:
         return self.report.trigger is not Trigger.DRAIN or (asked is not None and at < asked + timeouts.REBOOT_DELAY)
 
     def deadline_override(self) -> DeadlineOverride:
-        with contextlib.suppress(OSError, *_DAMAGE):
-            fields = json.loads(self._override_file.read_bytes())
-            return DeadlineOverride(float(fields["deadline"]), bool(fields["cluster"]))
-        return DeadlineOverride()
+        return DEADLINE_OVERRIDE.read(self._paths) or DeadlineOverride()
 
     def override_deadline(self, override: DeadlineOverride) -> None:
         """Adds to an earlier request, unless that is left from a power-off that never came."""
         earlier = self.deadline_override() if Checkpoint(self._paths).load() else DeadlineOverride()
-        fields = {"deadline": min(earlier.deadline, override.deadline), "cluster": earlier.cluster or override.cluster}
-        replace_file(self._override_file, json.dumps({"formatVersion": _FORMAT_VERSION, **fields}))
+        both = DeadlineOverride(min(earlier.deadline, override.deadline), earlier.cluster or override.cluster)
+        DEADLINE_OVERRIDE.write(self._paths, both)
 
     def drop_deadline_override(self) -> None:
-        with contextlib.suppress(OSError):
-            self._override_file.unlink()
+        DEADLINE_OVERRIDE.remove(self._paths)
 
     def drop_stale_deadline_override(self) -> None:
         """One that no shutdown has taken up for a minute is left from a power-off that never came."""
         with contextlib.suppress(OSError):
-            if time.time() > self._override_file.stat().st_mtime + timeouts.CLAIM_LIFE:
+            if time.time() > (self._paths.runtime / DEADLINE_OVERRIDE.name).stat().st_mtime + timeouts.CLAIM_LIFE:
                 self.drop_deadline_override()
 
     def discard(self) -> None:
@@ -215,27 +235,25 @@ class Checkpoint:
         self.report = None
         self.set_room_aside()
 
-    def _log(self, line: Json) -> None:
+    def _log(self, line: _Line) -> None:
         self._apply(line)
         with contextlib.suppress(OSError):
             descriptor = os.open(self._file, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
             try:
                 # The line break comes first, so that a torn line spoils only itself.
-                os.write(descriptor, b"\n" + json.dumps(line).encode())
+                os.write(descriptor, b"\n" + json.dumps(_fields_of(line)).encode())
             finally:
                 os.close(descriptor)
 
-    def _apply(self, line: Json) -> None:
-        if "begin" in line:
-            self.started, self.limit = (
-                float(line["started"]),
-                math.inf if line["limit"] is None else float(line["limit"]),
-            )
-            self.report = Report.from_json(line["begin"])
-            self._steps = defaultdict(dict, {step: self._steps[step] for step in _OUTLIVE_A_DRAIN})
-        elif "step" in line:
-            self._steps[Step(line["step"])][str(line["subject"])] = float(line["at"]), line["value"]
-        elif self.report and "entry" in line:
-            self.report.entries.append(Entry.from_json(line["entry"]))
-        elif self.report:
-            self.report.result = Result(line["end"])
+    def _apply(self, line: _Line) -> None:
+        match line:
+            case _Begin(report, started, limit):
+                self.report = replace(report, entries=list(report.entries))
+                self.started, self.limit = started, math.inf if limit is None else limit
+                self._steps = defaultdict(dict, {step: self._steps[step] for step in _OUTLIVE_A_DRAIN})
+            case _Note(step, subject, at, value):
+                self._steps[step][subject] = at, value
+            case _Add(entry) if self.report:
+                self.report.entries.append(entry)
+            case _End(result) if self.report:
+                self.report.result = result

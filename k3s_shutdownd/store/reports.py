@@ -4,10 +4,12 @@ import contextlib
 import json
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
-from k3s_shutdownd.core.errors import StoreError
-from k3s_shutdownd.core.report import Report, Result
+from k3s_shutdownd.core.errors import FormatError, StoreError
+from k3s_shutdownd.core.report import REPORT, Report, Result
+from k3s_shutdownd.core.schema import FORMAT_VERSION, Schema, camel_case
 from k3s_shutdownd.host.files import cause_of, replace_file
 from k3s_shutdownd.store.paths import Paths
 
@@ -16,6 +18,24 @@ KEPT = 50
 _NAME = re.compile(r"(\d{6,})-([0-9a-f]{32})\.json")
 
 _BOOT_FILE = "boot.json"
+
+
+@camel_case
+@dataclass(frozen=True)
+class _Version:
+    format_version: int
+
+
+@camel_case
+@dataclass(frozen=True)
+class _BootNote:
+    """It is written once a boot, and after a drain is undone."""
+
+    boot_id: str
+    last_report: str | None
+
+
+_VERSION, _BOOT_NOTE = Schema[_Version](_Version), Schema[_BootNote](_BootNote)
 
 
 class Reports:
@@ -33,13 +53,18 @@ class Reports:
 
     def read(self, file: Path) -> Report:
         try:
-            return Report.from_json(json.loads(file.read_bytes()))
+            text = file.read_bytes()
+            if (version := _VERSION.parse(text).format_version) != FORMAT_VERSION:
+                raise StoreError(f"format version {version} needs a newer k3s-shutdownd")
+            return REPORT.parse(text)
         except PermissionError:
             raise
+        except FormatError as error:
+            raise StoreError(f"can't read {file}: it is damaged ({error})") from error
         except StoreError as error:
             raise StoreError(f"can't read {file}: {error}") from error
-        except (OSError, ValueError) as error:
-            raise StoreError(f"can't read {file}: {cause_of(error, 'it is damaged')}") from error
+        except OSError as error:
+            raise StoreError(f"can't read {file}: {cause_of(error, 'no cause is given')}") from error
 
     def latest(self) -> Report | None:
         files = self.files()
@@ -82,17 +107,15 @@ class Boot:
 
 def note_in_service(paths: Paths, boot_id: str) -> None:
     with contextlib.suppress(StoreError):
-        fields = {"formatVersion": 1, "bootId": boot_id, "lastReport": Reports(paths).latest_id()}
-        replace_file(paths.state / _BOOT_FILE, json.dumps(fields), durable=True)
+        note = _BootNote(boot_id, Reports(paths).latest_id())
+        replace_file(paths.state / _BOOT_FILE, _BOOT_NOTE.render(note), durable=True)
 
 
 def last_boot(paths: Paths) -> Boot | None:
     """None if that can't be told."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, StoreError):
-        fields, reports = json.loads((paths.state / _BOOT_FILE).read_bytes()), Reports(paths)
-        latest = reports.latest() if reports.latest_id() != fields["lastReport"] else None
-        if latest and latest.boot_id != fields["bootId"] and latest.result is not Result.UNFINISHED:
-            return None  # A release that keeps no such file has run since.
-        counts = latest and latest.boot_id == fields["bootId"] and latest.result is not Result.CALLED_OFF
-        return Boot(str(fields["bootId"]), latest if counts else None)
+    with contextlib.suppress(OSError, StoreError):
+        note, reports = _BOOT_NOTE.parse((paths.state / _BOOT_FILE).read_bytes()), Reports(paths)
+        since = map(reports.read, takewhile(lambda file: id_of(file) != note.last_report, reports.files()))
+        latest = next((report for report in since if report.boot_id == note.boot_id), None)
+        return Boot(note.boot_id, latest if latest and latest.result is not Result.CALLED_OFF else None)
     return None

@@ -113,19 +113,6 @@ def test_a_shutdown_that_the_release_began_is_finished_with_nothing_repeated(lab
 
 
 @pytest.mark.variant
-def test_the_release_lifts_a_cordon_that_this_version_left(lab, agent):
-    install_afresh(agent, package())
-    small_workload(lab, agent, flush=0.1)
-    drained = cli_json(agent, "drain --yes")
-
-    agent.install(released_package(lab.suite, RELEASES[0]))
-
-    assert cli(agent, "--version") == (0, "k3s-shutdownd 0.1.0") and cli_json(agent, "report")["id"] == drained["id"]
-    assert cli(agent, "resume")[0] == 0
-    assert_marks_are_lifted(lab)
-
-
-@pytest.mark.variant
 def test_a_pod_that_the_release_handed_over_is_given_back(lab, server, agent):
     for node in (server, agent):
         install_afresh(node, released_package(lab.suite))

@@ -18,9 +18,10 @@ from k3s_shutdownd.core.messages import Offer
 from k3s_shutdownd.core.mounts import Mount
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.placement import ClaimedVolume
-from k3s_shutdownd.core.pods import Json, Pod
+from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.processes import Process, Socket
 from k3s_shutdownd.core.report import Report, Trigger
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.services import Service, Slice, Webhooks
 from k3s_shutdownd.core.workloads import Deployment, Replacements
 from k3s_shutdownd.host.systemd import UnitState

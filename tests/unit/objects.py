@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from k3s_shutdownd.core.pods import Json, Pod
+from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.kube.pods import pod_from_api
 
 

@@ -9,7 +9,8 @@ from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.report import Result, Topic
 from k3s_shutdownd.core.services import Endpoint, Service
 from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
+from k3s_shutdownd.store.checkpoint import Checkpoint
+from k3s_shutdownd.store.run_files import DeadlineOverride
 from tests.unit.fakes import as_only_server, begin_shutdown, fail, hang
 from tests.unit.simulation import NEVER
 from tests.unit.virtual_time import in_virtual_time

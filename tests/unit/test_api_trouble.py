@@ -6,7 +6,8 @@ import pytest
 
 from k3s_shutdownd.core.errors import ApiRefusedError, ApiUnavailableError, DisruptionBudgetError
 from k3s_shutdownd.core.report import Outcome, Result, Topic
-from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
+from k3s_shutdownd.store.checkpoint import Checkpoint
+from k3s_shutdownd.store.run_files import DeadlineOverride
 from tests.unit.fakes import begin_shutdown, fail, hang
 from tests.unit.simulation import NEVER, outcomes
 from tests.unit.virtual_time import in_virtual_time

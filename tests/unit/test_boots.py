@@ -32,7 +32,8 @@ def test_it_is_reported_once_and_only_if_pods_ran_to_the_end(paths, result, was_
     assert (Reports(paths).latest().result is Result.UNDRAINED) == is_undrained
 
 
-def test_boots_under_an_older_release_aren_t_taken_for_undrained(paths):
-    begin_boot(paths, "edge", "before the downgrade")
+def test_a_drain_counts_even_if_a_later_boot_ran_no_daemon(paths):
+    begin_boot(paths, "edge", "boot")
     Reports(paths).save(replace(report_numbered(1), result=Result.CLEAN))
-    assert begin_boot(paths, "edge", "after the upgrade") is None
+    Reports(paths).save(replace(report_numbered(2), boot_id="without a daemon", result=Result.CLEAN))
+    assert begin_boot(paths, "edge", "next") is None

@@ -14,7 +14,8 @@ from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.node.dry_run import dry_run_shutdown
 from k3s_shutdownd.node.inventory import take_inventory
 from k3s_shutdownd.node.recovery import undo_abandoned_reboot
-from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride, Step
+from k3s_shutdownd.store.checkpoint import Checkpoint, Step
+from k3s_shutdownd.store.run_files import DeadlineOverride
 from tests.unit.fakes import as_only_server, begin_shutdown, fail, start_server_daemon
 from tests.unit.simulation import LONGHORN, NEVER, SPARE_NODE, outcomes
 from tests.unit.virtual_time import in_virtual_time

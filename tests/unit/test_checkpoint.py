@@ -3,8 +3,9 @@ import math
 import pytest
 
 from k3s_shutdownd.core.report import Entry, Outcome, Result, Topic, Trigger
-from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride, Step
+from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.run_files import DeadlineOverride
 from tests.unit.samples import HOSTILE, report_numbered
 
 

@@ -4,7 +4,8 @@ from typing import Any
 import pytest
 
 from k3s_shutdownd.core.config import Config, InfrastructureRule, Role
-from k3s_shutdownd.core.pods import CLASS_ANNOTATION, Json, Pod
+from k3s_shutdownd.core.pods import CLASS_ANNOTATION, Pod
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.infrastructure import KNOWN
 from k3s_shutdownd.plan.pod_plan import Classification, PodClass

@@ -13,8 +13,8 @@ from k3s_shutdownd.cli.main import main
 from k3s_shutdownd.cli.parser import build_parser
 from k3s_shutdownd.config.settings import describe
 from k3s_shutdownd.core.config import Config
-from k3s_shutdownd.core.pods import Json
 from k3s_shutdownd.core.report import Entry, Outcome, Result, Topic, Trigger
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.host.procfs import identify
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths

@@ -28,8 +28,9 @@ from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.plan import make_plan
 from k3s_shutdownd.plan.tiers import order
 from k3s_shutdownd.plan.timing import Timetable
-from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
+from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.run_files import DeadlineOverride
 from tests.unit.fakes import FakeReports, begin_shutdown, fail, hang, machine_of
 from tests.unit.simulation import NEVER, SimulatedNode
 from tests.unit.virtual_time import in_virtual_time, stall_this_thread

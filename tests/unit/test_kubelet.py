@@ -12,7 +12,8 @@ from k3s_shutdownd.core.report import Outcome, Topic, Trigger
 from k3s_shutdownd.host.processes import Processes
 from k3s_shutdownd.host.waiting import now, within
 from k3s_shutdownd.kube.pods import pod_from_api
-from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
+from k3s_shutdownd.store.checkpoint import Checkpoint
+from k3s_shutdownd.store.run_files import DeadlineOverride
 from tests.unit.fakes import begin_shutdown, machine_of
 from tests.unit.simulation import NEVER, outcomes
 from tests.unit.virtual_time import in_virtual_time

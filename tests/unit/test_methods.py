@@ -10,7 +10,7 @@ from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.placement import ClaimedVolume, Taint
 from k3s_shutdownd.core.pods import Container
 from k3s_shutdownd.core.services import Endpoint, Service, merged
-from k3s_shutdownd.kube.nodes import node_from_api, offer_patch
+from k3s_shutdownd.kube.nodes import OFFER, node_from_api
 from k3s_shutdownd.kube.objects import webhooks_from_api
 from k3s_shutdownd.kube.pods import affinity_from_api
 from k3s_shutdownd.plan.facts import Connections, Facts
@@ -177,6 +177,6 @@ def test_an_offer_counts_only_from_a_server_s_current_boot(boot, role, stands):
         Offer(boot, {"ns/a": True}, {"ns/b": Rollout(allows_surge=False)}),
         {f"node-role.kubernetes.io/{role}": "true"},
     )
-    metadata = {"name": "a", "uid": "a", "resourceVersion": "1", **offer_patch(offer)["metadata"], "labels": labels}
+    metadata = {"name": "a", "uid": "a", "resourceVersion": "1", **OFFER.patch(offer)["metadata"], "labels": labels}
     status = {"nodeInfo": {"bootID": "this"}, "conditions": [{"type": "Ready", "status": "True"}]}
     assert node_from_api({"metadata": metadata, "status": status}).standing_offer == (offer if stands else None)

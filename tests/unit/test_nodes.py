@@ -1,9 +1,8 @@
 import pytest
 
-from k3s_shutdownd.core.messages import CORDON_RECORD_ANNOTATION
 from k3s_shutdownd.core.nodes import EXCLUDE_LABEL, Node, etcd_without, objection_to_retiring
-from k3s_shutdownd.core.pods import Json
-from k3s_shutdownd.kube.nodes import cordon_patch, node_from_api, uncordon_patch
+from k3s_shutdownd.core.schema import Json
+from k3s_shutdownd.kube.nodes import CORDON_RECORD, cordon_patch, node_from_api, uncordon_patch
 
 
 def node_object(*, cordoned: bool = False, label: str | None = None) -> Json:
@@ -48,7 +47,7 @@ def test_patches_are_conditional() -> None:
 def test_damaged_record(record: str) -> None:
     """A record that can't be read is dropped, and claims nothing."""
     theirs = node_object(cordoned=True, label="true")
-    assert lifted(merged(theirs, {"metadata": {"annotations": {CORDON_RECORD_ANNOTATION: record}}})) == theirs
+    assert lifted(merged(theirs, {"metadata": {"annotations": {CORDON_RECORD.key: record}}})) == theirs
 
 
 def cluster(letters: str) -> list[Node]:

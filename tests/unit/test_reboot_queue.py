@@ -7,11 +7,10 @@ import pytest
 
 from k3s_shutdownd.core.messages import CordonRecord, RebootRequest
 from k3s_shutdownd.core.nodes import Node, absences
-from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.core.timeouts import CLAIM_LIFE
 from k3s_shutdownd.reboot.lock import RebootQueue
 
-WISH = RebootRequest("first", Process(1, 1))
+WISH = RebootRequest("first", 1, 1)
 MARKS = CordonRecord("shutdown", "first", cordon=True, label=True)
 
 

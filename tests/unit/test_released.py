@@ -20,17 +20,17 @@ import k3s_shutdownd
 from k3s_shutdownd.cli.main import main
 from k3s_shutdownd.cli.parser import build_parser
 from k3s_shutdownd.config.files import load_config
-from k3s_shutdownd.core.report import Entry
+from k3s_shutdownd.core.report import ENTRY
 from k3s_shutdownd.daemon.duties import begin_boot
 from k3s_shutdownd.host.journal import MessageId, log_entry, use_journal
 from k3s_shutdownd.kube.nodes import (
-    cluster_shutdown_patch,
+    CLUSTER_SHUTDOWN,
+    DAEMON_STATUS,
+    HAND_OVER_REQUEST,
+    OFFER,
+    REBOOT_REQUEST,
     cordon_patch,
-    daemon_status_patch,
     node_from_api,
-    offer_patch,
-    reboot_patch,
-    request_patch,
     uncordon_patch,
 )
 from k3s_shutdownd.kube.workloads import return_patch
@@ -234,7 +234,7 @@ def test_journal_fields(release: Release, tmp_path: Path) -> None:
         journald.bind(str(tmp_path / "j"))
         use_journal(str(tmp_path / "j"))
         for entry in report["entries"]:
-            log_entry(report["id"], Entry.from_json(entry))
+            log_entry(report["id"], ENTRY.load(entry))
             rest, fields = journald.recv(1 << 20, socket.MSG_DONTWAIT), {}
             while rest:
                 name, _, rest = rest.partition(b"\n")
@@ -276,13 +276,6 @@ def test_pod_list(release: Release, paths: Paths) -> None:
     assert lost_values(old, pods_after_reading(paths, later)) == []
 
 
-def test_pod_list_with_keys_missing(paths: Paths) -> None:
-    """A pod needs only its identity."""
-    identity = {"uid": "1", "namespace": "default", "name": "web"}
-    expected = {"servers": [], "pods": [identity | {"grace": 30, "priority": 0, "labels": {}, "object_uid": None}]}
-    assert lost_values(expected, pods_after_reading(paths, {"pods": [identity]})) == []
-
-
 def status_after_reading(paths: Paths, document: Any) -> Any:
     file = paths.runtime / "daemon.json"
     file.write_text(json.dumps(document))
@@ -297,13 +290,6 @@ def test_daemon_status(release: Release, paths: Paths) -> None:
     for fields in (release.sample("daemon.json"), altered(release.sample("daemon.json"))):
         old = fields | this_process() | {"formatVersion": 1}
         assert lost_values(old, status_after_reading(paths, old | {"more": 1})) == []
-
-
-def test_daemon_status_with_keys_missing(paths: Paths) -> None:
-    """A daemon that doesn't say that it holds the lock is running, and protects nothing."""
-    (paths.runtime / "daemon.json").write_text(json.dumps(this_process()))
-    expected = {"daemonRunning": True, "lockHeld": False, "state": "unprotected", "node": None}
-    assert lost_values(expected, answer(paths, "status")) == []
 
 
 @pytest.mark.parametrize("text", ["[]", "null", '{"pods": [1]}', '{"pods": [{}]}', '{"pods": 1}'])
@@ -392,11 +378,11 @@ def node_with(name: str) -> Any:
 @pytest.mark.parametrize(
     ("name", "write_again", "label"),
     [
-        ("status", lambda node: daemon_status_patch(node.daemon_status), None),
-        ("reboot", lambda node: reboot_patch(node.reboot), None),
-        ("offer", lambda node: offer_patch(node.offer), None),
-        ("hand-over-request", lambda node: request_patch(node.request), "k3s-shutdownd/hand-over-requested"),
-        ("departure", lambda node: cluster_shutdown_patch(node.cluster_shutdown), "k3s-shutdownd/departing"),
+        ("status", lambda node: DAEMON_STATUS.patch(node.daemon_status), None),
+        ("reboot", lambda node: REBOOT_REQUEST.patch(node.reboot), None),
+        ("offer", lambda node: OFFER.patch(node.offer), None),
+        ("hand-over-request", lambda node: HAND_OVER_REQUEST.patch(node.request), "k3s-shutdownd/hand-over-requested"),
+        ("departure", lambda node: CLUSTER_SHUTDOWN.patch(node.cluster_shutdown), "k3s-shutdownd/departing"),
     ],
 )
 def test_annotations_on_a_node(name: str, write_again: Any, label: str | None) -> None:

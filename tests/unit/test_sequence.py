@@ -15,7 +15,8 @@ from k3s_shutdownd.core.errors import (
 from k3s_shutdownd.core.report import Outcome, Result, Topic
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
+from k3s_shutdownd.store.checkpoint import Checkpoint
+from k3s_shutdownd.store.run_files import DeadlineOverride
 from tests.unit.fakes import begin_shutdown, fail, hang
 from tests.unit.simulation import LONGHORN, NEVER, SimulatedNode, outcomes
 from tests.unit.virtual_time import in_virtual_time

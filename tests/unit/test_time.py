@@ -9,7 +9,8 @@ from k3s_shutdownd.core.config import Config, Hook
 from k3s_shutdownd.core.pods import CRITICAL_PRIORITY
 from k3s_shutdownd.core.report import Outcome, Result, Topic
 from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
+from k3s_shutdownd.store.checkpoint import Checkpoint
+from k3s_shutdownd.store.run_files import DeadlineOverride
 from tests.unit.fakes import as_only_server, begin_shutdown, hang
 from tests.unit.simulation import LONGHORN, NEVER, outcomes
 from tests.unit.virtual_time import in_virtual_time

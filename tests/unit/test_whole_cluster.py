@@ -12,8 +12,8 @@ from k3s_shutdownd.core.processes import Socket
 from k3s_shutdownd.core.report import Result, Trigger
 from k3s_shutdownd.core.timeouts import ANNOUNCEMENT_LIFE
 from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.store.checkpoint import Checkpoint, DeadlineOverride
-from k3s_shutdownd.store.run_files import keep_announcement
+from k3s_shutdownd.store.checkpoint import Checkpoint
+from k3s_shutdownd.store.run_files import DeadlineOverride, keep_announcement
 from tests.unit.fakes import as_only_server, begin_shutdown, fail
 from tests.unit.simulation import LONGHORN, NEVER, SPARE_NODE
 from tests.unit.virtual_time import in_virtual_time

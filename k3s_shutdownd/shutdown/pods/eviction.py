@@ -15,6 +15,7 @@ from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.budgets import budgets_can_be_met
 from k3s_shutdownd.plan.pod_plan import Action
 from k3s_shutdownd.plan.timing import Timetable
+from k3s_shutdownd.runtime.volumes import VOLUME
 from k3s_shutdownd.shutdown.budgets import Budgets
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.pods.kubelet import Kubelet
@@ -160,7 +161,7 @@ class PodMover:
         """Beforehand, because kubelet removes its notes on a volume as it lets go of it."""
         for pod in pods:
             for volume in await self._volumes.of_pods([pod.uid]) if pod.has_external_volumes else ():
-                self._checkpoint.note(Step.VOLUME, now(), f"{pod.uid} {volume.name}", volume.to_json())
+                self._checkpoint.note(Step.VOLUME, now(), f"{pod.uid} {volume.name}", VOLUME.dump(volume))
 
     async def move(
         self, window: StopWindow, budget_timeout: float, is_called_off: Callable[[], Awaitable[bool]]

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import Error
-from k3s_shutdownd.core.pods import Container, Json, Pod
+from k3s_shutdownd.core.pods import Container, Pod
 from k3s_shutdownd.core.processes import Process, leaders
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import forever, now, within
 from k3s_shutdownd.node.interfaces import Processes

@@ -6,8 +6,9 @@ import signal
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CriError, HookError
-from k3s_shutdownd.core.pods import Container, Json, Pod
+from k3s_shutdownd.core.pods import Container, Pod
 from k3s_shutdownd.core.report import Outcome, Topic
+from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import Tasks, all_of, now, within
 from k3s_shutdownd.node.interfaces import Cri, Hooks

@@ -17,7 +17,7 @@ from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.tiers import storage_reserves
 from k3s_shutdownd.plan.timing import Timetable
-from k3s_shutdownd.runtime.volumes import CsiMount, Volume
+from k3s_shutdownd.runtime.volumes import VOLUME, CsiMount, Volume
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
 from k3s_shutdownd.shutdown.planner import Planner
@@ -55,7 +55,7 @@ class ReleaseVolumes:
     def _of_evicted_pods(self) -> dict[str, Volume]:
         noted = self.checkpoint.values(Step.VOLUME).items()
         evicted = (fields for key, fields in noted if self.checkpoint.has(Step.LEFT_TO_KUBELET, key.split()[0]))
-        return {volume.name: volume for volume in map(Volume.from_json, evicted)}
+        return {volume.name: volume for volume in map(VOLUME.load, evicted)}
 
     async def _await_release(self, volume: Volume, deadline: Deadline) -> None:
         view, began = self.cluster.view, now()

@@ -13,7 +13,7 @@ from k3s_shutdownd.core.report import Outcome
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import Tasks, now, within
 from k3s_shutdownd.kube.informer import Informer
-from k3s_shutdownd.kube.nodes import request_patch
+from k3s_shutdownd.kube.nodes import HAND_OVER_REQUEST
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan.destinations import why_nowhere_to_go
 from k3s_shutdownd.plan.infrastructure import is_service_lb
@@ -112,7 +112,7 @@ class HandOvers:
 
     async def _ask(self, request: HandOverRequest | None) -> None:
         self._request = request
-        await self._cluster.annotate(request_patch(request))
+        await self._cluster.annotate(HAND_OVER_REQUEST.patch(request))
 
     async def _outcome(self, pod: Pod) -> None:
         def is_known() -> bool:

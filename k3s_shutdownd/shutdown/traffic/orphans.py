@@ -22,7 +22,7 @@ from k3s_shutdownd.core.workloads import Deployment, Replacements
 from k3s_shutdownd.host.journal import log
 from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_forever
 from k3s_shutdownd.kube.informer import Informer
-from k3s_shutdownd.kube.nodes import offer_patch
+from k3s_shutdownd.kube.nodes import OFFER
 from k3s_shutdownd.kube.workloads import orphan_patch, return_patch
 from k3s_shutdownd.node.interfaces import Admin
 from k3s_shutdownd.node.machine import Machine
@@ -198,10 +198,10 @@ class OfferKeeper:
             rollouts = {str(each): each.rollout for each in deployments if each.rollout != Rollout()}
             offer = Offer(self._machine.boot_id, webhooks, rollouts, self._orphans.refusals, self._orphans.replaced)
             if node.offer != offer:
-                await self._machine.api.patch_node(offer_patch(offer))
+                await self._machine.api.patch_node(OFFER.patch(offer))
 
 
 async def retract_offer(machine: Machine, view: LiveView) -> None:
     if view.node and view.node.offer:
         with contextlib.suppress(ApiError):
-            await machine.api.patch_node(offer_patch(None))
+            await machine.api.patch_node(OFFER.patch(None))
