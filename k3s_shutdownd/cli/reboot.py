@@ -32,7 +32,7 @@ def reboot(arguments: argparse.Namespace, paths: Paths) -> int:
         async with this_node(paths) as (machine, view):
             await _reboot_or_undo(machine, view, now() + arguments.timeout)
 
-    if arguments.if_required and not is_reboot_required(paths.root):
+    if arguments.if_required and not is_reboot_required():
         say("No reboot is required.")
         return 0
     confirm("Wait for this node's turn, then drain and reboot it?", yes=arguments.yes)

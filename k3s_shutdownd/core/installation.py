@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-EMBEDDED_CRI_SOCKET = Path("/run/k3s/containerd/containerd.sock")
+EMBEDDED_CRI_SOCKET = "/run/k3s/containerd/containerd.sock"
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Installation:
     """With symlinks resolved, as mountinfo spells it."""
     node_name: str | None
     """None until k3s has joined its cluster for the first time."""
-    cri_socket: Path = EMBEDDED_CRI_SOCKET
+    cri_socket: Path = field(default_factory=lambda: Path(EMBEDDED_CRI_SOCKET))
     admin_kubeconfig: Path | None = None
     proxy_kubeconfig: Path | None = None
     kubelet_shutdown_source: str | None = None
@@ -73,7 +73,7 @@ class Installation:
 
     @property
     def has_embedded_containerd(self) -> bool:
-        return self.cri_socket == EMBEDDED_CRI_SOCKET
+        return str(self.cri_socket) == EMBEDDED_CRI_SOCKET
 
     @property
     def runtime_state(self) -> Path:

@@ -9,9 +9,9 @@ from k3s_shutdownd.core.report import Trigger
 from k3s_shutdownd.daemon.state import State
 from k3s_shutdownd.daemon.supervisor import Supervisor
 from k3s_shutdownd.host.journal import MessageId, log
-from k3s_shutdownd.host.logind import Logind, limiting_file, request_delay
+from k3s_shutdownd.host.logind import Logind
 from k3s_shutdownd.host.systemd import Systemd
-from k3s_shutdownd.host.waiting import all_of, first_of, in_thread, now, retry_forever, within
+from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_forever, within
 from k3s_shutdownd.node.recovery import restore_k3s
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.shutdown.run import Request, run_shutdown
@@ -115,17 +115,17 @@ class Inhibitor:
             checkpoint.unlock()
 
     async def _cover_deadline(self) -> None:
-        needed, root, problem = self._state.config.total_seconds, self._state.paths.root, ""
+        needed, problem = self._state.config.total_seconds, ""
         limit = await self._logind.delay_limit()
         try:
-            wanted = await in_thread(lambda: request_delay(needed, root))
+            wanted = await self._logind.request_delay(needed)
             if limit < wanted:
                 await self._systemd.reload_logind()
                 limit = await self._await_limit(wanted)
         except Error as error:
             problem = f" ({error})"
         self._state.status.logind_limit = limit
-        file = await in_thread(lambda: limiting_file(root))
+        file = await self._logind.limiting_file()
         cap = f"logind allows {limit:g} s of the {needed:g} s configured, because of {file}"
         self._state.complain("limit", f"{cap}{problem}; a shutdown will fit into that" if limit < needed else None)
 

@@ -61,6 +61,11 @@ def read_text_or_nothing(path: Path) -> str:
         return ""
 
 
+def real_path(path: Path) -> Path:
+    """Unlike `Path.resolve`, it doesn't raise at a loop of symlinks."""
+    return Path(os.path.realpath(path))
+
+
 def list_directory(path: Path) -> list[Path]:
     """Its entries by name, or none if it doesn't exist."""
     try:

@@ -13,7 +13,7 @@ from typing import Any
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import LogindError
 from k3s_shutdownd.host.files import cause_of, replace_file
-from k3s_shutdownd.host.waiting import result_within
+from k3s_shutdownd.host.waiting import in_thread, result_within
 
 if sys.version_info >= (3, 15):  # dbus-next can't be imported there. dbus-fast is its fork, with the same interface.
     import dbus_fast as dbus
@@ -34,7 +34,7 @@ _MATCHES = (
 _BUS_ERRORS = (OSError, EOFError, dbus.DBusError, dbus.AuthError, dbus.InvalidAddressError, dbus.InvalidMessageError)
 
 DROP_IN = "zz-k3s-shutdownd.conf"
-_DIRECTORIES = ("usr/lib/systemd", "usr/local/lib/systemd", "run/systemd", "etc/systemd")  # Later ones win.
+_DIRECTORIES = ("/usr/lib/systemd", "/usr/local/lib/systemd", "/run/systemd", "/etc/systemd")  # Later ones win.
 _SETTING = re.compile(r"^[ \t]*InhibitDelayMaxSec[ \t]*=[ \t]*(.*?)\s*$", re.MULTILINE)
 _SPAN = re.compile(r"([\d.]+)\s*([a-z]*)")
 _UNITS = {"us": 1e-6, "ms": 1e-3, "m": 60, "h": 3600, "d": 86400, "w": 604800}
@@ -81,6 +81,13 @@ class Logind:
 
     async def delay_limit(self) -> float:
         return int(await self._property("InhibitDelayMaxUSec")) / 1e6
+
+    async def request_delay(self, seconds: float) -> float:
+        """Writes our drop-in, which logind reads at its next reload. Returns the limit that it asks for."""
+        return await in_thread(lambda: request_delay(seconds))
+
+    async def limiting_file(self) -> str:
+        return await in_thread(limiting_file)
 
     async def power_key_action(self) -> str:
         return str(await self._property("HandlePowerKey"))
@@ -159,10 +166,10 @@ class DelaySetting:
     seconds: float
 
 
-def delay_settings(root: Path = Path("/")) -> list[DelaySetting]:
+def delay_settings() -> list[DelaySetting]:
     """Every file that sets the limit, in the order in which logind reads them. The last one wins."""
-    main = [file for directory in _DIRECTORIES if (file := root / directory / "logind.conf").exists()][-1:]
-    drop_ins = {file.name: file for d in _DIRECTORIES for file in (root / d / "logind.conf.d").glob("*.conf")}
+    main = [file for directory in _DIRECTORIES if (file := Path(directory, "logind.conf")).exists()][-1:]
+    drop_ins = {file.name: file for d in _DIRECTORIES for file in Path(d, "logind.conf.d").glob("*.conf")}
     settings = []
     for file in (*main, *(drop_ins[name] for name in sorted(drop_ins))):
         with contextlib.suppress(OSError, ValueError):
@@ -171,18 +178,18 @@ def delay_settings(root: Path = Path("/")) -> list[DelaySetting]:
     return settings
 
 
-def limiting_file(root: Path = Path("/")) -> str:
-    settings = delay_settings(root)
+def limiting_file() -> str:
+    settings = delay_settings()
     return str(settings[-1].file) if settings else "logind's default"
 
 
-def request_delay(seconds: float, root: Path = Path("/")) -> float:
+def request_delay(seconds: float) -> float:
     """Asks for at least `seconds`, and never for less than another file did. Returns what it asked for."""
-    others = [setting.seconds for setting in delay_settings(root) if setting.file.name != DROP_IN][-1:]
+    others = [setting.seconds for setting in delay_settings() if setting.file.name != DROP_IN][-1:]
     wanted = max([seconds, *others])
     value = "infinity" if wanted == math.inf else math.ceil(wanted)
     text = f"# Written by k3s-shutdownd, to cover its deadline.\n[Login]\nInhibitDelayMaxSec={value}\n"
-    replace_file(root / "run/systemd/logind.conf.d" / DROP_IN, text, mode=0o644)
+    replace_file(Path("/run/systemd/logind.conf.d", DROP_IN), text, mode=0o644)
     return wanted
 
 

@@ -24,7 +24,7 @@ _FINAL_TARGET = re.compile(r"\b(poweroff|reboot|halt|kexec|soft-reboot|exit)\.ta
 
 _PINGS_PER_PERIOD = 3
 
-_FLAGS = ("run/reboot-required", "run/reboot-needed")
+_FLAGS = ("/run/reboot-required", "/run/reboot-needed")
 """Debian's, and SUSE's."""
 
 SYSTEMD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -149,8 +149,8 @@ class Notifier:
                 sender.sendto(message.encode(), socket.MSG_DONTWAIT, self._address)
 
 
-def is_reboot_required(root: Path) -> bool:
-    if any((root / flag).exists() for flag in _FLAGS):
+def is_reboot_required() -> bool:
+    if any(Path(flag).exists() for flag in _FLAGS):
         return True
     if not (program := shutil.which("needs-restarting")):
         return False

@@ -16,11 +16,10 @@ from k3s_shutdownd.core.mounts import is_empty_dir
 from k3s_shutdownd.core.pods import Container, Pod
 from k3s_shutdownd.core.processes import Process, pod_uid_in
 from k3s_shutdownd.core.schema import Json
-from k3s_shutdownd.host.files import room_in
+from k3s_shutdownd.host.files import real_path, room_in
 from k3s_shutdownd.host.procfs import identify
 from k3s_shutdownd.host.systemd import SYSTEMD_PATH
 from k3s_shutdownd.host.waiting import in_thread
-from k3s_shutdownd.k3s.rooted import follow, under
 from k3s_shutdownd.k3s.settings import Settings
 from k3s_shutdownd.k3s.units import DEFAULT_DATA_DIR
 
@@ -42,18 +41,18 @@ def containerd_settings(settings: Settings, binaries: str | None) -> ContainerdS
     unpack_dir = environment.get("K3S_DATA_DIR")
     return ContainerdSettings(
         tuple((name, value) for name, value in environment.items() if not name.startswith("K3S_")),
-        under(settings.root, unpack_dir) if unpack_dir else None,
+        Path("/", unpack_dir) if unpack_dir else None,
         settings.is_on("prefer-bundled-bin"),
-        under(settings.root, binaries) if binaries else None,
+        Path(binaries) if binaries else None,
     )
 
 
-def containerd_command(installation: Installation, root: Path = Path("/")) -> Command:
+def containerd_command(installation: Installation) -> Command:
     data_dir, settings = installation.data_dir, installation.containerd
     environment = dict(settings.environment)
     # k3s doesn't unpack at all if the default directory has its release.
-    unpack_dirs = [settings.unpack_dir, data_dir, under(root, DEFAULT_DATA_DIR)]
-    binaries = _bundled_binaries(root, settings.binaries, [directory for directory in unpack_dirs if directory])
+    unpack_dirs = [settings.unpack_dir, data_dir, Path(DEFAULT_DATA_DIR)]
+    binaries = _bundled_binaries(settings.binaries, [directory for directory in unpack_dirs if directory])
 
     host, auxiliary = environment.get("PATH", SYSTEMD_PATH), str(binaries / "aux")
     search_path = [str(binaries.parent.parent / "cni"), str(binaries)]
@@ -63,8 +62,8 @@ def containerd_command(installation: Installation, root: Path = Path("/")) -> Co
     argv = [
         str(binaries / "containerd"),
         *("-c", str(data_dir / "agent/etc/containerd/config.toml")),
-        *("-a", str(EMBEDDED_CRI_SOCKET)),
-        *("--state", str(EMBEDDED_CRI_SOCKET.parent)),
+        *("-a", EMBEDDED_CRI_SOCKET),
+        *("--state", str(Path(EMBEDDED_CRI_SOCKET).parent)),
         *("--root", str(data_dir / "agent/containerd")),
     ]
     if level := environment.get("CONTAINERD_LOG_LEVEL"):
@@ -73,15 +72,15 @@ def containerd_command(installation: Installation, root: Path = Path("/")) -> Co
     return Command(argv, env, data_dir / "agent/containerd/containerd.log")
 
 
-def _bundled_binaries(root: Path, seen: Path | None, data_dirs: list[Path]) -> Path:
+def _bundled_binaries(seen: Path | None, data_dirs: list[Path]) -> Path:
     """Never the host's containerd: another version could migrate k3s's database beyond return."""
-    stores = [follow(root, data_dir / "data") for data_dir in data_dirs]
+    stores = [real_path(data_dir / "data") for data_dir in data_dirs]
     current = [*([seen] if seen else []), *(store / "current/bin" for store in stores)]
     unpacked = [path for store in stores for path in store.glob("*/bin") if not path.parent.name.endswith("-tmp")]
     for candidate in current + sorted(unpacked, key=lambda path: path.lstat().st_mtime, reverse=True):
         # Only the directory is resolved: containerd may be a link to k3s, which goes by the name it is called by.
-        directory = follow(root, candidate)
-        if follow(root, directory / "containerd").is_file():
+        directory = real_path(candidate)
+        if (directory / "containerd").is_file():
             return directory
     raise K3sNotFoundError(f"can't find k3s's containerd in {' or '.join(dict.fromkeys(map(str, stores)))}")
 

@@ -11,14 +11,13 @@ from typing import TypeVar
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ConfigError, K3sNotFoundError, SystemdError
 from k3s_shutdownd.core.installation import EMBEDDED_CRI_SOCKET, Installation, Location
-from k3s_shutdownd.host.files import read_text_or_nothing
+from k3s_shutdownd.host.files import read_text_or_nothing, real_path
 from k3s_shutdownd.host.services import Service
 from k3s_shutdownd.host.systemd import Systemd
 from k3s_shutdownd.host.waiting import in_thread, result_within
 from k3s_shutdownd.host.yaml_files import read_mapping
 from k3s_shutdownd.k3s.containerd import containerd_settings
 from k3s_shutdownd.k3s.probe import probe_k3s
-from k3s_shutdownd.k3s.rooted import follow, under
 from k3s_shutdownd.k3s.settings import Settings, graceful_shutdown_source, read_settings
 from k3s_shutdownd.k3s.units import DEFAULT_DATA_DIR, choose_unit, unit_patterns
 
@@ -35,27 +34,27 @@ _COMMON_NAME = bytes([0x55, 0x04, 0x03])  # the object identifier 2.5.4.3
 _SEQUENCE = 0x30
 
 
-async def locate_k3s(configured: Location, last_seen: Location, root: Path = Path("/")) -> Location:
+async def locate_k3s(configured: Location, last_seen: Location) -> Location:
     """As it runs now, or else as it last ran."""
-    seen = await _from_disk(lambda: probe_k3s(root, configured.unit))
+    seen = await _from_disk(lambda: probe_k3s(configured.unit))
     return seen.filled_from(last_seen)
 
 
-async def find_k3s(known: Location = Location(), root: Path = Path("/")) -> Installation:  # noqa: B008 - it is frozen
+async def find_k3s(known: Location = Location()) -> Installation:  # noqa: B008 - it is frozen
     """Calls systemctl once."""
-    patterns = await _from_disk(lambda: unit_patterns(root, known))
+    patterns = await _from_disk(lambda: unit_patterns(known))
     try:
         services = await Systemd().services(*patterns)
     except SystemdError as error:
         if os.geteuid() != 0:  # Only root reaches systemd without D-Bus.
             raise PermissionError from error
         raise K3sNotFoundError(f"can't look for k3s's unit: {error}") from error
-    return await _from_disk(lambda: installation_among(services, root, known))
+    return await _from_disk(lambda: installation_among(services, known))
 
 
-def installation_among(services: list[Service], root: Path, known: Location = Location()) -> Installation:  # noqa: B008
-    unit = choose_unit(services, root, known)
-    return _installation(read_settings(root, unit), known if known.unit in (None, unit.name) else Location())
+def installation_among(services: list[Service], known: Location = Location()) -> Installation:  # noqa: B008
+    unit = choose_unit(services, known)
+    return _installation(read_settings(unit), known if known.unit in (None, unit.name) else Location())
 
 
 async def _from_disk(read: Callable[[], T]) -> T:
@@ -67,14 +66,14 @@ def _installation(settings: Settings, known: Location) -> Installation:
     data_dir, is_server = _data_dir(settings, known), settings.unit.is_server
     has_agent, is_etcd_only = not settings.is_on("disable-agent"), is_server and settings.is_on("disable-apiserver")
     kubelet_shutdown_source = graceful_shutdown_source(settings, data_dir)
-    proxy_kubeconfig = follow(settings.root, data_dir / "agent/kubeproxy.kubeconfig")
+    proxy_kubeconfig = data_dir / "agent/kubeproxy.kubeconfig"
     return Installation(
         unit=settings.unit.name,
         is_server=is_server,
         data_dir=data_dir,
         # --data-dir doesn't move kubelet's directory.
         kubelet_root=settings.path(known.kubelet_root or settings.kubelet_value("root-dir") or "/var/lib/kubelet"),
-        node_name=node_name(follow(settings.root, data_dir / "agent/client-kubelet.crt")) if has_agent else None,
+        node_name=node_name(data_dir / "agent/client-kubelet.crt") if has_agent else None,
         cri_socket=_cri_socket(settings, data_dir),
         admin_kubeconfig=_admin_kubeconfig(settings, data_dir) if is_server and not is_etcd_only else None,
         proxy_kubeconfig=proxy_kubeconfig if proxy_kubeconfig.is_file() else None,
@@ -91,7 +90,7 @@ def _data_dir(settings: Settings, known: Location) -> Path:
     """Where `agent/` is a link, containerd shows only where that leads."""
     named = settings.path(settings.value("data-dir") or DEFAULT_DATA_DIR)
     seen = settings.path(known.data_dir) if known.data_dir else named
-    agree = follow(settings.root, named / "agent/containerd") == follow(settings.root, seen / "agent/containerd")
+    agree = real_path(named / "agent/containerd") == real_path(seen / "agent/containerd")
     return named if agree else seen
 
 
@@ -99,7 +98,7 @@ def _unsupported(settings: Settings, data_dir: Path) -> tuple[str, ...]:
     reasons = [reason for flag, reason in _UNSUPPORTED_FLAGS.items() if settings.is_on(flag)]
     reasons += [f"A config file of k3s's is broken, so its settings are unknown: {why}." for why in settings.problems]
     # systemd shows arguments without their quotes, so part of one can pass for a flag.
-    if not reasons and settings.unit.is_active and not follow(settings.root, data_dir / "agent").is_dir():
+    if not reasons and settings.unit.is_active and not (data_dir / "agent").is_dir():
         reasons.append(
             f"{settings.unit.name} runs, but not in the data directory that its settings seem to name. Restart it if "
             "they have changed, move any argument that holds a space to k3s's config.yaml, or set k3sDataDirectory."
@@ -112,16 +111,14 @@ def _cri_socket(settings: Settings, data_dir: Path) -> Path:
     endpoint = _DOCKER_CRI_SOCKET if settings.is_on("docker") else settings.value("container-runtime-endpoint")
     # k3s writes this file as it starts, so it stays true when the flags are edited afterwards.
     with contextlib.suppress(ConfigError):
-        written = read_mapping(follow(settings.root, data_dir / "agent/etc/crictl.yaml")).get("runtime-endpoint")
+        written = read_mapping(data_dir / "agent/etc/crictl.yaml").get("runtime-endpoint")
         endpoint = written if isinstance(written, str) and written else endpoint
-    socket = Path(endpoint.removeprefix("unix://") or EMBEDDED_CRI_SOCKET)
-    # Installation recognises the embedded containerd by this very path, whatever the root.
-    return socket if socket == EMBEDDED_CRI_SOCKET else under(settings.root, socket)
+    return Path("/", endpoint.removeprefix("unix://") or EMBEDDED_CRI_SOCKET)
 
 
 def _admin_kubeconfig(settings: Settings, data_dir: Path) -> Path | None:
     """k3s's private copy comes first, because people edit the public one and point it elsewhere."""
-    private = follow(settings.root, data_dir / "server/cred/admin.kubeconfig")
+    private = data_dir / "server/cred/admin.kubeconfig"
     public = [settings.path(path) for path in (settings.value("write-kubeconfig"), "/etc/rancher/k3s/k3s.yaml") if path]
     return next((path for path in (private, *public) if path.is_file()), None)
 

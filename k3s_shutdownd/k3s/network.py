@@ -20,9 +20,9 @@ def api_servers(installation: Installation) -> list[str]:
     return []
 
 
-def pod_network_dies_on_clean_exit(root: Path = Path("/")) -> bool:
+def pod_network_dies_on_clean_exit() -> bool:
     """flannel runs inside k3s, and its WireGuard backend deletes its devices on the way out."""
-    return any((root / "sys/class/net" / device).exists() for device in ("flannel-wg", "flannel-wg-v6"))
+    return any(Path("/sys/class/net", device).exists() for device in ("flannel-wg", "flannel-wg-v6"))
 
 
 def _listed_servers(path: Path) -> list[str]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from k3s_shutdownd.core.errors import ConfigError
+from k3s_shutdownd.host.files import real_path
 from k3s_shutdownd.host.yaml_files import read_documents, with_drop_ins
 from k3s_shutdownd.host.yaml_nodes import BOOLEANS, YamlNode
-from k3s_shutdownd.k3s.rooted import follow, under
 from k3s_shutdownd.k3s.units import Unit
 
 _DEFAULT_CONFIG = "/etc/rancher/k3s/config.yaml"
@@ -20,7 +20,6 @@ _GATE = "GracefulNodeShutdown"
 
 @dataclass(frozen=True)
 class Settings:
-    root: Path
     unit: Unit
     flags: list[tuple[str, str]] = field(repr=False)
     """In rising order of precedence: environment, config files, command line."""
@@ -51,17 +50,17 @@ class Settings:
 
     def path(self, value: str) -> Path:
         """Where a path that k3s was given really leads."""
-        return follow(self.root, under(self.root, Path(self.unit.working_directory, value)))
+        return real_path(Path("/", self.unit.working_directory, value))
 
 
-def read_settings(root: Path, unit: Unit) -> Settings:
+def read_settings(unit: Unit) -> Settings:
     command_line = list(_command_line_flags(unit.arguments))
     # Unlike with any other flag, the variable beats the command line, and the first flag beats the last.
     named = [unit.environment.get("K3S_CONFIG_FILE"), *(value for name, value in command_line if name == "config")]
-    config = under(root, Path(unit.working_directory, next(filter(None, named), _DEFAULT_CONFIG)))
-    from_files, problems = _config_flags(root, config)
+    config = Path("/", unit.working_directory, next(filter(None, named), _DEFAULT_CONFIG))
+    from_files, problems = _config_flags(config)
     from_variables = [(flag, unit.environment[name]) for flag, name in _VARIABLES.items() if name in unit.environment]
-    return Settings(root, unit, from_variables + from_files + command_line, problems)
+    return Settings(unit, from_variables + from_files + command_line, problems)
 
 
 def _command_line_flags(arguments: list[str]) -> Iterator[tuple[str, str]]:
@@ -78,17 +77,17 @@ def _command_line_flags(arguments: list[str]) -> Iterator[tuple[str, str]]:
         yield _ALIASES.get(name, name), value
 
 
-def _config_flags(root: Path, config: Path) -> tuple[list[tuple[str, str]], list[str]]:
+def _config_flags(config: Path) -> tuple[list[tuple[str, str]], list[str]]:
     merged: dict[str, list[str]] = {}
     problems = []
     try:
-        files = with_drop_ins(follow(root, config.parent) / config.name) if config != root else []
+        files = with_drop_ins(config) if config.name else []
     except ConfigError as error:
         return [], [str(error)]
     for file in files:
         try:
             # k3s reads only a file's first document.
-            entries = [entry for document in read_documents(follow(root, file))[:1] for entry in document.pairs()]
+            entries = [entry for document in read_documents(file)[:1] for entry in document.pairs()]
         except ConfigError as error:
             problems.append(str(error))
             continue
@@ -135,7 +134,7 @@ def _config_files(settings: Settings, data_dir: Path) -> list[tuple[Path, Path]]
     At each start, k3s copies `config=` and `config-dir=` into its own drop-in directory. Older releases
     pass both to kubelet instead, which applies them in the same order.
     """
-    directory = follow(settings.root, data_dir / "agent/etc/kubelet.conf.d")
+    directory = real_path(data_dir / "agent/etc/kubelet.conf.d")
     originals: dict[Path, Path] = {}
     if config := settings.kubelet_value("config"):
         originals[directory / "10-cli-config.conf"] = settings.path(config)
@@ -146,6 +145,6 @@ def _config_files(settings: Settings, data_dir: Path) -> list[tuple[Path, Path]]
     originals = {copy: original for copy, original in originals.items() if not original.is_relative_to(directory)}
     present = set(directory.rglob("*.conf"))
     return [
-        (follow(settings.root, file if file in present else originals[file]), originals.get(file, file))
+        (file if file in present else originals[file], originals.get(file, file))
         for file in sorted(present | originals.keys())
     ]

@@ -10,11 +10,10 @@ from k3s_shutdownd.host.files import read_text_or_nothing
 from k3s_shutdownd.host.services import Service
 from k3s_shutdownd.host.systemd import UnitState
 from k3s_shutdownd.k3s.command_line import Invocation, k3s_invocation
-from k3s_shutdownd.k3s.rooted import follow, under
 
 DEFAULT_DATA_DIR = "/var/lib/rancher/k3s"
 _OURS = "k3s-shutdownd"
-_INSTALLER_DIRECTORY = "etc/systemd/system"
+_INSTALLER_DIRECTORY = "/etc/systemd/system"
 _USER_UNIT_DIRECTORIES = ("etc/systemd/user", "usr/lib/systemd/user", "home/*/.config/systemd/user")
 
 _QUOTED = r"""'[^']*'|"(?:\\[\s\S]|[^"\\])*\""""
@@ -34,15 +33,15 @@ class Unit:
     killing_lines: tuple[str, ...]
 
 
-def unit_patterns(root: Path, known: Location) -> list[str]:
+def unit_patterns(known: Location) -> list[str]:
     """What to ask systemd for. It forgets a unit that is disabled and stopped, so the likely ones are named."""
-    installed = {file.name for file in (root / _INSTALLER_DIRECTORY).glob("k3s*.service")}
+    installed = {file.name for file in Path(_INSTALLER_DIRECTORY).glob("k3s*.service")}
     names = [name for name in installed if not name.startswith(_OURS) and not name.endswith("@.service")]
     likely = {*(names or ("k3s.service", "k3s-agent.service")), *([known.unit] if known.unit else ())}
     return ["k3s*.service", "rke2-*.service", *sorted(likely)]
 
 
-def choose_unit(services: list[Service], root: Path, known: Location) -> Unit:
+def choose_unit(services: list[Service], known: Location) -> Unit:
     """The known one, or else one that runs, or else an enabled one."""
     others = [service for service in services if not service.name.startswith(_OURS)]
     for service in sorted(others, key=lambda each: (each.name != known.unit, _rank(each))):
@@ -50,21 +49,21 @@ def choose_unit(services: list[Service], root: Path, known: Location) -> Unit:
         # Without its quotes, a helper's `logger "k3s server is up"` looks like k3s itself.
         if service.is_oneshot or service.name.startswith("rke2-"):
             continue
-        if unit := _unit(service, root, known if is_known else None):
+        if unit := _unit(service, known if is_known else None):
             return unit
-    raise K3sNotFoundError(_why_none(others, root))
+    raise K3sNotFoundError(_why_none(others))
 
 
 def _rank(service: Service) -> tuple[bool, bool, str]:
     return not UnitState(service.active_state, 0).wanted, not service.is_enabled, PurePath(service.name).stem
 
 
-def _unit(service: Service, root: Path, known: Location | None) -> Unit | None:
+def _unit(service: Service, known: Location | None) -> Unit | None:
     def exists(path: str) -> bool:
         # k3s reads a config file's drop-ins even if the file is missing.
-        return any(_exists(root, Path(service.working_directory, each)) for each in (path, f"{path}.d"))
+        return any(_exists(Path("/", service.working_directory, each)) for each in (path, f"{path}.d"))
 
-    environment = read_environment(root, service)
+    environment = read_environment(service)
     if not (invocation := k3s_invocation(service, environment, exists)):
         if known is None:
             return None
@@ -77,47 +76,46 @@ def _unit(service: Service, root: Path, known: Location | None) -> Unit | None:
         arguments=invocation.arguments,
         environment=environment | invocation.assignments,
         working_directory=service.working_directory,
-        killing_lines=tuple(_place_of(setting, service, root) for setting in service.stop_settings),
+        killing_lines=tuple(_place_of(setting, service) for setting in service.stop_settings),
     )
 
 
-def _place_of(setting: str, service: Service, root: Path) -> str:
+def _place_of(setting: str, service: Service) -> str:
     """Without the value, since a command may hold a secret."""
     for file in reversed(service.files):
-        lines = read_text_or_nothing(follow(root, under(root, file))).splitlines()
+        lines = read_text_or_nothing(Path(file)).splitlines()
         if numbers := [number for number, line in enumerate(lines, 1) if re.match(rf"\s*{setting}\s*=", line)]:
             return f"{setting}= at {file}:{numbers[-1]}"
     return f"the lack of {setting}=process in {service.files[0]}"
 
 
-def _exists(root: Path, path: Path) -> bool:
+def _exists(path: Path) -> bool:
     try:
-        return follow(root, under(root, path)).exists()
+        return path.exists()
     except PermissionError:
         raise
     except OSError:  # With many words joined to it, a name can be too long.
         return False
 
 
-def _why_none(services: list[Service], root: Path) -> str:
+def _why_none(services: list[Service]) -> str:
     for service in services:
         if service.name.startswith("rke2-") and service.load_state == "loaded":
             return "this machine runs RKE2, and k3s-shutdownd supports only k3s"
         if service.load_state in ("bad-setting", "error"):
             return f"systemd can't load {service.name}; see `systemctl status {service.name}`"
-    if any(any(root.glob(f"{directory}/k3s*.service")) for directory in _USER_UNIT_DIRECTORIES):
+    if any(any(Path("/").glob(f"{directory}/k3s*.service")) for directory in _USER_UNIT_DIRECTORIES):
         return "this machine runs rootless k3s as a user's unit, which k3s-shutdownd doesn't support"
     return "k3s isn't installed: it doesn't run, and no k3s*.service starts it; if a script does, set k3sUnit"
 
 
-def read_environment(root: Path, service: Service) -> dict[str, str]:
+def read_environment(service: Service) -> dict[str, str]:
     """Files override `Environment=`, wherever they stand in the unit."""
     environment = dict(service.environment)
     for pattern in service.environment_files:
-        path = under(root, pattern)
-        directory = follow(root, path.parent) if path != root else root
-        for file in sorted(directory.glob(path.name)) if "*" in path.name else [directory / path.name]:
-            environment |= _variables(read_text_or_nothing(follow(root, file)))
+        path = Path(pattern)
+        for file in sorted(path.parent.glob(path.name)) if "*" in path.name else [path]:
+            environment |= _variables(read_text_or_nothing(file))
     return {name: value for name, value in environment.items() if not {name, f"{name}={value}"} & set(service.unset)}
 
 

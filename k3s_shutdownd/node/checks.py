@@ -11,7 +11,7 @@ from k3s_shutdownd.core.report import Trigger
 from k3s_shutdownd.core.text import counted
 from k3s_shutdownd.host.files import room_in
 from k3s_shutdownd.host.journal import journal_is_persistent
-from k3s_shutdownd.host.logind import DROP_IN, INHIBITOR_NAME, Logind, limiting_file
+from k3s_shutdownd.host.logind import DROP_IN, INHIBITOR_NAME, Logind
 from k3s_shutdownd.host.procfs import shares_mounts_with_init
 from k3s_shutdownd.host.systemd import HOOK_UNIT, ROOM_TO_RELOAD, Systemd
 from k3s_shutdownd.host.waiting import in_thread
@@ -59,7 +59,7 @@ async def _lock(connection: Logind) -> Finding:
 
 
 async def _limit(connection: Logind, needed: float) -> Finding:
-    limit, file = await connection.delay_limit(), await in_thread(limiting_file)
+    limit, file = await connection.delay_limit(), await connection.limiting_file()
     if limit >= needed:
         return ok("logind-limit", f"{limit:g} s covers the deadline of {needed:g} s, set by {file}")
     is_foreign = file.startswith("/") and not file.endswith(DROP_IN)

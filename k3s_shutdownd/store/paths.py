@@ -9,5 +9,3 @@ class Paths:
     config: Path = Path("/etc/k3s-shutdownd/config.yaml")
     runtime: Path = Path("/run/k3s-shutdownd")
     state: Path = Path("/var/lib/k3s-shutdownd")
-    root: Path = Path("/")
-    """Under which logind's files are."""

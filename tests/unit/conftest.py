@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import structlog
+from pyfakefs.fake_filesystem import FakeFilesystem
 
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.store.paths import Paths
@@ -13,7 +14,13 @@ from tests.unit.simulation import SimulatedNode
 @pytest.fixture
 def paths(tmp_path: Path) -> Paths:
     (tmp_path / "run").mkdir()
-    return Paths(config=tmp_path / "config.yaml", runtime=tmp_path / "run", state=tmp_path / "state", root=tmp_path)
+    return Paths(config=tmp_path / "config.yaml", runtime=tmp_path / "run", state=tmp_path / "state")
+
+
+@pytest.fixture
+def root(fs: FakeFilesystem) -> Path:
+    """Of an empty file system in memory, which stands in for the machine's."""
+    return Path("/")
 
 
 @pytest.fixture

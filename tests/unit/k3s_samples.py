@@ -1,4 +1,4 @@
-"""k3s's files under a temporary root, and its units as real versions of systemd show them."""
+"""k3s's files in a fake file system, and its units as real versions of systemd show them."""
 
 import functools
 from dataclasses import replace
@@ -28,8 +28,8 @@ def link(root: Path, path: str, target: str) -> None:
     (root / path).symlink_to(target)
 
 
-def install(root: Path, *arguments: str, role="server", name="k3s", state="inactive") -> Installation:
+def install(*arguments: str, role="server", name="k3s", state="inactive") -> Installation:
     """The installer's unit, with these arguments."""
     joined = " ".join([role, *arguments])
     service = replace(services()["k3s"], name=f"{name}.service", arguments=joined, active_state=state)
-    return installation_among([service], root)
+    return installation_among([service])

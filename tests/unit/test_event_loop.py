@@ -28,7 +28,9 @@ def touched(paths):
 
     def watch(event, arguments):
         name = str(arguments[0]) if event in ("open", "os.listdir", "os.scandir", "subprocess.Popen") else ""
-        if event == "subprocess.Popen" or (name.startswith(str(paths.root)) and str(paths.runtime) not in name):
+        if event == "subprocess.Popen" or (
+            name.startswith(str(paths.config.parent)) and str(paths.runtime) not in name
+        ):
             seen[name] = seen.get(name) or threading.current_thread() is threading.main_thread()
 
     @contextlib.contextmanager
@@ -43,7 +45,7 @@ def touched(paths):
 
 
 async def test_daemon(paths, touched):
-    paths.config.write_text(f"metricsDirectory: {paths.root}/metrics")
+    paths.config.write_text(f"metricsDirectory: {paths.config.parent}/metrics")
     Reports(paths).save(report_numbered(1))
     state = State(paths, Notifier())
     with touched() as seen:
@@ -55,7 +57,7 @@ async def test_daemon(paths, touched):
 
 
 async def test_credentials(paths, touched):
-    (kubeconfig := paths.root / "kubeconfig").write_text("{}")
+    (kubeconfig := paths.config.parent / "kubeconfig").write_text("{}")
     with touched() as seen, pytest.raises(ApiUnavailableError):
         await Transport(kubeconfig).request("GET", "/")
     assert seen == {str(kubeconfig): False}

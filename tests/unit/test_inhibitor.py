@@ -6,7 +6,6 @@ import pytest
 from k3s_shutdownd.core.errors import LogindError
 from k3s_shutdownd.daemon.inhibitor import Inhibitor
 from k3s_shutdownd.daemon.state import State
-from k3s_shutdownd.host.logind import delay_settings
 from k3s_shutdownd.host.systemd import Notifier
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.node.view import LiveView
@@ -49,6 +48,13 @@ class FakeLogind:
     async def delay_limit(self) -> float:
         return LIMIT
 
+    async def request_delay(self, seconds: float) -> float:
+        self.requested = seconds
+        return seconds
+
+    async def limiting_file(self) -> str:
+        return "zzz.conf"
+
 
 async def start_inhibitor(node: SimulatedNode, machine: Machine) -> FakeLogind:
     """Faults begin, and the node's clock starts, once the inhibitor has settled."""
@@ -75,10 +81,11 @@ async def inhibitor_until_release(node: SimulatedNode, machine: Machine) -> None
 @in_virtual_time
 async def test_idle(node: SimulatedNode, machine: Machine) -> None:
     """The inhibitor takes one lock, asks for its deadline, and ignores a signal that logind doesn't confirm."""
-    (await start_inhibitor(node, machine)).announce(preparing=False)
+    logind = await start_inhibitor(node, machine)
+    logind.announce(preparing=False)
     await asyncio.sleep(5)
     assert [what for _, what, _ in node.history] == ["lock"]
-    assert delay_settings(machine.paths.root)[-1].seconds == 150
+    assert logind.requested == 150
 
 
 @pytest.mark.parametrize("after", [0.2, 10], ids=["midway", "after the release"])

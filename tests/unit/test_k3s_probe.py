@@ -14,31 +14,31 @@ def process(root, pid, name, cgroup):
     put(root, f"proc/{pid}/cgroup", f"0::{cgroup}\n")
 
 
-def test_the_unit_the_role_the_directories_and_the_release_are_seen(tmp_path):
-    process(tmp_path, 5, "k3s-server", "/system.slice/edge.service")
-    process(tmp_path, 6, "containerd", "/system.slice/edge.service")
-    process(tmp_path, 7, "containerd", "/system.slice/containerd.service")
-    link(tmp_path, "proc/6/exe", "/my data/data/0abc/bin/k3s")
-    link(tmp_path, "proc/6/fd/3", "/my data/agent/containerd/io.containerd.metadata.v1.bolt/meta.db")
-    put(tmp_path, "proc/net/unix", "0: 2 0 10000 1 1 99 /k/pod-resources/123\n")
-    assert probe_k3s(tmp_path) == Location("edge.service", True, "/my data", "/k", "/my data/data/0abc/bin")
+def test_the_unit_the_role_the_directories_and_the_release_are_seen(root):
+    process(root, 5, "k3s-server", "/system.slice/edge.service")
+    process(root, 6, "containerd", "/system.slice/edge.service")
+    process(root, 7, "containerd", "/system.slice/containerd.service")
+    link(root, "proc/6/exe", "/my data/data/0abc/bin/k3s")
+    link(root, "proc/6/fd/3", "/my data/agent/containerd/io.containerd.metadata.v1.bolt/meta.db")
+    put(root, "proc/net/unix", "0: 2 0 10000 1 1 99 /k/pod-resources/123\n")
+    assert probe_k3s() == Location("edge.service", True, "/my data", "/k", "/my data/data/0abc/bin")
 
 
 @pytest.mark.parametrize(
     "cgroup",
     ["/system.slice/docker-0a.scope/init", "/user.slice/user-1000.slice/user@1000.service", "/kubepods/pod1/a"],
 )
-def test_a_k3s_in_a_container_or_of_a_user_is_not_this_node_s(tmp_path, cgroup):
-    process(tmp_path, 5, "k3s-server", cgroup)
-    assert probe_k3s(tmp_path) == Location()
+def test_a_k3s_in_a_container_or_of_a_user_is_not_this_node_s(root, cgroup):
+    process(root, 5, "k3s-server", cgroup)
+    assert probe_k3s() == Location()
 
 
-def test_a_script_counts_only_once_k3s_was_seen_in_its_unit(tmp_path):
+def test_a_script_counts_only_once_k3s_was_seen_in_its_unit(root):
     wrapper = services()["k3s-wrapper"]
     with pytest.raises(K3sNotFoundError, match="k3sUnit"):
-        installation_among([wrapper], tmp_path)
-    found = installation_among([wrapper], tmp_path, Location(wrapper.name, False, "/d"))
-    assert (found.unit, found.is_server, found.data_dir) == (wrapper.name, False, tmp_path / "d")
+        installation_among([wrapper])
+    found = installation_among([wrapper], Location(wrapper.name, False, "/d"))
+    assert (found.unit, found.is_server, found.data_dir) == (wrapper.name, False, root / "d")
 
 
 @pytest.mark.parametrize(
@@ -50,12 +50,12 @@ def test_a_script_counts_only_once_k3s_was_seen_in_its_unit(tmp_path):
         ("k3s-kill-all", "[Service]\n\nExecStopPost=/bin/x hunter2\n", ("ExecStopPost= at {}:3",)),
     ],
 )
-def test_each_line_that_could_kill_the_pods_is_named_by_its_place(tmp_path, name, text, expected):
+def test_each_line_that_could_kill_the_pods_is_named_by_its_place(root, name, text, expected):
     file = f"/etc/systemd/system/{name}.service"
-    put(tmp_path, file[1:], text)
-    assert installation_among([services()[name]], tmp_path).killing_lines == tuple(e.format(file) for e in expected)
+    put(root, file[1:], text)
+    assert installation_among([services()[name]]).killing_lines == tuple(e.format(file) for e in expected)
 
 
-def test_servers_that_lack_a_part(tmp_path):
-    assert (install(tmp_path).has_agent, install(tmp_path, "--disable-agent").has_agent) == (True, False)
-    assert (install(tmp_path).runs_api, install(tmp_path, "--disable-apiserver").runs_api) == (True, False)
+def test_servers_that_lack_a_part(root):
+    assert (install().has_agent, install("--disable-agent").has_agent) == (True, False)
+    assert (install().runs_api, install("--disable-apiserver").runs_api) == (True, False)

@@ -1,5 +1,6 @@
 import os
 from dataclasses import replace
+from subprocess import CompletedProcess
 
 import pytest
 
@@ -25,15 +26,19 @@ def shown(request):
 
 
 @pytest.fixture
-def systemctl(tmp_path, monkeypatch):
-    """Puts a script in its place, and returns the file in which each call leaves a line."""
+def systemctl(root, monkeypatch):
+    """Gives it an answer, and returns the list in which each call leaves its command line."""
 
-    def script(body):
-        put(tmp_path, "bin/systemctl", f'#!/bin/sh\necho "$@" >>{tmp_path}/calls\n{body}\n').chmod(0o755)
-        return tmp_path / "calls"
+    def answer(stdout="", stderr=""):
+        def run(argv, **_):
+            calls.append(argv)
+            return CompletedProcess(argv, int(bool(stderr)), stdout.encode(), stderr.encode())
 
-    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
-    return script
+        calls = []
+        monkeypatch.setattr("k3s_shutdownd.host.systemd.subprocess.run", run)
+        return calls
+
+    return answer
 
 
 def test_the_installers_unit(shown):
@@ -52,41 +57,41 @@ def test_environment(shown):
 
 
 @pytest.mark.parametrize("has_run", [False, True])
-def test_edited_units(tmp_path, shown, has_run):
+def test_edited_units(root, shown, has_run):
     """ExecStart means what it means to systemd."""
-    expected = {name: tmp_path / directory for directory, names in DATA_DIRS.items() for name in names.split()}
+    expected = {name: root / directory for directory, names in DATA_DIRS.items() for name in names.split()}
     for directory in ("my", *DATA_DIRS) if has_run else ():
-        (tmp_path / directory).mkdir(parents=True)
-    assert {name: installation_among([shown[f"k3s-{name}"]], tmp_path).data_dir for name in expected} == expected
+        (root / directory).mkdir(parents=True)
+    assert {name: installation_among([shown[f"k3s-{name}"]]).data_dir for name in expected} == expected
 
 
 @pytest.mark.parametrize("name", ["a b", "a  b", "a - b", "a --debug", "a server", "it's", '"a" b', "a "])
-def test_paths_with_spaces(tmp_path, name):
+def test_paths_with_spaces(root, name):
     """Each path that we read is the longest that exists, whatever its words look like."""
-    put(tmp_path, "a/agent/decoy")
-    put(tmp_path, f"{name}/agent/file")
-    put(tmp_path, f"{name}/c.yaml.d/a.yaml", "docker: true")
-    found = install(tmp_path, "-d", f"/{name}", "--kubelet-arg", f"--root-dir=/{name}", f"--config=/{name}/c.yaml")
-    assert (found.data_dir, found.kubelet_root) == (tmp_path / name, tmp_path / name)
+    put(root, "a/agent/decoy")
+    put(root, f"{name}/agent/file")
+    put(root, f"{name}/c.yaml.d/a.yaml", "docker: true")
+    found = install("-d", f"/{name}", "--kubelet-arg", f"--root-dir=/{name}", f"--config=/{name}/c.yaml")
+    assert (found.data_dir, found.kubelet_root) == (root / name, root / name)
     assert "--docker" in found.unsupported[0]
 
 
 @pytest.mark.parametrize("stray", ["stray", "", "-", "x" * 300])
-def test_stray_words(tmp_path, stray):
+def test_stray_words(root, stray):
     """What k3s ignores after a path is no part of it."""
-    put(tmp_path, "d/agent/file")
-    assert install(tmp_path, "-d", "/d", stray).data_dir == tmp_path / "d"
+    put(root, "d/agent/file")
+    assert install("-d", "/d", stray).data_dir == root / "d"
 
 
-def test_a_misread_argument_is_noticed(tmp_path):
+def test_a_misread_argument_is_noticed(root):
     """A k3s that runs has files in its data directory, so one without them is the wrong one."""
-    put(tmp_path, "var/lib/rancher/k3s/agent/file")
-    assert install(tmp_path, "--token", "a b", state="active").unsupported == ()
-    (reason,) = install(tmp_path, "--token", "a -d /b", state="active").unsupported
+    put(root, "var/lib/rancher/k3s/agent/file")
+    assert install("--token", "a b", state="active").unsupported == ()
+    (reason,) = install("--token", "a -d /b", state="active").unsupported
     assert "holds a space" in reason
 
 
-def test_which_unit(tmp_path, shown):
+def test_which_unit(root, shown):
     """One that runs comes first, then an enabled one. Our own, and those that run something else, don't count."""
 
     def chosen(**changes):
@@ -95,7 +100,7 @@ def test_which_unit(tmp_path, shown):
         stopped = replace(shown["k3s"], active_state="inactive", is_enabled=False)
         agent = replace(shown["k3s-agent"], **changes)
         enabled = replace(stopped, name="k3s-z.service", is_enabled=True)
-        return installation_among([ours, *others, stopped, agent, enabled], tmp_path).unit
+        return installation_among([ours, *others, stopped, agent, enabled]).unit
 
     assert chosen() == "k3s-z.service"
     assert chosen(active_state="activating") == chosen(is_enabled=True) == "k3s-agent.service"
@@ -104,32 +109,32 @@ def test_which_unit(tmp_path, shown):
 @pytest.mark.parametrize(
     ("unit", "reason"), [("k3s-masked", "isn't installed"), ("rke2-server", "RKE2"), ("k3s-unclosed", "can't load")]
 )
-def test_not_found(tmp_path, shown, unit, reason):
+def test_not_found(root, shown, unit, reason):
     """Without a k3s unit, the error says what is there instead."""
     with pytest.raises(K3sNotFoundError, match=reason):
-        installation_among([shown["k3s-missing"], shown[unit]], tmp_path)
+        installation_among([shown["k3s-missing"], shown[unit]])
 
 
-def test_rootless(tmp_path):
-    put(tmp_path, "home/me/.config/systemd/user/k3s-rootless.service")
+def test_rootless(root):
+    put(root, "home/me/.config/systemd/user/k3s-rootless.service")
     with pytest.raises(K3sNotFoundError, match="rootless"):
-        installation_among([], tmp_path)
+        installation_among([])
 
 
-async def test_one_call(tmp_path, systemctl):
+async def test_one_call(root, systemctl):
     """It names the installer's units, which systemd may not have in memory, but no template, which it would refuse."""
     for name in ("k3s-edge.service", "k3s@.service", "k3s-shutdownd.service"):
-        put(tmp_path, f"{UNITS}/{name}")
-    calls = systemctl(f"cat {put(tmp_path, 'shown', SHOWN['252'])}")
-    assert (await find_k3s(root=tmp_path)).unit == "k3s.service"
-    (call,) = calls.read_text().splitlines()
-    assert [word for word in call.split() if word.endswith(".service") and "*" not in word] == ["k3s-edge.service"]
+        put(root, f"{UNITS}/{name}")
+    calls = systemctl(SHOWN["252"])
+    assert (await find_k3s()).unit == "k3s.service"
+    (call,) = calls
+    assert [word for word in call if word.endswith(".service") and "*" not in word] == ["k3s-edge.service"]
 
 
 @pytest.mark.parametrize(("uid", "error"), [(0, K3sNotFoundError), (1000, PermissionError)])
-async def test_systemd_out_of_reach(tmp_path, systemctl, monkeypatch, uid, error):
+async def test_systemd_out_of_reach(root, systemctl, monkeypatch, uid, error):
     """Root is told why. Anyone else needs root, who doesn't depend on D-Bus."""
-    systemctl("echo Failed to connect to bus >&2; exit 1")
+    systemctl(stderr="Failed to connect to bus")
     monkeypatch.setattr(os, "geteuid", lambda: uid)
     with pytest.raises(error, match=None if uid else "Failed to connect"):
-        await find_k3s(root=tmp_path)
+        await find_k3s()

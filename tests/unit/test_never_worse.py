@@ -231,7 +231,7 @@ def test_no_live_twin_and_no_data_left_behind(tmp_path, role):
     async def try_one(seed):
         chance, node, root = random.Random(f"{role} {seed}"), SimulatedNode(), tmp_path / str(seed)
         (root / "run").mkdir(parents=True)
-        paths = Paths(config=root / "config.yaml", runtime=root / "run", state=root / "state", root=root)
+        paths = Paths(config=root / "config.yaml", runtime=root / "run", state=root / "state")
         workloads = [generate(chance, f"app{number}-", role) for number in range(WORKLOADS)]
         populate(chance, node, workloads)
         report = await shut_down(chance, node, machine_of(node, paths), role)
