@@ -2,14 +2,13 @@
 
 import argparse
 import asyncio
-import contextlib
 
 from k3s_shutdownd.cli.output import Style, Styled, print_json, say, show_findings
-from k3s_shutdownd.cli.progress import StillWaitingError, wait_until_clear
+from k3s_shutdownd.cli.progress import say_waiting
 from k3s_shutdownd.config.files import Loaded, load_config
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import K3sNotFoundError
-from k3s_shutdownd.host.waiting import in_thread, now
+from k3s_shutdownd.host.waiting import in_thread, now, wait_until_clear
 from k3s_shutdownd.node.checks import examine, examine_host
 from k3s_shutdownd.node.machine import this_node
 from k3s_shutdownd.plan.findings import Finding, Level, error
@@ -39,8 +38,7 @@ async def _examine_until_safe(paths: Paths, seconds: float) -> list[Finding]:
         findings[:] = await _examine(paths, await in_thread(lambda: load_config(paths)))
         return next((f"{each.check}: {each.message}" for each in findings if each.level is Level.ERROR), None)
 
-    with contextlib.suppress(StillWaitingError):
-        await wait_until_clear(first_error, now() + seconds, timeouts.SETTLE, ": ")
+    await wait_until_clear(first_error, now() + seconds, timeouts.SETTLE, say_waiting)
     return findings
 
 

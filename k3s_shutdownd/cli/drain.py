@@ -6,24 +6,22 @@ import contextlib
 import math
 import resource
 import signal
+from collections.abc import Awaitable, Callable
+from functools import partial
 
 from k3s_shutdownd.cli.output import confirm, print_json, say, warn
-from k3s_shutdownd.cli.progress import LiveProgress, wait_until_clear
+from k3s_shutdownd.cli.progress import LiveProgress, say_waiting_for
 from k3s_shutdownd.config.files import load_config
 from k3s_shutdownd.core import timeouts
-from k3s_shutdownd.core.errors import ApiError, Error, K3sNotFoundError
+from k3s_shutdownd.core.errors import Error, K3sNotFoundError
 from k3s_shutdownd.core.report import Outcome, Report, Topic, Trigger
 from k3s_shutdownd.host.journal import use_journal
-from k3s_shutdownd.host.waiting import in_thread, now, retry_until, within
-from k3s_shutdownd.kube.nodes import DAEMON_STATUS, uncordon_patch
+from k3s_shutdownd.host.waiting import in_thread, now, wait_until_clear, within
 from k3s_shutdownd.node.machine import Machine, find_installation, this_node
-from k3s_shutdownd.node.recovery import restore_k3s, return_to_service, why_not_in_service
 from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.shutdown.recorder import Observer
 from k3s_shutdownd.shutdown.run import Request, run_shutdown
-from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
-from k3s_shutdownd.store.run_files import read_status
 
 _OPEN_FILES = 65536
 
@@ -75,8 +73,8 @@ def resume(arguments: argparse.Namespace, paths: Paths) -> int:
     async def run() -> None:
         async with this_node(paths) as (machine, _):
             if arguments.marks_only:
-                return await _uncordon(machine)
-            await undo_drain(machine, arguments.timeout)
+                return await machine.recovery.uncordon()
+            await machine.recovery.undo_drain(arguments.timeout, say_waiting_for)
             return say("Nothing of ours keeps the node out of service. `k3s-shutdownd wait` waits until it is in.")
 
     use_journal()
@@ -88,47 +86,6 @@ def resume(arguments: argparse.Namespace, paths: Paths) -> int:
     return 0
 
 
-async def undo_drain(machine: Machine, timeout: float) -> None:
-    checkpoint, unit = Checkpoint(machine.paths), machine.installation.unit
-    if not checkpoint.try_lock():
-        raise Error("a drain or a shutdown is still under way")
-    try:
-        standing = checkpoint.load()
-        if standing and standing.trigger is not Trigger.DRAIN:
-            raise Error("the node is shutting down")
-        await restore_k3s(machine, checkpoint)
-    finally:
-        checkpoint.unlock()
-    state = await machine.systemd.unit_state(unit)
-    if not (state.wanted or state.has_job):
-        raise Error(f"{unit} was stopped by someone else; start it, and the node returns to service")
-    await wait_until_clear(lambda: _try_to_return(machine), now() + timeout, timeouts.POLL, " for ")
-
-
-async def _try_to_return(machine: Machine) -> str | None:
-    try:
-        return await return_to_service(machine, await machine.api.node())
-    except ApiError as error:
-        return f"the API ({error})"
-
-
-async def _uncordon(machine: Machine) -> None:
-    async def lift() -> None:
-        node = await machine.api.node()
-        if node.cordon_record:
-            await machine.api.patch_node(uncordon_patch(node, node.cordon_record))
-        if node.daemon_status and read_status(machine.paths) is None:  # Nobody is left to keep it true.
-            await machine.api.patch_node(DAEMON_STATUS.patch(None))
-
-    if name := machine.installation.node_name:
-        try:
-            await retry_until(now() + timeouts.CALL, lift, ApiError)
-        except ApiError as error:
-            raise Error(
-                f"can't reach the API ({error}); if {name} is cordoned, run `kubectl uncordon {name}`"
-            ) from error
-
-
 def wait(arguments: argparse.Namespace, paths: Paths) -> int:
     async def has_not_joined() -> str | None:
         found = await find_installation(paths)
@@ -136,13 +93,17 @@ def wait(arguments: argparse.Namespace, paths: Paths) -> int:
             raise Error("k3s runs with --disable-agent, so this machine has no Node to wait for")
         return None if found.node_name else "k3s to join its cluster"
 
+    async def wait_for(obstacle: Callable[[], Awaitable[str | None]], until: float, pause: float) -> None:
+        if cause := await wait_until_clear(obstacle, until, pause, say_waiting_for):
+            raise Error(f"still waiting for {cause}")
+
     async def run() -> None:
         until = now() + arguments.timeout
-        await wait_until_clear(has_not_joined, until, timeouts.MOMENT, " for ")
+        await wait_for(has_not_joined, until, timeouts.MOMENT)
         async with this_node(paths) as (machine, view):
-            view.restart()
+            view.follow_this_node()
             await within(timeouts.LOOKUP, view.until_fresh())
-            await wait_until_clear(lambda: why_not_in_service(machine, view), until, timeouts.POLL, " for ")
+            await wait_for(partial(machine.recovery.why_not_in_service, view, machine.pod_finder), until, timeouts.POLL)
 
     asyncio.run(run())
     say("The node is in service.")

@@ -83,7 +83,7 @@ async def _dry_run(paths: Paths, loaded: Loaded, within: float, whole_cluster: b
     if config.observe_only:
         caveats.append("observeOnly is set, so a shutdown would only record this plan")
     async with this_node(paths) as (machine, view):
-        inventory = await inventory_of(machine, view)
+        inventory = await inventory_of(machine.pod_finder, view)
         dry_run = await dry_run_shutdown(
             machine,
             inventory,

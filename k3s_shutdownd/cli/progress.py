@@ -1,20 +1,12 @@
 """Saying what a command does or waits for, as it happens."""
 
-import asyncio
 import contextlib
 import sys
-from collections.abc import Awaitable, Callable
 
 from k3s_shutdownd.cli.output import Style, Styled, say, styled_outcome
-from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.core.report import Entry, Topic
 from k3s_shutdownd.core.text import printable
-from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.shutdown.recorder import Observer
-
-
-class StillWaitingError(Error):
-    """A command's time is up."""
 
 
 class LiveProgress(Observer):
@@ -39,16 +31,11 @@ class LiveProgress(Observer):
             say(f"{entry.at:8.2f}s  ", styled_outcome(entry.outcome), f" {text}".rstrip())
 
 
-async def wait_until_clear(
-    obstacle: Callable[[], Awaitable[str | None]], until: float, pause: float, lead: str
-) -> None:
-    """Names each obstacle on standard error, after `lead`. What it adds in brackets may change at every try."""
-    said = None
-    while cause := await obstacle():
-        if now() >= until:
-            raise StillWaitingError(f"still waiting{lead}{cause}")
-        if cause.partition(" (")[0] != said:
-            said = cause.partition(" (")[0]
-            with contextlib.suppress(OSError):
-                print(printable(f"Waiting{lead}{cause}"), file=sys.stderr, flush=True)
-        await asyncio.sleep(min(pause, until - now()))
+def say_waiting(cause: str) -> None:
+    with contextlib.suppress(OSError):
+        print(printable(f"Waiting: {cause}"), file=sys.stderr, flush=True)
+
+
+def say_waiting_for(thing: str) -> None:
+    with contextlib.suppress(OSError):
+        print(printable(f"Waiting for {thing}"), file=sys.stderr, flush=True)

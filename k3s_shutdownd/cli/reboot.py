@@ -5,17 +5,18 @@ import asyncio
 import contextlib
 import signal
 import sys
+from collections.abc import Awaitable, Callable
 
-from k3s_shutdownd.cli.drain import drain_node, undo_drain
+from k3s_shutdownd.cli.drain import drain_node
 from k3s_shutdownd.cli.output import confirm, say
-from k3s_shutdownd.cli.progress import LiveProgress, wait_until_clear
+from k3s_shutdownd.cli.progress import LiveProgress, say_waiting, say_waiting_for
 from k3s_shutdownd.config.files import load_config
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.core.report import CALLED_OFF, Result, Topic, Trigger
 from k3s_shutdownd.host.logind import Logind
 from k3s_shutdownd.host.systemd import is_reboot_required
-from k3s_shutdownd.host.waiting import first_of, in_thread, now
+from k3s_shutdownd.host.waiting import first_of, in_thread, now, wait_until_clear
 from k3s_shutdownd.node.checks import examine
 from k3s_shutdownd.node.machine import Machine, this_node
 from k3s_shutdownd.node.view import LiveView
@@ -60,13 +61,13 @@ async def _reboot_or_undo(machine: Machine, view: LiveView, until: float) -> Non
 
 
 async def _acquire_and_reboot(machine: Machine, view: LiveView, lock: RebootLock, until: float) -> None:
-    await wait_until_clear(lambda: lock.obstacle(lambda: _why_unsafe(machine, view)), until, timeouts.MOMENT, ": ")
+    await _wait(lambda: lock.obstacle(lambda: _why_unsafe(machine, view)), until)
     if not (await in_thread(lambda: load_config(machine.paths))).config.observe_only:
         request = Request(Trigger.DRAIN, "reboot", now(), patience=max(1.0, until - now()))
         report = await drain_node(machine, view, LiveProgress(), request)
         if report.result is Result.CALLED_OFF:
             raise Error(next(note.detail for note in report.about(Topic.NOTE) if note.subject == CALLED_OFF))
-        await wait_until_clear(lambda: _who_blocks(machine), until, timeouts.MOMENT, ": ")
+        await _wait(lambda: _who_blocks(machine), until)
         Checkpoint(machine.paths).note(Step.REBOOT, now())
     if not await _is_going_down(machine):
         await machine.systemd.reboot()
@@ -101,7 +102,12 @@ async def _undo(machine: Machine, lock: RebootLock) -> None:
     try:
         standing = Checkpoint(machine.paths).load()
         if standing and standing.action == "reboot" and lock.is_taken and not await _is_going_down(machine):
-            await undo_drain(machine, timeouts.CHORE)
+            await machine.recovery.undo_drain(timeouts.CHORE, say_waiting_for)
         await lock.release()
     except Error as error:
         print(f"Not all could be undone: {error}", file=sys.stderr)
+
+
+async def _wait(obstacle: Callable[[], Awaitable[str | None]], until: float) -> None:
+    if cause := await wait_until_clear(obstacle, until, timeouts.MOMENT, say_waiting):
+        raise Error(f"still waiting: {cause}")

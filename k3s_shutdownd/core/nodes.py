@@ -120,3 +120,10 @@ def absences(nodes: Iterable[Node]) -> list[str]:
         elif not (node.ready or node.cordoned):
             found.append(f"{node.name} is down")
     return sorted(found)
+
+
+def longest_announcement(nodes: Iterable[Node], wall_clock: float) -> tuple[float, str | None]:
+    """For how many more seconds the whole cluster counts as going down, and which node says so."""
+    statuses = {node.name: node.cluster_shutdown for node in nodes if node.cluster_shutdown}
+    seconds, name = max(((each.announces_for(wall_clock), name) for name, each in statuses.items()), default=(0, ""))
+    return seconds, name if seconds else None

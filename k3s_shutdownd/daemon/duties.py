@@ -2,125 +2,184 @@
 
 import asyncio
 import contextlib
+import math
 import time
 import uuid
 
 from k3s_shutdownd import __version__
 from k3s_shutdownd.core import timeouts
-from k3s_shutdownd.core.errors import ApiError, Error, StoreError
+from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, Error, StoreError
 from k3s_shutdownd.core.messages import LastShutdown, PublishedStatus
-from k3s_shutdownd.core.nodes import Node
+from k3s_shutdownd.core.nodes import Node, longest_announcement
 from k3s_shutdownd.core.report import Entry, Outcome, Report, Result, Topic, Trigger
 from k3s_shutdownd.daemon.state import State
 from k3s_shutdownd.host.journal import MessageId, log
-from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_forever
+from k3s_shutdownd.host.tasks import Tasks
+from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_forever, within
 from k3s_shutdownd.kube.informer import Informer
 from k3s_shutdownd.kube.nodes import DAEMON_STATUS, end_reboot_request_patch
-from k3s_shutdownd.node.interfaces import Proxy
-from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.node.recovery import undo_abandoned_reboot, why_not_in_service
-from k3s_shutdownd.node.view import LiveView
+from k3s_shutdownd.node.interfaces import Api, Proxy
+from k3s_shutdownd.node.inventory import PodFinder
+from k3s_shutdownd.node.recovery import Recovery
+from k3s_shutdownd.node.view import LiveView, complain_once
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports, last_boot, note_in_service
-from k3s_shutdownd.store.run_files import drop_announcement, keep_announcement
+from k3s_shutdownd.store.run_files import drop_announcement, keep_announcement, save_last_known
 
 _DETAIL = "it ended without a drain, as after a power cut, a crash or a forced reboot; no pod was told to stop"
 
 
-async def keep_status_published(machine: Machine, view: LiveView, state: State) -> None:
-    while True:
-        state.published.clear()
-        changed = view.nodes.changed()
-        await retry_forever(lambda: publish_status(machine, view, state), lambda _: None)
-        await first_of(changed.wait(), state.published.wait())
+class Duties:
+    """For a node that has joined its cluster."""
 
+    def __init__(
+        self, api: Api, view: LiveView, recovery: Recovery, pods: PodFinder, state: State, undrained: list[Report]
+    ) -> None:
+        """`undrained` holds the report of a boot that ended without a drain, until the cluster has been told."""
+        self._api, self._view, self._recovery, self._pods, self._state = api, view, recovery, pods, state
+        self._paths, self._boot_id, self._undrained = recovery.paths, recovery.boot_id, undrained
 
-async def publish_status(machine: Machine, view: LiveView, state: State) -> None:
-    """A shutdown under way publishes its own result."""
-    checkpoint = Checkpoint(machine.paths)
-    is_at_work = state.shutting_down or (checkpoint.load() and checkpoint.current_phase())
-    if view.node and view.nodes.fresh and not is_at_work:
-        last = LastShutdown.of(report) if (report := await state.last_report()) else None
-        daemon_status = PublishedStatus(__version__, machine.boot_id, state.status.protection, last)
-        if view.node.daemon_status != daemon_status:
-            await machine.api.patch_node(DAEMON_STATUS.patch(daemon_status))
+    def start(self, tasks: Tasks) -> None:
+        self._view.follow_this_node()
+        tasks.keep_running(self._come_back)
+        tasks.keep_running(self._follow_up_on_returns)
+        tasks.keep_running(self._keep_last_known)
+        tasks.keep_running(self._keep_status_published)
+        tasks.keep_running(self._end_reboot_requests)
 
+    async def publish_status(self) -> None:
+        """A shutdown under way publishes its own result."""
+        checkpoint, view, state = Checkpoint(self._paths), self._view, self._state
+        is_at_work = state.shutting_down or (checkpoint.load() and checkpoint.current_phase())
+        if view.node and view.own_node.fresh and not is_at_work:
+            last = LastShutdown.of(report) if (report := await state.last_report()) else None
+            status = PublishedStatus(__version__, self._boot_id, state.status.protection, last)
+            if view.node.daemon_status != status:
+                await self._api.patch_node(DAEMON_STATUS.patch(status))
 
-async def end_reboot_requests(machine: Machine, view: LiveView) -> None:
-    """That of a waiter that has died, and after the reboot the claim that keeps the next node waiting."""
+    async def _come_back(self) -> None:
+        while True:
+            changed = self._view.own_node.changed()
+            waiting_for = await retry_forever(self._try_to_return, lambda why: self._wait_for(f"the API ({why})"))
+            self._wait_for(waiting_for)
+            await within(timeouts.MOMENT if waiting_for else math.inf, changed.wait())
 
-    async def is_over(node: Node) -> bool:
-        if node.reboot and node.reboot.boot_id == machine.boot_id:
-            if machine.processes.is_alive(node.reboot.waiter):
+    async def _try_to_return(self) -> str | None:
+        view, state = self._view, self._state
+        if state.shutting_down:
+            return "the shutdown to end"
+        if not view.own_node.fresh:
+            return f"the API ({view.own_node.problem})" if view.own_node.problem else state.status.waiting_for
+        if view.node is None:
+            return "kubelet to register the node"
+        if self._undrained:
+            with contextlib.suppress(ApiRefusedError):
+                await self._api.post_event("BootEndedWithoutDrain", _DETAIL, warning=True)
+            self._undrained.clear()
+        return await self._recovery.return_to_service(view.node, stay_cordoned=state.config.stay_cordoned)
+
+    def _wait_for(self, what: str | None) -> None:
+        status = self._state.status
+        if what != status.waiting_for and not self._state.shutting_down:
+            # With several servers the reason changes at every try. The journal needs to hear it only once.
+            if what and what.partition(" (")[0] != (status.waiting_for or "").partition(" (")[0]:
+                log.info(f"Waiting for {what}")
+            status.waiting_for = what
+            self._state.publish()
+
+    async def _keep_last_known(self) -> None:
+        pods = self._view.pods
+        while True:
+            await pods.until(lambda: pods.fresh)
+            changed = pods.changed()
+            if self._recovery.installation.is_server:
+                with contextlib.suppress(ApiError):
+                    await self._api.learn_servers()
+            save_last_known(self._paths, pods.items.values(), self._api.servers)
+            await within(timeouts.CHORE, changed.wait())
+            await asyncio.sleep(timeouts.MOMENT)
+
+    async def _keep_status_published(self) -> None:
+        while True:
+            self._state.published.clear()
+            changed = self._view.own_node.changed()
+            await retry_forever(self.publish_status, lambda _: None)
+            await first_of(changed.wait(), self._state.published.wait())
+
+    async def _end_reboot_requests(self) -> None:
+        """That of a waiter that has died, and after the reboot the claim that keeps the next node waiting."""
+        view = self._view
+        while True:
+            await view.own_node.until(lambda: view.node and view.node.reboot)
+            with contextlib.suppress(Error):
+                if (node := view.node) and await self._is_reboot_over(node):
+                    await self._api.patch_node(end_reboot_request_patch(node))
+            await asyncio.sleep(timeouts.MOMENT)
+
+    async def _is_reboot_over(self, node: Node) -> bool:
+        recovery = self._recovery
+        if node.reboot and node.reboot.boot_id == self._boot_id:
+            if recovery.processes.is_alive(node.reboot.waiter):
                 return False
-            await undo_abandoned_reboot(machine)
-            return not Checkpoint(machine.paths).load()
-        return node.cordon_record is None and (node.cordoned or not await why_not_in_service(machine, view))
+            await recovery.undo_abandoned_reboot()
+            return not Checkpoint(self._paths).load()
+        if node.cordon_record:
+            return False
+        return node.cordoned or not await recovery.why_not_in_service(self._view, self._pods)
 
-    while True:
-        await view.nodes.until(lambda: view.node and view.node.reboot)
-        with contextlib.suppress(Error):
-            if (node := view.node) and await is_over(node):
-                await machine.api.patch_node(end_reboot_request_patch(node))
-        await asyncio.sleep(timeouts.MOMENT)
+    async def _follow_up_on_returns(self) -> None:
+        own_node = self._view.own_node
+
+        def is_ours_to_uncordon() -> bool:
+            return bool(self._view.node and self._view.node.cordon_record)
+
+        while True:
+            await own_node.until(is_ours_to_uncordon)
+            await own_node.until(lambda: not is_ours_to_uncordon())
+            work = all_of(self._see_taints_lifted(), self._remove_refused_pods())
+            await first_of(work, own_node.until(is_ours_to_uncordon), timeout=timeouts.CHORE)
+
+    async def _see_taints_lifted(self) -> None:
+        """A webhook that is still starting may refuse the control plane's one try. The next comes with a change."""
+        while True:
+            await asyncio.sleep(timeouts.SETTLE)
+            if not (self._view.node and self._view.node.has_outdated_taints):
+                return
+            with contextlib.suppress(ApiError):
+                await self._api.touch_node()
+
+    async def _remove_refused_pods(self) -> None:
+        """kubelet fails a pod whose device's plugin is late at boot, and its ReplicaSet leaves the object standing."""
+        while True:
+            changed = self._view.pods.changed()
+            for pod in list(self._view.pods.items.values()):
+                if pod.was_refused and pod.uses_devices and pod.controller == "ReplicaSet" and not pod.terminating:
+                    with contextlib.suppress(ApiError):
+                        await self._api.delete(pod, 0)
+                        message = f"Deleted {pod}, which kubelet had refused at boot"
+                        log.info(message, pod=pod.name, namespace=pod.namespace)
+            await changed.wait()
 
 
-async def listen_for_announcements(machine: Machine, proxy: Proxy) -> None:
+async def listen_for_announcements(proxy: Proxy, name: str | None, paths: Paths) -> None:
     nodes, heard = Informer[Node](proxy.follow_cluster_shutdown, {}), None
     nodes.restart()
     try:
         while True:
             await nodes.changed().wait()
-            others = [node for node in nodes.items.values() if node.name != machine.installation.node_name]
-            standing = [
-                (node.cluster_shutdown.announces_for(time.time()), node.name)
-                for node in others
-                if node.cluster_shutdown
-            ]
-            seconds, name = max(standing, default=(0, ""))
-            if seconds:
-                keep_announcement(machine.paths, name, now() + seconds)
+            others = [node for node in nodes.items.values() if node.name != name]
+            complain_once(others)
+            seconds, announcer = longest_announcement(others, time.time())
+            if announcer:
+                keep_announcement(paths, announcer, now() + seconds)
                 if heard is None:
-                    log.info(f"{name} says that the whole cluster is going down; a power-off counts as part of that")
+                    log.info(f"{announcer} says that the whole cluster is going down; a power-off counts as part of it")
             elif nodes.fresh:
-                drop_announcement(machine.paths)
-            heard = name if seconds else None
+                drop_announcement(paths)
+            heard = announcer
     finally:
         nodes.stop()
-
-
-async def follow_up_on_returns(machine: Machine, view: LiveView) -> None:
-    def is_marked() -> bool:
-        return bool(view.node and view.node.cordon_record)
-
-    while True:
-        await view.nodes.until(is_marked)
-        await view.nodes.until(lambda: not is_marked())
-        work = all_of(_see_taints_lifted(machine, view), _remove_refused_pods(machine, view))
-        await first_of(work, view.nodes.until(is_marked), timeout=timeouts.CHORE)
-
-
-async def _see_taints_lifted(machine: Machine, view: LiveView) -> None:
-    """If a webhook that is still starting refuses the control plane's one try, the next comes with the next change."""
-    while True:
-        await asyncio.sleep(timeouts.SETTLE)
-        if not (view.node and view.node.has_outdated_taints):
-            return
-        with contextlib.suppress(ApiError):
-            await machine.api.touch_node()
-
-
-async def _remove_refused_pods(machine: Machine, view: LiveView) -> None:
-    """kubelet fails a pod whose device's plugin is late at boot, and its ReplicaSet leaves the object standing."""
-    while True:
-        changed = view.pods.changed()
-        for pod in list(view.pods.items.values()):
-            if pod.was_refused and pod.uses_devices and pod.controller == "ReplicaSet" and not pod.terminating:
-                with contextlib.suppress(ApiError):
-                    await machine.api.delete(pod, 0)
-                    log.info(f"Deleted {pod}, which kubelet had refused at boot", pod=pod.name, namespace=pod.namespace)
-        await changed.wait()
 
 
 def begin_boot(paths: Paths, node: str, boot_id: str) -> Report | None:

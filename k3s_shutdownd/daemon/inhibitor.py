@@ -12,7 +12,6 @@ from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.logind import Logind
 from k3s_shutdownd.host.systemd import Systemd
 from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_forever, within
-from k3s_shutdownd.node.recovery import restore_k3s
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.shutdown.run import Request, run_shutdown
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
@@ -109,8 +108,8 @@ class Inhibitor:
         try:
             if self._supervisor.node:
                 machine, view = self._supervisor.node
-                view.restart()
-                await restore_k3s(machine, checkpoint)
+                view.follow_this_node()
+                await machine.recovery.restore_k3s(checkpoint)
         finally:
             checkpoint.unlock()
 

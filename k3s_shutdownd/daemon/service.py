@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import signal
+from functools import partial
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import Config
@@ -14,6 +15,7 @@ from k3s_shutdownd.daemon.supervisor import Supervisor
 from k3s_shutdownd.host.journal import log, use_journal
 from k3s_shutdownd.host.logind import Logind
 from k3s_shutdownd.host.systemd import Notifier, Systemd
+from k3s_shutdownd.host.tasks import Tasks, guarded
 from k3s_shutdownd.host.waiting import first_of, forever, within
 from k3s_shutdownd.node.machine import this_node
 from k3s_shutdownd.shutdown.run import Request, run_shutdown
@@ -38,13 +40,16 @@ async def serve(paths: Paths) -> None:
         await systemd.arm_stop_hook()
     except SystemdError as error:
         state.complain("hook", f"The stop hook isn't active: {error}")
-    metrics = asyncio.ensure_future(state.keep_metrics_current())
+    metrics = asyncio.ensure_future(guarded(state.keep_metrics_current))
+    tasks = Tasks()
     try:
-        await first_of(
-            *(stop.wait(), inhibitor.run(), supervisor.run(), asyncio.shield(metrics)),
-            *(_reload_when_asked(reload, state, inhibitor, supervisor), _feed_watchdog(state.notifier)),
-        )
+        tasks.keep_running(supervisor.run)
+        tasks.keep_running(partial(_reload_when_asked, reload, state, inhibitor, supervisor))
+        tasks.keep_running(partial(_feed_watchdog, state.notifier))
+        # A fault here ends the daemon, so that systemd starts a fresh one, which takes over any shutdown.
+        await first_of(stop.wait(), inhibitor.run())
     finally:
+        tasks.cancel()
         logind.release_lock()
         state.status.lock_held = False
         state.publish()

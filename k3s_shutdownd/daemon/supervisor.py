@@ -2,27 +2,24 @@
 
 import asyncio
 import contextlib
-import math
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 
 from k3s_shutdownd.core import timeouts
-from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, Error
+from k3s_shutdownd.core.errors import ApiError, Error
 from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.core.report import Report
-from k3s_shutdownd.daemon import duties
-from k3s_shutdownd.daemon.duties import begin_boot, follow_up_on_returns
+from k3s_shutdownd.daemon.duties import Duties, begin_boot, listen_for_announcements
 from k3s_shutdownd.daemon.state import State
 from k3s_shutdownd.host.journal import log
-from k3s_shutdownd.host.waiting import Tasks, all_of, first_of, in_thread, retry_forever, within
-from k3s_shutdownd.node.interfaces import Admin
+from k3s_shutdownd.host.tasks import Tasks
+from k3s_shutdownd.host.waiting import all_of, first_of, in_thread, within
 from k3s_shutdownd.node.machine import Machine, find_installation
-from k3s_shutdownd.node.recovery import return_to_service
 from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.shutdown.traffic.listeners import replacements_listen
 from k3s_shutdownd.shutdown.traffic.orphans import OfferKeeper, OrphanController, retract_offer
 from k3s_shutdownd.store.checkpoint import Checkpoint
-from k3s_shutdownd.store.run_files import save_last_known
 
 _RIVAL = "kubelet's own graceful shutdown is on, and will race ours: remove shutdownGracePeriod* from {file}"
 
@@ -30,12 +27,12 @@ _RIVAL = "kubelet's own graceful shutdown is on, and will race ours: remove shut
 class Supervisor:
     def __init__(self, state: State) -> None:
         self._state = state
-        self._tasks = Tasks(self._crash)
-        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._tasks = Tasks()
+        self._duties: Duties | None = None
         self._looking = asyncio.Lock()
         self._reloaded, self._look_again = asyncio.Event(), asyncio.Event()
         self._has_begun = False
-        self._unannounced: Report | None = None
+        self._undrained: list[Report] = []
         self.node: tuple[Machine, LiveView] | None = None
 
     async def run(self) -> None:
@@ -47,7 +44,7 @@ class Supervisor:
                 self._state.publish()
             self._look_again.clear()
             interval = timeouts.RECHECK if self._state.status.node else timeouts.IDLE
-            await first_of(asyncio.shield(self._failure), self._look_again.wait(), timeout=interval)
+            await within(interval, self._look_again.wait())
 
     async def look_for_k3s(self) -> None:
         """If k3s can't be found now, what we knew before stays: its containers may well be running."""
@@ -66,9 +63,7 @@ class Supervisor:
                 self.node[0].adopt(found)
             else:
                 await self.close()
-                machine = Machine.of(found, self._state.paths)
-                self.node = machine, LiveView(machine.api, machine.paths)
-                self._attend(*self.node)
+                self.attend(Machine.of(found, self._state.paths))
 
     def reconsider(self) -> None:
         self._reloaded.set()
@@ -76,9 +71,9 @@ class Supervisor:
 
     async def leave(self) -> None:
         self._tasks.cancel()
-        if self.node and self.node[1].nodes.fresh and not Checkpoint(self._state.paths).load():
+        if self.node and self._duties and self.node[1].own_node.fresh and not Checkpoint(self._state.paths).load():
             with contextlib.suppress(ApiError):
-                farewells = retract_offer(*self.node), duties.publish_status(*self.node, self._state)
+                farewells = retract_offer(self.node[0].api, self.node[1]), self._duties.publish_status()
                 await within(timeouts.MOMENT, all_of(*farewells))
         await self.close()
 
@@ -92,85 +87,40 @@ class Supervisor:
         """Once there is a node, since only then can a boot end without a drain."""
         if self.node and not self._has_begun and (name := self.node[0].installation.node_name):
             machine, self._has_begun = self.node[0], True
-            self._unannounced = await in_thread(lambda: begin_boot(machine.paths, name, machine.boot_id))
+            if report := await in_thread(lambda: begin_boot(machine.paths, name, machine.boot_id)):
+                self._undrained.append(report)
             await self._state.announce_last_shutdown()
 
-    def _attend(self, machine: Machine, view: LiveView) -> None:
-        found = machine.installation
-        self._state.status.node = found.node_name
+    def attend(self, machine: Machine) -> None:
+        found, view, tasks = machine.installation, machine.live_view(), self._tasks
+        self.node, self._state.status.node = (machine, view), found.node_name
         log.info(f"Found {found}")
-        if found.node_name:
-            view.restart()
-            self._tasks.start(self._come_back(machine, view))
-            self._tasks.start(follow_up_on_returns(machine, view))
-            self._tasks.start(self._keep_last_known(machine, view))
-            self._tasks.start(duties.keep_status_published(machine, view, self._state))
-            self._tasks.start(duties.end_reboot_requests(machine, view))
-            if machine.proxy:
-                self._tasks.start(duties.listen_for_announcements(machine, machine.proxy))
-            if machine.admin:
-                self._tasks.start(self._help_other_nodes(machine, machine.admin, view))
+        if not found.node_name:
+            return
+        self._duties = Duties(machine.api, view, machine.recovery, machine.pod_finder, self._state, self._undrained)
+        self._duties.start(tasks)
+        if machine.proxy:
+            tasks.keep_running(partial(listen_for_announcements, machine.proxy, found.node_name, machine.paths))
+        if machine.admin:
+            # One that only observes still gives orphans back, since `drain` makes them too.
+            listen = partial(replacements_listen, machine.proxy, machine.processes)
+            orphans = OrphanController(machine.admin, self._takes_requests_of, listen)
+            offer = OfferKeeper(machine.api, machine.admin, view, orphans, machine.boot_id)
+            tasks.keep_running(orphans.run)
+            tasks.keep_running(partial(self._keep_offering, offer, partial(retract_offer, machine.api, view)))
 
-    async def _come_back(self, machine: Machine, view: LiveView) -> None:
-        async def attempt() -> str | None:
-            if self._state.shutting_down:
-                return "the shutdown to end"
-            if not view.nodes.fresh:
-                return f"the API ({view.nodes.problem})" if view.nodes.problem else self._state.status.waiting_for
-            if view.node is None:
-                return "kubelet to register the node"
-            if report := self._unannounced:
-                with contextlib.suppress(ApiRefusedError):
-                    await machine.api.post_event("BootEndedWithoutDrain", report.entries[0].detail, warning=True)
-                self._unannounced = None
-            return await return_to_service(machine, view.node, stay_cordoned=self._state.config.stay_cordoned)
+    def _takes_requests_of(self, node: str) -> bool:
+        """This node's own shutdown sees to its hand-overs, in whichever process it runs."""
+        return node != self._state.status.node and not self._state.config.observe_only
 
-        while True:
-            changed = view.nodes.changed()
-            waiting_for = await retry_forever(attempt, lambda problem: self._wait_for(f"the API ({problem})"))
-            self._wait_for(waiting_for)
-            await within(timeouts.MOMENT if waiting_for else math.inf, changed.wait())
-
-    async def _help_other_nodes(self, machine: Machine, admin: Admin, view: LiveView) -> None:
-        """One that only observes still gives orphans back, since `drain` makes them too."""
-        own = machine.installation.node_name  # Its shutdown sees to that, in whichever process it runs.
-        listen = partial(replacements_listen, machine.proxy, machine.processes)
-        orphans = OrphanController(admin, lambda node: node != own and not self._state.config.observe_only, listen)
-        self._tasks.start(orphans.run())
+    async def _keep_offering(self, offer: OfferKeeper, retract: Callable[[], Awaitable[None]]) -> None:
         while True:
             self._reloaded.clear()
             if self._state.config.observe_only:
-                await retract_offer(machine, view)
+                await retract()
                 await self._reloaded.wait()
             else:
-                await first_of(OfferKeeper(machine, admin, view, orphans).run(), self._reloaded.wait())
-
-    def _wait_for(self, what: str | None) -> None:
-        status = self._state.status
-        if what != status.waiting_for and not self._state.shutting_down:
-            # With several servers the reason changes at every try. The journal needs to hear it only once.
-            if what and what.partition(" (")[0] != (status.waiting_for or "").partition(" (")[0]:
-                log.info(f"Waiting for {what}")
-            status.waiting_for = what
-            self._state.publish()
-
-    async def _keep_last_known(self, machine: Machine, view: LiveView) -> None:
-        while True:
-            await view.pods.until(lambda: view.pods.fresh)
-            changed = view.pods.changed()
-            if machine.installation.is_server:
-                with contextlib.suppress(ApiError):
-                    await machine.api.learn_servers()
-            save_last_known(machine.paths, view.pods.items.values(), machine.api.servers)
-            await within(timeouts.CHORE, changed.wait())
-            await asyncio.sleep(timeouts.MOMENT)
-
-    def _crash(self, error: BaseException) -> None:
-        """A bug. systemd will start a fresh daemon, but a shutdown under way is finished first."""
-        if self._state.shutting_down:
-            log.error("Unexpected error; the shutdown goes on", exc_info=error)
-        elif not self._failure.done():
-            self._failure.set_exception(error)
+                await first_of(offer.run(), self._reloaded.wait())
 
 
 def _has_same_clients(old: Installation, new: Installation) -> bool:

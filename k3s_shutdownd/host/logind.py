@@ -13,6 +13,7 @@ from typing import Any
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import LogindError
 from k3s_shutdownd.host.files import cause_of, replace_file
+from k3s_shutdownd.host.tasks import log_failure
 from k3s_shutdownd.host.waiting import in_thread, result_within
 
 if sys.version_info >= (3, 15):  # dbus-next can't be imported there. dbus-fast is its fork, with the same interface.
@@ -138,8 +139,13 @@ class Logind:
         return bus
 
     async def _await_disconnection(self, bus: MessageBus) -> None:
-        with contextlib.suppress(*_BUS_ERRORS):
+        """However the wait ends, the daemon connects again and takes a new lock."""
+        try:
             await bus.wait_for_disconnect()
+        except _BUS_ERRORS:
+            pass
+        except Exception as error:  # noqa: BLE001 - it is reported, with its traceback
+            log_failure(error)
         if self._bus is bus:
             self.close()
         self._lock_is_stale = True

@@ -15,6 +15,7 @@ from k3s_shutdownd.core.mounts import Mount, parse_mountinfo
 from k3s_shutdownd.host import unmounter
 from k3s_shutdownd.host.children import Child
 from k3s_shutdownd.host.procfs import shares_mounts_with_init
+from k3s_shutdownd.host.tasks import log_failure
 
 Action = Literal["sync", "isolate", "unmount", "force", "detach"]
 
@@ -79,10 +80,14 @@ class Mounts:
             return self._requests
 
     async def _listen(self, child: Child, answers: asyncio.StreamReader) -> None:
-        async for line in answers:
-            number, code = map(int, line.split())
-            if (answer := self._answers.get(number)) and not answer.done():
-                answer.set_result(code)
+        """However this ends, the calls under way fail, and the next one starts another child."""
+        try:
+            async for line in answers:
+                number, code = map(int, line.split())
+                if (answer := self._answers.get(number)) and not answer.done():
+                    answer.set_result(code)
+        except Exception as error:  # noqa: BLE001 - it is reported, with its traceback
+            log_failure(error)
         if self._child is child:
             self.close()
             for answer in self._answers.values():

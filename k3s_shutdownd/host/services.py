@@ -19,7 +19,7 @@ _ESCAPES = dict(zip("abfnrtv", "\a\b\f\n\r\t\v", strict=True))
 
 
 @dataclass(frozen=True)
-class Service:
+class ServiceUnit:
     name: str
     load_state: str
     active_state: str
@@ -41,7 +41,7 @@ class Service:
     """The unit's own and its drop-ins, in the order in which they apply."""
 
 
-def parse_services(output: str) -> list[Service]:
+def parse_services(output: str) -> list[ServiceUnit]:
     """Each once, though systemctl prints a unit for every name and pattern that leads to it."""
     services = [_parse_service(block) for block in re.split(rf"\n\n{_NEXT_PROPERTY}", output.strip("\n")) if block]
     return list({service.name: service for service in services}.values())
@@ -52,7 +52,7 @@ def stop_settings_among(values: Mapping[str, str]) -> list[str]:
     return kill_mode + [name for name in ("ExecStop", "ExecStopPost") if values.get(name)]
 
 
-def _parse_service(block: str) -> Service:
+def _parse_service(block: str) -> ServiceUnit:
     values: dict[str, str] = defaultdict(str)
     files = []
     for line in re.split(rf"\n{_NEXT_PROPERTY}", block):
@@ -64,7 +64,7 @@ def _parse_service(block: str) -> Service:
     program, argv, flags = command.groups() if command else ("", "", "")
     # argv begins with the program's path, or with another name to run under.
     arguments = argv[len(program) + 1 :] if argv.startswith(f"{program} ") else argv.partition(" ")[2]
-    return Service(
+    return ServiceUnit(
         name=values["Id"],
         load_state=values["LoadState"],
         active_state=values["ActiveState"],

@@ -14,7 +14,7 @@ from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import Error, SystemdError
 from k3s_shutdownd.core.text import printable
 from k3s_shutdownd.host.files import cause_of, replace_file
-from k3s_shutdownd.host.services import PROPERTIES, Service, parse_services, stop_settings_among
+from k3s_shutdownd.host.services import PROPERTIES, ServiceUnit, parse_services, stop_settings_among
 from k3s_shutdownd.host.waiting import in_thread, result_within
 
 HOOK_UNIT = "k3s-shutdownd-hook.service"
@@ -58,7 +58,7 @@ class Systemd:
         values = await self._show("ActiveState,MainPID,Job", unit)
         return UnitState(values.get("ActiveState", ""), int(values.get("MainPID", 0)), bool(values.get("Job")))
 
-    async def services(self, *patterns: str) -> list[Service]:
+    async def services(self, *patterns: str) -> list[ServiceUnit]:
         """A glob matches only the units that systemd has in memory. A plain name makes it load the unit."""
         return parse_services(await self._run("show", "--all", f"--property={','.join(PROPERTIES)}", "--", *patterns))
 

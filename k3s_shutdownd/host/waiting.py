@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import math
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential, wait_random
@@ -82,33 +82,6 @@ def _forget(task: "asyncio.Future[Any]") -> None:
         task.exception()
 
 
-class Tasks:
-    """Work in the background, which ends when its owner does."""
-
-    def __init__(self, on_failure: Callable[[BaseException], None]) -> None:
-        self._running: set[asyncio.Task[Any]] = set()
-        self._on_failure = on_failure
-
-    def start(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        task = asyncio.create_task(work, name=getattr(work, "__qualname__", None))
-        self._running.add(task)
-        task.add_done_callback(self._reap)
-        return task
-
-    async def finish(self) -> None:
-        while self._running:
-            await asyncio.wait(self._running)
-
-    def cancel(self) -> None:
-        for task in self._running:
-            task.cancel()
-
-    def _reap(self, task: "asyncio.Task[Any]") -> None:
-        self._running.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            self._on_failure(error)
-
-
 class _RetryAfter(wait_base):
     """As long as the server has asked for."""
 
@@ -141,3 +114,16 @@ async def retry_forever(call: Callable[[], Awaitable[T]], on_failure: Callable[[
 async def _as_coroutine(call: Callable[[], Awaitable[T]]) -> T:
     """tenacity awaits only what is declared `async`, which a lambda isn't."""
     return await call()
+
+
+async def wait_until_clear(
+    obstacle: Callable[[], Awaitable[str | None]], until: float, pause: float, on_wait: Callable[[str], None]
+) -> str | None:
+    """Returns the obstacle that is left when time is up. Each is told once, though its brackets may keep changing."""
+    said = None
+    while (cause := await obstacle()) and now() < until:
+        if cause.partition(" (")[0] != said:
+            said = cause.partition(" (")[0]
+            on_wait(cause)
+        await asyncio.sleep(min(pause, until - now()))
+    return cause

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
 
-from k3s_shutdownd.host.services import Service
+from k3s_shutdownd.host.services import ServiceUnit
 
 _SUBCOMMANDS = ("server", "agent")
 _OPERATORS = ";&|<>"
@@ -28,7 +28,7 @@ class Invocation:
 
 
 def k3s_invocation(
-    service: Service, environment: Mapping[str, str], exists: Callable[[str], bool]
+    service: ServiceUnit, environment: Mapping[str, str], exists: Callable[[str], bool]
 ) -> Invocation | None:
     """Of `k3s [flags] server|agent [flags]`, also behind `env`, `nice` or `sh -c`."""
     pieces = [service.program, *service.arguments.split(" ")]

@@ -12,7 +12,7 @@ from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ConfigError, K3sNotFoundError, SystemdError
 from k3s_shutdownd.core.installation import EMBEDDED_CRI_SOCKET, Installation, Location
 from k3s_shutdownd.host.files import read_text_or_nothing, real_path
-from k3s_shutdownd.host.services import Service
+from k3s_shutdownd.host.services import ServiceUnit
 from k3s_shutdownd.host.systemd import Systemd
 from k3s_shutdownd.host.waiting import in_thread, result_within
 from k3s_shutdownd.host.yaml_files import read_mapping
@@ -52,7 +52,7 @@ async def find_k3s(known: Location = Location()) -> Installation:  # noqa: B008 
     return await _from_disk(lambda: installation_among(services, known))
 
 
-def installation_among(services: list[Service], known: Location = Location()) -> Installation:  # noqa: B008
+def installation_among(services: list[ServiceUnit], known: Location = Location()) -> Installation:  # noqa: B008
     unit = choose_unit(services, known)
     return _installation(read_settings(unit), known if known.unit in (None, unit.name) else Location())
 

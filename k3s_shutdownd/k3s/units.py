@@ -7,7 +7,7 @@ from pathlib import Path, PurePath
 from k3s_shutdownd.core.errors import K3sNotFoundError
 from k3s_shutdownd.core.installation import Location
 from k3s_shutdownd.host.files import read_text_or_nothing
-from k3s_shutdownd.host.services import Service
+from k3s_shutdownd.host.services import ServiceUnit
 from k3s_shutdownd.host.systemd import UnitState
 from k3s_shutdownd.k3s.command_line import Invocation, k3s_invocation
 
@@ -41,7 +41,7 @@ def unit_patterns(known: Location) -> list[str]:
     return ["k3s*.service", "rke2-*.service", *sorted(likely)]
 
 
-def choose_unit(services: list[Service], known: Location) -> Unit:
+def choose_unit(services: list[ServiceUnit], known: Location) -> Unit:
     """The known one, or else one that runs, or else an enabled one."""
     others = [service for service in services if not service.name.startswith(_OURS)]
     for service in sorted(others, key=lambda each: (each.name != known.unit, _rank(each))):
@@ -54,11 +54,11 @@ def choose_unit(services: list[Service], known: Location) -> Unit:
     raise K3sNotFoundError(_why_none(others))
 
 
-def _rank(service: Service) -> tuple[bool, bool, str]:
+def _rank(service: ServiceUnit) -> tuple[bool, bool, str]:
     return not UnitState(service.active_state, 0).wanted, not service.is_enabled, PurePath(service.name).stem
 
 
-def _unit(service: Service, known: Location | None) -> Unit | None:
+def _unit(service: ServiceUnit, known: Location | None) -> Unit | None:
     def exists(path: str) -> bool:
         # k3s reads a config file's drop-ins even if the file is missing.
         return any(_exists(Path("/", service.working_directory, each)) for each in (path, f"{path}.d"))
@@ -80,7 +80,7 @@ def _unit(service: Service, known: Location | None) -> Unit | None:
     )
 
 
-def _place_of(setting: str, service: Service) -> str:
+def _place_of(setting: str, service: ServiceUnit) -> str:
     """Without the value, since a command may hold a secret."""
     for file in reversed(service.files):
         lines = read_text_or_nothing(Path(file)).splitlines()
@@ -98,7 +98,7 @@ def _exists(path: Path) -> bool:
         return False
 
 
-def _why_none(services: list[Service]) -> str:
+def _why_none(services: list[ServiceUnit]) -> str:
     for service in services:
         if service.name.startswith("rke2-") and service.load_state == "loaded":
             return "this machine runs RKE2, and k3s-shutdownd supports only k3s"
@@ -109,7 +109,7 @@ def _why_none(services: list[Service]) -> str:
     return "k3s isn't installed: it doesn't run, and no k3s*.service starts it; if a script does, set k3sUnit"
 
 
-def read_environment(service: Service) -> dict[str, str]:
+def read_environment(service: ServiceUnit) -> dict[str, str]:
     """Files override `Environment=`, wherever they stand in the unit."""
     environment = dict(service.environment)
     for pattern in service.environment_files:

@@ -8,6 +8,7 @@ from urllib.parse import urlencode
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, ApiRefusedError
 from k3s_shutdownd.core.schema import Json
+from k3s_shutdownd.host.tasks import guarded, log_failure
 from k3s_shutdownd.host.waiting import retry_forever
 from k3s_shutdownd.kube.transport import Transport
 
@@ -23,15 +24,26 @@ class Informer(Generic[T]):
         self._change = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
+    @property
+    def is_running(self) -> bool:
+        return self._task is not None
+
     def restart(self) -> None:
         """Lists again: a watch may have died without a sign."""
         self.stop()
-        self._task = asyncio.create_task(self._run())
+        self._task = asyncio.create_task(guarded(self._run, self._crash))
 
     def stop(self) -> None:
         self.fresh = False
         if self._task:
             self._task.cancel()
+            self._task = None
+
+    def forget(self) -> None:
+        """For objects that matter only for a while."""
+        self.stop()
+        self.items = {}
+        self._announce()
 
     def changed(self) -> "asyncio.Event":
         """Set at the next change. Take it before looking, and no change can slip by."""
@@ -56,8 +68,12 @@ class Informer(Generic[T]):
                 raise
             self.fresh = False  # It had worked, so the backoff begins anew.
 
+    def _crash(self, error: BaseException) -> None:
+        log_failure(error)
+        self._fail(f"unexpected {type(error).__name__}: {error}")
+
     def _fail(self, problem: str) -> None:
-        self.problem = problem
+        self.fresh, self.problem = False, problem
         self._announce()
 
     def _announce(self) -> None:

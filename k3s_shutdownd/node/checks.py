@@ -125,7 +125,7 @@ async def examine_k3s(machine: Machine, view: LiveView, config: Config) -> list[
     if not found.has_agent:
         unknown = warning("quorum", "unknown, since this server has no Node", "see that the other servers are up")
         return [ok("k3s", f"{found.unit} runs no agent, so there are no pods to drain"), unknown]
-    inventory = await inventory_of(machine, view)
+    inventory = await inventory_of(machine.pod_finder, view)
     findings = [
         ok("k3s", str(found)),
         *(_stop_setting(line, machine) for line in found.killing_lines),

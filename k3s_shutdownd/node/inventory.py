@@ -9,7 +9,7 @@ from k3s_shutdownd.core.errors import CriError
 from k3s_shutdownd.core.pods import Container, Pod
 from k3s_shutdownd.core.processes import leaders
 from k3s_shutdownd.host.waiting import within
-from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.node.interfaces import Containerd, Cri, Processes
 from k3s_shutdownd.node.view import LiveView
 
 
@@ -27,34 +27,45 @@ class Inventory:
         return [pod for pod in self.pods if pod.containers]
 
 
-async def take_inventory(machine: Machine, known: Iterable[Pod]) -> Inventory:
-    pods = {pod.uid: pod for pod in known}
-    try:
-        found, problem = await machine.cri.pods(pods), None
-    except CriError as error:
-        found, problem = await machine.containerd.pods_on_file(), str(error)
-    processes, members = await machine.processes.scan(), defaultdict(list)
-    for process in processes:
-        for owner in process.owners:
-            members[owner].append(process)
-    shims = {process.pid: process for process in processes if machine.processes.runs_runc(process)}
-    under_runc = {owner for process in processes if process.parent in shims for owner in process.owners}
+@dataclass(frozen=True)
+class PodFinder:
+    cri: Cri
+    containerd: Containerd
+    processes: Processes
+    has_embedded_containerd: bool
+    """Only then do the runtime's files show every container."""
 
-    def with_processes(container: Container) -> Container:
-        own = leaders(members[container.id])
-        return replace(container, processes=own, shim=shims.get(own[0].parent) if own else None)
+    async def take_inventory(self, known: Iterable[Pod]) -> Inventory:
+        pods = {pod.uid: pod for pod in known}
+        try:
+            found, problem = await self.cri.pods(pods), None
+        except CriError as error:
+            found, problem = await self.containerd.pods_on_file(), str(error)
+        processes, members = await self.processes.scan(), defaultdict(list)
+        for process in processes:
+            for owner in process.owners:
+                members[owner].append(process)
+        shims = {process.pid: process for process in processes if self.processes.runs_runc(process)}
+        under_runc = {owner for process in processes if process.parent in shims for owner in process.owners}
 
-    def runs(container: Container) -> bool:
-        """A bundle outlasts its container, and so does a busy runtime's list. Only a virtual machine hides one."""
-        return bool(container.processes) or not (problem or container.sandbox in under_runc)
+        def with_processes(container: Container) -> Container:
+            own = leaders(members[container.id])
+            return replace(container, processes=own, shim=shims.get(own[0].parent) if own else None)
 
-    for pod in found:
-        containers = list(filter(runs, map(with_processes, pod.containers)))
-        pods[pod.uid] = replace(
-            pods.get(pod.uid, pod), containers=containers, sandboxes=pod.sandboxes, dead_sandboxes=pod.dead_sandboxes
-        )
-    is_complete = not problem or machine.installation.has_embedded_containerd
-    return Inventory(list(pods.values()), problem, is_complete, under_runc)
+        def runs(container: Container) -> bool:
+            """A bundle outlasts its container, and so does a busy runtime's list. Only a virtual machine hides one."""
+            return bool(container.processes) or not (problem or container.sandbox in under_runc)
+
+        for pod in found:
+            containers = list(filter(runs, map(with_processes, pod.containers)))
+            pods[pod.uid] = replace(
+                pods.get(pod.uid, pod),
+                containers=containers,
+                sandboxes=pod.sandboxes,
+                dead_sandboxes=pod.dead_sandboxes,
+            )
+        is_complete = not problem or self.has_embedded_containerd
+        return Inventory(list(pods.values()), problem, is_complete, under_runc)
 
 
 def identifiers(pods: Iterable[Pod]) -> set[str]:
@@ -62,9 +73,9 @@ def identifiers(pods: Iterable[Pod]) -> set[str]:
     return {id_ for pod in pods for id_ in (pod.uid, *pod.sandboxes, *(container.id for container in pod.containers))}
 
 
-async def inventory_of(machine: Machine, view: LiveView) -> Inventory:
+async def inventory_of(finder: PodFinder, view: LiveView) -> Inventory:
     """Goes by the last known pods if the API doesn't answer soon. `view.pods.fresh` tells which it was."""
-    if machine.installation.node_name:
+    if view.has_joined:
         view.pods.restart()
         await within(timeouts.CALL, view.pods.until(lambda: view.pods.fresh))
-    return await take_inventory(machine, view.pods.items.values())
+    return await finder.take_inventory(view.pods.items.values())

@@ -21,6 +21,8 @@ from k3s_shutdownd.kube.admin_api import AdminApi
 from k3s_shutdownd.kube.node_api import NodeApi
 from k3s_shutdownd.kube.proxy_api import ProxyApi
 from k3s_shutdownd.node import interfaces
+from k3s_shutdownd.node.inventory import PodFinder
+from k3s_shutdownd.node.recovery import Recovery
 from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.runtime.cri import Cri
 from k3s_shutdownd.runtime.csi import Csi
@@ -32,6 +34,8 @@ from k3s_shutdownd.store.run_files import load_last_seen, save_last_seen
 
 @dataclass
 class Machine:
+    """Only code that puts the parts together takes this. All other code is given what it uses."""
+
     installation: Installation
     paths: Paths
     boot_id: str
@@ -80,6 +84,19 @@ class Machine:
             return self.holds_quorum
         return self.installation.is_server and len(self.api.servers) <= 1
 
+    @property
+    def pod_finder(self) -> PodFinder:
+        return PodFinder(self.cri, self.containerd, self.processes, self.installation.has_embedded_containerd)
+
+    @property
+    def recovery(self) -> Recovery:
+        return Recovery(
+            self.installation, self.boot_id, self.paths, self.api, self.systemd, self.processes, self.reports
+        )
+
+    def live_view(self) -> LiveView:
+        return LiveView(self.installation.node_name, self.api, self.proxy, self.paths)
+
     def adopt(self, installation: Installation) -> None:
         self.installation, self.containerd = installation, Containerd(installation)
 
@@ -105,7 +122,7 @@ async def find_installation(paths: Paths, config: Config | None = None) -> Insta
 @contextlib.asynccontextmanager
 async def this_node(paths: Paths) -> AsyncIterator[tuple[Machine, LiveView]]:
     machine = Machine.of(await find_installation(paths), paths)
-    view = LiveView(machine.api, machine.paths)
+    view = machine.live_view()
     try:
         yield machine, view
     finally:

@@ -3,9 +3,12 @@
 import contextlib
 import signal
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from k3s_shutdownd.core import timeouts
-from k3s_shutdownd.core.errors import ApiError, StoreError, SystemdError
+from k3s_shutdownd.core.errors import ApiError, Error, StoreError, SystemdError
+from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.core.messages import CordonRecord
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.pods import Pod
@@ -13,13 +16,15 @@ from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.core.report import CALLED_OFF, OUTAGE, Entry, Outcome, Report, Result, Topic, Trigger
 from k3s_shutdownd.core.text import format_duration
 from k3s_shutdownd.host.journal import MessageId, log
-from k3s_shutdownd.host.waiting import in_thread, now, within
-from k3s_shutdownd.kube.nodes import uncordon_patch
-from k3s_shutdownd.node.inventory import take_inventory
-from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.host.waiting import in_thread, now, retry_until, wait_until_clear, within
+from k3s_shutdownd.kube.nodes import DAEMON_STATUS, uncordon_patch
+from k3s_shutdownd.node.interfaces import Api, Processes, Reports, Systemd
+from k3s_shutdownd.node.inventory import PodFinder
 from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
+from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import note_in_service
+from k3s_shutdownd.store.run_files import read_status
 
 
 def our_containerd(checkpoint: Checkpoint) -> list[Process]:
@@ -27,173 +32,218 @@ def our_containerd(checkpoint: Checkpoint) -> list[Process]:
     return [Process(int(pid), started) for pid, started in checkpoint.values(Step.CONTAINERD).items()]
 
 
-def stop_our_containerd(machine: Machine, checkpoint: Checkpoint) -> list[Process]:
+def stop_our_containerd(processes: Processes, checkpoint: Checkpoint) -> list[Process]:
     """KILL, as k3s does it: containerd keeps nothing in memory that it needs."""
     ours = our_containerd(checkpoint)
     for process in ours:
-        machine.processes.signal(process, signal.SIGKILL)
+        processes.signal(process, signal.SIGKILL)
     return ours
 
 
-async def restore_k3s(machine: Machine, checkpoint: Checkpoint) -> None:
-    """Undoes what a shutdown did on the node itself. The caller holds the checkpoint lock."""
-    stopped, has_rebooted = checkpoint.values(Step.K3S_STOPPED), checkpoint.has(Step.SYSTEM_STOPPED)
-    unit = stopped.get("") or machine.installation.unit
-    await within(timeouts.SETTLE, machine.processes.exited(stop_our_containerd(machine, checkpoint)))
-    try:
-        await machine.systemd.restore_stop_settings(unit)
-    except SystemdError as error:
-        log.warning(f"{unit} has its own stop settings again only after a daemon-reload: {error}")
-    if stopped and not has_rebooted:
-        await machine.systemd.start(unit)
-    if (report := checkpoint.report) and report.trigger is not Trigger.DRAIN and not has_rebooted:
-        detail = "the shutdown was called off; returning to service"
-        log.warning(detail.capitalize(), shutdown_id=report.id, outcome=Result.CALLED_OFF)
-        report.result = Result.CALLED_OFF
-        report.entries.append(
-            Entry(Topic.NOTE, CALLED_OFF, Outcome.NOTED, at=now() - checkpoint.started, detail=detail)
-        )
-        await _save(machine, report)
-    checkpoint.discard()
-    await within(timeouts.SETTLE, in_thread(lambda: note_in_service(machine.paths, machine.boot_id)))
+@dataclass(frozen=True)
+class Recovery:
+    installation: Installation
+    boot_id: str
+    paths: Paths
+    api: Api
+    systemd: Systemd
+    processes: Processes
+    reports: Reports
 
-
-async def undo_abandoned_reboot(machine: Machine) -> None:
-    """For a `reboot` that has died after it began to drain. Nobody else would end that drain, or give up its turn."""
-    checkpoint = Checkpoint(machine.paths)
-    if await machine.systemd.is_stopping() or not checkpoint.try_lock():
-        return
-    try:
-        drain = checkpoint.load()
-        is_its_drain = drain and (drain.trigger, drain.action) == (Trigger.DRAIN, "reboot")
-        if is_its_drain and not checkpoint.covers_shutdown(now()):
-            log.warning("`k3s-shutdownd reboot` has died; returning to service")
-            await restore_k3s(machine, checkpoint)
-    finally:
-        checkpoint.unlock()
-
-
-async def return_to_service(machine: Machine, node: Node, *, stay_cordoned: bool = False) -> str | None:
-    """Lifts our marks if the time has come. If not, says what we are waiting for."""
-    checkpoint = Checkpoint(machine.paths)
-    if standing := checkpoint.load():
-        if standing.trigger is Trigger.DRAIN:
-            return await _notice_end_of_drain(machine, node, checkpoint)
-        return "the shutdown to end" if node.cordon_record else None
-    if node.cordon_record is None:
-        return None
-    # If someone has uncordoned the node, the record goes at once, or it would claim their next cordon as ours.
-    if node.cordoned:
-        if stay_cordoned and await _has_booted_since(machine, node, node.cordon_record):
-            return "`k3s-shutdownd resume`, since stayCordoned is set"
-        if not node.ready or node.boot_id != machine.boot_id:
-            return "kubelet to report Ready from this boot"
-        if node.cordon_record.boot_id == machine.boot_id and (rest := await _rest_of_the_drain(machine)):
-            return rest
-    await machine.api.patch_node(uncordon_patch(node, node.cordon_record))
-    await _publish(machine, node, node.cordon_record)
-    return None
-
-
-async def _rest_of_the_drain(machine: Machine) -> str | None:
-    """What to wait for if the node hasn't booted since it was cordoned."""
-    # Ready may be left over from before a drain that never got to clear it.
-    if not await _k3s_runs(machine):
-        return f"{machine.installation.unit} to start"
-    if pod := await _still_stopping(machine):
-        return f"{pod} to stop, since its replacement could start beside it"
-    return None
-
-
-async def _still_stopping(machine: Machine) -> Pod | None:
-    """A drain that is called off may have evicted it. A volume that attaches to one node keeps out only other nodes."""
-    leaving = (pod for pod in await machine.api.pods() if pod.terminating and not pod.finished)
-    return next((pod for pod in leaving if pod.claims and time.time() < pod.grace_ends + timeouts.KUBELET_CYCLE), None)
-
-
-async def _notice_end_of_drain(machine: Machine, node: Node, checkpoint: Checkpoint) -> str | None:
-    """Someone may uncordon the node and start k3s by hand, in either order."""
-    if not (node.cordoned and node.cordon_record) and not checkpoint.current_phase() and checkpoint.try_lock():
+    async def restore_k3s(self, checkpoint: Checkpoint) -> None:
+        """Undoes what a shutdown did on the node itself. The caller holds the checkpoint lock."""
+        stopped, has_rebooted = checkpoint.values(Step.K3S_STOPPED), checkpoint.has(Step.SYSTEM_STOPPED)
+        unit = stopped.get("") or self.installation.unit
+        await within(timeouts.SETTLE, self.processes.exited(stop_our_containerd(self.processes, checkpoint)))
         try:
-            if node.cordon_record:
-                await machine.api.patch_node(uncordon_patch(node, node.cordon_record))
-            if node.ready and checkpoint.load() and await _k3s_runs(machine):
-                log.info("The drain is over, since k3s runs and our cordon has gone")
-                await restore_k3s(machine, checkpoint)
-                return None
+            await self.systemd.restore_stop_settings(unit)
+        except SystemdError as error:
+            log.warning(f"{unit} has its own stop settings again only after a daemon-reload: {error}")
+        if stopped and not has_rebooted:
+            await self.systemd.start(unit)
+        if (report := checkpoint.report) and report.trigger is not Trigger.DRAIN and not has_rebooted:
+            detail = "the shutdown was called off; returning to service"
+            log.warning(detail.capitalize(), shutdown_id=report.id, outcome=Result.CALLED_OFF)
+            report.result = Result.CALLED_OFF
+            report.entries.append(
+                Entry(Topic.NOTE, CALLED_OFF, Outcome.NOTED, at=now() - checkpoint.started, detail=detail)
+            )
+            await self._save(report)
+        checkpoint.discard()
+        await within(timeouts.SETTLE, in_thread(lambda: note_in_service(self.paths, self.boot_id)))
+
+    async def undo_abandoned_reboot(self) -> None:
+        """For a `reboot` that has died after it began to drain. Nobody else would end that drain, or free its lock."""
+        checkpoint = Checkpoint(self.paths)
+        if await self.systemd.is_stopping() or not checkpoint.try_lock():
+            return
+        try:
+            drain = checkpoint.load()
+            is_its_drain = drain and (drain.trigger, drain.action) == (Trigger.DRAIN, "reboot")
+            if is_its_drain and not checkpoint.covers_shutdown(now()):
+                log.warning("`k3s-shutdownd reboot` has died; returning to service")
+                await self.restore_k3s(checkpoint)
         finally:
             checkpoint.unlock()
-    return "`k3s-shutdownd resume`"
 
+    async def return_to_service(self, node: Node, *, stay_cordoned: bool = False) -> str | None:
+        """Lifts our marks if the time has come. If not, says what we are waiting for."""
+        checkpoint = Checkpoint(self.paths)
+        if standing := checkpoint.load():
+            if standing.trigger is Trigger.DRAIN:
+                return await self._notice_end_of_drain(node, checkpoint)
+            return "the shutdown to end" if node.cordon_record else None
+        if node.cordon_record is None:
+            return None
+        # If someone has uncordoned the node, the record goes at once, or it would claim their next cordon as ours.
+        if node.cordoned:
+            if stay_cordoned and await self._has_booted_since(node, node.cordon_record):
+                return "`k3s-shutdownd resume`, since stayCordoned is set"
+            if not node.ready or node.boot_id != self.boot_id:
+                return "kubelet to report Ready from this boot"
+            if node.cordon_record.boot_id == self.boot_id and (rest := await self._rest_of_the_drain()):
+                return rest
+        await self.api.patch_node(uncordon_patch(node, node.cordon_record))
+        await self._publish(node, node.cordon_record)
+        return None
 
-async def _has_booted_since(machine: Machine, node: Node, record: CordonRecord) -> bool:
-    """A soft reboot keeps the boot id. Then it shows by a shutdown that is over, and wasn't called off."""
-    if record.boot_id != machine.boot_id:
-        return True
-    report = await _report_of(machine, node, record)
-    return report.action != "drain" and report.result not in (Result.CALLED_OFF, Result.UNFINISHED)
+    async def undo_drain(self, timeout: float, on_wait: Callable[[str], None]) -> None:
+        """Starts k3s again, and waits until our cordon is lifted."""
+        checkpoint, unit = Checkpoint(self.paths), self.installation.unit
+        if not checkpoint.try_lock():
+            raise Error("a drain or a shutdown is still under way")
+        try:
+            standing = checkpoint.load()
+            if standing and standing.trigger is not Trigger.DRAIN:
+                raise Error("the node is shutting down")
+            await self.restore_k3s(checkpoint)
+        finally:
+            checkpoint.unlock()
+        state = await self.systemd.unit_state(unit)
+        if not (state.wanted or state.has_job):
+            raise Error(f"{unit} was stopped by someone else; start it, and the node returns to service")
+        if cause := await wait_until_clear(self._try_to_return, now() + timeout, timeouts.POLL, on_wait):
+            raise Error(f"still waiting for {cause}")
 
+    async def uncordon(self) -> None:
+        """At once, whatever the state of the node."""
 
-async def _k3s_runs(machine: Machine) -> bool:
-    return (await machine.systemd.unit_state(machine.installation.unit)).active
+        async def lift() -> None:
+            node = await self.api.node()
+            if node.cordon_record:
+                await self.api.patch_node(uncordon_patch(node, node.cordon_record))
+            if node.daemon_status and read_status(self.paths) is None:  # Nobody is left to keep it true.
+                await self.api.patch_node(DAEMON_STATUS.patch(None))
 
+        if name := self.installation.node_name:
+            try:
+                await retry_until(now() + timeouts.CALL, lift, ApiError)
+            except ApiError as error:
+                fix = f"if {name} is cordoned, run `kubectl uncordon {name}`"
+                raise Error(f"can't reach the API ({error}); {fix}") from error
 
-async def _publish(machine: Machine, node: Node, record: CordonRecord) -> None:
-    report = await _report_of(machine, node, record)
-    await _note_time_out_of_service(machine, report)
-    kept = node.cordoned and not record.cordon
-    state = "Our marks are lifted; the cordon is someone else's and stays" if kept else "The node is back in service"
-    message = f"{state}. Last shutdown: {report.summary()}"
-    log.info(message, message_id=MessageId.RETURNED, shutdown_id=report.id, outcome=report.result)
-    with contextlib.suppress(ApiError):
-        await machine.api.post_event("ReturnedToService", message, warning=report.result.is_troubled)
+    async def why_not_in_service(self, view: LiveView, pods: PodFinder) -> str | None:
+        """Says what to wait for before another node may go. The view must be following this node."""
+        unit, node = self.installation.unit, view.node
+        if not await self._k3s_runs():
+            return f"{unit} to start"
+        if not (node and view.own_node.fresh and view.pods.fresh):
+            return f"the API ({view.own_node.problem})" if view.own_node.problem else "the API"
+        if not node.ready or node.boot_id != self.boot_id:
+            return "kubelet to report Ready from this boot"
+        if node.cordoned or node.has_outdated_taints:
+            return _cordon_of(node)
+        # Until then, budgets count pods as healthy that the reboot has ended.
+        if any(map(_is_stale, (await pods.take_inventory(view.pods.items.values())).pods)):
+            return "kubelet to report on its pods"
+        return None
 
+    async def _try_to_return(self) -> str | None:
+        try:
+            return await self.return_to_service(await self.api.node())
+        except ApiError as error:
+            return f"the API ({error})"
 
-async def _note_time_out_of_service(machine: Machine, report: Report) -> None:
-    """Only the wall clock spans a boot. One that has gone back tells nothing."""
-    seconds = time.time() - report.started_at
-    if report.result in (Result.CLEAN, Result.UNCLEAN) and seconds > report.duration:
-        detail = f"{format_duration(round(seconds))}, from the trigger until our cordon was lifted"
-        report.entries.append(Entry(Topic.NOTE, f"{OUTAGE}this node", Outcome.NOTED, at=report.duration, detail=detail))
-        await _save(machine, report)
+    async def _rest_of_the_drain(self) -> str | None:
+        """What to wait for if the node hasn't booted since it was cordoned."""
+        # Ready may be left over from before a drain that never got to clear it.
+        if not await self._k3s_runs():
+            return f"{self.installation.unit} to start"
+        if pod := await self._still_stopping():
+            return f"{pod} to stop, since its replacement could start beside it"
+        return None
 
+    async def _still_stopping(self) -> Pod | None:
+        """A called-off drain may have evicted it. A volume that attaches to one node keeps out only other nodes."""
+        leaving = (pod for pod in await self.api.pods() if pod.terminating and not pod.finished)
+        return next(
+            (pod for pod in leaving if pod.claims and time.time() < pod.grace_ends + timeouts.KUBELET_CYCLE), None
+        )
 
-async def _report_of(machine: Machine, node: Node, record: CordonRecord) -> Report:
-    with contextlib.suppress(StoreError):
-        if report := await in_thread(lambda: machine.reports.find(record.shutdown_id)):
-            return report
-    detail = "the node was cordoned, but no report of that shutdown can be read; see the journal"
-    entries = [Entry(Topic.NOTE, "Report", Outcome.FAILED, detail=detail)]
-    report = Report(
-        record.shutdown_id, node.name, record.boot_id, Trigger.LOGIND, "shutdown", time.time(), 0, entries=entries
-    )
-    if record.shutdown_id:
-        await _save(machine, report)
-    return report
+    async def _notice_end_of_drain(self, node: Node, checkpoint: Checkpoint) -> str | None:
+        """Someone may uncordon the node and start k3s by hand, in either order."""
+        if not (node.cordoned and node.cordon_record) and not checkpoint.current_phase() and checkpoint.try_lock():
+            try:
+                if node.cordon_record:
+                    await self.api.patch_node(uncordon_patch(node, node.cordon_record))
+                if node.ready and checkpoint.load() and await self._k3s_runs():
+                    log.info("The drain is over, since k3s runs and our cordon has gone")
+                    await self.restore_k3s(checkpoint)
+                    return None
+            finally:
+                checkpoint.unlock()
+        return "`k3s-shutdownd resume`"
 
+    async def _has_booted_since(self, node: Node, record: CordonRecord) -> bool:
+        """A soft reboot keeps the boot id. Then it shows by a shutdown that is over, and wasn't called off."""
+        if record.boot_id != self.boot_id:
+            return True
+        report = await self._report_of(node, record)
+        return report.action != "drain" and report.result not in (Result.CALLED_OFF, Result.UNFINISHED)
 
-async def _save(machine: Machine, report: Report) -> None:
-    try:
-        await within(timeouts.SETTLE, in_thread(lambda: machine.reports.save(report)))
-    except StoreError as error:
-        log.warning(str(error), shutdown_id=report.id)
+    async def _k3s_runs(self) -> bool:
+        return (await self.systemd.unit_state(self.installation.unit)).active
 
+    async def _publish(self, node: Node, record: CordonRecord) -> None:
+        report = await self._report_of(node, record)
+        await self._note_time_out_of_service(report)
+        kept = node.cordoned and not record.cordon
+        state = (
+            "Our marks are lifted; the cordon is someone else's and stays" if kept else "The node is back in service"
+        )
+        message = f"{state}. Last shutdown: {report.summary()}"
+        log.info(message, message_id=MessageId.RETURNED, shutdown_id=report.id, outcome=report.result)
+        with contextlib.suppress(ApiError):
+            await self.api.post_event("ReturnedToService", message, warning=report.result.is_troubled)
 
-async def why_not_in_service(machine: Machine, view: LiveView) -> str | None:
-    """Says what to wait for. The cache must be following the API."""
-    unit, node = machine.installation.unit, view.node
-    if not (await machine.systemd.unit_state(unit)).active:
-        return f"{unit} to start"
-    if not (node and view.nodes.fresh and view.pods.fresh):
-        return f"the API ({view.nodes.problem})" if view.nodes.problem else "the API"
-    if not node.ready or node.boot_id != machine.boot_id:
-        return "kubelet to report Ready from this boot"
-    if node.cordoned or node.has_outdated_taints:
-        return _cordon_of(node)
-    # Until then, budgets count pods as healthy that the reboot has ended.
-    if any(map(_is_stale, (await take_inventory(machine, view.pods.items.values())).pods)):
-        return "kubelet to report on its pods"
-    return None
+    async def _note_time_out_of_service(self, report: Report) -> None:
+        """Only the wall clock spans a boot. One that has gone back tells nothing."""
+        seconds = time.time() - report.started_at
+        if report.result in (Result.CLEAN, Result.UNCLEAN) and seconds > report.duration:
+            detail = f"{format_duration(round(seconds))}, from the trigger until our cordon was lifted"
+            report.entries.append(
+                Entry(Topic.NOTE, f"{OUTAGE}this node", Outcome.NOTED, at=report.duration, detail=detail)
+            )
+            await self._save(report)
+
+    async def _report_of(self, node: Node, record: CordonRecord) -> Report:
+        with contextlib.suppress(StoreError):
+            if report := await in_thread(lambda: self.reports.find(record.shutdown_id)):
+                return report
+        detail = "the node was cordoned, but no report of that shutdown can be read; see the journal"
+        entries = [Entry(Topic.NOTE, "Report", Outcome.FAILED, detail=detail)]
+        report = Report(
+            record.shutdown_id, node.name, record.boot_id, Trigger.LOGIND, "shutdown", time.time(), 0, entries=entries
+        )
+        if record.shutdown_id:
+            await self._save(report)
+        return report
+
+    async def _save(self, report: Report) -> None:
+        try:
+            await within(timeouts.SETTLE, in_thread(lambda: self.reports.save(report)))
+        except StoreError as error:
+            log.warning(str(error), shutdown_id=report.id)
 
 
 def _cordon_of(node: Node) -> str:

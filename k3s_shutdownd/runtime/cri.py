@@ -15,14 +15,7 @@ from google.protobuf.message import Message
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CriError
 from k3s_shutdownd.core.mounts import is_empty_dir
-from k3s_shutdownd.core.pods import (
-    CLASS_ANNOTATION,
-    DEFAULT_GRACE,
-    STOP_BEFORE_ANNOTATION,
-    Container,
-    Pod,
-    names_in,
-)
+from k3s_shutdownd.core.pods import CLASS_ANNOTATION, DEFAULT_GRACE, STOP_BEFORE_ANNOTATION, Container, Pod, names_in
 from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.runtime import cri_pb2 as wire
 from k3s_shutdownd.runtime.grpc import Reply, UnixChannel

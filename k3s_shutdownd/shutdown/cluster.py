@@ -11,7 +11,8 @@ from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, ApiUnavailableE
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import Outcome, Topic, Trigger
 from k3s_shutdownd.core.schema import Json
-from k3s_shutdownd.host.waiting import Tasks, all_of, first_of, now, retry_until, within
+from k3s_shutdownd.host.tasks import Tasks
+from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_until, within
 from k3s_shutdownd.kube.nodes import cordon_patch
 from k3s_shutdownd.node.interfaces import Api
 from k3s_shutdownd.node.view import LiveView
@@ -45,9 +46,10 @@ class ApiHealth:
             raise ApiUnavailableError(f"the API didn't serve a request in time ({self._problem or 'no answer'})")
         return answer.result()
 
-    async def monitor(self) -> None:
+    def monitor(self, tasks: Tasks) -> None:
         """Lets a silence run out while we are waiting for pods anyway."""
-        await asyncio.gather(self._keep_probing(), self._keep_judging())
+        tasks.keep_running(self._keep_probing)
+        tasks.keep_running(self._keep_judging)
 
     async def probe(self) -> float:
         """Returns for how long the server wants to be left alone."""
@@ -141,7 +143,7 @@ class Cluster:
         await self._health.lost.wait()
 
     def open(self) -> None:
-        self._watchers.start(self._health.monitor())
+        self._health.monitor(self._watchers)
 
     def expect_every_node_to_go(self, told_by: str | None) -> None:
         """`told_by` is the node that has announced it, if this one wasn't given `--cluster` itself."""
@@ -220,7 +222,7 @@ class Cluster:
                     await self._health.call(self._api.renew_lease)
 
         if not self._has_ended:
-            self._watchers.start(renew())
+            self._watchers.keep_running(renew)
 
     async def list_pods(self) -> None:
         """Anew, since a watch may have died without a sign."""
@@ -237,7 +239,7 @@ class Cluster:
         """kubelet writes Ready=True over ours every 10 s."""
         with self.despite_failure():
             await self._health.call(self._api.set_not_ready)
-        self._watchers.start(self._keep_not_ready())
+        self._watchers.keep_running(self._keep_not_ready)
 
     async def announce_not_ready(self) -> None:
         """Leaves a Ready=False that stands as it is, with its transition time."""
@@ -310,7 +312,7 @@ class Cluster:
             await self._health.call(request, patience)
 
     async def _keep_not_ready(self) -> None:
-        nodes = self.view.nodes
+        nodes = self.view.own_node
 
         def is_ready() -> bool:
             return bool(nodes.fresh and self.view.node and self.view.node.ready)

@@ -10,7 +10,8 @@ from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.core.messages import ClusterShutdownStatus
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.host.deadline import Deadline
-from k3s_shutdownd.host.waiting import Tasks, all_of, forever, now
+from k3s_shutdownd.host.tasks import Tasks
+from k3s_shutdownd.host.waiting import all_of, forever, now
 from k3s_shutdownd.kube.informer import Informer
 from k3s_shutdownd.kube.nodes import CLUSTER_SHUTDOWN
 from k3s_shutdownd.node.machine import Machine

@@ -89,7 +89,7 @@ class Cordon:
             await cluster.hold_not_ready()
         if not announced_only_here(self.planner.facts):
             await cluster.exclude_from_load_balancers()
-        cluster.view.nodes.restart()
+        cluster.view.own_node.restart()
         cluster.post_event("ShutdownStarted", f"Draining for {report.action}; shutdown {report.id}")
 
 

@@ -34,7 +34,7 @@ class Recorder:
         assert checkpoint.report
         self.report, self.phase = checkpoint.report, ""
         self._checkpoint, self._reports, self.observer = checkpoint, reports, observer
-        self._saving = asyncio.Lock()
+        self._saving, self._last_trouble = asyncio.Lock(), ""
         self._waits: dict[str, tuple[str, Deadline]] = {}
         self.volumes: Mapping[str, ClaimedVolume] = {}
         """By claim, which is how people know them."""
@@ -113,9 +113,8 @@ class Recorder:
         saved = None
         while True:
             if saved != len(self.report.entries):
-                saved = len(self.report.entries)
-                if not await self._save():
-                    return
+                entries = len(self.report.entries)
+                saved = entries if await self._save() else None
             await asyncio.sleep(timeouts.SETTLE)
 
     async def conclude(self, deadline: Deadline, result: Result | None = None) -> None:
@@ -138,6 +137,8 @@ class Recorder:
             try:
                 await in_thread(lambda: self._reports.save(snapshot))
             except Exception as error:  # noqa: BLE001 - the drain goes on without its report
-                log.warning(f"The report is in the journal only: {self.explain(error)}", shutdown_id=snapshot.id)
+                if str(error) != self._last_trouble:
+                    self._last_trouble = str(error)
+                    log.warning(f"The report is in the journal only: {self.explain(error)}", shutdown_id=snapshot.id)
                 return False
             return True

@@ -6,6 +6,7 @@ import math
 import time
 import uuid
 from dataclasses import dataclass
+from functools import partial
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import Config
@@ -13,7 +14,8 @@ from k3s_shutdownd.core.errors import Error, StoreError
 from k3s_shutdownd.core.report import Report, Result, Trigger
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.journal import MessageId, log
-from k3s_shutdownd.host.waiting import Tasks, first_of, now
+from k3s_shutdownd.host.tasks import Tasks
+from k3s_shutdownd.host.waiting import first_of, now
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.node.recovery import stop_our_containerd
 from k3s_shutdownd.node.view import LiveView
@@ -102,7 +104,7 @@ def _begin(request: Request, machine: Machine, config: Config, checkpoint: Check
 async def _run(
     request: Request, machine: Machine, deadline: Deadline, cluster: Cluster, checkpoint: Checkpoint, recorder: Recorder
 ) -> None:
-    tracker = PodTracker(machine, cluster.view, checkpoint, recorder, deadline)
+    tracker = PodTracker(machine.pod_finder, cluster.view, checkpoint, recorder, deadline)
     observing = deadline.timetable.config.observe_only and recorder.report.trigger is not Trigger.DRAIN
     veto, result = Veto(deadline, recorder), Result.OBSERVED if observing else None
     override, background = (
@@ -111,9 +113,9 @@ async def _run(
     )
     try:
         override.heed()
-        background.start(override.keep_listening())
-        background.start(recorder.keep_saving())
-        background.start(keep_reminding(tracker, recorder, deadline))
+        background.keep_running(override.keep_listening)
+        background.keep_running(recorder.keep_saving)
+        background.keep_running(partial(keep_reminding, tracker, recorder, deadline))
         with (
             contextlib.closing(cluster),
             contextlib.closing(tracker),
@@ -129,7 +131,7 @@ async def _run(
         background.cancel()
         machine.mounts.close()
         with recorder.despite_failure():
-            stop_our_containerd(machine, checkpoint)
+            stop_our_containerd(machine.processes, checkpoint)
 
 
 @dataclass

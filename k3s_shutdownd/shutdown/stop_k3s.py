@@ -9,7 +9,8 @@ from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.host.deadline import Deadline
-from k3s_shutdownd.host.waiting import Tasks, all_of, now
+from k3s_shutdownd.host.tasks import Tasks
+from k3s_shutdownd.host.waiting import all_of, now
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.infrastructure import Layer

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from k3s_shutdownd.host.deadline import Deadline
-from k3s_shutdownd.host.waiting import Tasks
+from k3s_shutdownd.host.tasks import Tasks
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.budgets import AskBudgets, Budgets
@@ -79,16 +79,39 @@ def wire(
     budgets = Budgets(cluster, veto, recorder)
     cluster_shutdown = ClusterShutdown(machine, cluster, tracker, planner, recorder)
     ask_budgets = AskBudgets(budgets, tracker, planner, with_k3s, veto)
-    k3s = K3sProcess(machine, checkpoint, recorder, background)
+    k3s = K3sProcess(
+        machine.installation,
+        machine.systemd,
+        machine.processes,
+        machine.cri,
+        machine.containerd,
+        machine.pod_network_dies_on_clean_exit,
+        checkpoint,
+        recorder,
+        background,
+    )
     kubelet = Kubelet(tracker, cluster, machine.processes, checkpoint, deadline)
-    stopper = PodStopper(machine, tracker, checkpoint, recorder, deadline)
+    stopper = PodStopper(machine.cri, machine.processes, machine.hooks, tracker, checkpoint, recorder, deadline)
     mover = PodMover(machine, cluster, traffic, budgets, tracker, kubelet, stopper, checkpoint, recorder)
     reruns = Reruns(machine.cri, tracker, recorder)
-    sandboxes = Sandboxes(machine, tracker, cluster, recorder)
-    deletions = Deletions(machine, tracker, cluster, planner, hand_overs, recorder)
-    unmounter = Unmounter(machine, tracker, recorder)
-    drivers = Drivers(machine, tracker, unmounter, recorder)
-    volumes = UnmountVolumes(machine, cluster, tracker, planner, without_k3s, drivers, unmounter)
+    sandboxes = Sandboxes(machine.cri, machine.processes, tracker, cluster, recorder)
+    deletions = Deletions(
+        machine.processes,
+        machine.mounts,
+        machine.installation.kubelet_root,
+        tracker,
+        cluster,
+        planner,
+        hand_overs,
+        recorder,
+    )
+    unmounter = Unmounter(machine.mounts, machine.processes, tracker, recorder)
+    drivers = Drivers(
+        machine.csi, machine.volumes, machine.mounts, machine.installation.kubelet_root, tracker, unmounter, recorder
+    )
+    volumes = UnmountVolumes(
+        machine.mounts, machine.installation.kubelet_root, cluster, tracker, planner, without_k3s, drivers, unmounter
+    )
     with contextlib.ExitStack() as owners, contextlib.ExitStack() as runtime_users:
         for close in (planner.close, traffic.close, hand_overs.close, cluster_shutdown.close):
             owners.callback(close)
@@ -144,7 +167,17 @@ def wire(
                 volumes,
             ),
             volumes,
-            Sweep(machine, tracker, unmounter, checkpoint, recorder, runtime_users.close),
+            Sweep(
+                machine.installation,
+                machine.containerd,
+                machine.processes,
+                machine.mounts,
+                tracker,
+                unmounter,
+                checkpoint,
+                recorder,
+                runtime_users.close,
+            ),
             Finalize(cluster, deletions, hand_overs, outages, tracker, recorder),
             Observe(tracker, planner, recorder),
         )

@@ -27,7 +27,6 @@ from k3s_shutdownd.core.workloads import Deployment, Replacements
 from k3s_shutdownd.host.systemd import UnitState
 from k3s_shutdownd.host.waiting import first_of, now, within
 from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.runtime.volumes import CsiMount, Volume
 from k3s_shutdownd.shutdown.recorder import Observer
 from k3s_shutdownd.shutdown.run import Request, run_shutdown
@@ -503,6 +502,4 @@ def begin_shutdown(
     if not node.triggered:
         node.start()
     request = Request(trigger, "reboot" if patience else "poweroff", now(), limit, patience)
-    return asyncio.ensure_future(
-        run_shutdown(request, machine, config or Config(), LiveView(machine.api, machine.paths), Observer())
-    )
+    return asyncio.ensure_future(run_shutdown(request, machine, config or Config(), machine.live_view(), Observer()))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from k3s_shutdownd.core.installation import Installation
-from k3s_shutdownd.host.services import Service, parse_services
+from k3s_shutdownd.host.services import ServiceUnit, parse_services
 from k3s_shutdownd.k3s.discovery import installation_among
 
 # Recorded by tests/proof/show_samples.py, which has the text of each unit.
@@ -13,7 +13,7 @@ SHOWN = {file.stem: file.read_text("utf-8") for file in (Path(__file__).parent /
 
 
 @functools.cache
-def services(version: str = "252") -> dict[str, Service]:
+def services(version: str = "252") -> dict[str, ServiceUnit]:
     return {service.name.removesuffix(".service"): service for service in parse_services(SHOWN[version])}
 
 

@@ -12,8 +12,6 @@ from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.report import Outcome, Result, Topic, Trigger
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.node.dry_run import dry_run_shutdown
-from k3s_shutdownd.node.inventory import take_inventory
-from k3s_shutdownd.node.recovery import undo_abandoned_reboot
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 from k3s_shutdownd.store.run_files import DeadlineOverride
 from tests.unit.fakes import as_only_server, begin_shutdown, fail, start_server_daemon
@@ -26,7 +24,7 @@ GOING = replace(SPARE_NODE, cordoned=True, boot_id="b", cordon_record=CordonReco
 
 async def concerns(node, machine):
     node.start()
-    inventory = await take_inventory(machine, node.objects.values())
+    inventory = await machine.pod_finder.take_inventory(node.objects.values())
     findings = (await dry_run_shutdown(machine, inventory, Config(), api_answers=True)).findings
     assert [event for event in node.history if event[1] != "ready"] == []
     return [(each.check, each.level.value, each.message) for each in findings if each.level.value != "ok"]
@@ -196,5 +194,5 @@ async def test_the_drain_of_a_reboot_that_has_died_is_undone(node, machine, has_
     await reboot(node, machine, 100)
     if has_asked_to_reboot:
         Checkpoint(machine.paths).note(Step.REBOOT, now())
-    await undo_abandoned_reboot(machine)
+    await machine.recovery.undo_abandoned_reboot()
     assert len(node.times("start")) == starts and bool(Checkpoint(machine.paths).load()) == has_asked_to_reboot

@@ -8,7 +8,6 @@ from k3s_shutdownd.daemon.inhibitor import Inhibitor
 from k3s_shutdownd.daemon.state import State
 from k3s_shutdownd.host.systemd import Notifier
 from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from tests.unit.fakes import fail, hang
 from tests.unit.simulation import NEVER, SimulatedNode
@@ -61,7 +60,7 @@ async def start_inhibitor(node: SimulatedNode, machine: Machine) -> FakeLogind:
     logind, faults = FakeLogind(node), node.faults
     node.faults = {}
     supervisor = SimpleNamespace(
-        node=(machine, LiveView(machine.api, machine.paths)),
+        node=(machine, machine.live_view()),
         look_for_k3s=lambda: node.faults.get("discovery", lambda: asyncio.sleep(0))(),
     )
     logind.inhibitor = asyncio.ensure_future(

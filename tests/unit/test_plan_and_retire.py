@@ -10,7 +10,6 @@ from k3s_shutdownd.cli.plan import _as_json, _show
 from k3s_shutdownd.cli.retire import _data_to_be_lost
 from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.node.dry_run import dry_run_shutdown
-from k3s_shutdownd.node.inventory import take_inventory
 from tests.unit.fakes import as_only_server, start_server_daemon
 from tests.unit.manifests import (
     HOST_NETWORK,
@@ -36,7 +35,7 @@ async def outlook_of_an_agent(node, machine):
     await asyncio.sleep(0.01)
     node.start()
     return await dry_run_shutdown(
-        machine, await take_inventory(machine, node.objects.values()), Config(), api_answers=True
+        machine, await machine.pod_finder.take_inventory(node.objects.values()), Config(), api_answers=True
     )
 
 

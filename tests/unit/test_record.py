@@ -10,7 +10,6 @@ from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import OUTAGE, Result, Topic, Trigger
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.kube.objects import volume_from_api
-from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.plan import make_plan
 from k3s_shutdownd.shutdown.recorder import Observer
@@ -85,9 +84,7 @@ async def test_a_long_shutdown_says_what_it_waits_for_and_how_long_at_most(node,
     observer, said = Observer(), []
     observer.remind = said.append
 
-    await run_shutdown(
-        Request(Trigger.LOGIND, "reboot", now()), machine, Config(), LiveView(machine.api, machine.paths), observer
-    )
+    await run_shutdown(Request(Trigger.LOGIND, "reboot", now()), machine, Config(), machine.live_view(), observer)
 
     assert [line.rpartition("; ")[2] for line in said] == [f"at most {left} s more" for left in (144, 134, 124)]
     assert "default/db may not stop yet" in said[0] and "waiting for default/db to exit" in said[2]
@@ -99,7 +96,7 @@ async def test_a_rehearsal_of_the_whole_cluster_s_shutdown_announces_nothing(nod
     node.start()
     request = Request(Trigger.DRAIN, "drain", now(), 20, rehearses_cluster=True)
 
-    report = await run_shutdown(request, machine, Config(), LiveView(machine.api, machine.paths), Observer())
+    report = await run_shutdown(request, machine, Config(), machine.live_view(), Observer())
 
     assert node.story("web") == ["signal", "exited"] and "web" in node.objects and report.deadline == 19
     assert node.object.cluster_shutdown.announced_at is None

@@ -13,7 +13,6 @@ from k3s_shutdownd.core.pods import PodVolume, VolumeKind
 from k3s_shutdownd.core.report import Result, Topic, Trigger
 from k3s_shutdownd.host.waiting import within
 from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.node.recovery import restore_k3s, return_to_service
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from tests.unit.fakes import begin_shutdown, machine_of
 from tests.unit.simulation import NEVER, SimulatedNode
@@ -85,7 +84,7 @@ async def test_calling_off(node: SimulatedNode, machine: Machine, k3s_ran: bool)
     report = await begin_shutdown(node, machine)
     checkpoint = Checkpoint(machine.paths)
     checkpoint.load()
-    await restore_k3s(machine, checkpoint)
+    await machine.recovery.restore_k3s(checkpoint)
     assert bool(node.times("start")) is k3s_ran
     assert machine.reports.find(report.id).result is Result.CALLED_OFF and checkpoint.load() is None
 
@@ -115,7 +114,7 @@ async def test_returning(
     node: SimulatedNode, machine: Machine, changes: dict[str, Any], stay_cordoned: bool, lifted: bool
 ) -> None:
     """Our marks go once kubelet is Ready in this boot, or at once when someone has uncordoned the node."""
-    await return_to_service(machine, replace(FENCED, **changes), stay_cordoned=stay_cordoned)
+    await machine.recovery.return_to_service(replace(FENCED, **changes), stay_cordoned=stay_cordoned)
     assert bool(node.times("patch")) is lifted
 
 
@@ -128,7 +127,9 @@ async def test_the_cordon_outlasts_an_evicted_pod_that_still_has_its_volume(
 ):
     node.add_pod("db", volumes=[PodVolume("data", VolumeKind.CLAIM, "default/db")])
     node.update_pod("db", terminating=True, grace_ends=time.time() + grace_left)
-    await return_to_service(machine, replace(FENCED, cordon_record=replace(FENCED.cordon_record, boot_id=cordoned_in)))
+    await machine.recovery.return_to_service(
+        replace(FENCED, cordon_record=replace(FENCED.cordon_record, boot_id=cordoned_in))
+    )
     assert bool(node.times("patch")) is lifted
 
 
@@ -136,5 +137,5 @@ async def test_the_cordon_outlasts_an_evicted_pod_that_still_has_its_volume(
 async def test_no_return_during_a_shutdown(node: SimulatedNode, machine: Machine) -> None:
     """Nothing is uncordoned while the checkpoint file stands."""
     await begin_shutdown(node, machine)
-    assert await return_to_service(machine, FENCED)
+    assert await machine.recovery.return_to_service(FENCED)
     assert node.object.cordoned

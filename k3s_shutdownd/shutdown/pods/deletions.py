@@ -1,13 +1,14 @@
 """Removing the objects of the pods that leave this node, once nothing of them can write."""
 
 import asyncio
+from pathlib import Path
 
 from k3s_shutdownd.core.errors import ApiError, ApiRefusedError
 from k3s_shutdownd.core.mounts import owner_of
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import Outcome
 from k3s_shutdownd.host.waiting import all_of
-from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.node.interfaces import Mounts, Processes
 from k3s_shutdownd.plan.pod_plan import Action
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.planner import Planner
@@ -19,7 +20,9 @@ from k3s_shutdownd.shutdown.traffic.hand_overs import HandOvers
 class Deletions:
     def __init__(
         self,
-        machine: Machine,
+        processes: Processes,
+        mounts: Mounts,
+        kubelet_root: Path,
         tracker: PodTracker,
         cluster: Cluster,
         planner: Planner,
@@ -27,7 +30,8 @@ class Deletions:
         recorder: Recorder,
     ) -> None:
         self._planner, self._hand_overs, self._recorder = planner, hand_overs, recorder
-        self._machine, self._tracker, self._cluster = machine, tracker, cluster
+        self._processes, self._mounts, self._kubelet_root = processes, mounts, kubelet_root
+        self._tracker, self._cluster = tracker, cluster
         self._done: set[str] = set()
         self._troubles: dict[str, tuple[Pod, str]] = {}
         self._limit = asyncio.Lock()
@@ -73,7 +77,7 @@ class Deletions:
         return is_to_be_replaced and self._cluster.is_cordoned and not pod.finished
 
     async def _due(self) -> list[Pod]:
-        machine, tracked, inventory = self._machine, self._tracker.tracked, self._tracker.inventory
+        tracked, inventory = self._tracker.tracked, self._tracker.inventory
         stopped = {each.description.uid for each in tracked if not each.running} - self._done
         ended = (pod for pod in self._cluster.view.pods.items.values() if pod.uid in stopped)
         pods = [pod for pod in ended if self._leaves(pod)]
@@ -81,8 +85,8 @@ class Deletions:
             return []
         # kubelet may have started a container since the inventory. Under runc, a sandbox alone does no work.
         idle = {sandbox for each in tracked for sandbox in each.description.sandboxes} & set(inventory.under_runc)
-        alive = {owner for p in await machine.processes.scan() if not p.owners & idle for owner in p.owners}
-        mounted = {owner_of(mount, machine.installation.kubelet_root) for mount in machine.mounts.table()}
+        alive = {owner for p in await self._processes.scan() if not p.owners & idle for owner in p.owners}
+        mounted = {owner_of(mount, self._kubelet_root) for mount in self._mounts.table()}
         pods = [pod for pod in pods if pod.uid not in alive and not (pod.has_external_volumes and pod.uid in mounted)]
         # A program may write its first file as it stops.
         await self._planner.look_into_empty_dirs(pod for pod in pods if not pod.terminating)

@@ -8,7 +8,8 @@ from k3s_shutdownd.core.errors import ApiError, DisruptionBudgetError, PodChange
 from k3s_shutdownd.core.pods import Container, Pod
 from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.core.report import Outcome
-from k3s_shutdownd.host.waiting import Tasks, now
+from k3s_shutdownd.host.tasks import Tasks
+from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.node.interfaces import Processes
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan import timing

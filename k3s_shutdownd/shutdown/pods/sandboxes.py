@@ -8,9 +8,9 @@ from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CriError
 from k3s_shutdownd.core.pods import Container, Pod
 from k3s_shutdownd.core.report import Outcome, Trigger
-from k3s_shutdownd.host.waiting import Tasks, all_of, within
-from k3s_shutdownd.node.interfaces import Cri
-from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.host.tasks import Tasks
+from k3s_shutdownd.host.waiting import all_of, within
+from k3s_shutdownd.node.interfaces import Cri, Processes
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
@@ -21,8 +21,10 @@ _AT_ONCE = 8
 class Sandboxes:
     """Works in the background."""
 
-    def __init__(self, machine: Machine, tracker: PodTracker, cluster: Cluster, recorder: Recorder) -> None:
-        self._cri, self._processes = machine.cri, machine.processes
+    def __init__(
+        self, cri: Cri, processes: Processes, tracker: PodTracker, cluster: Cluster, recorder: Recorder
+    ) -> None:
+        self._cri, self._processes = cri, processes
         self._tracker, self._cluster, self._recorder = tracker, cluster, recorder
         self._limit = asyncio.Semaphore(_AT_ONCE)
         self._tasks = Tasks(recorder.record_failure)

@@ -9,7 +9,8 @@ from typing import Any
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.host.deadline import Deadline, Milestone
-from k3s_shutdownd.host.waiting import Tasks, forever, now
+from k3s_shutdownd.host.tasks import Tasks
+from k3s_shutdownd.host.waiting import forever, now
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.pod_plan import PodPlan, grace_within
 from k3s_shutdownd.plan.tiers import Demand, Tier, latest_start, order, own_end

@@ -10,9 +10,9 @@ from k3s_shutdownd.core.pods import Container, Pod
 from k3s_shutdownd.core.report import Outcome, Topic
 from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.host.deadline import Deadline
-from k3s_shutdownd.host.waiting import Tasks, all_of, now, within
-from k3s_shutdownd.node.interfaces import Cri, Hooks
-from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.host.tasks import Tasks
+from k3s_shutdownd.host.waiting import all_of, now, within
+from k3s_shutdownd.node.interfaces import Cri, Hooks, Processes
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.shutdown.pods.schedule import StopWindow
 from k3s_shutdownd.shutdown.pods.tracked import Run, StopMethod, StopRequest
@@ -23,11 +23,18 @@ from k3s_shutdownd.store.checkpoint import Attempt, Checkpoint, Step
 
 class PodStopper:
     def __init__(
-        self, machine: Machine, tracker: PodTracker, checkpoint: Checkpoint, recorder: Recorder, deadline: Deadline
+        self,
+        cri: Cri,
+        processes: Processes,
+        hooks: Hooks,
+        tracker: PodTracker,
+        checkpoint: Checkpoint,
+        recorder: Recorder,
+        deadline: Deadline,
     ) -> None:
-        self._cri, self._processes = machine.cri, machine.processes
+        self._cri, self._processes = cri, processes
         self._tracker, self._checkpoint, self._recorder, self._deadline = tracker, checkpoint, recorder, deadline
-        self._hooks = PreStopHooks(machine.cri, machine.hooks, checkpoint, recorder)
+        self._hooks = PreStopHooks(cri, hooks, checkpoint, recorder)
         self._calls = Tasks(recorder.record_failure)
 
     async def stop(self, window: StopWindow, *, for_good: bool) -> None:

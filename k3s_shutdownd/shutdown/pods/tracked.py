@@ -12,7 +12,8 @@ from k3s_shutdownd.core.errors import CriError
 from k3s_shutdownd.core.pods import Container, Pod
 from k3s_shutdownd.core.report import Entry, Outcome, Topic
 from k3s_shutdownd.host.deadline import Deadline
-from k3s_shutdownd.host.waiting import Tasks, now, within
+from k3s_shutdownd.host.tasks import Tasks
+from k3s_shutdownd.host.waiting import now, within
 from k3s_shutdownd.node.interfaces import Cri, Processes
 from k3s_shutdownd.plan.pod_plan import PodPlan
 

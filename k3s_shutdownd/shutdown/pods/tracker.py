@@ -8,9 +8,9 @@ from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import Outcome, Topic
 from k3s_shutdownd.core.text import a_few
 from k3s_shutdownd.host.deadline import Deadline
-from k3s_shutdownd.host.waiting import Tasks, now
-from k3s_shutdownd.node.inventory import Inventory, identifiers, take_inventory
-from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.host.tasks import Tasks
+from k3s_shutdownd.host.waiting import now
+from k3s_shutdownd.node.inventory import Inventory, PodFinder, identifiers
 from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.shutdown.pods.tracked import Run, State, StopMethod, StopRequest, TrackedPod
 from k3s_shutdownd.shutdown.recorder import Recorder
@@ -19,13 +19,13 @@ from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
 class PodTracker:
     def __init__(
-        self, machine: Machine, view: LiveView, checkpoint: Checkpoint, recorder: Recorder, deadline: Deadline
+        self, finder: PodFinder, view: LiveView, checkpoint: Checkpoint, recorder: Recorder, deadline: Deadline
     ) -> None:
         self.inventory = Inventory()
         """The latest."""
         self.owned: set[str] = set()
         """The ids of every pod, sandbox and container seen so far. We signal only processes that carry one."""
-        self._machine, self._view, self._checkpoint = machine, view, checkpoint
+        self._finder, self._view, self._checkpoint = finder, view, checkpoint
         self._recorder, self._deadline = recorder, deadline
         self._pods: dict[str, TrackedPod] = {}
         self._watchers, self._entries = Tasks(recorder.record_failure), Tasks(recorder.record_failure)
@@ -155,7 +155,7 @@ class PodTracker:
             # kubelet removes the object of a pod that we still follow.
             told = [each.description for each in self.tracked if each.stop_request and each.description.object_uid]
             known = [replace(pod, containers=(), sandboxes=(), dead_sandboxes=()) for pod in told]
-            self.inventory = await take_inventory(self._machine, [*known, *self._view.pods.items.values()])
+            self.inventory = await self._finder.take_inventory([*known, *self._view.pods.items.values()])
         for pod in self.inventory.pods:
             self._update(self._pods.setdefault(pod.uid, TrackedPod(pod)), pod)
         self.owned |= identifiers(self.inventory.pods)
@@ -166,7 +166,7 @@ class PodTracker:
             tracked.description = found
         for container in found.containers:
             if (run := tracked.runs.get(container.id)) is None:
-                tracked.runs[container.id] = Run(container, self._machine.processes, self._machine.cri, self._watchers)
+                tracked.runs[container.id] = Run(container, self._finder.processes, self._finder.cri, self._watchers)
             elif not self.inventory.cri_problem:
                 run.container = replace(container, processes=run.container.processes, shim=run.container.shim)
 

@@ -14,9 +14,8 @@ from k3s_shutdownd.core.report import Outcome, Topic
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.mounts import Action
 from k3s_shutdownd.host.waiting import all_of, now
-from k3s_shutdownd.node.interfaces import Mounts
+from k3s_shutdownd.node.interfaces import Mounts, Processes
 from k3s_shutdownd.node.inventory import identifiers
-from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
@@ -27,25 +26,32 @@ UNANSWERED = "time ran out while its file system didn't answer"
 
 
 class Unmounter:
-    def __init__(self, machine: Machine, tracker: PodTracker, recorder: Recorder) -> None:
+    def __init__(self, mounts: Mounts, processes: Processes, tracker: PodTracker, recorder: Recorder) -> None:
         self.troubles: dict[str, str] = {}
         """By path, for the sweep to name those that are left."""
-        self._machine, self._tracker, self._recorder = machine, tracker, recorder
+        self._mounts, self._processes, self._tracker, self._recorder = mounts, processes, tracker, recorder
 
     async def unmount(self, table: Sequence[Mount], chosen: Sequence[Mount], deadline: Deadline) -> None:
-        await _Round(self._machine, self._tracker, self._recorder, self.troubles, deadline).run(table, chosen)
+        round_ = _Round(self._mounts, self._processes, self._tracker, self._recorder, self.troubles, deadline)
+        await round_.run(table, chosen)
 
     async def flush(self, table: Sequence[Mount], mount: Mount) -> None:
         """For a mount that someone else is about to take down."""
         if any(step.sync for step in order_unmounts(table, [mount])):
-            await _flush(self._machine.mounts, mount, self._recorder)
+            await _flush(self._mounts, mount, self._recorder)
 
 
 class _Round:
     def __init__(
-        self, machine: Machine, tracker: PodTracker, recorder: Recorder, troubles: dict[str, str], deadline: Deadline
+        self,
+        mounts: Mounts,
+        processes: Processes,
+        tracker: PodTracker,
+        recorder: Recorder,
+        troubles: dict[str, str],
+        deadline: Deadline,
     ) -> None:
-        self._mounts, self._processes = machine.mounts, machine.processes
+        self._mounts, self._processes = mounts, processes
         self._tracker, self._recorder, self._troubles, self._deadline = tracker, recorder, troubles, deadline
         # A slow flush can't be told from a dead server, so both get this long.
         self._patience = deadline.portion(timing.for_a_slow_mount).within(

@@ -12,8 +12,7 @@ from k3s_shutdownd.core.mounts import Mount, is_csi_mount, subpath_mounts, volum
 from k3s_shutdownd.core.report import Outcome, Topic
 from k3s_shutdownd.host.deadline import Deadline, Milestone
 from k3s_shutdownd.host.waiting import all_of, now
-from k3s_shutdownd.node.interfaces import Volumes
-from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.node.interfaces import Csi, Mounts, Volumes
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.tiers import storage_reserves
 from k3s_shutdownd.plan.timing import Timetable
@@ -61,7 +60,7 @@ class ReleaseVolumes:
         view, began = self.cluster.view, now()
         outcome, detail = Outcome.TIMED_OUT, "its driver hasn't unpublished and unstaged it"
         if await deadline.allows(self._unstaged(volume)):
-            reported = view.nodes.until(lambda: view.node and not volume.is_among(view.node.volumes_in_use))
+            reported = view.own_node.until(lambda: view.node and not volume.is_among(view.node.volumes_in_use))
             detail = "unstaged, but still in the node's volumesInUse, so it may stay attached for 6 minutes"
             if await deadline.first_of(reported, self.cluster.lost()) == 0:
                 outcome, detail = Outcome.RELEASED, ""
@@ -73,15 +72,25 @@ class ReleaseVolumes:
 
 
 class Drivers:
-    def __init__(self, machine: Machine, tracker: PodTracker, unmounter: Unmounter, recorder: Recorder) -> None:
-        self._machine, self._tracker, self._unmounter, self._recorder = machine, tracker, unmounter, recorder
+    def __init__(
+        self,
+        csi: Csi,
+        volumes: Volumes,
+        mounts: Mounts,
+        kubelet_root: Path,
+        tracker: PodTracker,
+        unmounter: Unmounter,
+        recorder: Recorder,
+    ) -> None:
+        self._csi, self._volumes, self._mounts, self._kubelet_root = csi, volumes, mounts, kubelet_root
+        self._tracker, self._unmounter, self._recorder = tracker, unmounter, recorder
         self._tried: set[CsiMount] = set()
         self._awaited: dict[str, str] = {}
         """By volume, what hasn't ended yet."""
 
     async def release_volumes(self, deadline: Deadline) -> None:
         """What this leaves mounted is for our own unmount."""
-        if not any(map(is_csi_mount, self._machine.mounts.table())):
+        if not any(map(is_csi_mount, self._mounts.table())):
             return
         with self._recorder.despite_failure():
             if not await deadline.allows(self._release_all(deadline)):
@@ -89,16 +98,16 @@ class Drivers:
                     self._fall_back(volume, f"{step} took too long")
 
     async def _release_all(self, deadline: Deadline) -> None:
-        machine, self._awaited = self._machine, {"Any CSI volume": "reading kubelet's notes"}
-        notes, table = await machine.volumes.csi_mounts(), machine.mounts.table()
+        self._awaited = {"Any CSI volume": "reading kubelet's notes"}
+        notes, table = await self._volumes.csi_mounts(), self._mounts.table()
         due = self._due(notes, {mount.path: mount for mount in table})
         self._tried.update(each for own in due.values() for each in own)
         self._awaited = dict.fromkeys(due, "unmounting its subpaths, or finding its driver,")
         if not due:
             return
         pods = {each.pod for own in due.values() for each in own if each.pod}
-        subpaths = subpath_mounts(table, machine.installation.kubelet_root, pods)
-        sockets, _ = await asyncio.gather(machine.csi.drivers(), self._unmounter.unmount(table, subpaths, deadline))
+        subpaths = subpath_mounts(table, self._kubelet_root, pods)
+        sockets, _ = await asyncio.gather(self._csi.drivers(), self._unmounter.unmount(table, subpaths, deadline))
         await all_of(*(self._release(volume, own, sockets, table) for volume, own in due.items()))
 
     def _due(self, notes: Sequence[CsiMount], mounted: Mapping[str, Mount]) -> dict[str, list[CsiMount]]:
@@ -130,8 +139,8 @@ class Drivers:
 
     async def _call(self, socket: Path, each: CsiMount, mount: Mount | None) -> None:
         began = now()
-        await self._machine.csi.release(socket, each)
-        if mount and all(other.id != mount.id for other in self._machine.mounts.table()):
+        await self._csi.release(socket, each)
+        if mount and all(other.id != mount.id for other in self._mounts.table()):
             detail = f"{'unpublished' if each.pod else 'unstaged'} by {each.driver}"
             self._recorder.record(
                 Topic.MOUNT, mount.path, Outcome.UNMOUNTED, detail, now() - began, fstype=mount.fstype
@@ -143,7 +152,8 @@ class Drivers:
 
 @dataclass(frozen=True)
 class UnmountVolumes:
-    machine: Machine
+    mounts: Mounts
+    kubelet_root: Path
     cluster: Cluster
     tracker: PodTracker
     planner: Planner
@@ -162,8 +172,8 @@ class UnmountVolumes:
         deadline = deadline.until(self.end())
         patience = deadline.portion(timing.for_a_driver).within(deadline.timetable.config.cleanup_grace_period)
         await self.drivers.release_volumes(patience)
-        table, running = self.machine.mounts.table(), {pod.uid for pod in self.tracker.running}
-        chosen = volume_mounts(table, self.machine.installation.kubelet_root, running)
+        table, running = self.mounts.table(), {pod.uid for pod in self.tracker.running}
+        chosen = volume_mounts(table, self.kubelet_root, running)
         await self.unmounter.unmount(table, chosen, deadline)
 
     def end(self) -> Milestone:

@@ -11,7 +11,8 @@ from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import Outcome
 from k3s_shutdownd.host.deadline import Deadline
-from k3s_shutdownd.host.waiting import Tasks, now, within
+from k3s_shutdownd.host.tasks import Tasks
+from k3s_shutdownd.host.waiting import now, within
 from k3s_shutdownd.kube.informer import Informer
 from k3s_shutdownd.kube.nodes import HAND_OVER_REQUEST
 from k3s_shutdownd.node.machine import Machine
@@ -65,13 +66,13 @@ class HandOvers:
         )
         for pod in (planned.pod for planned in pod_plans if planned.hand_over and not planned.pod.has_probe):
             self._listeners[pod.uid] = Listeners(self._machine.processes, self._traffic, pod)
-            self._tasks.start(self._listeners[pod.uid].watch())
+            self._tasks.keep_running(self._listeners[pod.uid].watch)
         if not (self._planned and self._traffic.facts.can_orphan):
             return
         if admin := self._machine.admin:
             listen = partial(replacements_listen, self._machine.proxy, self._machine.processes)
             self._own = OrphanController(admin, lambda node: node == self._machine.installation.node_name, listen)
-            self._tasks.start(self._own.run())
+            self._tasks.keep_running(self._own.run)
         elif self._servers:
             self._servers.restart()
         orphans = [uid for uid, each in self._planned.items() if each.is_orphaned]

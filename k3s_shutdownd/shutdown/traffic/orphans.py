@@ -24,9 +24,8 @@ from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_forever
 from k3s_shutdownd.kube.informer import Informer
 from k3s_shutdownd.kube.nodes import OFFER
 from k3s_shutdownd.kube.workloads import orphan_patch, return_patch
-from k3s_shutdownd.node.interfaces import Admin
-from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.node.view import LiveView
+from k3s_shutdownd.node.interfaces import Admin, Api
+from k3s_shutdownd.node.view import LiveView, complain_once
 from k3s_shutdownd.plan.data import why_it_runs_alone
 
 
@@ -79,6 +78,7 @@ class OrphanController:
     async def _reconcile(self) -> float:
         """Returns the seconds until it must look again. No watch tells of the replacements."""
         nodes = {node.name: node for node in self._nodes.items.values()}
+        complain_once(nodes.values())
         for withdrawn in self._cases.keys() - {node.request.shutdown_id for node in nodes.values() if node.request}:
             del self._cases[withdrawn]
         requests = {name: request for name, node in nodes.items() if (request := self._request_of(node))}
@@ -173,8 +173,8 @@ class OrphanController:
 
 
 class OfferKeeper:
-    def __init__(self, machine: Machine, admin: Admin, view: LiveView, orphans: OrphanController) -> None:
-        self._machine, self._view, self._orphans = machine, view, orphans
+    def __init__(self, api: Api, admin: Admin, view: LiveView, orphans: OrphanController, boot_id: str) -> None:
+        self._api, self._view, self._orphans, self._boot_id = api, view, orphans, boot_id
         self._webhooks = [Informer[Webhooks](partial(admin.follow_webhooks, kind), {}) for kind in WEBHOOK_KINDS]
         self._deployments = Informer[Deployment](admin.follow_deployments, {})
 
@@ -186,22 +186,31 @@ class OfferKeeper:
                 stack.callback(informer.stop)
             while True:
                 self._orphans.changed.clear()
-                changes = [self._orphans.changed, self._view.nodes.changed(), *(each.changed() for each in informers)]
+                changes = [
+                    self._orphans.changed,
+                    self._view.own_node.changed(),
+                    *(each.changed() for each in informers),
+                ]
                 await retry_forever(self._publish, lambda _: None)
                 await first_of(*(change.wait() for change in changes))
 
     async def _publish(self) -> None:
         node = self._view.node
-        if node and self._view.nodes.fresh and self._deployments.fresh and all(each.fresh for each in self._webhooks):
+        if (
+            node
+            and self._view.own_node.fresh
+            and self._deployments.fresh
+            and all(each.fresh for each in self._webhooks)
+        ):
             webhooks = merged(each for informer in self._webhooks for each in informer.items.values())
             deployments = self._deployments.items.values()
             rollouts = {str(each): each.rollout for each in deployments if each.rollout != Rollout()}
-            offer = Offer(self._machine.boot_id, webhooks, rollouts, self._orphans.refusals, self._orphans.replaced)
+            offer = Offer(self._boot_id, webhooks, rollouts, self._orphans.refusals, self._orphans.replaced)
             if node.offer != offer:
-                await self._machine.api.patch_node(OFFER.patch(offer))
+                await self._api.patch_node(OFFER.patch(offer))
 
 
-async def retract_offer(machine: Machine, view: LiveView) -> None:
+async def retract_offer(api: Api, view: LiveView) -> None:
     if view.node and view.node.offer:
         with contextlib.suppress(ApiError):
-            await machine.api.patch_node(OFFER.patch(None))
+            await api.patch_node(OFFER.patch(None))
