@@ -45,7 +45,7 @@ async def _examine_until_safe(paths: Paths, seconds: float) -> list[Finding]:
 async def _examine(paths: Paths, loaded: Loaded) -> list[Finding]:
     try:
         async with this_node(paths) as (machine, view):
-            return await examine(machine, view, loaded)
+            return await examine(machine.fact_finder, view, loaded)
     except K3sNotFoundError as problem:
         missing = error("k3s", str(problem), "install k3s as a system service; the daemon will find it")
         return [*await examine_host(paths, loaded), missing]

@@ -20,7 +20,7 @@ from k3s_shutdownd.host.waiting import in_thread, now, wait_until_clear, within
 from k3s_shutdownd.node.machine import Machine, find_installation, this_node
 from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.shutdown.recorder import Observer
-from k3s_shutdownd.shutdown.run import Request, run_shutdown
+from k3s_shutdownd.shutdown.run import Mode, Request, run_shutdown, usual
 from k3s_shutdownd.store.paths import Paths
 
 _OPEN_FILES = 65536
@@ -50,7 +50,9 @@ def _allow_open_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
-async def drain_node(machine: Machine, view: LiveView, observer: Observer, request: Request | None = None) -> Report:
+async def drain_node(
+    machine: Machine, view: LiveView, observer: Observer, request: Request, mode: Mode = usual
+) -> Report:
     use_journal()
     signal.signal(signal.SIGHUP, lambda *_: None)  # The session may run through a pod that we are about to stop.
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
@@ -58,7 +60,7 @@ async def drain_node(machine: Machine, view: LiveView, observer: Observer, reque
     loaded = await in_thread(lambda: load_config(machine.paths))
     if loaded.problem:
         warn(loaded.problem)
-    return await run_shutdown(request or Request(Trigger.DRAIN, "drain", now()), machine, loaded.config, view, observer)
+    return await run_shutdown(request, machine, loaded.config, view, observer, mode)
 
 
 def require_nothing_left(report: Report) -> None:

@@ -15,7 +15,6 @@ from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.text import counted
 from k3s_shutdownd.host.logind import Logind
 from k3s_shutdownd.node.dry_run import DryRun, dry_run_shutdown
-from k3s_shutdownd.node.inventory import inventory_of
 from k3s_shutdownd.node.machine import this_node
 from k3s_shutdownd.plan.findings import Level
 from k3s_shutdownd.plan.not_ready import Decision
@@ -42,8 +41,8 @@ class _Row:
 
 
 def _rows(dry_run: DryRun) -> list[_Row]:
-    slots = enumerate(dry_run.slots, 1)
-    return [_Row(number, planned, slot.grace(planned)) for number, slot in slots for planned in slot.tier.pod_plans]
+    pod_plans = dry_run.plan.pod_plans
+    return [_Row(each.tier, pod_plans[uid], each.grace) for uid, each in dry_run.plan.seconds.items()]
 
 
 def _decisions(dry_run: DryRun) -> Sequence[Decision]:
@@ -51,7 +50,7 @@ def _decisions(dry_run: DryRun) -> Sequence[Decision]:
 
 
 def _hooks(dry_run: DryRun) -> list[tuple[str, Hook]]:
-    config = dry_run.timetable.config
+    config = dry_run.plan.timetable.config
     lists = {"beforeDrain": config.before_drain, "afterDrain": config.after_drain}
     return [(when, hook) for when, hooks in lists.items() for hook in hooks]
 
@@ -83,21 +82,14 @@ async def _dry_run(paths: Paths, loaded: Loaded, within: float, whole_cluster: b
     if config.observe_only:
         caveats.append("observeOnly is set, so a shutdown would only record this plan")
     async with this_node(paths) as (machine, view):
-        inventory = await inventory_of(machine.pod_finder, view)
-        dry_run = await dry_run_shutdown(
-            machine,
-            inventory,
-            config,
-            api_answers=view.pods.fresh,
-            limit=min(limit, within),
-            whole_cluster=whole_cluster,
-        )
+        limit = min(limit, within)
+        dry_run = await dry_run_shutdown(machine.fact_finder, view, config, limit=limit, whole_cluster=whole_cluster)
     return replace(dry_run, caveats=[*caveats, *dry_run.caveats])
 
 
 def _as_json(dry_run: DryRun) -> Json:
     return {
-        "deadline": dry_run.timetable.total,
+        "deadline": dry_run.plan.timetable.total,
         "worstCase": dry_run.worst_case,
         "decisions": [{"setting": d.setting, "applies": d.applies, "reason": d.reason} for d in _decisions(dry_run)],
         "caveats": dry_run.caveats,
@@ -133,7 +125,7 @@ def _as_json(dry_run: DryRun) -> Json:
 def _cells(row: _Row) -> tuple[str | Styled, ...]:
     planned, pod = row.planned, row.planned.pod
     grace = Styled(f"{row.grace}s of {pod.grace}s", Style.DOUBTFUL) if row.cut_short else f"{row.grace}s"
-    return str(row.tier), str(pod), str(pod.priority), grace, _fate(planned), planned.reason
+    return str(row.tier or "-"), str(pod), str(pod.priority), grace, _fate(planned), planned.reason
 
 
 def _show(dry_run: DryRun) -> None:
@@ -156,7 +148,7 @@ def _show(dry_run: DryRun) -> None:
         show_findings(concerns)
         say()
     say(f"At worst the pods take {dry_run.worst_case:.0f} s." if rows else "No pod runs here.")
-    say(f"Everything ends within {dry_run.timetable.total:.0f} s.")
+    say(f"Everything ends within {dry_run.plan.timetable.total:.0f} s.")
     if cut := sum(row.cut_short for row in rows):
         say(
             Styled(f"Cut short at worst: {cut} of {counted(len(rows), 'pod')}.", Style.DOUBTFUL),

@@ -25,7 +25,7 @@ class Deadline:
     @classmethod
     def of(cls, timetable: Timetable) -> "Deadline":
         """The shutdown's own."""
-        return cls(_Shared(replace(timetable, elapsed=now() - timetable.trigger)), Timetable.end)
+        return cls(_Shared(replace(timetable, elapsed=max(0.0, now() - timetable.trigger))), Timetable.end)
 
     @property
     def timetable(self) -> Timetable:
@@ -58,19 +58,19 @@ class Deadline:
     def moment(self) -> "Deadline":
         return self.within(self.timetable.moment)
 
-    def patiently(self) -> "Deadline":
-        """For a wait that `reboot` keeps up for as long as it may."""
-        return Deadline(self._shared, lambda timetable: max(self._milestone(timetable), timetable.patience_end()))
-
     def extended(self, seconds: float) -> "Deadline":
         return Deadline(self._shared, lambda timetable: self._milestone(timetable) + seconds)
 
     def shorten(self, to: float) -> None:
+        """A time that had yet to begin to count does so now."""
         timetable = self.timetable
-        if timetable.patience:  # A real shutdown has come, and the usual time begins now.
-            self._redraw(replace(timetable, trigger=now(), limit=to - now(), elapsed=0, patience=0))
+        if timetable.trigger > now():
+            self._redraw(replace(timetable, trigger=now(), limit=min(timetable.limit, to - now())))
         elif to - timetable.trigger < min(timetable.limit, timetable.config.total_seconds):
             self._redraw(replace(timetable, limit=to - timetable.trigger, elapsed=now() - timetable.trigger))
+
+    def begin_anew(self) -> None:
+        self._redraw(replace(self.timetable, trigger=now(), elapsed=0))
 
     def provide_for(self, pods: int) -> None:
         if pods > self.timetable.pods:

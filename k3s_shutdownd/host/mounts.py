@@ -17,7 +17,7 @@ from k3s_shutdownd.host.children import Child
 from k3s_shutdownd.host.procfs import shares_mounts_with_init
 from k3s_shutdownd.host.tasks import log_failure
 
-Action = Literal["sync", "isolate", "unmount", "force", "detach"]
+MountAction = Literal["sync", "isolate", "unmount", "force", "detach"]
 
 # Read now: by the time of a shutdown, an upgrade may have replaced the file.
 _CHILD_PROGRAM = inspect.getsource(unmounter)
@@ -43,7 +43,7 @@ class Mounts:
         with contextlib.suppress(MountError):
             await self._running_child()
 
-    async def perform(self, action: Action, path: str) -> None:
+    async def perform(self, action: MountAction, path: str) -> None:
         """May never return. Cancelling it leaves the call blocked in the child."""
         requests = await self._running_child()
         number = next(self._numbers)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from pathlib import Path
 
-from k3s_shutdownd.core.nodes import CONTROL_PLANE_LABEL, Node
+from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.services import API_SERVICE, SERVICE_LABEL, Service, Slice, with_endpoints
 from k3s_shutdownd.kube.informer import follow, list_of
@@ -40,9 +40,6 @@ class ProxyApi:
 
     def follow_cluster_shutdown(self) -> AsyncIterator[dict[str, Node]]:
         return follow(self._transport, "/api/v1/nodes", node_from_api, labelSelector=CLUSTER_SHUTDOWN.label)
-
-    def follow_servers(self) -> AsyncIterator[dict[str, Node]]:
-        return follow(self._transport, "/api/v1/nodes", node_from_api, labelSelector=CONTROL_PLANE_LABEL)
 
     def follow_slices(self, services: Sequence[Service]) -> AsyncIterator[dict[str, Slice]]:
         """Also those of their namesakes in other namespaces."""

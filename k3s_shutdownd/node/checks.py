@@ -17,8 +17,7 @@ from k3s_shutdownd.host.systemd import HOOK_UNIT, ROOM_TO_RELOAD, Systemd
 from k3s_shutdownd.host.waiting import in_thread
 from k3s_shutdownd.kube.admin_api import AdminApi
 from k3s_shutdownd.node.dry_run import dry_run_shutdown
-from k3s_shutdownd.node.inventory import inventory_of
-from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.node.facts import FactFinder
 from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan.findings import Finding, error, ok, warning
 from k3s_shutdownd.store.checkpoint import Checkpoint
@@ -119,16 +118,17 @@ def _journal() -> Finding:
     return warning("journal", "volatile, so only the report outlives a shutdown", fix)
 
 
-async def examine_k3s(machine: Machine, view: LiveView, config: Config) -> list[Finding]:
-    found = machine.installation
+async def examine_k3s(finder: FactFinder, view: LiveView, config: Config) -> list[Finding]:
+    found = finder.installation
     look = f"see `systemctl status {found.unit}`"
     if not found.has_agent:
         unknown = warning("quorum", "unknown, since this server has no Node", "see that the other servers are up")
         return [ok("k3s", f"{found.unit} runs no agent, so there are no pods to drain"), unknown]
-    inventory = await inventory_of(machine.pod_finder, view)
+    dry_run = await dry_run_shutdown(finder, view, config)
+    inventory = dry_run.inventory
     findings = [
         ok("k3s", str(found)),
-        *(_stop_setting(line, machine) for line in found.killing_lines),
+        *(_stop_setting(line, finder.paths) for line in found.killing_lines),
         *(error("set-up", reason, "see `Limits` in the README for what is supported") for reason in found.unsupported),
         *await _stop_order(found.unit),
         await _rival(found),
@@ -136,19 +136,19 @@ async def examine_k3s(machine: Machine, view: LiveView, config: Config) -> list[
         if inventory.cri_problem
         else ok("cri", f"it runs {counted(len(inventory.running), 'pod')}"),
     ]
-    if not view.pods.fresh:
+    if not dry_run.plan.facts.api_answers:
         problem = view.pods.problem or ("no answer" if found.node_name else "k3s hasn't joined a cluster")
         return [*findings, error("credentials", f"the node can't be cordoned: {problem}", look)]
     findings.append(ok("credentials", f"the API accepts {found.node_kubeconfig}"))
-    findings += (await dry_run_shutdown(machine, inventory, config, api_answers=True)).findings
+    findings += dry_run.findings
     if found.runs_api:
         findings += await _owners(found.admin_kubeconfig, found.node_name or "")
     return findings
 
 
-def _stop_setting(line: str, machine: Machine) -> Finding:
+def _stop_setting(line: str, paths: Paths) -> Finding:
     fix = "leave only KillMode=process, as k3s's installer does; a command that you need can be an afterDrain hook"
-    if room_in(machine.paths.runtime.parent) < ROOM_TO_RELOAD:
+    if room_in(paths.runtime.parent) < ROOM_TO_RELOAD:
         return error("k3s-unit", f"{line} can kill every pod, and /run is too full to set that aside", fix)
     return warning("k3s-unit", f"{line} can kill every pod when k3s stops; a shutdown sets that aside", fix)
 
@@ -194,8 +194,8 @@ async def _owners(kubeconfig: Path | None, name: str) -> list[Finding]:
     return owners or [ok("owners", "every pod's owner chain is whole")]
 
 
-async def examine(machine: Machine, view: LiveView, loaded: Loaded) -> list[Finding]:
-    findings, standing = await examine_host(machine.paths, loaded), Checkpoint(machine.paths).load()
+async def examine(finder: FactFinder, view: LiveView, loaded: Loaded) -> list[Finding]:
+    findings, standing = await examine_host(finder.paths, loaded), Checkpoint(finder.paths).load()
     if standing and standing.trigger is Trigger.DRAIN:  # k3s is stopped on purpose.
         return [*findings, error("drain", "the node is drained, and out of service", "k3s-shutdownd resume")]
-    return findings + await examine_k3s(machine, view, loaded.config)
+    return findings + await examine_k3s(finder, view, loaded.config)

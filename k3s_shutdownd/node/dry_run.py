@@ -1,75 +1,119 @@
 """What a shutdown would do now, and whether the cluster can spare the node. It touches nothing."""
 
+import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import Config
+from k3s_shutdownd.core.errors import ApiError
+from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.node.facts import Survey
+from k3s_shutdownd.node.facts import FactFinder, Occasion, Questions
+from k3s_shutdownd.node.interfaces import Admin
 from k3s_shutdownd.node.inventory import Inventory
-from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.node.view import LiveView
+from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.budgets import is_budgeted, refused_by_budget
-from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.findings import Finding, examine_budgets, examine_nodes, examine_pods
 from k3s_shutdownd.plan.plan import Plan, make_plan
-from k3s_shutdownd.plan.tiers import Slot, order, worst_case
 from k3s_shutdownd.plan.timing import Timetable
 
 
 @dataclass(frozen=True)
 class DryRun:
     plan: Plan
-    slots: Sequence[Slot]
-    timetable: Timetable
+    inventory: Inventory
     caveats: Sequence[str]
     findings: Sequence[Finding]
 
     @property
     def worst_case(self) -> float:
         """For the pods alone, with no wait for a disruption budget or a hand-over."""
-        return round(max((slot.end for slot in self.slots), default=0), 3)
+        return round(max((slot.end for slot in self.plan.slots), default=0), 3)
 
 
 async def dry_run_shutdown(
-    machine: Machine,
-    inventory: Inventory,
+    finder: FactFinder,
+    view: LiveView,
     config: Config,
     *,
-    api_answers: bool,
     limit: float = math.inf,
     whole_cluster: bool = False,
+    deadline: Deadline | None = None,
 ) -> DryRun:
-    survey = Survey(machine, Deadline.of(Timetable(Config(), trigger=now())).within(timeouts.API_PATIENCE))
-    facts = await survey.cluster(inventory.pods) if api_answers else Facts(machine.is_only_server)
-    connections = await survey.connections(inventory.running, facts.services)
-    timetable, obstacle, caveats = Timetable(config, limit, pods=len(inventory.running)), None, []
-    if timetable.last_eviction() <= 0:
-        obstacle = "the time is too short for evictions"
-        caveats.append(f"{obstacle}, so the pods would stop in place")
-    if not (api_answers and (await machine.systemd.unit_state(machine.installation.unit)).active):
-        obstacle = "k3s or the API is down"
-        caveats.append(f"{obstacle}, so this goes by the last known pods, and none would be evicted")
-    if inventory.cri_problem:
-        caveats.append(f"the runtime doesn't answer ({inventory.cri_problem}), so containers were found from its files")
-    asks_cluster = api_answers and not whole_cluster
-    refusals = await survey.refusals(list(filter(is_budgeted, inventory.running))) if asks_cluster else {}
+    """`limit` is that of the shutdown, and `deadline` that of this look at it."""
+    deadline = deadline or Deadline.of(Timetable(Config(), trigger=now()))
+    api_is_lost = asyncio.Event()
+    if not await _list_pods(view, deadline.portion(timing.for_others).within(timeouts.CALL)):
+        api_is_lost.set()
+    listed = list(view.pods.items.values())
+    taking = asyncio.ensure_future(finder.pods.take_inventory(listed))
+    facts = await finder.gather(
+        Occasion(is_cluster_going_down=whole_cluster),
+        listed,
+        taking,
+        api_is_lost,
+        for_api=deadline.portion(timing.for_gathering),
+        for_machine=deadline,
+    )
+    inventory, questions = taking.result(), Questions(deadline.portion(timing.for_gathering))
+
+    # A shutdown learns this as it evicts each pod, or is about to stop it.
+    asks_cluster = facts.api_answers and not whole_cluster
+    budgeted = list(filter(is_budgeted, inventory.pods)) if asks_cluster else []
+    refusals = await finder.rehearse_evictions(budgeted, questions.deadline)
+
     facts = replace(
         facts,
-        connections=connections,
-        obstacle=obstacle,
-        is_cluster_going_down=whole_cluster,
-        refused_by_budget=refused_by_budget(refusals),
-        pinned_images=await survey.pinned_images() if facts.other_nodes else frozenset(),
+        is_cordoned=facts.api_answers,
+        timetable=Timetable(config, limit, pods=len(inventory.running)),
+        refused_by_budget=facts.refused_by_budget | refused_by_budget(refusals),
     )
     plan = make_plan(inventory.pods, facts, config)
-    pod_plans, findings = [plan[pod] for pod in inventory.running], []
-    if asks_cluster:
-        node, servers = await survey.own_node(), await survey.server_count()
-        findings += examine_budgets(pod_plans, facts, refusals)
-        findings += examine_nodes(node, pod_plans, facts, servers, may_list=machine.proxy is not None)
-    findings += examine_pods(inventory.running, await survey.spent_jobs(inventory.running) if api_answers else ())
-    slots = worst_case(order(pod_plans), timetable)
-    return DryRun(plan, slots, timetable, [*caveats, *survey.unknowns, *plan.caveats], findings)
+    findings = await _examine_cluster(finder, plan, refusals, questions) if asks_cluster else []
+    last_tries = await _last_tries(finder.admin, inventory.running, questions) if facts.api_answers else []
+    findings += examine_pods(inventory.running, last_tries)
+    caveats = [*_caveats(plan, inventory), *facts.unknowns, *questions.unknowns, *plan.caveats]
+    return DryRun(plan, inventory, caveats, findings)
+
+
+async def _list_pods(view: LiveView, deadline: Deadline) -> bool:
+    """If the API doesn't answer soon, the view keeps the last known pods."""
+    if view.has_joined:
+        view.pods.restart()
+        await deadline.allows(view.pods.until(lambda: view.pods.fresh))
+    return view.pods.fresh
+
+
+async def _examine_cluster(
+    finder: FactFinder, plan: Plan, refusals: Mapping[str, ApiError], questions: Questions
+) -> list[Finding]:
+    pod_plans, node = list(plan.pod_plans.values()), await questions.ask("this node's own annotations", finder.api.node)
+    running = [planned for planned in pod_plans if planned.pod.containers]
+    return [
+        *examine_budgets(pod_plans, plan.facts, refusals),
+        *examine_nodes(node, running, plan.facts, len(finder.api.servers), may_list=finder.proxy is not None),
+    ]
+
+
+async def _last_tries(admin: Admin | None, pods: Sequence[Pod], questions: Questions) -> list[Pod]:
+    """Those whose Job has no retry left. Only a server can tell."""
+    if admin is None:
+        return []
+    jobs = [pod for pod in pods if pod.controller == "Job"]
+    return [pod for pod in jobs if await questions.ask(f"the retries of {pod}", partial(admin.is_last_try, pod))]
+
+
+def _caveats(plan: Plan, inventory: Inventory) -> Iterator[str]:
+    if announcer := plan.facts.announced_by:
+        yield f"{announcer} has announced that every node is going down, and a power-off would count as part of that"
+    if not plan.facts.api_answers:
+        yield "k3s or the API is down, so this goes by the last known pods, and none would be evicted"
+    elif plan.obstacle:
+        yield f"the pods would stop in place: {plan.obstacle}"
+    if inventory.cri_problem:
+        yield f"the runtime doesn't answer ({inventory.cri_problem}), so containers were found from its files"

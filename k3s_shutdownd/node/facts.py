@@ -1,6 +1,7 @@
-"""Finding out what the plan goes by. Each question may go unanswered without spoiling the others."""
+"""Gathering the facts. `plan`, `check`, `observeOnly` and a shutdown all do it with `FactFinder.gather`."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -8,131 +9,222 @@ from typing import TypeVar
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, ApiUnavailableError, Error
+from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.core.messages import Rollouts
-from k3s_shutdownd.core.nodes import Node, etcd_without, offered_rollouts
+from k3s_shutdownd.core.nodes import Node, etcd_without, longest_announcement, offered_rollouts
 from k3s_shutdownd.core.placement import ClaimedVolume
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.services import Service, Webhooks, merged
 from k3s_shutdownd.core.workloads import most_cautious
 from k3s_shutdownd.host.deadline import Deadline
-from k3s_shutdownd.host.waiting import all_of, now, retry_until
-from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_until
+from k3s_shutdownd.node.interfaces import Admin, Api, Mounts, Proxy, Systemd, Volumes
+from k3s_shutdownd.node.inventory import Inventory, PodFinder
+from k3s_shutdownd.plan import timing
+from k3s_shutdownd.plan.budgets import budget_may_change_the_action, refused_by_budget
 from k3s_shutdownd.plan.dependencies import connections_among
 from k3s_shutdownd.plan.facts import Connections, Facts
+from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.run_files import standing_announcer
 
 T = TypeVar("T")
 
 _AT_ONCE = 4
+"""A connection for every question would cost more in handshakes than it saves."""
 
 
-@dataclass
-class Survey:
-    machine: Machine
+@dataclass(frozen=True)
+class Questions:
+    """Each may go unanswered without spoiling the others."""
+
     deadline: Deadline
     unknowns: list[str] = field(default_factory=list)
-    """What couldn't be found out, and why."""
 
-    async def cluster(self, pods: Sequence[Pod]) -> Facts:
-        (others, services, webhooks, leads), (volumes, empty_dirs, rollouts) = await asyncio.gather(
-            asyncio.gather(self._other_nodes(), self._services(pods), self._webhooks(), self._leads_controllers()),
-            asyncio.gather(self._volumes(pods), self.empty_dirs_without_files(pods), self._rollouts(pods)),
-        )
-        offers = [offer for node in others or () if (offer := node.standing_offer)]
-        offered = offered_rollouts(others or ())
-        accounts = offered if rollouts is None else [rollouts, *offered]
+    def briefly(self) -> "Questions":
+        """For a question to this machine, where a stuck disk or runtime mustn't use up the API's time."""
+        return replace(self, deadline=self.deadline.within(timeouts.LOOKUP))
+
+    async def ask(self, about: str, question: Callable[[], Awaitable[T]]) -> T | None:
+        answer = asyncio.ensure_future(retry_until(now() + self.deadline.left, question, ApiUnavailableError))
+        try:
+            if await self.deadline.allows(answer):
+                return answer.result()
+            raise ApiError("no answer in time")
+        except Error as error:
+            self.unknowns.append(f"{about} are unknown ({error})")
+            return None
+
+
+@dataclass(frozen=True)
+class Occasion:
+    """What is being planned."""
+
+    is_cluster_going_down: bool = False
+    is_a_power_off: bool = True
+    """Otherwise it is a drain, which another node's word that all are going down doesn't cover."""
+    is_retiring: bool = False
+
+
+@dataclass(frozen=True)
+class FactFinder:
+    installation: Installation
+    paths: Paths
+    api: Api
+    admin: Admin | None
+    proxy: Proxy | None
+    pods: PodFinder
+    mounts: Mounts
+    volumes: Volumes
+    systemd: Systemd
+
+    def at_hand(self, occasion: Occasion) -> Facts:
+        """What is known without asking anyone."""
+        found = self.installation
+        announcer = standing_announcer(self.paths, now()) if occasion.is_a_power_off else None
         return Facts(
-            is_only_server=self.machine.is_only_server,
-            leads_controllers=leads,
-            can_orphan=self.machine.admin is not None or bool(offered),
-            other_nodes=others,
-            services=services or (),
-            are_services_known=services is not None,
-            webhooks=merged(offer.webhooks for offer in offers) if webhooks is None and offers else webhooks,
-            volumes=volumes,
-            empty_dirs_without_files=empty_dirs,
-            shared_mounts=[mount.path for mount in self.machine.mounts.table() if mount.may_be_shared],
-            rollouts=most_cautious(accounts) if accounts else None,
+            is_only_server=found.runs_api and len(self.api.servers) <= 1,
+            leads_controllers=found.runs_api,
+            is_server=found.is_server,
+            has_embedded_runtime=found.has_embedded_containerd,
+            is_cluster_going_down=occasion.is_cluster_going_down or announcer is not None,
+            announced_by=announcer,
+            is_retiring=occasion.is_retiring,
+            api_answers=False,
         )
 
-    async def connections(self, pods: Sequence[Pod], services: Sequence[Service]) -> Connections:
-        uids = {pod.uid for pod in pods}
-        sockets = await self._ask("the pods' connections", lambda: self.machine.processes.sockets(uids))
-        return Connections(are_known=False) if sockets is None else connections_among(pods, sockets, services)
+    async def gather(
+        self,
+        occasion: Occasion,
+        pods: Sequence[Pod],
+        inventory: Awaitable[Inventory],
+        api_is_lost: asyncio.Event,
+        *,
+        for_api: Deadline,
+        for_machine: Deadline,
+    ) -> Facts:
+        """`pods` are as the API lists them. Questions to the API are given up once `api_is_lost` is set."""
+        to_api = Questions(for_api)
+        cluster, found, kubelet_runs = await asyncio.gather(
+            _unless(api_is_lost, lambda: self._ask_cluster(to_api, occasion, pods)),
+            inventory,
+            self._kubelet_runs(_of_this_machine(for_machine, to_api)),
+        )
+        facts = replace(
+            cluster or self.at_hand(occasion), kubelet_runs=kubelet_runs, runtime_lists_all=found.is_complete
+        )
 
-    async def empty_dirs_without_files(self, pods: Sequence[Pod]) -> frozenset[tuple[str, str]]:
-        look = partial(self.machine.volumes.empty_dirs_without_files, pods)
-        return await self._briefly()._ask("the contents of the emptyDirs", look) or frozenset()
+        # These go by the answers so far.
+        questions = _of_this_machine(for_machine, to_api)
+        in_doubt = [pod for pod in found.pods if facts.api_answers and budget_may_change_the_action(pod, facts)]
+        connections, images, refusals = await asyncio.gather(
+            self._connections(questions, found.running, facts.services),
+            self._pinned_images(questions, facts),
+            self.rehearse_evictions(in_doubt, questions.deadline),
+        )
+        complaints = filter(None, (node.complaint for node in facts.other_nodes or ()))
+        return replace(
+            facts,
+            connections=connections,
+            pinned_images=images,
+            refused_by_budget=refused_by_budget(refusals),
+            unknowns=[*to_api.unknowns, *complaints],
+        )
 
-    async def pinned_images(self) -> frozenset[str] | None:
-        return await self._briefly()._ask("the imported images", self.machine.cri.pinned_images)
+    async def empty_dirs_without_files(self, questions: Questions, pods: Sequence[Pod]) -> frozenset[tuple[str, str]]:
+        look = partial(self.volumes.empty_dirs_without_files, pods)
+        return await questions.briefly().ask("the contents of the emptyDirs", look) or frozenset()
 
-    async def spent_jobs(self, pods: Sequence[Pod]) -> list[Pod]:
-        """Those whose Job has no retry left. Only a server can tell."""
-        if (admin := self.machine.admin) is None:
-            return []
-        jobs = [pod for pod in pods if pod.controller == "Job"]
-        return [pod for pod in jobs if await self._ask(f"the retries of {pod}", partial(admin.is_last_try, pod))]
-
-    async def server_count(self) -> int:
-        await self._ask("the API servers", self.machine.api.learn_servers)
-        return len(self.machine.api.servers)
-
-    async def own_node(self) -> Node | None:
-        return await self._ask("this node's own marks", self.machine.api.node)
-
-    async def refusals(self, pods: Sequence[Pod]) -> dict[str, ApiError]:
-        """Of a dry-run eviction, by the pod's uid."""
+    async def rehearse_evictions(self, pods: Sequence[Pod], deadline: Deadline) -> dict[str, ApiError]:
+        """Returns the refusals of their dry runs, by the pod's uid."""
         found: dict[str, ApiError] = {pod.uid: ApiError("no answer in time") for pod in pods}
         limit = asyncio.Semaphore(_AT_ONCE)
 
         async def rehearse(pod: Pod) -> None:
-            eviction = partial(self.machine.api.evict, pod, max(1, pod.grace), dry_run=True)
+            eviction = partial(self.api.evict, pod, max(1, pod.grace), dry_run=True)
             async with limit:
                 try:
-                    await retry_until(now() + self.deadline.left, eviction, ApiUnavailableError)
+                    await retry_until(now() + deadline.left, eviction, ApiUnavailableError)
                     del found[pod.uid]
                 except ApiError as error:
                     found[pod.uid] = error
 
-        await self.deadline.allows(all_of(*map(rehearse, pods)))
+        await deadline.allows(all_of(*map(rehearse, pods)))
         return found
 
-    async def _leads_controllers(self) -> bool:
-        admin = self.machine.admin
-        if admin is None or self.machine.is_only_server:
-            return self.machine.is_only_server or self.machine.installation.runs_api
-        return await self._ask("the controllers' leaders", admin.leads_controllers) is not False
+    async def _ask_cluster(self, questions: Questions, occasion: Occasion, pods: Sequence[Pod]) -> Facts:
+        (nodes, services, webhooks, leads), (volumes, empty_dirs, rollouts) = await asyncio.gather(
+            asyncio.gather(
+                self._nodes(questions),
+                self._services(questions, pods),
+                self._webhooks(questions),
+                self._learn_servers_and_leader(questions),
+            ),
+            asyncio.gather(
+                self._volumes(questions, pods),
+                self.empty_dirs_without_files(questions, pods),
+                self._rollouts(questions, pods),
+            ),
+        )
+        facts, name = self.at_hand(occasion), self.installation.node_name or ""
+        others = None if nodes is None else [node for node in nodes if node.name != name]
+        holds_quorum = self.installation.is_etcd_only and bool(nodes) and not etcd_without(nodes or (), name).has_quorum
+        _, announcer = longest_announcement(others or () if occasion.is_a_power_off else (), time.time())
+        offers = [offer for node in others or () if (offer := node.standing_offer)]
+        offered = offered_rollouts(others or ())
+        accounts = offered if rollouts is None else [rollouts, *offered]
+        return replace(
+            facts,
+            api_answers=True,
+            is_only_server=facts.is_only_server or holds_quorum,
+            leads_controllers=leads or holds_quorum,
+            is_cluster_going_down=facts.is_cluster_going_down or announcer is not None,
+            announced_by=facts.announced_by or announcer,
+            can_orphan=self.admin is not None or bool(offered),
+            other_nodes=others,
+            services=services or (),
+            services_at_start=services or (),
+            are_services_known=services is not None,
+            webhooks=merged(offer.webhooks for offer in offers) if webhooks is None and offers else webhooks,
+            volumes=volumes,
+            empty_dirs_without_files=empty_dirs,
+            shared_mounts=[mount.path for mount in self.mounts.table() if mount.may_be_shared],
+            rollouts=most_cautious(accounts) if accounts else None,
+        )
 
-    async def _other_nodes(self) -> list[Node] | None:
-        if (proxy := self.machine.proxy) is None:
-            self.unknowns.append("the other nodes and the Services are unknown (k3s wrote no kubeproxy.kubeconfig)")
+    async def _learn_servers_and_leader(self, questions: Questions) -> bool:
+        """Returns whether the controllers that are in charge may run here."""
+        await questions.ask("the API servers", self.api.learn_servers)
+        if self.admin is None or len(self.api.servers) <= 1:
+            return self.installation.runs_api
+        return await questions.ask("the controllers' leaders", self.admin.leads_controllers) is not False
+
+    async def _nodes(self, questions: Questions) -> list[Node] | None:
+        if self.proxy is None:
+            questions.unknowns.append(
+                "the other nodes and the Services are unknown (k3s wrote no kubeproxy.kubeconfig)"
+            )
             return None
-        if (nodes := await self._ask("the other nodes", proxy.nodes)) is None:
-            return None
-        name = self.machine.installation.node_name or ""
-        self.machine.holds_quorum = not etcd_without(nodes, name).has_quorum
-        return [node for node in nodes if node.name != name]
+        return await questions.ask("the other nodes", self.proxy.nodes)
 
-    async def _services(self, pods: Sequence[Pod]) -> list[Service] | None:
-        proxy = self.machine.proxy
-        return await self._ask("the Services", lambda: proxy.services(pods)) if proxy else None
+    async def _services(self, questions: Questions, pods: Sequence[Pod]) -> list[Service] | None:
+        return await questions.ask("the Services", partial(self.proxy.services, pods)) if self.proxy else None
 
-    async def _webhooks(self) -> Webhooks | None:
-        return await self._ask("the admission webhooks", self.machine.admin.webhooks) if self.machine.admin else None
+    async def _webhooks(self, questions: Questions) -> Webhooks | None:
+        return await questions.ask("the admission webhooks", self.admin.webhooks) if self.admin else None
 
-    async def _volumes(self, pods: Sequence[Pod]) -> dict[str, ClaimedVolume]:
+    async def _volumes(self, questions: Questions, pods: Sequence[Pod]) -> dict[str, ClaimedVolume]:
         limit = asyncio.Semaphore(_AT_ONCE)
 
         async def volume(claim: str) -> ClaimedVolume | None:
             async with limit:
-                return await self._ask(f"the limits of volume {claim}", lambda: self.machine.api.claimed_volume(claim))
+                return await questions.ask(f"the limits of volume {claim}", partial(self.api.claimed_volume, claim))
 
         claims = sorted({claim for pod in pods if not pod.finished for claim in pod.claims})
         found = await asyncio.gather(*map(volume, claims))
         return {claim: each for claim, each in zip(claims, found, strict=True) if each}
 
-    async def _rollouts(self, pods: Sequence[Pod]) -> Rollouts | None:
-        if (admin := self.machine.admin) is None:
+    async def _rollouts(self, questions: Questions, pods: Sequence[Pod]) -> Rollouts | None:
+        if (admin := self.admin) is None:
             return None
         limit = asyncio.Semaphore(_AT_ONCE)
 
@@ -144,18 +236,31 @@ class Survey:
             found = await asyncio.gather(*map(of, {pod.namespace for pod in pods if pod.is_of_a_deployment}))
             return {name: rollout for each in found for name, rollout in each.items()}
 
-        return await self._ask("the Deployments' strategies and replicas", of_all)
+        return await questions.ask("the Deployments' strategies and replicas", of_all)
 
-    def _briefly(self) -> "Survey":
-        """For a question to this machine, where a stuck disk or runtime mustn't use up the API's time."""
-        return replace(self, deadline=self.deadline.within(timeouts.LOOKUP))
+    async def _kubelet_runs(self, questions: Questions) -> bool:
+        unit = self.installation.unit
+        state = await questions.ask(f"the state and the processes of {unit}", partial(self.systemd.unit_state, unit))
+        return state is not None and state.active
 
-    async def _ask(self, about: str, question: Callable[[], Awaitable[T]]) -> T | None:
-        answer = asyncio.ensure_future(retry_until(now() + self.deadline.left, question, ApiUnavailableError))
-        try:
-            if await self.deadline.allows(answer):
-                return answer.result()
-            raise ApiError("no answer in time")
-        except Error as error:
-            self.unknowns.append(f"{about} are unknown ({error})")
-            return None
+    async def _connections(self, questions: Questions, pods: Sequence[Pod], services: Sequence[Service]) -> Connections:
+        look = partial(self.pods.processes.sockets, {pod.uid for pod in pods})
+        sockets = await questions.ask("the pods' connections", look)
+        return Connections(are_known=False) if sockets is None else connections_among(pods, sockets, services)
+
+    async def _pinned_images(self, questions: Questions, facts: Facts) -> frozenset[str] | None:
+        """They matter only to a pod that might start on another node."""
+        if not facts.other_nodes:
+            return frozenset()
+        return await questions.ask("the imported images", self.pods.cri.pinned_images)
+
+
+def _of_this_machine(deadline: Deadline, others: Questions) -> Questions:
+    return Questions(deadline.portion(timing.for_others), others.unknowns).briefly()
+
+
+async def _unless(interrupted: asyncio.Event, work: Callable[[], Awaitable[T]]) -> T | None:
+    if interrupted.is_set():
+        return None
+    result = asyncio.ensure_future(work())
+    return result.result() if await first_of(result, interrupted.wait()) == 0 else None

@@ -4,13 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CriError
 from k3s_shutdownd.core.pods import Container, Pod
 from k3s_shutdownd.core.processes import leaders
-from k3s_shutdownd.host.waiting import within
 from k3s_shutdownd.node.interfaces import Containerd, Cri, Processes
-from k3s_shutdownd.node.view import LiveView
 
 
 @dataclass(frozen=True)
@@ -71,11 +68,3 @@ class PodFinder:
 def identifiers(pods: Iterable[Pod]) -> set[str]:
     """What the cgroup of one of their processes can be recognised by."""
     return {id_ for pod in pods for id_ in (pod.uid, *pod.sandboxes, *(container.id for container in pod.containers))}
-
-
-async def inventory_of(finder: PodFinder, view: LiveView) -> Inventory:
-    """Goes by the last known pods if the API doesn't answer soon. `view.pods.fresh` tells which it was."""
-    if view.has_joined:
-        view.pods.restart()
-        await within(timeouts.CALL, view.pods.until(lambda: view.pods.fresh))
-    return await finder.take_inventory(view.pods.items.values())

@@ -9,6 +9,7 @@ from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.errors import K3sNotFoundError
 from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.host.children import Hooks
+from k3s_shutdownd.host.journal import use_journal
 from k3s_shutdownd.host.mounts import Mounts
 from k3s_shutdownd.host.processes import Processes
 from k3s_shutdownd.host.procfs import boot_id
@@ -21,6 +22,7 @@ from k3s_shutdownd.kube.admin_api import AdminApi
 from k3s_shutdownd.kube.node_api import NodeApi
 from k3s_shutdownd.kube.proxy_api import ProxyApi
 from k3s_shutdownd.node import interfaces
+from k3s_shutdownd.node.facts import FactFinder
 from k3s_shutdownd.node.inventory import PodFinder
 from k3s_shutdownd.node.recovery import Recovery
 from k3s_shutdownd.node.view import LiveView
@@ -52,8 +54,6 @@ class Machine:
     systemd: interfaces.Systemd
     volumes: interfaces.Volumes
     pod_network_dies_on_clean_exit: Callable[[], bool]
-    holds_quorum: bool = False
-    """Whether etcd has none without this node, as the last survey found."""
 
     @classmethod
     def of(cls, installation: Installation, paths: Paths) -> "Machine":
@@ -78,15 +78,15 @@ class Machine:
         )
 
     @property
-    def is_only_server(self) -> bool:
-        """Whether the API stops with k3s here."""
-        if self.installation.is_etcd_only:
-            return self.holds_quorum
-        return self.installation.is_server and len(self.api.servers) <= 1
-
-    @property
     def pod_finder(self) -> PodFinder:
         return PodFinder(self.cri, self.containerd, self.processes, self.installation.has_embedded_containerd)
+
+    @property
+    def fact_finder(self) -> FactFinder:
+        clients = self.api, self.admin, self.proxy
+        return FactFinder(
+            self.installation, self.paths, *clients, self.pod_finder, self.mounts, self.volumes, self.systemd
+        )
 
     @property
     def recovery(self) -> Recovery:
@@ -121,6 +121,7 @@ async def find_installation(paths: Paths, config: Config | None = None) -> Insta
 
 @contextlib.asynccontextmanager
 async def this_node(paths: Paths) -> AsyncIterator[tuple[Machine, LiveView]]:
+    use_journal()
     machine = Machine.of(await find_installation(paths), paths)
     view = machine.live_view()
     try:

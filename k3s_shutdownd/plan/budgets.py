@@ -1,13 +1,14 @@
 """Whose disruption budgets count, and what a refusal means."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
-from k3s_shutdownd.core.config import InfrastructureRule, Role
+from k3s_shutdownd.core.config import Config, InfrastructureRule
 from k3s_shutdownd.core.errors import ApiError, DisruptionBudgetError
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.infrastructure import Layer
-from k3s_shutdownd.plan.pod_plan import PodPlan
+from k3s_shutdownd.plan.pod_plan import BudgetCheck, PodPlan
 
 _YIELD_ONLY_TO_A_DRAIN = (
     InfrastructureRule("Longhorn", labels=(("longhorn.io/component", "instance-manager"),)),
@@ -35,9 +36,42 @@ def refused_by_budget(refusals: Mapping[str, ApiError]) -> frozenset[str]:
     return frozenset(uid for uid, refusal in refusals.items() if isinstance(refusal, DisruptionBudgetError))
 
 
-def holds_data(planned: PodPlan) -> bool:
-    """Its budget may be saying that this node has the last healthy copy of something."""
-    return planned.layer is not Layer.WORKLOAD and planned.classification.role in (Role.STORAGE, Role.FILE_SERVER)
+def budget_checks(pod_plans: Sequence[PodPlan], facts: Facts) -> dict[str, BudgetCheck]:
+    """By the pod's uid. Every budget that could be met is asked, however its pod stops."""
+    staying = (each for each in pod_plans if each.layer is Layer.WORKLOAD and not each.is_evicted)
+    has_storage_users = any(each.pod.containers and each.pod.has_external_volumes for each in staying)
+
+    def check_of(planned: PodPlan) -> BudgetCheck:
+        if not (is_budgeted(planned.pod) and budgets_can_be_met(facts)):
+            return BudgetCheck.NONE
+        if planned.is_evicted:
+            return BudgetCheck.BY_EVICTION
+        can_wait = planned.holds_data and has_storage_users and not facts.is_only_server
+        return BudgetCheck.AFTER_ITS_CLIENTS if can_wait else BudgetCheck.BEFORE_K3S_STOPS
+
+    return {planned.pod.uid: check_of(planned) for planned in pod_plans}
+
+
+def budget_may_change_the_action(pod: Pod, facts: Facts) -> bool:
+    """Only these are asked as the facts are gathered, since each question costs a shutdown a request."""
+    if not (is_budgeted(pod) and budgets_can_be_met(facts)):
+        return False
+    could_be_spared = facts.can_orphan and pod.is_of_a_deployment and facts.has_a_ready_twin(pod)
+    return could_be_spared or not pod.containers
+
+
+def outage_wait(pod_plans: Sequence[PodPlan], facts: Facts, config: Config) -> float:
+    """For how long the evictions wait for an API or a kubelet that has gone away.
+
+    Stopping in place costs little, unless a hand-over is under way, or it would take down together what a budget
+    lets go only one by one.
+    """
+    due = [each for each in pod_plans if each.is_evicted and not each.pod.terminating]
+    asked = [each.pod for each in due if each.budget is BudgetCheck.BY_EVICTION]
+    siblings = Counter(each.pod.workload for each in pod_plans if each.pod.containers)
+    held = facts.held_by_budget | facts.refused_by_budget
+    is_worth_it = any(each.hand_over for each in due) or any(p.uid in held or siblings[p.workload] > 1 for p in asked)
+    return config.disruption_budget_timeout if is_worth_it else 0
 
 
 def who_waits_for_a_drain(pod: Pod, refusal: ApiError) -> str | None:

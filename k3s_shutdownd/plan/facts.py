@@ -9,6 +9,8 @@ from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.placement import ClaimedVolume
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.services import Service, Webhooks
+from k3s_shutdownd.plan.pod_plan import PodPlan
+from k3s_shutdownd.plan.timing import Timetable
 
 
 @dataclass(frozen=True)
@@ -29,24 +31,35 @@ class Connections:
 
 @dataclass(frozen=True)
 class Facts:
+    # What stops with k3s on this node. kubelet and kube-proxy always do.
     is_only_server: bool = False
+    """The API stops with it, be it as the only server or as the member without which etcd has no quorum."""
     leads_controllers: bool = False
-    """Endpoints stand still once k3s has stopped here: for an election, or for good."""
-    can_orphan: bool = False
-    """This node, or a server that offers it, may take a pod out of its ReplicaSet."""
+    """Endpoints stand still afterwards: for an election, or for good."""
+    is_server: bool = False
+    has_embedded_runtime: bool = True
+
+    # What kind of shutdown it is.
     is_cluster_going_down: bool = False
+    announced_by: str | None = None
+    """The other node that has said so."""
     is_retiring: bool = False
     """The node leaves the cluster for good."""
-    patience: float = 0
-    """For how long `reboot` may wait, on top of the usual time."""
-    obstacle: str | None = None
-    """Why no pod can be evicted."""
-    kept: Mapping[str, str] = field(default_factory=dict)
-    """By uid, why a pod that was to be evicted has to stay."""
-    handed_over: frozenset[str] = frozenset()
-    """The uids of the pods whose hand-over we have asked for."""
-    refused_by_budget: frozenset[str] = frozenset()
-    """The uids of the pods whose eviction a disruption budget would refuse."""
+    timetable: Timetable | None = None
+    now: float = 0
+    """On the timetable's clock."""
+
+    # What an eviction needs.
+    api_answers: bool = True
+    """It did when the facts were gathered. Without it, most of those about the cluster are missing."""
+    kubelet_runs: bool = True
+    is_cordoned: bool = True
+    runtime_lists_all: bool = True
+    """Every container that runs is accounted for."""
+    can_orphan: bool = False
+    """This node, or a server that offers it, may take a pod out of its ReplicaSet."""
+
+    # The cluster.
     other_nodes: Sequence[Node] | None = None
     services: Sequence[Service] = ()
     """Those of this node's pods, and the API's."""
@@ -54,14 +67,34 @@ class Facts:
     webhooks: Webhooks | None = None
     volumes: Mapping[str, ClaimedVolume] = field(default_factory=dict)
     """By the claim's `namespace/name`."""
+    rollouts: Rollouts | None = None
+    refused_by_budget: frozenset[str] = frozenset()
+    """The uids of the pods whose eviction a disruption budget has refused in a dry run."""
+
+    # This machine.
     empty_dirs_without_files: frozenset[tuple[str, str]] = frozenset()
     """Each as a pod's uid and a volume's name."""
     shared_mounts: Sequence[str] = ()
     """Where this node has mounted file systems that other nodes may have mounted too."""
     pinned_images: frozenset[str] | None = frozenset()
     """Every name of those that k3s has imported from its images directory. None if the runtime didn't say."""
-    rollouts: Rollouts | None = None
     connections: Connections = field(default_factory=Connections)
+
+    unknowns: Sequence[str] = ()
+    """A sentence for each thing that couldn't be found out, with the cause."""
+
+    # What has happened since the shutdown began. Pods are named by their uids.
+    services_at_start: Sequence[Service] = ()
+    evicted: Mapping[str, PodPlan] = field(default_factory=dict)
+    """The entries of the pods that we have evicted, which they keep."""
+    handed_over: frozenset[str] = frozenset()
+    """The pods whose hand-over we have asked for."""
+    held_by_budget: frozenset[str] = frozenset()
+    """The pods whose eviction has been tried, and refused."""
+    kept: Mapping[str, str] = field(default_factory=dict)
+    """Why a pod that was to be evicted has to stay."""
+    obstacle: str | None = None
+    """Why the evictions have ended."""
 
     @cached_property
     def nodes_up(self) -> frozenset[str]:
@@ -73,21 +106,36 @@ class Facts:
         others = () if self.is_cluster_going_down else self.other_nodes or ()
         return {node.name: node for node in others if node.ready and not node.cordoned}
 
-    def with_news(self, survey: "Facts") -> "Facts":
-        """Where a later survey found out nothing, the earlier one stands."""
-        return replace(
+    def with_news(self, news: "Facts") -> "Facts":
+        """For facts that were gathered again. Where that found out nothing, what was known stands."""
+        here = replace(
             self,
-            is_only_server=survey.is_only_server,
-            leads_controllers=survey.leads_controllers,
-            can_orphan=survey.can_orphan,
-            other_nodes=self.other_nodes if survey.other_nodes is None else survey.other_nodes,
-            services=survey.services or self.services,
-            are_services_known=survey.are_services_known or bool(self.services),
-            webhooks=self.webhooks if survey.webhooks is None else survey.webhooks,
-            volumes={**self.volumes, **survey.volumes},
-            empty_dirs_without_files=survey.empty_dirs_without_files,
-            shared_mounts=survey.shared_mounts,
-            rollouts=self.rollouts if survey.rollouts is None else survey.rollouts,
+            kubelet_runs=news.kubelet_runs,
+            # A client that has been signalled may have hung up, and still have its last write to make.
+            connections=self.connections | news.connections,
+            unknowns=news.unknowns,
+            is_cluster_going_down=self.is_cluster_going_down or news.is_cluster_going_down,
+            announced_by=self.announced_by or news.announced_by,
+        )
+        if not news.api_answers:
+            return here
+        return replace(
+            here,
+            api_answers=True,
+            is_only_server=news.is_only_server,
+            leads_controllers=news.leads_controllers,
+            can_orphan=news.can_orphan,
+            other_nodes=self.other_nodes if news.other_nodes is None else news.other_nodes,
+            services=news.services or self.services,
+            services_at_start=news.services or self.services,
+            are_services_known=news.are_services_known or bool(self.services),
+            webhooks=self.webhooks if news.webhooks is None else news.webhooks,
+            volumes={**self.volumes, **news.volumes},
+            rollouts=self.rollouts if news.rollouts is None else news.rollouts,
+            refused_by_budget=news.refused_by_budget,
+            empty_dirs_without_files=news.empty_dirs_without_files,
+            shared_mounts=news.shared_mounts,
+            pinned_images=news.pinned_images,
         )
 
     def rollout_of(self, pod: Pod) -> Rollout | None:

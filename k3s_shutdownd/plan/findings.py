@@ -9,12 +9,13 @@ from k3s_shutdownd.core.nodes import CONTROL_PLANE_LABEL, Node, absences, etcd_w
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.text import a_few
-from k3s_shutdownd.plan.budgets import budgets_can_be_met, is_met_by_hand_over, who_waits_for_a_drain
+from k3s_shutdownd.plan.budgets import is_met_by_hand_over, who_waits_for_a_drain
 from k3s_shutdownd.plan.facts import Facts
-from k3s_shutdownd.plan.pod_plan import PodClass, PodPlan
+from k3s_shutdownd.plan.pod_plan import BudgetCheck, PodClass, PodPlan
 
 _NAMES_SHOWN = 5
 
+_REMOVE_IT = "remove that annotation, which its daemon writes anew"
 _LET_IT_FINISH = "wait for it, or set jobCompletionTimeout"
 
 
@@ -62,15 +63,18 @@ def examine_nodes(
     if node is None or (others := facts.other_nodes) is None:
         finding = error if may_list else warning
         return [finding("cluster", "the other nodes can't be listed", "see the notes of `plan`")]
-    return [*_nodes(others), _quorum([node, *others], node.name, servers), _room(pod_plans, facts)]
+    malformed = [warning("nodes", each.complaint, _REMOVE_IT) for each in others if each.complaint]
+    return [*_nodes(others), *malformed, _quorum([node, *others], node.name, servers), _room(pod_plans, facts)]
 
 
 def _budget(planned: PodPlan, refusal: ApiError, facts: Facts) -> Finding | None:
     pod, look = planned.pod, f"see `kubectl -n {planned.pod.namespace} get poddisruptionbudgets`"
-    if is_met_by_hand_over(planned, refusal):
+    is_left_alone = not (planned.is_evicted or pod.containers)
+    if is_left_alone or is_met_by_hand_over(planned, refusal):
         return None
-    if not budgets_can_be_met(facts):
-        return warning("budgets", f"{pod} stops regardless, since there is no other node: {refusal}", look)
+    if planned.budget is BudgetCheck.NONE:
+        cause = "every node is going down" if facts.is_cluster_going_down else "there is no other node"
+        return warning("budgets", f"{pod} stops regardless, since {cause}: {refusal}", look)
     if who := who_waits_for_a_drain(pod, refusal):
         message = f"{who} answers for {pod} only once the drain has begun"
         return warning("budgets", message, "use `k3s-shutdownd reboot`, which waits for its consent")

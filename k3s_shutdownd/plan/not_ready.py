@@ -25,7 +25,7 @@ class Decision:
 
 
 def defer_not_ready(config: Config, pod_plans: Sequence[PodPlan], facts: Facts) -> Decision:
-    cause = _harm_of_not_ready(pod_plans, facts, facts.patience + config.total_seconds)
+    cause = _harm_of_not_ready(pod_plans, facts, config.total_seconds)
     reason = (
         f"{cause}, so Ready=False waits until the volumes are unmounted" if cause else "no pod would suffer from it"
     )
@@ -51,8 +51,7 @@ def _harm_of_not_ready(pod_plans: Sequence[PodPlan], facts: Facts, seconds: floa
 
 
 def _harm_of_deletion(pod: Pod, facts: Facts) -> str | None:
-    # The fence can't wait for the runtime's list of images, so this goes by the pod's own status.
-    image = image_out_of_reach(pod, replace(facts, pinned_images=frozenset()))
+    image = image_out_of_reach(pod, replace(facts, pinned_images=facts.pinned_images or frozenset()))
     harms = (
         (pod.controller is None, f"nothing would replace {pod} if it were deleted"),
         (data_left_behind(pod, facts), f"{pod.workload} would lose data if it were deleted"),

@@ -1,70 +1,164 @@
-"""The one plan: for each pod a method, a place in the order, and the reasons for both. `plan` only shows it."""
+"""The one plan. It holds every decision of a shutdown, which only carries it out, and `plan` only shows it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
-from k3s_shutdownd.core.config import Config, Role
+from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.pods import Pod
-from k3s_shutdownd.plan.dependencies import Graph, clients_of, dependants_of, idle_annotations, without_cycles
+from k3s_shutdownd.plan.allowance import PodSeconds, seconds_of_pods
+from k3s_shutdownd.plan.budgets import budget_checks, outage_wait
+from k3s_shutdownd.plan.dependencies import Graph, clients_of, dependants_of, idle_annotations
 from k3s_shutdownd.plan.facts import Facts
-from k3s_shutdownd.plan.infrastructure import Layer, is_cluster_dns
+from k3s_shutdownd.plan.infrastructure import Layer, layer_of
 from k3s_shutdownd.plan.not_ready import Decision, decide_switch, defer_not_ready
-from k3s_shutdownd.plan.pod_plan import Action, Classification, HandOver, PodClass, PodPlan
+from k3s_shutdownd.plan.order import keep_for_clients, order_peers, put_last
+from k3s_shutdownd.plan.pod_plan import Action, BudgetCheck, HandOver, PodClass, PodPlan
 from k3s_shutdownd.plan.rules import Case, advice_for, decide, needs_api, webhook_that_depends_on
-from k3s_shutdownd.plan.traffic import ServiceImpact, plan_hand_overs
+from k3s_shutdownd.plan.tiers import Slot, order, worst_case
+from k3s_shutdownd.plan.timing import Timetable
+from k3s_shutdownd.plan.traffic import (
+    AwaitedService,
+    ServiceImpact,
+    announced_only_here,
+    awaited_services,
+    given_its_time,
+    plan_hand_overs,
+    service_exit,
+    waits_for_traffic,
+    why_traffic_stays,
+)
 
 
 @dataclass(frozen=True)
 class Plan:
+    facts: Facts
+    timetable: Timetable
     pod_plans: Mapping[str, PodPlan]
     """By the pod's uid."""
+    obstacle: str | None
+    """Why no pod is evicted."""
     stop_in_place: Decision
     defer_not_ready: Decision
-    service_impacts: Sequence[ServiceImpact]
     caveats: Sequence[str]
+    _impacts: Sequence[ServiceImpact]
 
     def __getitem__(self, pod: Pod) -> PodPlan:
         """With the pod as it is now."""
         return replace(self.pod_plans[pod.uid], pod=pod)
 
+    @property
+    def why_traffic_stays(self) -> str | None:
+        return why_traffic_stays(self.facts)
+
+    @cached_property
+    def waits_for_traffic(self) -> bool:
+        return waits_for_traffic(self.facts, self.timetable.config)
+
+    @cached_property
+    def leaves_load_balancers(self) -> bool:
+        """Now. Otherwise it does once its Services are announced elsewhere, or as k3s stops."""
+        return not announced_only_here(self.facts)
+
+    @property
+    def awaits_other_cordons(self) -> bool:
+        """An agent that can't cordon itself would be given pods when the servers are back."""
+        return self.facts.is_server and self.facts.is_cluster_going_down
+
+    @cached_property
+    def awaited_services(self) -> list[AwaitedService]:
+        return list(awaited_services(list(self.pod_plans.values()), self.facts)) if self.waits_for_traffic else []
+
+    @cached_property
+    def outage_wait(self) -> float:
+        return outage_wait(list(self.pod_plans.values()), self.facts, self.timetable.config)
+
+    @cached_property
+    def slots(self) -> list[Slot]:
+        """The tiers' places in time, if every pod uses up its grace."""
+        return worst_case(order(each for each in self.pod_plans.values() if each.pod.containers), self.timetable)
+
+    @cached_property
+    def seconds(self) -> dict[str, PodSeconds]:
+        """By uid, in the order in which the pods go. A pod that has gone or finished has none."""
+        idle = [each for each in self.pod_plans.values() if not (each.pod.containers or each.pod.is_a_remnant)]
+        running = seconds_of_pods(self.slots, self.facts, self.timetable)
+        return {**{each.pod.uid: PodSeconds(0, each.grace) for each in idle}, **running}
+
+    @cached_property
+    def service_impacts(self) -> list[ServiceImpact]:
+        def in_time(impact: ServiceImpact) -> ServiceImpact:
+            if impact.keeper is None or not self.pod_plans[impact.keeper].pod.containers:
+                return impact
+            keeper, wait = self.pod_plans[impact.keeper], self.seconds[impact.keeper].hand_over_wait
+            return given_its_time(impact, keeper, wait, self.timetable.config)
+
+        return list(map(in_time, self._impacts))
+
 
 def make_plan(pods: Iterable[Pod], facts: Facts, config: Config) -> Plan:
-    pods = sorted(pods, key=str)
-    pod_plans = {pod.uid: _unless_kept(_by_the_rules(Case(pod, facts, config, pods)), facts) for pod in pods}
+    pods, obstacle = sorted(pods, key=str), why_no_evictions(facts)
     if not config.order_by_connections:
         facts = replace(facts, connections=replace(facts.connections, pairs=frozenset(), needs=frozenset()))
     clients, dependants = clients_of(pods, facts), dependants_of(pods, facts)
-    while kept := _kept_by_the_order(pod_plans, dependants):
-        pod_plans |= kept
-    pod_plans = {uid: _dns_last(_unless_obstructed(planned, facts)) for uid, planned in pod_plans.items()}
-    peers = {uid: [each for each in own if pod_plans[each].rank == pod_plans[uid].rank] for uid, own in clients.items()}
-    earlier = without_cycles(peers)
-    for uid, own in earlier.items():
-        why_after = _why_after(pod_plans[uid].pod, [pod_plans[each].pod for each in own], peers, facts)
-        pod_plans[uid] = replace(pod_plans[uid], earlier=own, why_after=why_after)
-    before = {uid: _clients_before(uid, pod_plans, clients) for uid in clients}
-    waited_for = {client for own in before.values() for client in own}
-    pod_plans = {
-        uid: replace(planned, has_clients=bool(before.get(uid)), has_dependencies=uid in waited_for)
-        for uid, planned in pod_plans.items()
-    }
-    hand_overs, service_impacts = plan_hand_overs(list(pod_plans.values()), facts, config)
-    pod_plans = {
-        uid: _naming_losses(replace(planned, hand_over=hand_overs.get(uid)), facts)
-        for uid, planned in pod_plans.items()
-    }
+
+    # What becomes of each pod: on its own, for the others' sake, and as far as there can be evictions at all.
+    pod_plans = {pod.uid: _unless_kept(_by_the_rules(Case(pod, facts, config, pods)), facts) for pod in pods}
+    pod_plans = keep_for_clients(pod_plans, dependants)
+    pod_plans = {uid: _unless_obstructed(planned, obstacle, facts) for uid, planned in pod_plans.items()}
+
+    # In which order they stop.
+    pod_plans, clients_before = order_peers(put_last(pod_plans, clients, dependants, facts), clients, facts)
+
+    # What each waits for first.
+    hand_overs, impacts = plan_hand_overs(list(pod_plans.values()), facts, config)
+    pod_plans = {uid: replace(planned, hand_over=hand_overs.get(uid)) for uid, planned in pod_plans.items()}
+    pod_plans = _with_dependencies(pod_plans, clients_before, facts)
+    budgets = budget_checks(list(pod_plans.values()), facts)
+    pod_plans = {uid: _with_its_waits(planned, budgets[uid], facts, config) for uid, planned in pod_plans.items()}
+
     return Plan(
+        facts,
+        facts.timetable or Timetable(config),
         pod_plans,
+        obstacle,
         stop_in_place(config, facts),
         defer_not_ready(config, list(pod_plans.values()), facts),
-        service_impacts,
-        list(idle_annotations(pods, facts, before)),
+        list(idle_annotations(pods, facts, clients_before)),
+        impacts,
     )
+
+
+def why_no_evictions(facts: Facts) -> str | None:
+    is_late = facts.timetable is not None and facts.now >= facts.timetable.last_eviction()
+    causes = (
+        (facts.obstacle, facts.obstacle),
+        (not facts.kubelet_runs, "k3s isn't running, so kubelet would stop nothing"),
+        (not facts.api_answers, "the API is out of reach"),
+        (not facts.is_cordoned, "the node isn't cordoned, so the pods could come straight back"),
+        (is_late, "the time is too short for evictions"),
+        (not facts.runtime_lists_all, "the runtime doesn't say what runs"),
+    )
+    return next((reason for applies, reason in causes if applies), None)
+
+
+def stop_in_place(config: Config, facts: Facts) -> Decision:
+    alone, reason = False, "another node may take the pods"
+    if facts.is_cluster_going_down:
+        return Decision("stopInPlace", True, "the whole cluster is going down")
+    if facts.other_nodes is None and facts.is_only_server:
+        alone, reason = True, "the only server can't list the other nodes, so no pod is moved"
+    elif facts.other_nodes is not None and not facts.nodes_in_service:
+        alone, reason = True, "no other node could take a pod, so none is moved"
+    return decide_switch("stopInPlace", config.stop_in_place, alone, reason)
 
 
 def _by_the_rules(case: Case) -> PodPlan:
     pod, config = case.pod, case.config
+    if evicted := case.facts.evicted.get(pod.uid):
+        return replace(evicted, pod=pod)
     (action, classification), group = decide(case), config.group_of(pod.priority)
+    is_infrastructure = classification.pod_class is PodClass.INFRASTRUCTURE
     # One that has begun must be seen through, whatever has changed since.
     is_handed_over = action is Action.HAND_OVER or (case.facts.is_handed_over(pod) and not pod.terminating)
     return PodPlan(
@@ -73,6 +167,7 @@ def _by_the_rules(case: Case) -> PodPlan:
         action,
         group,
         priority=group.priority if config.priority_groups else pod.priority,
+        layer=layer_of(pod, classification.role) if is_infrastructure else Layer.WORKLOAD,
         could_move=action.moves and not pod.terminating,
         hand_over=HandOver(is_orphaned=True) if is_handed_over else None,
         advice=advice_for(case) if action is Action.STAY else "",
@@ -88,93 +183,54 @@ def _unless_kept(planned: PodPlan, facts: Facts) -> PodPlan:
         return _called_off(planned, facts.kept[pod.uid], facts)
     if webhook := webhook_that_depends_on(pod, facts, even_if_optional=planned.action is Action.EVICT_FOR_API):
         guess = "may be" if facts.webhooks is None or not facts.are_services_known else "is"
-        return _staying(planned, f"the last backend of {webhook}, which {guess} an admission webhook")
+        return planned.staying(f"the last backend of {webhook}, which {guess} an admission webhook")
     return planned
 
 
-def _kept_by_the_order(pod_plans: Mapping[str, PodPlan], dependants: Graph) -> dict[str, PodPlan]:
-    """An eviction would put them ahead of a pod that stops in place, and that has to stop before them."""
-    workloads = [planned for planned in pod_plans.values() if planned.layer is Layer.WORKLOAD]
-    staying = [
-        planned
-        for planned in workloads
-        if planned.pod.containers and not (planned.is_evicted or is_cluster_dns(planned.pod))
-    ]
-    kept = {}
-    for planned in (planned for planned in workloads if planned.is_evicted and not planned.pod.terminating):
-        own = dependants.get(planned.pod.uid, ())
-        for other in staying:
-            if other.priority <= planned.priority and other.pod.uid in own:
-                reason = f"its client {other.pod.workload} stops in place"
-            elif other.priority < planned.priority and planned.action is Action.EVICT_FOR_API:
-                reason = f"{other.pod.workload} has a lower priority, and stops in place"
-            else:
-                continue
-            kept[planned.pod.uid] = _staying(planned, reason)
-            break
-    return kept
-
-
-def _unless_obstructed(planned: PodPlan, facts: Facts) -> PodPlan:
-    """A pod that stops in place and is deleted afterwards needs no eviction."""
-    if not facts.obstacle or planned.pod.terminating or planned.action is Action.STOP_THEN_REPLACE:
+def _unless_obstructed(planned: PodPlan, obstacle: str | None, facts: Facts) -> PodPlan:
+    """A pod that stops in place and is deleted afterwards needs no eviction, but it does need the cordon."""
+    needs_nothing = planned.pod.terminating or (planned.action is Action.STOP_THEN_REPLACE and facts.is_cordoned)
+    if obstacle is None or needs_nothing:
         return planned
-    return _called_off(planned, facts.obstacle if planned.is_evicted else planned.classification.reason, facts)
+    return _called_off(planned, planned.classification.reason if planned.action is Action.STAY else obstacle, facts)
 
 
 def _called_off(planned: PodPlan, reason: str, facts: Facts) -> PodPlan:
     """Nothing more is begun for the pod, but a hand-over that has begun goes on."""
-    planned = _staying(planned, reason)
+    planned = planned.staying(reason)
     return planned if facts.is_handed_over(planned.pod) else replace(planned, could_move=False, hand_over=None)
 
 
-def _staying(planned: PodPlan, reason: str) -> PodPlan:
-    return replace(planned, action=Action.STAY, classification=replace(planned.classification, reason=reason))
+def _with_dependencies(pod_plans: Mapping[str, PodPlan], clients_before: Graph, facts: Facts) -> dict[str, PodPlan]:
+    def stays_up(planned: PodPlan) -> bool:
+        services = facts.services_of(planned.pod)
+        return bool(services) and (planned.hand_over is not None or all(map(facts.is_served_elsewhere, services)))
+
+    going_down = {uid for uid, clients in clients_before.items() if clients and not stays_up(pod_plans[uid])}
+    with_dependencies = {client for clients in clients_before.values() for client in clients}
+    losing_one = {client for uid in going_down for client in clients_before[uid]}
+    return {
+        uid: replace(
+            planned,
+            has_clients=bool(clients_before.get(uid)),
+            has_dependencies=uid in with_dependencies,
+            dependencies_stay_up=uid not in losing_one,
+        )
+        for uid, planned in pod_plans.items()
+    }
 
 
-def _dns_last(planned: PodPlan) -> PodPlan:
-    if planned.is_evicted or planned.layer is not Layer.WORKLOAD or not is_cluster_dns(planned.pod):
-        return planned
-    return replace(
-        planned, classification=Classification(PodClass.INFRASTRUCTURE, "cluster DNS that can't move", Role.DNS)
-    )
-
-
-def _why_after(server: Pod, earlier: Sequence[Pod], peers: Graph, facts: Facts) -> str:
-    direct = [pod for pod in earlier if pod.uid in peers[server.uid]]
-    connected = {pod.workload for pod in direct if (pod.uid, server.uid) in facts.connections.pairs}
-    stated = {pod.workload for pod in direct} - connected
-    reasons = [
-        (connected, "which is connected to it", "which are connected to it"),
-        (stated, "whose annotation says so", "whose annotations say so"),
-        (set() if direct else {pod.workload for pod in earlier}, *["like the rest of its cycle"] * 2),
-    ]
-    return "; ".join(
-        f"after {', '.join(sorted(names))}, {one if len(names) == 1 else several}"
-        for names, one, several in reasons
-        if names
-    )
-
-
-def _naming_losses(planned: PodPlan, facts: Facts) -> PodPlan:
+def _with_its_waits(planned: PodPlan, budget: BudgetCheck, facts: Facts, config: Config) -> PodPlan:
+    is_ordered = planned.holds_data or (planned.layer is Layer.WORKLOAD and config.order_by_connections)
     losses = {
         "it doesn't move to another node": planned.could_move and planned.action is Action.STAY and not planned.moves,
         "it stops without the API": needs_api(planned.pod, facts),
     }
-    return replace(planned, gives_up=[loss for loss, applies in losses.items() if applies and not planned.is_evicted])
-
-
-def _clients_before(server: str, pod_plans: Mapping[str, PodPlan], clients: Graph) -> list[str]:
-    own = pod_plans[server]
-    return [uid for uid in clients[server] if uid in own.earlier or pod_plans[uid].rank < own.rank]
-
-
-def stop_in_place(config: Config, facts: Facts) -> Decision:
-    alone, reason = False, "another node may take the pods"
-    if facts.is_cluster_going_down:
-        return Decision("stopInPlace", True, "the whole cluster is going down")
-    if facts.other_nodes is None and facts.is_only_server:
-        alone, reason = True, "the only server can't list the other nodes, so no pod is moved"
-    elif facts.other_nodes is not None and not facts.nodes_in_service:
-        alone, reason = True, "no other node could take a pod, so none is moved"
-    return decide_switch("stopInPlace", config.stop_in_place, alone, reason)
+    return replace(
+        planned,
+        budget=budget,
+        leaves_services=service_exit(planned, facts),
+        may_finish=planned.pod.runs_to_completion and config.job_completion_timeout > 0,
+        outlives_remote_clients=is_ordered and facts.is_cluster_going_down and facts.other_nodes != [],
+        gives_up=[loss for loss, applies in losses.items() if applies and not planned.is_evicted],
+    )

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from enum import Enum, auto
+from dataclasses import dataclass, replace
+from enum import Enum, Flag, auto
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import PriorityGroup, Role
 from k3s_shutdownd.core.pods import Pod
-from k3s_shutdownd.plan.infrastructure import Layer, layer_of
+from k3s_shutdownd.plan.infrastructure import Layer
 
 
 class PodClass(str, Enum):
@@ -45,6 +45,29 @@ class Method(str, Enum):
     IN_PLACE = "in place"
 
 
+class BudgetCheck(Enum):
+    """How a pod's PodDisruptionBudget is asked. One that refuses is waited for, and then overridden on the record."""
+
+    NONE = auto()
+    """No budget counts the pod, or no wait could meet one."""
+    BY_EVICTION = auto()
+    BEFORE_K3S_STOPS = auto()
+    """By a dry run, while every pod that stops in place still runs."""
+    AFTER_ITS_CLIENTS = auto()
+    """By a dry run. Storage may let itself be stopped only once nothing here uses it."""
+
+
+class ServiceExit(Flag):
+    """The moments at which a pod is marked not ready. kubelet may undo an earlier one. What is left follows last."""
+
+    LAST = 0
+    AT_THE_CORDON = auto()
+    BEFORE_ITS_EVICTION = auto()
+    BEFORE_K3S_STOPS = auto()
+    AFTER_K3S_STOPS = auto()
+    BEFORE_ITS_SIGNAL = auto()
+
+
 @dataclass(frozen=True)
 class HandOver:
     """The pod runs until its replacement is ready, and its Services have a ready endpoint on another node."""
@@ -62,6 +85,7 @@ class PodPlan:
     group: PriorityGroup
     priority: int
     """Its group's, where groups are configured."""
+    layer: Layer = Layer.WORKLOAD
     could_move: bool = False
     """Another node could run it, even if it stays for some other reason."""
     hand_over: HandOver | None = None
@@ -72,10 +96,18 @@ class PodPlan:
     """Here, that stop before it."""
     has_dependencies: bool = False
     """Here, that stop after it."""
+    dependencies_stay_up: bool = False
+    """Once those have stopped, their Services lead it to pods on other nodes."""
     earlier: frozenset[str] = frozenset()
     """The uids of the pods of its own rank that stop before it."""
     why_after: str = ""
     gives_up: Sequence[str] = ()
+    budget: BudgetCheck = BudgetCheck.NONE
+    leaves_services: ServiceExit = ServiceExit.LAST
+    may_finish: bool = False
+    """It runs to completion, and is given time for that before any pod stops."""
+    outlives_remote_clients: bool = False
+    """Their nodes are going down too."""
 
     @property
     def is_evicted(self) -> bool:
@@ -96,9 +128,9 @@ class PodPlan:
         return grace_within(self.pod.grace, self.group.seconds)
 
     @property
-    def layer(self) -> Layer:
-        is_infrastructure = self.classification.pod_class is PodClass.INFRASTRUCTURE
-        return layer_of(self.pod, self.classification.role) if is_infrastructure else Layer.WORKLOAD
+    def holds_data(self) -> bool:
+        """It is storage, and may have the last healthy copy of something."""
+        return self.layer is not Layer.WORKLOAD and self.classification.role in (Role.STORAGE, Role.FILE_SERVER)
 
     @property
     def rank(self) -> tuple[Layer, bool, int]:
@@ -108,6 +140,9 @@ class PodPlan:
     @property
     def reason(self) -> str:
         return "; ".join(filter(None, (self.classification.reason, self.why_after, *self.gives_up)))
+
+    def staying(self, reason: str) -> "PodPlan":
+        return replace(self, action=Action.STAY, classification=replace(self.classification, reason=reason))
 
 
 def grace_within(asked: int, seconds: float) -> int:

@@ -98,10 +98,14 @@ class Case:
 
 @dataclass(frozen=True)
 class PodRule:
+    """One row of the manual's table, which `make manual` writes from these."""
+
     name: str
     test: Callable[[Case], str | None]
     """Gives the reason if the rule fits."""
     action: Action
+    description: str
+    """In Markdown. It completes "a pod that"."""
     pod_class: PodClass = PodClass.MOVABLE
     yields_to_retire: bool = False
     """The pod can't start here again, so staying would keep nothing."""
@@ -177,6 +181,12 @@ def _image_here(case: Case) -> str | None:
     return f"its image {image.name} {cause}, and another node may lack it"
 
 
+def _idle_and_guarded(case: Case) -> str | None:
+    """There is nothing to stop, so nothing would be gained by overriding its budget."""
+    is_refused = case.pod.uid in case.facts.refused_by_budget | case.facts.held_by_budget
+    return "nothing runs in it, and its budget refuses an eviction" if is_refused and not case.pod.containers else None
+
+
 def _needs_the_api(case: Case) -> str | None:
     pod, facts = case.pod, case.facts
     if not (case.nowhere and needs_api(pod, facts)) or is_cluster_dns(pod):
@@ -222,24 +232,82 @@ def _movable(case: Case) -> str:
 
 
 RULES = (
-    PodRule("infrastructure", _infrastructure, Action.STAY, PodClass.INFRASTRUCTURE),
-    PodRule("terminating", _terminating, Action.EVICT),
-    PodRule("annotated to stay", _annotated_to_stay, Action.STAY, PodClass.RESIDENT, yields_to_retire=True),
-    PodRule("nothing to evict", _nothing_to_evict, Action.STAY, PodClass.RESIDENT),
-    PodRule("not replaced elsewhere", _not_replaced_elsewhere, Action.STAY, PodClass.RESIDENT),
-    PodRule("configured to stay", _configured_to_stay, Action.STAY),
-    PodRule("volume unknown", _volume_unknown, Action.STAY),
-    PodRule("volume here", _volume_here, Action.STAY),
-    PodRule("data here", _data_here, Action.STAY, yields_to_retire=True),
-    PodRule("address here", _address_here, Action.STAY, yields_to_retire=True),
-    PodRule("image here", _image_here, Action.STAY, yields_to_retire=True),
-    PodRule("needs the API", _needs_the_api, Action.EVICT_FOR_API),
-    PodRule("no node fits", _no_node_fits, Action.STAY),
-    PodRule("alone when evicted", _alone_when_evicted, Action.EVICT),
-    PodRule("alone without an API", _alone_without_an_api, Action.STAY),
-    PodRule("alone", _alone, Action.STOP_THEN_REPLACE),
-    PodRule("hand-over", _hand_over, Action.HAND_OVER),
-    PodRule("any other", _movable, Action.EVICT),
+    PodRule(
+        "infrastructure",
+        _infrastructure,
+        Action.STAY,
+        "is [infrastructure](#infrastructure-by-what-it-does)",
+        PodClass.INFRASTRUCTURE,
+    ),
+    PodRule("terminating", _terminating, Action.EVICT, "is terminating already"),
+    PodRule(
+        "annotated to stay",
+        _annotated_to_stay,
+        Action.STAY,
+        "is [annotated](#consent) to stay",
+        PodClass.RESIDENT,
+        yields_to_retire=True,
+    ),
+    PodRule("nothing to evict", _nothing_to_evict, Action.STAY, "is static, or unknown to the API", PodClass.RESIDENT),
+    PodRule(
+        "not replaced elsewhere",
+        _not_replaced_elsewhere,
+        Action.STAY,
+        "is bare, a DaemonSet's or a Job's; tolerates the cordon; or has a template that names the node",
+        PodClass.RESIDENT,
+    ),
+    PodRule("configured to stay", _configured_to_stay, Action.STAY, "is on a node with `stopInPlace: always`"),
+    PodRule("volume unknown", _volume_unknown, Action.STAY, "has a claim that couldn't be looked up"),
+    PodRule(
+        "volume here",
+        _volume_here,
+        Action.STAY,
+        "has a volume whose node affinity fits no other node, as with `local-path`",
+    ),
+    PodRule("data here", _data_here, Action.STAY, "has [data here](#data-here)", yields_to_retire=True),
+    PodRule(
+        "address here",
+        _address_here,
+        Action.STAY,
+        "is reached at this node's address: `hostNetwork` or a `hostPort`",
+        yields_to_retire=True,
+    ),
+    PodRule(
+        "image here",
+        _image_here,
+        Action.STAY,
+        "has [an image that another node may lack](#where-a-pod-could-go), and wouldn't be handed over",
+        yields_to_retire=True,
+    ),
+    PodRule(
+        "idle and guarded",
+        _idle_and_guarded,
+        Action.STAY,
+        "has no running container, and a budget that refuses its eviction",
+    ),
+    PodRule(
+        "needs the API",
+        _needs_the_api,
+        Action.EVICT_FOR_API,
+        "fits no other node, and [needs the only server's API](#pods-that-need-the-api)",
+    ),
+    PodRule("no node fits", _no_node_fits, Action.STAY, "[fits no other node](#where-a-pod-could-go)"),
+    PodRule(
+        "alone when evicted",
+        _alone_when_evicted,
+        Action.EVICT,
+        "must [run alone](#running-alone), and is a StatefulSet's or a KubeVirt machine's, or has a claim that "
+        "attaches to one node",
+    ),
+    PodRule("alone without an API", _alone_without_an_api, Action.STAY, "must run alone, on the only server"),
+    PodRule("alone", _alone, Action.STOP_THEN_REPLACE, "must run alone"),
+    PodRule(
+        "hand-over",
+        _hand_over,
+        Action.HAND_OVER,
+        "is a Deployment's and ready, unless another node has a ready pod of it and no budget refuses its eviction",
+    ),
+    PodRule("any other", _movable, Action.EVICT, "is any other, or has no hand-over on offer"),
 )
 
 

@@ -20,22 +20,18 @@ class Timetable:
     limit: float = math.inf
     """The seconds that logind, or whoever is in a hurry, allows after the trigger."""
     trigger: float = 0
+    """When the time begins to count. All that is done before then has time to spare."""
     elapsed: float = 0
     """When the limit became known. Only the time after that is divided."""
     pods: int = 0
-    patience: float = 0
-    """The seconds for which `reboot` may wait for budgets and hand-overs. The usual time begins only after them."""
 
     @property
     def total(self) -> float:
         """Seconds from the trigger to the deadline, which leaves a margin for releasing the lock."""
-        return self.patience + self._allowed - min(1.0, self._allowed / 10)
+        return self._allowed - min(1.0, self._allowed / 10)
 
     def end(self) -> float:
         return self.trigger + self.total
-
-    def patience_end(self) -> float:
-        return self.trigger + self.patience
 
     def phases_end(self) -> float:
         return self.end() - min(1.0, self._span / 20)
@@ -54,7 +50,7 @@ class Timetable:
 
     def pods_end(self) -> float:
         """The pods' deadline. Stopping k3s falls into their time, but isn't paid from it."""
-        configured = max(self.patience_end() + self.config.pod_seconds, self._now) + self._k3s_wants
+        configured = max(self.trigger + self.config.pod_seconds, self._now) + self._k3s_wants
         return min(self._unmounting_begins, configured)
 
     def pods_end_with_k3s(self) -> float:
@@ -111,11 +107,11 @@ class Timetable:
 
     @property
     def _now(self) -> float:
-        return self.patience_end() + self.elapsed
+        return self.trigger + self.elapsed
 
     @property
     def _span(self) -> float:
-        return max(0.0, self.total - self.patience - self.elapsed)
+        return max(0.0, self.total - self.elapsed)
 
     @property
     def _cleanup(self) -> float:
@@ -165,16 +161,34 @@ def for_other_nodes(left: float) -> float:
     return left * 3 / 4
 
 
-def for_remote_clients(left: float, turn: float, grace: float) -> float:
+def slack(left: float, grace: float, asked: float, lag: float = 0) -> float:
+    """For how long a pod can wait with its grace whole. A grace that is being cut anyway pays with a quarter."""
+    spare = max(0.0, left - grace - lag)
+    return max(spare, for_others(left)) if asked > left else spare
+
+
+def before_the_next_tier(until_next_tier: float, grace: float) -> float:
+    """For how long a pod can wait, and still have its head start."""
+    return max(until_next_tier / 2, until_next_tier - min(grace, timeouts.HEAD_START))
+
+
+def before_a_dependency(until_next_tier: float, grace: float, *, stays_up: bool) -> float:
+    """A client's whole grace must lie before its dependency's turn, short of the time to leave its Services.
+
+    If another node serves in the dependency's place by then, the client can afford a quarter in any case.
+    """
+    least = for_others(until_next_tier)
+    return max(until_next_tier - grace, least if stays_up else min(least, 2 * timeouts.SPREAD))
+
+
+def for_remote_clients(left: float, until_next_tier: float, grace: float) -> float:
     """As between tiers: a grace that fits is kept whole, unless that leaves the clients no head start."""
-    return min(
-        left - grace if left - grace >= timeouts.HEAD_START else left / 2,
-        max(turn / 2, turn - min(grace, timeouts.HEAD_START)),
-    )
+    spare = left - grace if left - grace >= timeouts.HEAD_START else left / 2
+    return min(spare, before_the_next_tier(until_next_tier, grace))
 
 
-def for_a_survey(left: float) -> float:
-    """Of the fence's time. The rest is for its own requests."""
+def for_gathering(left: float) -> float:
+    """Of the cordon's time. The rest is for its own requests."""
     return min(left / 2, timeouts.API_PATIENCE)
 
 
@@ -198,25 +212,9 @@ def for_a_pre_stop_hook(left: float) -> float:
     return left - min(timeouts.KUBELET_EXTENSION, left / 2)
 
 
-def for_an_answer(left: float, turn: float, lag: float) -> float:
-    """To an eviction, when the pod has `left` seconds and the next tier is due in `turn`."""
-    return min(for_others(left), max(turn / 2, lag))
-
-
-def for_a_budget(left: float, turn: float, grace: float) -> float:
-    """A grace that fits is kept whole. One that is being cut anyway pays for the wait."""
-    return min(left - grace if grace <= left else for_others(left), turn / 2)
-
-
-def for_traffic(left: float, turn: float, grace: float, lag: float = 0) -> float:
-    """Like a budget, but it may go on until the pod has only its head start on the next tier."""
-    spare = max(0.0, left - grace - lag) if grace <= left else for_others(left)
-    return min(spare, max(turn / 2, turn - min(grace, timeouts.HEAD_START)))
-
-
-def for_a_clients_traffic(turn: float, grace: float) -> float:
-    """Its whole grace must lie before its server's turn, short of the time to leave its Services."""
-    return max(turn - grace, min(for_others(turn), 2 * timeouts.SPREAD))
+def for_an_answer(left: float, until_next_tier: float, lag: float) -> float:
+    """To an eviction."""
+    return min(for_others(left), max(until_next_tier / 2, lag))
 
 
 def for_a_fresh_look(limit: float) -> float:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.services import Service
 from k3s_shutdownd.plan.facts import Facts
-from k3s_shutdownd.plan.infrastructure import Layer
-from k3s_shutdownd.plan.pod_plan import Action, HandOver, PodPlan
+from k3s_shutdownd.plan.infrastructure import Layer, is_cluster_dns, is_service_lb
+from k3s_shutdownd.plan.pod_plan import Action, HandOver, PodPlan, ServiceExit
 from k3s_shutdownd.plan.rules import Case, why_no_hand_over
 
 _ADD_A_PROBE = "give it a readiness probe"
@@ -23,6 +24,8 @@ class ServiceImpact:
     reason: str
     fix: str = ""
     """It is never one that could make two pods share a volume."""
+    keeper: str | None = None
+    """The uid of the pod here that keeps it up until another serves."""
 
     def __str__(self) -> str:
         return f"{self.reason}. To keep it up, {self.fix}" if self.fix else self.reason
@@ -53,6 +56,75 @@ def plan_hand_overs(
     return chosen, sorted(service_impacts, key=lambda impact: impact.service)
 
 
+def given_its_time(impact: ServiceImpact, keeper: PodPlan, wait: float, config: Config) -> ServiceImpact:
+    """A wait that the deadline has cut below one period of a default readiness probe promises nothing."""
+    if round(wait) >= round(config.hand_over_timeout):
+        return impact
+    if wait >= timeouts.KUBELET_CYCLE:
+        return replace(impact, reason=f"{impact.reason}, for {wait:.0f} s at most")
+    reason = f"the deadline lets {keeper.pod} wait only {wait:.0f} s for a replacement"
+    return ServiceImpact(impact.service, False, reason, "give the shutdown more time, or the pods less grace")
+
+
+def why_traffic_stays(facts: Facts) -> str | None:
+    """Why there is no use in steering it away from this node."""
+    if facts.is_cluster_going_down:
+        return "the whole cluster is going down"
+    if not (facts.api_answers and facts.is_cordoned):
+        return "the node isn't cordoned"
+    return None if facts.nodes_up else "no other node is known to be up"
+
+
+def waits_for_traffic(facts: Facts, config: Config) -> bool:
+    has_services = any(service.selector for service in facts.services)
+    return has_services and config.hand_over_timeout > 0 and not why_traffic_stays(facts)
+
+
+def service_exit(planned: PodPlan, facts: Facts) -> ServiceExit:
+    is_infrastructure = planned.layer is not Layer.WORKLOAD
+    # When every node is going, there is no better place for the traffic, and it may be someone's last write.
+    if facts.is_cluster_going_down:
+        return ServiceExit.BEFORE_ITS_SIGNAL if is_infrastructure else ServiceExit.LAST
+    # Its clients here may need its name until they have stopped.
+    moments = ServiceExit.BEFORE_ITS_SIGNAL if is_infrastructure or planned.has_clients else ServiceExit.AFTER_K3S_STOPS
+    # ServiceLB goes by nothing else. The pod forwards all the same, to clients that are slow to hear of it.
+    if is_service_lb(planned.pod) and not why_traffic_stays(facts):
+        moments |= ServiceExit.AT_THE_CORDON
+    if planned.is_evicted and planned.action.moves:
+        moments |= ServiceExit.BEFORE_ITS_EVICTION
+    # The controllers that pass it on to the other nodes stop with k3s here.
+    if facts.leads_controllers and _may_leave_early(planned, facts):
+        moments |= ServiceExit.BEFORE_K3S_STOPS
+    return moments
+
+
+@dataclass(frozen=True)
+class AwaitedService:
+    """k3s stays up until the replacements of its evicted pods are among its endpoints."""
+
+    name: str
+    moved: Sequence[Pod]
+    wanted: int
+    """How many ready pods that makes on other nodes."""
+
+
+def awaited_services(pod_plans: Sequence[PodPlan], facts: Facts) -> Iterator[AwaitedService]:
+    """Either the cluster needs our controllers to hear of them, or the pods that stay need our kube-proxy to."""
+    moved = [planned.pod for planned in facts.evicted.values() if planned.could_move]
+    has_pods_left = any(planned.pod.containers and not planned.is_evicted for planned in pod_plans)
+    for service in facts.services_at_start:
+        ready = service.ready_pods
+        own = [pod for pod in moved if pod.object_uid in ready]
+        if own and facts.leads_controllers:
+            yield AwaitedService(str(service), own, ready_elsewhere(service, facts) + len(own))
+        elif own and has_pods_left and is_cluster_dns(own[0]):
+            yield AwaitedService(str(service), own, 1)
+
+
+def ready_elsewhere(service: Service, facts: Facts) -> int:
+    return len({each.pod for each in service.endpoints if each.ready and each.node in facts.nodes_in_service})
+
+
 def _served_here(pod_plans: Sequence[PodPlan], facts: Facts) -> Iterator[tuple[Service, list[PodPlan]]]:
     by_object = {planned.pod.object_uid: planned for planned in pod_plans if not planned.pod.terminating}
     for service in facts.services:
@@ -79,10 +151,12 @@ def _relieves(other: PodPlan, last: PodPlan, facts: Facts) -> bool:
 def _promise(service: Service, keeper: PodPlan, until: str) -> ServiceImpact:
     pod = keeper.pod
     if pod.has_probe:
-        return ServiceImpact(str(service), True, f"{pod} serves until {until}")
+        return ServiceImpact(str(service), True, f"{pod} serves until {until}", keeper=pod.uid)
     if service.has_tcp_port:
         caveat = "with no probe, that one also gets requests before it listens"
-        return ServiceImpact(str(service), True, f"{pod} serves until {until} and listens; {caveat}", _ADD_A_PROBE)
+        return ServiceImpact(
+            str(service), True, f"{pod} serves until {until} and listens; {caveat}", _ADD_A_PROBE, pod.uid
+        )
     return ServiceImpact(
         str(service), False, f"nothing shows when a replacement of {pod.workload} serves", _ADD_A_PROBE
     )
@@ -100,7 +174,7 @@ def _why_down(last: PodPlan, case: Case) -> tuple[str, str]:
     return why_no_hand_over(case) or (f"{workload} is evicted before it is replaced", "")
 
 
-def may_leave_services_early(planned: PodPlan, facts: Facts) -> bool:
+def _may_leave_early(planned: PodPlan, facts: Facts) -> bool:
     """While this node's kube-proxy still listens, that cuts it off from the pods here too."""
     services, up = facts.services_of(planned.pod), facts.nodes_up
     if planned.layer not in (Layer.WORKLOAD, Layer.DNS) or (facts.other_nodes is not None and not up):

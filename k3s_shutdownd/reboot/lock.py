@@ -4,7 +4,6 @@ A node writes its claim and then lists the nodes, so of two that claim at once, 
 claim be taken for lapsed while its holder lives, the cordon does the same job once more: see `absences`.
 """
 
-import os
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -13,9 +12,9 @@ from k3s_shutdownd.core.errors import ApiError, Error
 from k3s_shutdownd.core.messages import RebootRequest
 from k3s_shutdownd.core.nodes import Node, absences
 from k3s_shutdownd.host.waiting import now, within
-from k3s_shutdownd.kube.informer import Informer
 from k3s_shutdownd.kube.nodes import REBOOT_REQUEST
-from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.node.interfaces import Api, Processes, Proxy
+from k3s_shutdownd.node.view import LiveView
 
 
 @dataclass
@@ -59,19 +58,16 @@ class RebootQueue:
 
 
 class RebootLock:
-    def __init__(self, machine: Machine) -> None:
-        name, myself = machine.installation.node_name, machine.processes.find(os.getpid())
-        if not (name and machine.proxy and myself):
-            raise Error("the other nodes can't be asked, since k3s hasn't joined a cluster")
+    """This node's place in the queue. It follows the other nodes in the view."""
+
+    def __init__(
+        self, name: str, request: RebootRequest, api: Api, proxy: Proxy, view: LiveView, processes: Processes
+    ) -> None:
         self.is_taken = False
-        self._machine, self._proxy, self._queue = machine, machine.proxy, RebootQueue(name)
-        self._request, self._is_written, self._claims = (
-            RebootRequest(machine.boot_id, myself.pid, myself.started),
-            False,
-            0,
-        )
-        self._nodes = Informer[Node](machine.proxy.follow_nodes, {})
-        self._nodes.restart()
+        self._api, self._proxy, self._processes, self._queue = api, proxy, processes, RebootQueue(name)
+        self._request, self._is_written, self._claims = request, False, 0
+        self._nodes = view.nodes
+        view.follow_cluster()
 
     async def obstacle(self, why_unsafe: Callable[[], Awaitable[str | None]]) -> str | None:
         """Takes the next step. None means that the turn is ours."""
@@ -87,10 +83,7 @@ class RebootLock:
 
     async def release(self) -> None:
         if self._is_written:
-            await self._machine.api.patch_node(REBOOT_REQUEST.patch(None))
-
-    def close(self) -> None:
-        self._nodes.stop()
+            await self._api.patch_node(REBOOT_REQUEST.patch(None))
 
     async def _queue_up(self, why_unsafe: Callable[[], Awaitable[str | None]]) -> str | None:
         nodes = list(self._nodes.items.values())
@@ -120,10 +113,10 @@ class RebootLock:
     async def _write(self, claim: int) -> None:
         """If the answer is lost, the Node may say either, so the next step begins by writing again."""
         self._request, self._is_written = replace(self._request, claim=0), False
-        await self._machine.api.patch_node(REBOOT_REQUEST.patch(replace(self._request, claim=claim)))
+        await self._api.patch_node(REBOOT_REQUEST.patch(replace(self._request, claim=claim)))
         self._request, self._is_written = replace(self._request, claim=claim), True
 
     def _refuse_second_waiter(self, own: Node) -> None:
-        other = own.reboot.waiter if own.reboot and own.reboot.boot_id == self._machine.boot_id else None
-        if other and other.pid != self._request.waiter.pid and self._machine.processes.is_alive(other):
+        other = own.reboot.waiter if own.reboot and own.reboot.boot_id == self._request.boot_id else None
+        if other and other.pid != self._request.pid and self._processes.is_alive(other):
             raise Error(f"another `k3s-shutdownd reboot` is waiting here already (pid {other.pid})")

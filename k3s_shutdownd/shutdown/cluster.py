@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, ApiUnavailableError
 from k3s_shutdownd.core.pods import Pod
-from k3s_shutdownd.core.report import Outcome, Topic, Trigger
+from k3s_shutdownd.core.report import Outcome, Topic
 from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.host.tasks import Tasks
 from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_until, within
@@ -111,7 +111,8 @@ class ApiHealth:
 class Cluster:
     def __init__(self, api: Api, view: LiveView, checkpoint: Checkpoint, recorder: Recorder) -> None:
         self.view = view
-        self.is_cordoned = False
+        self.lost_at = -math.inf
+        self._has_cordoned = False
         self.going_down = asyncio.Event()
         """Set once it is known that the whole cluster is."""
         self.is_announcer = self._may_go = False
@@ -121,9 +122,9 @@ class Cluster:
         self._health = ApiHealth(api, self._record_loss)
         self._watchers, self._messages = Tasks(recorder.record_failure), Tasks(recorder.record_failure)
         self._pod_requests = asyncio.Semaphore(_POD_REQUESTS_AT_ONCE)
-        self._has_ended = self._is_excluded = False
+        self._is_open = self._has_ended = self._is_excluded = False
         self._boot_id = ""
-        if self.was_lost:
+        if checkpoint.has(Step.API_ENDED):
             self._health.mark_lost()
 
     @property
@@ -135,19 +136,30 @@ class Cluster:
         return self.going_down.is_set()
 
     @property
-    def was_lost(self) -> bool:
-        """At any time, also for a process before this one."""
-        return self._checkpoint.has(Step.API_ENDED)
+    def is_cordoned(self) -> bool:
+        """By us, and nobody has uncordoned it since."""
+        if self._has_cordoned and self.view.own_node.fresh and self.view.node:
+            self._has_cordoned = self.view.node.cordoned
+        return self._has_cordoned
+
+    @property
+    def is_lost(self) -> asyncio.Event:
+        return self._health.lost
 
     async def lost(self) -> None:
         await self._health.lost.wait()
 
+    async def regained(self) -> None:
+        await self._health.reachable.wait()
+
     def open(self) -> None:
-        self._health.monitor(self._watchers)
+        if not self._is_open:
+            self._is_open = True
+            self._health.monitor(self._watchers)
 
     def expect_every_node_to_go(self, told_by: str | None) -> None:
         """`told_by` is the node that has announced it, if this one wasn't given `--cluster` itself."""
-        if told_by and (self._recorder.report.trigger is Trigger.DRAIN or self.was_told_by):
+        if told_by and self.was_told_by:
             return
         if told_by:
             self.was_told_by = told_by
@@ -181,7 +193,7 @@ class Cluster:
         self._messages.cancel()
 
     def tell(self, message: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        """In the background. The seal waits for it."""
+        """In the background. The last phase waits for it."""
         return self._messages.start(message)
 
     async def all_told(self) -> None:
@@ -198,9 +210,11 @@ class Cluster:
     async def cordon(self, boot_id: str) -> None:
         try:
             await self._mark(boot_id, exclude=False)
-            self.is_cordoned, self._boot_id = True, boot_id
+            self._has_cordoned, self._boot_id = True, boot_id
         except ApiRefusedError as error:
             self._recorder.remark("Cordon", f"refused ({error}); the pods stop in place", Outcome.DEGRADED)
+        # What the view knew before would pass for an uncordon.
+        self.view.own_node.restart()
 
     async def exclude_from_load_balancers(self) -> None:
         if self.is_cordoned and not self._is_excluded:
@@ -230,10 +244,6 @@ class Cluster:
         pods.restart()
         if await first_of(pods.until(lambda: pods.fresh), self.lost(), timeout=timeouts.API_PATIENCE) != 0:
             raise ApiUnavailableError(pods.problem or "it lists no pods")
-
-    async def learn_servers(self) -> None:
-        with self.despite_failure():
-            await self._health.call(self._api.learn_servers)
 
     async def hold_not_ready(self) -> None:
         """kubelet writes Ready=True over ours every 10 s."""
@@ -324,9 +334,10 @@ class Cluster:
             await within(timeouts.MOMENT, nodes.until(lambda: not is_ready()))
 
     def _record_loss(self, problem: str) -> None:
+        self.lost_at = now()
         self._checkpoint.note(Step.API_ENDED, now())
         if self._may_go:
             self._recorder.remark("API", "it has gone with the cluster, as announced")
         elif not self._recorder.has(Topic.NOTE, "API"):
-            detail = f"out of reach ({problem}); any pod that is left stops in place"
+            detail = f"out of reach ({problem}); a pod that can't wait for it stops in place"
             self._recorder.remark("API", detail, Outcome.DEGRADED)

@@ -12,11 +12,8 @@ from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.tasks import Tasks
 from k3s_shutdownd.host.waiting import all_of, forever, now
-from k3s_shutdownd.kube.informer import Informer
 from k3s_shutdownd.kube.nodes import CLUSTER_SHUTDOWN
-from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.plan import timing
-from k3s_shutdownd.plan.budgets import holds_data
+from k3s_shutdownd.node.interfaces import Processes
 from k3s_shutdownd.plan.cluster_shutdown import OtherNodes, Sockets, peers_of, status_of
 from k3s_shutdownd.plan.infrastructure import Layer
 from k3s_shutdownd.plan.pod_plan import PodPlan
@@ -30,75 +27,62 @@ from k3s_shutdownd.shutdown.recorder import Recorder
 
 class ClusterShutdown:
     def __init__(
-        self, machine: Machine, cluster: Cluster, tracker: PodTracker, planner: Planner, recorder: Recorder
+        self, processes: Processes, cluster: Cluster, tracker: PodTracker, planner: Planner, recorder: Recorder
     ) -> None:
-        self._machine, self._cluster, self._tracker, self._planner = machine, cluster, tracker, planner
+        self._processes, self._cluster, self._tracker, self._planner = processes, cluster, tracker, planner
         self._recorder, self._tasks = recorder, Tasks(recorder.record_failure)
-        self._nodes = Informer[Node](machine.proxy.follow_nodes, {}) if machine.proxy else None
+        self._joining: asyncio.Task[None] | None = None
         self._own, self._has_published = ClusterShutdownStatus(), asyncio.Event()
         self._reading: tuple[float, asyncio.Task[Sockets | None]] | None = None
         self._known: tuple[object, OtherNodes] | None = None
 
     @property
     def others(self) -> Sequence[Node] | None:
-        if not (self._nodes and self._nodes.items):
-            return self._planner.facts.other_nodes
-        return [node for node in self._nodes.items.values() if node.name != self._machine.installation.node_name]
+        return self._planner.facts.other_nodes
 
     @property
     def uncordoned(self) -> list[str]:
-        """A fence ends with the departure. One that isn't ready and has no marks was down before."""
+        """A node publishes its status once it is cordoned. One that isn't ready and has no record was down before."""
         up = (node for node in self.others or () if node.ready or (node.is_going_down and not node.is_unreachable))
         return sorted(node.name for node in up if not node.cluster_shutdown)
 
-    def heed(self, others: Iterable[Node]) -> None:
-        for node in others:
-            if node.cluster_shutdown and node.cluster_shutdown.announces_for(time.time()):
-                self._cluster.expect_every_node_to_go(told_by=node.name)
-        if self._cluster.was_told_by and not self._machine.is_only_server:
+    def heed_announcement(self) -> None:
+        facts = self._planner.facts
+        if facts.announced_by:
+            self._cluster.expect_every_node_to_go(told_by=facts.announced_by)
+        if self._cluster.was_told_by and not facts.is_only_server:
             self._cluster.expect_api_to_go()
 
     def join_when_told(self) -> None:
-        """Once the fence is up, and the pods are known."""
-        self._tasks.start(self._join())
+        """Once the node is cordoned, and the pods are known."""
+        self._joining = self._joining or self._tasks.start(self._join())
 
     async def all_cordoned(self) -> None:
         await self._has_published.wait()
-        await (self._nodes.until(lambda: not self.uncordoned) if self._nodes else forever())
+        await self._cluster.view.until(lambda: not self.uncordoned, of_pods=False)
 
     async def outlive_clients(self, window: StopWindow) -> None:
         planned = window.planned
-        is_ordered = window.end.timetable.config.order_by_connections and planned.layer is Layer.WORKLOAD
-        if self._matters and is_ordered and not self._tracker.stop_requested_at(planned.pod):
-            patience = window.wait(lambda left, due: timing.for_remote_clients(left, due, planned.grace))
-            await self._outlive(planned, patience, if_in_doubt=False)
+        is_waiting = planned.layer is Layer.WORKLOAD and not self._tracker.stop_requested_at(planned.pod)
+        if is_waiting and self._planner.plan[planned.pod].outlives_remote_clients:
+            await self._outlive(planned, window.wait(lambda each: each.remote_clients_wait), if_in_doubt=False)
 
     async def outlive_clients_of_storage(self, pod_plans: Iterable[PodPlan], patience: Deadline) -> None:
-        if self._matters:
-            await all_of(
-                *(self._outlive(planned, patience, if_in_doubt=True) for planned in pod_plans if holds_data(planned))
-            )
+        storage = (planned for planned in pod_plans if planned.outlives_remote_clients)
+        await all_of(*(self._outlive(planned, patience, if_in_doubt=True) for planned in storage))
 
     def close(self) -> None:
         self._tasks.cancel()
-        if self._nodes:
-            self._nodes.stop()
-
-    @property
-    def _matters(self) -> bool:
-        return self._cluster.is_going_down and self.others != []
 
     async def _join(self) -> None:
         cluster = self._cluster
         await cluster.going_down.wait()
-        if self._nodes and self._matters:
-            self._nodes.restart()
         pod_plans = [self._planner.plan[pod] for pod in self._tracker.running]
         self._own = status_of(pod_plans, await self._sockets() or {}, None)
         if cluster.is_cordoned:
             announced_at = time.time() if cluster.is_announcer else None
             await cluster.annotate(CLUSTER_SHUTDOWN.patch(replace(self._own, announced_at=announced_at)))
-            if not self._machine.is_only_server:
+            if not self._planner.facts.is_only_server:
                 cluster.expect_api_to_go()
         self._has_published.set()
 
@@ -127,7 +111,7 @@ class ClusterShutdown:
             )
 
     def _neighbours(self) -> OtherNodes:
-        version = self._nodes and self._nodes.changed(), self._own
+        version = self._cluster.view.nodes.changed(), self._own
         if self._known is None or self._known[0] != version:
             self._known = version, OtherNodes(self.others, self._own)
         return self._known[1]
@@ -140,7 +124,7 @@ class ClusterShutdown:
 
     async def _read_sockets(self) -> Sockets | None:
         try:
-            return await self._machine.processes.sockets({pod.uid for pod in self._tracker.running})
+            return await self._processes.sockets({pod.uid for pod in self._tracker.running})
         except (Error, OSError) as error:
             self._recorder.remark("Plan", f"the pods' connections are unknown ({error})")
             return None
@@ -148,14 +132,14 @@ class ClusterShutdown:
 
 @dataclass(frozen=True)
 class AwaitCordons:
-    is_server: bool
+    planner: Planner
     cluster: Cluster
     cluster_shutdown: ClusterShutdown
     schedule: Schedule
     recorder: Recorder
 
     async def nobody_needs_us(self) -> str | None:
-        if not (self.is_server and self.cluster.is_going_down):
+        if not self.planner.plan.awaits_other_cordons:
             return "only a server waits, and only when the whole cluster goes down"
         return None if self.cluster.is_reachable and self.cluster_shutdown.others else "no other node can be heard"
 
@@ -163,9 +147,9 @@ class AwaitCordons:
         # NUT polls every 5 s, and waits 15 s for its other machines.
         patience = self.schedule.spare(timeouts.SLOW_CALL).until(Timetable.api_end)
         if uncordoned := self.cluster_shutdown.uncordoned:
-            self.recorder.say_waiting(f"not fenced yet: {', '.join(uncordoned)}", patience)
+            self.recorder.say_waiting(f"not cordoned yet: {', '.join(uncordoned)}", patience)
         await patience.first_of(self.cluster_shutdown.all_cordoned(), self.cluster.lost())
         if uncordoned := self.cluster_shutdown.uncordoned:
-            self.recorder.remark("Cluster", f"going on without the fence of {', '.join(uncordoned)}")
+            self.recorder.remark("Cluster", f"going on without the cordon of {', '.join(uncordoned)}")
         else:  # The others have to hear of the last one too.
             await patience.within(timeouts.PROPAGATION).reached()

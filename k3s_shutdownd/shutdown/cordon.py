@@ -1,18 +1,18 @@
 """Keeping new work and traffic away from the node as a shutdown begins, and telling the cluster the rest as it ends."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 
 from k3s_shutdownd.core import timeouts
+from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.core.messages import LastShutdown
-from k3s_shutdownd.core.nodes import absences
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import all_of, within
 from k3s_shutdownd.kube.nodes import DAEMON_STATUS
-from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.node.interfaces import Systemd
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.timing import Timetable
-from k3s_shutdownd.plan.traffic import announced_only_here
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.cluster_shutdown import ClusterShutdown
 from k3s_shutdownd.shutdown.planner import Planner
@@ -21,48 +21,53 @@ from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.traffic.endpoints import Outages
 from k3s_shutdownd.shutdown.traffic.hand_overs import HandOvers
-from k3s_shutdownd.shutdown.veto import Veto
 
 
 @dataclass(frozen=True)
 class Cordon:
-    machine: Machine
+    installation: Installation
+    boot_id: str
+    systemd: Systemd
     cluster: Cluster
-    tracker: PodTracker
     planner: Planner
     cluster_shutdown: ClusterShutdown
-    veto: Veto
     recorder: Recorder
 
     async def run(self, deadline: Deadline) -> None:
-        """If the API can't be waited for, the fence goes up whenever it answers."""
-        cluster = self.cluster
-        patience = deadline.until(Timetable.pods_end).portion(timing.for_others).until(Timetable.api_end)
-        self.cluster_shutdown.heed(())
+        await self._cordon_and_plan(deadline, then=self._hold_not_ready)
+        self.recorder.note_if_it_applies(self.planner.plan.defer_not_ready)
+
+    async def leaving_it_ready(self, deadline: Deadline) -> None:
+        """For a drain that may last long, or be refused. Ready=False starts the clock after which pods are deleted."""
+        await self._cordon_and_plan(deadline, then=None)
+
+    async def mark_not_ready(self, deadline: Deadline) -> None:
+        await self._wait_for(self.cluster.tell(self._hold_not_ready()), _patience(deadline))
+        self.recorder.note_if_it_applies(self.planner.plan.defer_not_ready)
+
+    async def _cordon_and_plan(self, deadline: Deadline, then: Callable[[], Awaitable[None]] | None) -> None:
+        """If the API can't be waited for, it is told all this whenever it answers."""
+        cluster, patience, cordoning = self.cluster, _patience(deadline), None
+        self.cluster_shutdown.heed_announcement()
         if await self._api_may_answer():
             cluster.open()
-            cordoning = cluster.tell(self._cordon(patience))
-            if await patience.first_of(asyncio.wait([cordoning]), cluster.lost()) is None:
-                cluster.give_up("no answer in the time that the pods could spare")
-        await deadline.until(Timetable.api_end).allows(self.tracker.refresh())
-        await self.planner.read_connections(deadline.until(Timetable.pods_end))
-        await self.planner.read_images(deadline.until(Timetable.pods_end))
-        self.recorder.note_if_it_applies(self.planner.plan.defer_not_ready)
+            cordoning = cluster.tell(self._cordon())
+            await self._wait_for(cordoning, patience)
+        # After the cordon, so that of two nodes that go down together, one at least sees the other's.
+        await self.planner.gather(patience, deadline)
+        self.cluster_shutdown.heed_announcement()
+        if cordoning:
+            await self._wait_for(cluster.tell(self._announce(cordoning, then)), patience)
         self.cluster_shutdown.join_when_told()
-        if objection := self._objection():
-            await self.veto.cast(objection)
 
-    def _objection(self) -> str | None:
-        others = self.planner.facts.other_nodes
-        if not self.cluster.is_cordoned or others is None:
-            return "the other nodes can't be listed" if self.cluster.is_cordoned else "the node can't be cordoned"
-        return next(iter(absences(others)), None)
+    async def _wait_for(self, telling: "asyncio.Task[None]", patience: Deadline) -> None:
+        if not patience.has_passed and await patience.first_of(asyncio.wait([telling]), self.cluster.lost()) is None:
+            self.cluster.give_up("no answer in the time that the pods could spare")
 
     async def _api_may_answer(self) -> bool:
-        machine = self.machine
-        if not machine.installation.has_agent:
-            self.recorder.remark("API", "k3s runs with --disable-agent, so there is no Node to fence")
-        elif machine.installation.node_name is None:
+        if not self.installation.has_agent:
+            self.recorder.remark("API", "k3s runs with --disable-agent, so there is no Node to cordon")
+        elif self.installation.node_name is None:
             self.cluster.give_up("k3s has never joined a cluster")
         elif await self._only_server_is_down():
             self.recorder.remark("API", "k3s isn't running, and this is the only server")
@@ -72,25 +77,31 @@ class Cordon:
         return False
 
     async def _only_server_is_down(self) -> bool:
-        if self.machine.is_only_server:
+        if self.planner.facts.is_only_server:
             with self.recorder.despite_failure():
-                return not (await self.machine.systemd.unit_state(self.machine.installation.unit)).main_pid
+                return not (await self.systemd.unit_state(self.installation.unit)).main_pid
         return False
 
-    async def _cordon(self, patience: Deadline) -> None:
+    async def _cordon(self) -> None:
+        await self.cluster.insist(lambda: self.cluster.cordon(self.boot_id))
+        await self.cluster.insist(self.cluster.list_pods)
+
+    async def _announce(self, cordoning: "asyncio.Task[None]", first: Callable[[], Awaitable[None]] | None) -> None:
         cluster, report = self.cluster, self.recorder.report
-        await cluster.insist(lambda: cluster.cordon(self.machine.boot_id))
-        await all_of(cluster.insist(cluster.list_pods), cluster.learn_servers())
-        # After the cordon, so that of two nodes that go down together, one at least sees the other's.
-        if not patience.has_passed:
-            await self.planner.ask_cluster(patience)
-            self.cluster_shutdown.heed(self.planner.facts.other_nodes or ())
-        if not self.planner.plan.defer_not_ready.applies:
-            await cluster.hold_not_ready()
-        if not announced_only_here(self.planner.facts):
+        await asyncio.wait([cordoning])
+        if first:
+            await first()
+        if self.planner.plan.leaves_load_balancers:
             await cluster.exclude_from_load_balancers()
-        cluster.view.own_node.restart()
         cluster.post_event("ShutdownStarted", f"Draining for {report.action}; shutdown {report.id}")
+
+    async def _hold_not_ready(self) -> None:
+        if not self.planner.plan.defer_not_ready.applies:
+            await self.cluster.hold_not_ready()
+
+
+def _patience(deadline: Deadline) -> Deadline:
+    return deadline.until(Timetable.pods_end).portion(timing.for_others).until(Timetable.api_end)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,6 @@ _NONE = "no hook is configured"
 class OperatorHooks:
     hooks: Hooks
     config: Config
-    tracker: PodTracker
     planner: Planner
     schedule: Schedule
     checkpoint: Checkpoint
@@ -41,10 +40,8 @@ class OperatorHooks:
     async def before_drain(self, deadline: Deadline) -> None:
         hooks = self.config.before_drain
         await self._run_all(hooks, self.schedule.spare(sum(hook.timeout for hook in hooks)).until(Timetable.api_end))
-        await deadline.until(Timetable.api_end).allows(self.tracker.refresh())
         # Time has passed, and a hook may have changed who serves whom.
-        await self.planner.ask_cluster(self.schedule.spare(timeouts.API_PATIENCE).until(Timetable.api_end))
-        await self.planner.read_connections(deadline.until(Timetable.api_end))
+        await self.planner.gather(self.schedule.spare(timeouts.API_PATIENCE).until(Timetable.api_end), deadline)
 
     async def after_drain(self, deadline: Deadline) -> None:
         await self._run_all(self.config.after_drain, deadline.until(Timetable.hooks_end))
@@ -73,6 +70,7 @@ class OperatorHooks:
 class AwaitJobs:
     timeout: float
     cluster: Cluster
+    planner: Planner
     tracker: PodTracker
     schedule: Schedule
     recorder: Recorder
@@ -90,7 +88,7 @@ class AwaitJobs:
         await deadline.until(Timetable.api_end).allows(self.tracker.refresh())
 
     def _unfinished(self) -> list[Pod]:
-        return [pod for pod in self.tracker.running if pod.runs_to_completion and self._is_unfinished(pod)]
+        return [pod for pod in self.tracker.running if self.planner.plan[pod].may_finish and self._is_unfinished(pod)]
 
     def _is_unfinished(self, pod: Pod) -> bool:
         latest = self.cluster.view.latest(pod)

@@ -1,113 +1,127 @@
-"""The owner of the plan. It gathers what the plan goes by, and makes it anew when that changes."""
+"""The owner of the plan. Whatever happens is a new fact, and the same pure function then plans again."""
 
-import asyncio
+import contextlib
+import math
+import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from k3s_shutdownd.core import timeouts
+from k3s_shutdownd.core.errors import FormatError
 from k3s_shutdownd.core.messages import Rollouts
-from k3s_shutdownd.core.nodes import Node, offered_rollouts
+from k3s_shutdownd.core.nodes import offered_rollouts
 from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.core.schema import Schema
+from k3s_shutdownd.core.services import with_endpoints
 from k3s_shutdownd.core.workloads import most_cautious
 from k3s_shutdownd.host.deadline import Deadline
-from k3s_shutdownd.host.waiting import first_of, now
-from k3s_shutdownd.kube.informer import Informer
-from k3s_shutdownd.node.facts import Survey
+from k3s_shutdownd.host.waiting import now
+from k3s_shutdownd.node.facts import FactFinder, Occasion, Questions
 from k3s_shutdownd.node.inventory import Inventory
-from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.plan import timing
-from k3s_shutdownd.plan.budgets import is_budgeted, refused_by_budget
 from k3s_shutdownd.plan.data import counts_on_empty_dirs
 from k3s_shutdownd.plan.facts import Connections, Facts
 from k3s_shutdownd.plan.plan import Plan, make_plan
+from k3s_shutdownd.plan.timing import Timetable
+from k3s_shutdownd.plan.traffic import announced_only_here
 from k3s_shutdownd.shutdown.cluster import Cluster
+from k3s_shutdownd.shutdown.pods.tracked import StopMethod
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
 
+@dataclass(frozen=True)
+class _NotedConnections:
+    """For a process that takes over."""
+
+    pairs: frozenset[tuple[str, str]]
+    api: frozenset[str]
+    needs: frozenset[tuple[str, str]] | None = None
+    """None where a release has written it to which every connection was a need."""
+
+    @property
+    def connections(self) -> Connections:
+        return Connections(self.pairs, self.api, needs=self.pairs if self.needs is None else self.needs)
+
+
+_NOTED_CONNECTIONS = Schema[_NotedConnections](_NotedConnections)
+
+
+@dataclass
+class _Made:
+    """A plan, and what it was made from."""
+
+    plan: Plan
+    facts: Facts
+    sources: tuple[object, ...]
+    phase: str
+    stale_at: float
+    """The time for evictions is over by then."""
+    last_compared: Facts
+
+
 class Planner:
     def __init__(
         self,
-        machine: Machine,
+        finder: FactFinder,
+        occasion: Occasion,
         cluster: Cluster,
         tracker: PodTracker,
         checkpoint: Checkpoint,
         recorder: Recorder,
         deadline: Deadline,
-        *,
-        is_retiring: bool,
     ) -> None:
-        self._machine, self._cluster, self._tracker, self._deadline = machine, cluster, tracker, deadline
-        self._checkpoint, self._recorder, self._config = checkpoint, recorder, deadline.timetable.config
-        # A client that an earlier process has signalled may have hung up, and still have its last write to make.
-        noted = checkpoint.values(Step.CONNECTIONS).get("", {"pairs": (), "api": ()})
-        pairs, needs = (frozenset(map(tuple, noted.get(key, noted["pairs"]))) for key in ("pairs", "needs"))
-        connections = Connections(pairs, frozenset(noted["api"]), needs=needs)
-        self._situation = Facts(
-            machine.is_only_server,
-            machine.installation.runs_api,
-            is_retiring=is_retiring,
-            patience=deadline.timetable.patience,
-            connections=connections,
-        )
-        self._made: tuple[Plan, Inventory, Facts] | None = None
-        self._nodes = Informer[Node](machine.proxy.follow_nodes, {}) if machine.proxy else None
-        self._nodes_seen: asyncio.Event | None = None
+        self._finder, self._occasion, self._cluster, self._tracker = finder, occasion, cluster, tracker
+        self._view, self._checkpoint, self._recorder, self._deadline = cluster.view, checkpoint, recorder, deadline
+        self._known = finder.at_hand(occasion)
+        """What was gathered, and what the shutdown has noted since."""
+        with contextlib.suppress(FormatError):
+            noted = _NOTED_CONNECTIONS.load(checkpoint.values(Step.CONNECTIONS).get(""))
+            self._known = replace(self._known, connections=noted.connections)
+        self._facts = self._known
+        self._sources: tuple[object, ...] = ()
+        self._made: _Made | None = None
 
     @property
     def facts(self) -> Facts:
-        if self._cluster.is_going_down and not self._situation.is_cluster_going_down:
-            self._situation = replace(self._situation, is_cluster_going_down=True)
-        if (nodes := self._nodes) and nodes.items and self._nodes_seen is not nodes.changed():
-            self._nodes_seen, own = nodes.changed(), self._machine.installation.node_name
-            others = [node for node in nodes.items.values() if node.name != own]
-            if _standing_of(others) != _standing_of(self._situation.other_nodes or ()):
-                self._situation = replace(self._situation, other_nodes=others)
-            self._heed(offered_rollouts(nodes.items.values()))
-        return self._situation
+        """With the nodes and the endpoints as they are now."""
+        view, cluster = self._view, self._cluster
+        sources = self._known, view.nodes.changed(), view.slices.changed(), cluster.is_going_down, cluster.is_cordoned
+        if not _are_the_same(sources, self._sources):
+            self._facts, self._sources = self._with_the_live_view(), sources
+        return self._facts
 
     @property
     def plan(self) -> Plan:
-        inventory, facts = self._tracker.inventory, self.facts
-        if not (self._made and self._made[1] is inventory and self._made[2] is facts):
-            self._made = make_plan(self._pods(), facts, self._config), inventory, facts
-        return self._made[0]
+        facts, timetable = self.facts, self._deadline.timetable
+        sources = self._known, self._tracker.inventory, timetable
+        if self._made is None or self._is_outdated(self._made, facts, sources):
+            stale_at = timetable.last_eviction() if now() < timetable.last_eviction() else math.inf
+            self._made = _Made(self._make_plan(facts), facts, sources, self._recorder.phase, stale_at, facts)
+        return self._made.plan
 
-    async def ask_cluster(self, deadline: Deadline) -> None:
-        survey = Survey(self._machine, deadline.portion(timing.for_a_survey))
-        asking = asyncio.ensure_future(survey.cluster(self._pods()))
-        if await first_of(asking, self._cluster.lost()) == 0:
-            self._situation = self._situation.with_news(asking.result())
-            self._recorder.volumes = self._situation.volumes
-            self._note_unknowns(survey)
-            # A drain can last minutes, and a pod is evicted on what is true when its turn comes.
-            if self._nodes and self._situation.other_nodes:
-                self._nodes.restart()
+    async def gather(self, for_api: Deadline, deadline: Deadline) -> None:
+        """From then on the nodes and the endpoints are followed, since a drain can last minutes."""
 
-    async def ask_budgets(self, deadline: Deadline) -> None:
-        """A pod with a ready twin elsewhere is handed over only if its budget refuses."""
-        survey, facts = Survey(self._machine, deadline.within(timeouts.LOOKUP)), self.facts
-        spare = [pod for pod in self._tracker.running if pod.is_of_a_deployment and facts.has_a_ready_twin(pod)]
-        refusals = await survey.refusals(list(filter(is_budgeted, spare)) if facts.can_orphan else [])
-        self._situation = replace(self._situation, refused_by_budget=refused_by_budget(refusals))
+        async def take_inventory() -> Inventory:
+            await deadline.until(Timetable.api_end).allows(self._tracker.refresh())
+            return self._tracker.inventory
 
-    async def read_images(self, deadline: Deadline) -> None:
-        """They matter only to a pod that could be evicted, and might then start on another node."""
-        if self._situation.other_nodes and not self._cluster.was_lost:
-            survey = Survey(self._machine, deadline.portion(timing.for_others))
-            images = await survey.pinned_images()
-            self._situation = replace(self._situation, pinned_images=images)
-            self._note_unknowns(survey)
-
-    async def read_connections(self, deadline: Deadline) -> None:
-        survey = Survey(self._machine, deadline.portion(timing.for_others).within(timeouts.LOOKUP))
-        found = await survey.connections(self._tracker.running, self._situation.services)
-        known = self._situation.connections | found
-        self._situation = replace(self._situation, connections=known)
-        noted = {"pairs": list(known.pairs), "needs": list(known.needs), "api": list(known.api_clients)}
-        self._checkpoint.note(Step.CONNECTIONS, now(), value=noted)
-        self._note_unknowns(survey)
+        news = await self._finder.gather(
+            self._occasion,
+            self._tracker.known,
+            take_inventory(),
+            self._cluster.is_lost,
+            for_api=for_api.portion(timing.for_gathering),
+            for_machine=deadline.until(Timetable.pods_end),
+        )
+        known = self._known = self._known.with_news(news)
+        noted = _NotedConnections(known.connections.pairs, known.connections.api_clients, known.connections.needs)
+        self._checkpoint.note(Step.CONNECTIONS, now(), value=_NOTED_CONNECTIONS.dump(noted))
+        self._recorder.volumes = known.volumes
+        self._remark(news.unknowns)
+        if known.other_nodes:
+            self._view.follow_cluster(known.services)
 
     async def look_into_empty_dirs(self, pods: Iterable[Pod]) -> None:
         """Once more, before the pods lose them. One that has held a file counts as data from then on."""
@@ -115,48 +129,98 @@ class Planner:
         pods = [pod for pod in pods if counts_on_empty_dirs(pod, facts) and not facts.is_handed_over(pod)]
         if not pods:
             return
-        survey, uids = Survey(self._machine, self._deadline), {pod.uid for pod in pods}
-        still_empty = await survey.empty_dirs_without_files(pods)
-        known = self._situation.empty_dirs_without_files
+        questions, uids = Questions(self._deadline), {pod.uid for pod in pods}
+        still_empty = await self._finder.empty_dirs_without_files(questions, pods)
+        known = self._known.empty_dirs_without_files
         if filled := {(uid, name) for uid, name in known if uid in uids} - still_empty:
-            self._situation = replace(self._situation, empty_dirs_without_files=known - filled)
-        self._note_unknowns(survey)
+            self._known = replace(self._known, empty_dirs_without_files=known - filled)
+        self._remark(questions.unknowns)
 
-    def keep(self, pod: Pod, reason: str) -> None:
-        """It stays after all, so its servers have to stay too."""
-        self._situation = replace(self._situation, kept={**self._situation.kept, pod.uid: reason})
+    def note_kubelet(self, *, runs: bool) -> None:
+        if runs != self._known.kubelet_runs:
+            self._known = replace(self._known, kubelet_runs=runs)
+
+    def note_refusal(self, pod: Pod) -> None:
+        if pod.uid not in self._known.held_by_budget:
+            self._known = replace(self._known, held_by_budget=self._known.held_by_budget | {pod.uid})
 
     def note_hand_overs(self, uids: Iterable[str]) -> None:
-        self._situation = replace(self._situation, handed_over=frozenset(uids))
+        self._known = replace(self._known, handed_over=self._known.handed_over.union(uids))
+
+    def keep(self, pod: Pod, reason: str) -> None:
+        """It stays after all, so its dependencies have to stay too."""
+        self._known = replace(self._known, kept={**self._known.kept, pod.uid: reason})
 
     def do_without_hand_over(self, pod: Pod) -> None:
         """No server has taken it up, so the rules for a cluster without hand-overs decide."""
-        handed_over = self._situation.handed_over - {pod.uid}
-        self._situation = replace(self._situation, can_orphan=False, handed_over=handed_over)
+        self._known = replace(self._known, can_orphan=False, handed_over=self._known.handed_over - {pod.uid})
         # Its daemon may have died long ago, so its word that a Deployment has several replicas no longer counts.
         self._heed([{}])
 
     def end_evictions(self, reason: str) -> None:
-        self._situation = replace(self._situation, obstacle=reason)
+        if self._known.obstacle is None:
+            self._known = replace(self._known, obstacle=reason)
 
-    def close(self) -> None:
-        if self._nodes:
-            self._nodes.stop()
+    def _with_the_live_view(self) -> Facts:
+        others, slices = self._view.other_nodes, self._view.slices.items
+        if others is not None:
+            self._heed(offered_rollouts(self._view.nodes.items.values()))
+            self._remark(filter(None, (node.complaint for node in others)))
+        known = self._known
+        return replace(
+            known,
+            is_cluster_going_down=known.is_cluster_going_down or self._cluster.is_going_down,
+            is_cordoned=self._cluster.is_cordoned,
+            other_nodes=known.other_nodes if others is None else others,
+            services=with_endpoints(known.services, slices.values()) if slices else known.services,
+        )
+
+    def _is_outdated(self, made: _Made, facts: Facts, sources: tuple[object, ...]) -> bool:
+        if not _are_the_same(sources, made.sources) or now() >= made.stale_at:
+            return True
+        if facts is not made.facts and self._recorder.phase != made.phase:
+            return True
+        # Planning costs too much to do at each heartbeat, or for each endpoint that our own evictions add.
+        if facts is made.last_compared:
+            return False
+        before, made.last_compared = made.last_compared, facts
+        return _standing_of(facts) != _standing_of(before) or not _elsewhere(made.facts) <= _elsewhere(facts)
+
+    def _make_plan(self, facts: Facts) -> Plan:
+        tracker, marked = self._tracker, self._cluster.marked_not_ready_at
+        requests = (each.stop_request for each in tracker.tracked if each.stop_request)
+        facts = replace(
+            facts,
+            timetable=self._deadline.timetable,
+            now=now(),
+            runtime_lists_all=tracker.inventory.is_complete,
+            evicted={each.planned.pod.uid: each.planned for each in requests if each.method is StopMethod.EVICTED},
+        )
+        # A pod that only we have marked not ready still serves.
+        pods = [replace(pod, ready=True) if pod.uid in marked else pod for pod in tracker.known]
+        pods = [replace(pod, terminating=True) if tracker.was_evicted(pod) else pod for pod in pods]
+        return make_plan(pods, facts, self._deadline.timetable.config)
 
     def _heed(self, accounts: Sequence[Rollouts]) -> None:
-        known = self._situation.rollouts
+        known = self._known.rollouts
         if known is not None and (rollouts := most_cautious([known, *accounts])) != known:
-            self._situation = replace(self._situation, rollouts=rollouts)
+            self._known = replace(self._known, rollouts=rollouts)
 
-    def _pods(self) -> list[Pod]:
-        pods = {pod.uid: pod for pod in self._tracker.known}.values()
-        return [replace(pod, terminating=True) if self._tracker.was_evicted(pod) else pod for pod in pods]
-
-    def _note_unknowns(self, survey: Survey) -> None:
-        for unknown in survey.unknowns:
-            self._recorder.remark("Plan", unknown)
+    def _remark(self, sentences: Iterable[str]) -> None:
+        for sentence in sentences:
+            self._recorder.remark("Plan", sentence)
 
 
-def _standing_of(nodes: Sequence[Node]) -> dict[str, object]:
-    """What the plan goes by. A node's heartbeat alone is no reason to make it anew."""
-    return {node.name: (node.ready, node.cordoned, list(node.taints), node.labels) for node in nodes}
+def _are_the_same(first: tuple[object, ...], second: tuple[object, ...]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _standing_of(facts: Facts) -> object:
+    nodes = {node.name: (node.ready, node.cordoned, list(node.taints), node.labels) for node in facts.other_nodes or ()}
+    return nodes, facts.is_cluster_going_down, facts.is_cordoned, bool(announced_only_here(facts))
+
+
+def _elsewhere(facts: Facts) -> set[tuple[str, str]]:
+    """The ready endpoints on other nodes."""
+    up = facts.nodes_up
+    return {(str(s), each.pod) for s in facts.services for each in s.endpoints if each.ready and each.node in up}

@@ -87,6 +87,11 @@ class Recorder:
         waits = reversed(self._waits.items())
         return next((cause for cause, (phase, end) in waits if phase == self.phase and not end.has_passed), None)
 
+    def note_deadline(self, deadline: Deadline) -> float:
+        """For one that has moved. Returns its seconds after the trigger."""
+        self.report.deadline = deadline.at - self._checkpoint.started
+        return self.report.deadline
+
     def note_if_it_applies(self, decision: Decision) -> None:
         if decision.applies:
             self.remark(decision.setting, decision.reason)

@@ -5,7 +5,8 @@ import contextlib
 import math
 import time
 import uuid
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 from k3s_shutdownd.core import timeouts
@@ -15,17 +16,16 @@ from k3s_shutdownd.core.report import Report, Result, Trigger
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.tasks import Tasks
-from k3s_shutdownd.host.waiting import first_of, now
+from k3s_shutdownd.host.waiting import now
+from k3s_shutdownd.node.facts import Occasion
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.node.recovery import stop_our_containerd
 from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan.timing import Timetable
-from k3s_shutdownd.shutdown.cluster import Cluster
-from k3s_shutdownd.shutdown.pods.tracker import PodTracker, keep_reminding
+from k3s_shutdownd.shutdown.pods.tracker import keep_reminding
 from k3s_shutdownd.shutdown.recorder import Observer, Recorder
 from k3s_shutdownd.shutdown.sequence import observation, run_phases, sequence
-from k3s_shutdownd.shutdown.veto import Veto
-from k3s_shutdownd.shutdown.wiring import wire
+from k3s_shutdownd.shutdown.wiring import Steps
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.run_files import DeadlineOverride, standing_announcer
@@ -37,20 +37,33 @@ class Request:
     action: str
     at: float
     limit: float = math.inf
-    patience: float = 0
-    """If given, a budget that doesn't yield in so many seconds calls the drain off."""
+    delay: float = 0
+    """The time of a shutdown begins to count only so many seconds later."""
     rehearses_cluster: bool = False
     """As if every node were going down, which the others aren't told."""
     is_retiring: bool = False
     """The node won't come back, and whoever asks has agreed to lose the data on it."""
 
 
+Mode = Callable[[Steps], Awaitable[Result | None]]
+"""Runs a list of phases. Without a result of its own, that goes by the report's entries."""
+
+
+async def usual(steps: Steps) -> None:
+    await run_phases(sequence(steps), steps.deadline, steps.recorder)
+
+
+async def observe_only(steps: Steps) -> Result:
+    await run_phases(observation(steps), steps.deadline, steps.recorder)
+    return Result.OBSERVED
+
+
 async def run_shutdown(
-    request: Request, machine: Machine, config: Config, view: LiveView, observer: Observer
+    request: Request, machine: Machine, config: Config, view: LiveView, observer: Observer, mode: Mode = usual
 ) -> Report:
     """Runs the sequence, or finishes what another process began. Returns by the deadline, whatever happens."""
     checkpoint = Checkpoint(machine.paths)
-    await _take_turn(request, config, checkpoint)
+    await _acquire(checkpoint, request, config)
     try:
         earlier = checkpoint.load()
         if earlier and request.trigger is not Trigger.DRAIN and checkpoint.covers_shutdown(request.at):
@@ -61,19 +74,27 @@ async def run_shutdown(
             recorder = Recorder(checkpoint, machine.reports, observer)
             recorder.remark("Resumed", f"the first process died; this one was triggered by {request.trigger.value}")
         else:
-            _begin(request, machine, config, checkpoint)
+            _begin(request, machine.installation.node_name or "", machine.boot_id, config, checkpoint)
             recorder = Recorder(checkpoint, machine.reports, observer)
-        timetable = Timetable(config, checkpoint.limit, checkpoint.started, patience=request.patience)
-        cluster = Cluster(machine.api, view, checkpoint, recorder)
+        is_a_power_off = request.trigger is not Trigger.DRAIN
+        occasion = Occasion(request.rehearses_cluster, is_a_power_off, request.is_retiring)
+        deadline = Deadline.of(Timetable(config, checkpoint.limit, checkpoint.started + request.delay))
+        steps = Steps(machine, view, occasion, deadline, checkpoint, recorder)
         if request.rehearses_cluster:
-            cluster.going_down.set()
-        await _run(request, machine, Deadline.of(timetable), cluster, checkpoint, recorder)
+            steps.cluster.going_down.set()
+        listener = _DeadlineListener(machine.paths, checkpoint, steps, is_a_power_off)
+        try:
+            await _run(observe_only if config.observe_only and is_a_power_off else mode, steps, listener)
+        finally:
+            machine.mounts.close()
+            with recorder.despite_failure():
+                stop_our_containerd(machine.processes, checkpoint)
         return recorder.report
     finally:
         checkpoint.unlock()
 
 
-async def _take_turn(request: Request, config: Config, checkpoint: Checkpoint) -> None:
+async def _acquire(checkpoint: Checkpoint, request: Request, config: Config) -> None:
     deadline = request.at + Timetable(config, request.limit).total
     while not checkpoint.try_lock():
         if request.trigger is Trigger.DRAIN:
@@ -87,10 +108,9 @@ async def _take_turn(request: Request, config: Config, checkpoint: Checkpoint) -
         await asyncio.sleep(timeouts.GLANCE)
 
 
-def _begin(request: Request, machine: Machine, config: Config, checkpoint: Checkpoint) -> None:
-    seconds = Timetable(config, request.limit, patience=request.patience).total
-    node = machine.installation.node_name or ""
-    report = Report(uuid.uuid4().hex, node, machine.boot_id, request.trigger, request.action, time.time(), seconds)
+def _begin(request: Request, node: str, boot_id: str, config: Config, checkpoint: Checkpoint) -> None:
+    seconds = request.delay + Timetable(config, request.limit).total
+    report = Report(uuid.uuid4().hex, node, boot_id, request.trigger, request.action, time.time(), seconds)
     checkpoint.begin(report, request.at, request.limit)
     log.info(
         f"Draining the node for {request.action} within {seconds:.0f} s (trigger: {request.trigger.value})",
@@ -101,63 +121,46 @@ def _begin(request: Request, machine: Machine, config: Config, checkpoint: Check
     )
 
 
-async def _run(
-    request: Request, machine: Machine, deadline: Deadline, cluster: Cluster, checkpoint: Checkpoint, recorder: Recorder
-) -> None:
-    tracker = PodTracker(machine.pod_finder, cluster.view, checkpoint, recorder, deadline)
-    observing = deadline.timetable.config.observe_only and recorder.report.trigger is not Trigger.DRAIN
-    veto, result = Veto(deadline, recorder), Result.OBSERVED if observing else None
-    override, background = (
-        _DeadlineListener(machine.paths, checkpoint, deadline, cluster, recorder),
-        Tasks(recorder.record_failure),
-    )
-    try:
-        override.heed()
-        background.keep_running(override.keep_listening)
-        background.keep_running(recorder.keep_saving)
-        background.keep_running(partial(keep_reminding, tracker, recorder, deadline))
-        with (
-            contextlib.closing(cluster),
-            contextlib.closing(tracker),
-            wire(
-                machine, deadline, cluster, tracker, checkpoint, recorder, veto, is_retiring=request.is_retiring
-            ) as phases,
-        ):
-            work = run_phases(observation(phases) if observing else sequence(phases), deadline, recorder)
-            if await first_of(work, veto.was_cast()) == 1:
-                result = Result.CALLED_OFF
-        await recorder.conclude(deadline.within(timeouts.CALL), result)
-    finally:
-        background.cancel()
-        machine.mounts.close()
-        with recorder.despite_failure():
-            stop_our_containerd(machine.processes, checkpoint)
-
-
 @dataclass
 class _DeadlineListener:
+    """Other processes ask a shutdown to hurry through files, since any of them may be the one that runs it."""
+
     paths: Paths
     checkpoint: Checkpoint
-    deadline: Deadline
-    cluster: Cluster
-    recorder: Recorder
-    _heeded: DeadlineOverride = DeadlineOverride()  # noqa: RUF009 - it is frozen
+    steps: Steps
+    heeds_announcements: bool
+    _heeded: DeadlineOverride = field(default_factory=DeadlineOverride)
 
     def heed(self) -> None:
-        override = self.checkpoint.deadline_override()
+        override, steps = self.checkpoint.deadline_override(), self.steps
         # One that ran out before we began is left from a power-off that never came.
         if override != self._heeded and override.deadline > self.checkpoint.started:
             self._heeded = override
             if override.cluster:
-                self.cluster.expect_every_node_to_go(told_by=None)
-            self.deadline.shorten(override.deadline)
-            total = self.recorder.report.deadline = self.deadline.timetable.end() - self.checkpoint.started
+                steps.cluster.expect_every_node_to_go(told_by=None)
+            steps.deadline.shorten(override.deadline)
+            steps.is_hurried.set()
             scope = ", and the whole cluster is going down" if override.cluster else ""
-            self.recorder.remark("Deadline", f"now {total:.0f} s after the trigger{scope}")
-        if announcer := standing_announcer(self.paths, now()):
-            self.cluster.expect_every_node_to_go(told_by=announcer)
+            total = steps.recorder.note_deadline(steps.deadline)
+            steps.recorder.remark("Deadline", f"now {total:.0f} s after the trigger{scope}")
+        if self.heeds_announcements and (announcer := standing_announcer(self.paths, now())):
+            steps.cluster.expect_every_node_to_go(told_by=announcer)
 
     async def keep_listening(self) -> None:
         while True:
             await asyncio.sleep(timeouts.GLANCE)
             self.heed()
+
+
+async def _run(mode: Mode, steps: Steps, listener: _DeadlineListener) -> None:
+    recorder, background = steps.recorder, Tasks(steps.recorder.record_failure)
+    try:
+        with contextlib.closing(steps):
+            listener.heed()
+            background.keep_running(listener.keep_listening)
+            background.keep_running(recorder.keep_saving)
+            background.keep_running(partial(keep_reminding, steps.tracker, recorder, steps.deadline))
+            result = await mode(steps)
+        await recorder.conclude(steps.deadline.within(timeouts.CALL), result)
+    finally:
+        background.cancel()

@@ -3,13 +3,18 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from k3s_shutdownd.core.report import Outcome, Topic
 from k3s_shutdownd.host.deadline import Deadline, Milestone
 from k3s_shutdownd.host.waiting import now
+from k3s_shutdownd.node.dry_run import dry_run_shutdown
+from k3s_shutdownd.node.facts import FactFinder
 from k3s_shutdownd.plan.timing import Timetable
+from k3s_shutdownd.shutdown.cluster import Cluster
+from k3s_shutdownd.shutdown.pods.evict import Evict
 from k3s_shutdownd.shutdown.recorder import Recorder
-from k3s_shutdownd.shutdown.wiring import Phases
+from k3s_shutdownd.shutdown.wiring import Steps
 
 Condition = Callable[[], Awaitable[str | None]]
 """Gives the reason if it holds."""
@@ -22,6 +27,72 @@ class Phase:
     due: Milestone
     """It ends by then of its own accord, or is cut off a moment later."""
     skip_if: Condition | None = None
+
+
+def sequence(steps: Steps) -> list[Phase]:
+    """The usual one, which every trigger ends with. The phases' names are released, and appear in every report."""
+    budgets, cordons, in_place, hooks = steps.budgets, steps.other_cordons, steps.in_place, steps.hooks
+    return [
+        # First, or a pod that we stop could be sent straight back here.
+        Phase("fence", steps.cordon.run, Timetable.api_end),
+        *moving_pods(steps, steps.evict),
+        # While nothing has stopped in place.
+        Phase("ask budgets", budgets.before_k3s_stops, Timetable.api_end, skip_if=budgets.none_is_due),
+        # An agent that can't cordon itself would be given pods when the servers are back.
+        Phase("await fences", cordons.run, Timetable.api_end, skip_if=cordons.nobody_needs_us),
+        # Before the residents, or kubelet would restart them.
+        Phase("stop k3s", steps.stop_k3s.run, Timetable.pods_end),
+        Phase("stop residents", in_place.stop_residents, Timetable.pods_end),
+        # After the volumes' users, and before whatever serves them.
+        Phase("unmount volumes", steps.unmount.run, Timetable.infrastructure_end),
+        Phase("stop infrastructure", in_place.stop_infrastructure, Timetable.infrastructure_end, in_place.nothing_runs),
+        # Last of the local path, so that it can say what is really left.
+        Phase("sweep", steps.sweep.run, Timetable.sweep_end),
+        Phase("after drain", hooks.after_drain, Timetable.hooks_end, skip_if=hooks.none_after),
+        Phase("seal", steps.finalize.run, Timetable.finalize_end),
+    ]
+
+
+def moving_pods(steps: Steps, evict: Evict) -> list[Phase]:
+    """No pod stops in place in these, so the node can still return to service as it is."""
+    hooks, hand_over, release, replacements = steps.hooks, steps.hand_over, steps.release, steps.replacements
+    return [
+        # While the cluster still works: a snapshot needs etcd, and a switchover needs its database.
+        Phase("before drain", hooks.before_drain, Timetable.api_end, skip_if=hooks.none_before),
+        # All at once and before any eviction, so that the replacements start while the lower tiers stop.
+        Phase("hand over", hand_over.run, Timetable.api_end, skip_if=hand_over.nobody_would_notice),
+        # While everything that they may need still runs.
+        Phase("await jobs", steps.jobs.run, Timetable.api_end, skip_if=steps.jobs.none_is_awaited),
+        # Through the API, so that budgets are asked and replacements start elsewhere.
+        Phase("evict", evict.run, Timetable.pods_end_with_k3s, skip_if=evict.nothing_to_evict),
+        # Only kubelet can let another node have a volume, and only while the volume's driver runs.
+        Phase("release volumes", release.run, Timetable.api_end, skip_if=release.nothing_to_release),
+        # While our kube-proxy, and perhaps the cluster's only controllers, can still hear of them.
+        Phase("await replacements", replacements.run, Timetable.api_end, skip_if=replacements.none_is_needed),
+    ]
+
+
+def observation(steps: Steps) -> list[Phase]:
+    """For `observeOnly`: the plan goes on the record, and nothing is touched."""
+    observe = partial(_record_dry_run, steps.finder, steps.cluster, steps.recorder)
+    return [Phase("observe", observe, Timetable.phases_end)]
+
+
+async def _record_dry_run(finder: FactFinder, cluster: Cluster, recorder: Recorder, deadline: Deadline) -> None:
+    config, limit = deadline.timetable.config, deadline.timetable.limit
+    dry_run = await dry_run_shutdown(
+        finder, cluster.view, config, limit=limit, whole_cluster=cluster.is_going_down, deadline=deadline
+    )
+    plan = dry_run.plan
+    for caveat in dry_run.caveats:
+        recorder.remark("Plan", caveat)
+    recorder.note_if_it_applies(plan.defer_not_ready)
+    recorder.note_if_it_applies(plan.stop_in_place)
+    for uid, seconds in plan.seconds.items():
+        planned = plan.pod_plans[uid]
+        place = f"tier {seconds.tier}, {planned.classification.pod_class.value} ({planned.reason})"
+        detail = f"{place}, grace {seconds.grace} s, {planned.method.value}"
+        recorder.record(Topic.POD, str(planned.pod), Outcome.PLANNED, detail)
 
 
 async def run_phases(phases: Iterable[Phase], deadline: Deadline, recorder: Recorder) -> None:
@@ -46,43 +117,3 @@ async def _run_unless_skipped(phase: Phase, deadline: Deadline) -> tuple[Outcome
         return Outcome.SKIPPED, reason
     await phase.run(deadline)
     return Outcome.DONE, ""
-
-
-def sequence(phases: Phases) -> list[Phase]:
-    hooks, evict, release, in_place = phases.hooks, phases.evict, phases.release_volumes, phases.in_place
-    hand_over, replacements = phases.hand_over, phases.replacements
-    budgets, cordons = phases.ask_budgets, phases.await_cordons
-    return [
-        # First, or a pod that we stop could be sent straight back here.
-        Phase("fence", phases.cordon.run, Timetable.api_end),
-        # While the cluster still works: a snapshot needs etcd, and a switchover needs its database.
-        Phase("before drain", hooks.before_drain, Timetable.api_end, skip_if=hooks.none_before),
-        # All at once and before any eviction, so that the replacements start while the lower tiers stop.
-        Phase("hand over", hand_over.run, Timetable.api_end, skip_if=hand_over.nobody_would_notice),
-        # While everything that they may need still runs.
-        Phase("await jobs", phases.jobs.run, Timetable.api_end, skip_if=phases.jobs.none_is_awaited),
-        # Through the API, so that budgets are asked and replacements start elsewhere.
-        Phase("evict", evict.run, Timetable.pods_end_with_k3s, skip_if=evict.nothing_to_evict),
-        # Only kubelet can let another node have a volume, and only while the volume's driver runs.
-        Phase("release volumes", release.run, Timetable.api_end, skip_if=release.nothing_to_release),
-        # While our kube-proxy, and perhaps the cluster's only controllers, can still hear of them.
-        Phase("await replacements", replacements.run, Timetable.api_end, skip_if=replacements.none_is_needed),
-        # Once the storage's users have gone, and while nothing has stopped in place.
-        Phase("ask budgets", budgets.run, Timetable.api_end, skip_if=budgets.none_counts),
-        # An agent that can't cordon itself would be given pods when the servers are back.
-        Phase("await fences", cordons.run, Timetable.api_end, skip_if=cordons.nobody_needs_us),
-        # Before the residents, or kubelet would restart them.
-        Phase("stop k3s", phases.stop_k3s.run, Timetable.pods_end),
-        Phase("stop residents", in_place.stop_residents, Timetable.pods_end),
-        # After the volumes' users, and before whatever serves them.
-        Phase("unmount volumes", phases.unmount_volumes.run, Timetable.infrastructure_end),
-        Phase("stop infrastructure", in_place.stop_infrastructure, Timetable.infrastructure_end, in_place.nothing_runs),
-        # Last of the local path, so that it can say what is really left.
-        Phase("sweep", phases.sweep.run, Timetable.sweep_end),
-        Phase("after drain", hooks.after_drain, Timetable.hooks_end, skip_if=hooks.none_after),
-        Phase("seal", phases.finalize.run, Timetable.finalize_end),
-    ]
-
-
-def observation(phases: Phases) -> list[Phase]:
-    return [Phase("observe", phases.observe.run, Timetable.phases_end)]

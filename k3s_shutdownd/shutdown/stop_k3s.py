@@ -11,12 +11,11 @@ from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.tasks import Tasks
 from k3s_shutdownd.host.waiting import all_of, now
-from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.node.interfaces import Mounts
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.infrastructure import Layer
-from k3s_shutdownd.plan.pod_plan import PodPlan
+from k3s_shutdownd.plan.pod_plan import PodPlan, ServiceExit
 from k3s_shutdownd.plan.timing import Timetable
-from k3s_shutdownd.plan.traffic import may_leave_services_early
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
 from k3s_shutdownd.shutdown.planner import Planner
@@ -31,7 +30,7 @@ from k3s_shutdownd.shutdown.traffic.hand_overs import HandOvers
 
 @dataclass(frozen=True)
 class StopK3s:
-    machine: Machine
+    mounts: Mounts
     k3s: K3sProcess
     kubelet: Kubelet
     cluster: Cluster
@@ -47,15 +46,15 @@ class StopK3s:
     async def run(self, deadline: Deadline) -> None:
         """What can't be waited for goes on in the background, so a late containerd serves the later tiers."""
         deadline, cluster = deadline.until(Timetable.pods_end), self.cluster
+        self.planner.end_evictions("k3s has stopped")
         if cluster.is_reachable and self.planner.facts.leads_controllers:
             await self._patience_for_api(deadline).allows(self._last_words())
-        if self.machine.is_only_server:
+        if self.planner.facts.is_only_server:
             cluster.end()
         cluster.keep_lease()
         spare, began = self.schedule.spare(), now()
-        usual = deadline.within(deadline.timetable.config.total_seconds)  # `reboot` has patience only with budgets.
-        for_runtime = usual.portion(lambda left: timing.for_the_runtime(left, spare.at - began))
-        self.background.start(self.machine.mounts.prepare())
+        for_runtime = deadline.portion(lambda left: timing.for_the_runtime(left, spare.at - began))
+        self.background.start(self.mounts.prepare())
         stopping = self.background.start(self.k3s.stop(deadline, self._last_look))
         starting = self.background.start(self._start_runtime_after(stopping))
         await for_runtime.allows(asyncio.wait([stopping]))
@@ -73,26 +72,21 @@ class StopK3s:
             self.kubelet.take_over(pod, processes)
 
     def _patience_for_api(self, deadline: Deadline) -> Deadline:
-        is_over = self.cluster.is_going_down and not self.machine.is_only_server
+        is_over = self.cluster.is_going_down and not self.planner.facts.is_only_server
         spare = self.schedule.spare(timeouts.PAUSE if is_over else timeouts.API_PATIENCE)
         return deadline.portion(timing.for_others).until(lambda _: spare.at)
 
     async def _last_words(self) -> None:
         """The controllers that pass news on to the other nodes stop with us, and on the only server so does the API."""
-        cluster, facts = self.cluster, self.traffic.facts
-        if self.machine.is_only_server:
+        cluster = self.cluster
+        if self.planner.facts.is_only_server:
             await all_of(self._announce(), self.deletions.complete(), self.hand_overs.conclude(self.tracker.running))
             await cluster.all_told()
         # Last, since kubelet would undo it within 10 s.
-        if not cluster.is_going_down:
-            pod_plans = [
-                planned
-                for planned in self._pod_plans()
-                if planned.pod.object_uid and not cluster.view.shows_deletion(planned.pod)
-            ]
-            await self.traffic.mark_not_ready(
-                [planned.pod for planned in pod_plans if may_leave_services_early(planned, facts)]
-            )
+        pods = self._leaving_services(ServiceExit.BEFORE_K3S_STOPS)
+        await self.traffic.mark_not_ready(
+            [pod for pod in pods if pod.object_uid and not cluster.view.shows_deletion(pod)]
+        )
 
     async def _announce(self) -> None:
         cluster = self.cluster
@@ -103,10 +97,10 @@ class StopK3s:
 
     async def _announce_and_leave_services(self) -> None:
         await self._announce()
-        # When every node is going, there is no better place for the traffic, and it may be someone's last write.
-        if not self.cluster.is_going_down:
-            workloads = [planned for planned in self._pod_plans() if planned.layer is Layer.WORKLOAD]
-            await self.cluster.mark_all_not_ready([planned.pod for planned in workloads if not planned.has_clients])
+        await self.cluster.mark_all_not_ready(self._leaving_services(ServiceExit.AFTER_K3S_STOPS))
+
+    def _leaving_services(self, moment: ServiceExit) -> list[Pod]:
+        return [planned.pod for planned in self._pod_plans() if moment in planned.leaves_services]
 
     def _pod_plans(self) -> list[PodPlan]:
         return [self.planner.plan[pod] for pod in self.tracker.running]
@@ -121,7 +115,7 @@ class StopK3s:
 
     async def _start_runtime_after(self, stopping: "asyncio.Task[None]") -> None:
         await asyncio.wait([stopping])
-        if self.machine.installation.has_embedded_containerd:
+        if self.planner.facts.has_embedded_runtime:
             self.tracker.lose_runtime("containerd is still starting")
             with self.recorder.despite_failure():
                 try:

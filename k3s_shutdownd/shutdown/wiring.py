@@ -1,12 +1,13 @@
-"""Giving each phase what it uses. Nothing else knows all the parts."""
+"""Giving each step what it uses. Nothing else knows all the parts."""
 
-import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+import asyncio
+from functools import partial
 
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.tasks import Tasks
+from k3s_shutdownd.node.facts import Occasion
 from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.budgets import AskBudgets, Budgets
 from k3s_shutdownd.shutdown.cluster import Cluster
@@ -14,7 +15,6 @@ from k3s_shutdownd.shutdown.cluster_shutdown import AwaitCordons, ClusterShutdow
 from k3s_shutdownd.shutdown.cordon import Cordon, Finalize
 from k3s_shutdownd.shutdown.hooks import AwaitJobs, OperatorHooks
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
-from k3s_shutdownd.shutdown.observe import Observe
 from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.deletions import Deletions
 from k3s_shutdownd.shutdown.pods.evict import Evict
@@ -32,152 +32,143 @@ from k3s_shutdownd.shutdown.storage.volumes import Drivers, ReleaseVolumes, Unmo
 from k3s_shutdownd.shutdown.sweep import Sweep
 from k3s_shutdownd.shutdown.traffic.endpoints import Outages, Traffic
 from k3s_shutdownd.shutdown.traffic.hand_overs import BeginHandOvers, HandOvers
+from k3s_shutdownd.shutdown.traffic.listeners import replacements_listen
+from k3s_shutdownd.shutdown.traffic.orphans import OrphanController
 from k3s_shutdownd.shutdown.traffic.replacements import AwaitReplacements
-from k3s_shutdownd.shutdown.veto import Veto
 from k3s_shutdownd.store.checkpoint import Checkpoint
 
 
-@dataclass(frozen=True)
-class Phases:
-    cordon: Cordon
-    hooks: OperatorHooks
-    hand_over: BeginHandOvers
-    jobs: AwaitJobs
-    evict: Evict
-    release_volumes: ReleaseVolumes
-    replacements: AwaitReplacements
-    ask_budgets: AskBudgets
-    await_cordons: AwaitCordons
-    stop_k3s: StopK3s
-    in_place: InPlace
-    unmount_volumes: UnmountVolumes
-    sweep: Sweep
-    finalize: Finalize
-    observe: Observe
+class Steps:
+    """The parts of one shutdown. Whatever they leave running in the background ends with `close`."""
 
+    def __init__(
+        self,
+        machine: Machine,
+        view: LiveView,
+        occasion: Occasion,
+        deadline: Deadline,
+        checkpoint: Checkpoint,
+        recorder: Recorder,
+    ) -> None:
+        self.deadline, self.recorder, self.finder = deadline, recorder, machine.fact_finder
+        self.is_hurried = asyncio.Event()
+        """Set once a power-off has asked this shutdown to keep to its deadline."""
+        self._machine, self._checkpoint = machine, checkpoint
+        self._background, self._watchers = Tasks(recorder.record_failure), Tasks(recorder.record_failure)
 
-@contextlib.contextmanager
-def wire(
-    machine: Machine,
-    deadline: Deadline,
-    cluster: Cluster,
-    tracker: PodTracker,
-    checkpoint: Checkpoint,
-    recorder: Recorder,
-    veto: Veto,
-    *,
-    is_retiring: bool,
-) -> Iterator[Phases]:
-    """Whatever the phases leave running in the background ends with the block."""
-    config, background = deadline.timetable.config, Tasks(recorder.record_failure)
-    planner = Planner(machine, cluster, tracker, checkpoint, recorder, deadline, is_retiring=is_retiring)
-    with_k3s = Schedule(tracker, planner, deadline, Timetable.pods_end_with_k3s, Tasks(recorder.record_failure))
-    without_k3s = Schedule(tracker, planner, deadline, Timetable.pods_end, background)
-    traffic = Traffic(machine.proxy, cluster, planner)
-    hand_overs = HandOvers(machine, cluster, planner, traffic, recorder)
-    outages = Outages(traffic, planner, tracker, recorder)
-    budgets = Budgets(cluster, veto, recorder)
-    cluster_shutdown = ClusterShutdown(machine, cluster, tracker, planner, recorder)
-    ask_budgets = AskBudgets(budgets, tracker, planner, with_k3s, veto)
-    k3s = K3sProcess(
-        machine.installation,
-        machine.systemd,
-        machine.processes,
-        machine.cri,
-        machine.containerd,
-        machine.pod_network_dies_on_clean_exit,
-        checkpoint,
-        recorder,
-        background,
-    )
-    kubelet = Kubelet(tracker, cluster, machine.processes, checkpoint, deadline)
-    stopper = PodStopper(machine.cri, machine.processes, machine.hooks, tracker, checkpoint, recorder, deadline)
-    mover = PodMover(machine, cluster, traffic, budgets, tracker, kubelet, stopper, checkpoint, recorder)
-    reruns = Reruns(machine.cri, tracker, recorder)
-    sandboxes = Sandboxes(machine.cri, machine.processes, tracker, cluster, recorder)
-    deletions = Deletions(
-        machine.processes,
-        machine.mounts,
-        machine.installation.kubelet_root,
-        tracker,
-        cluster,
-        planner,
-        hand_overs,
-        recorder,
-    )
-    unmounter = Unmounter(machine.mounts, machine.processes, tracker, recorder)
-    drivers = Drivers(
-        machine.csi, machine.volumes, machine.mounts, machine.installation.kubelet_root, tracker, unmounter, recorder
-    )
-    volumes = UnmountVolumes(
-        machine.mounts, machine.installation.kubelet_root, cluster, tracker, planner, without_k3s, drivers, unmounter
-    )
-    with contextlib.ExitStack() as owners, contextlib.ExitStack() as runtime_users:
-        for close in (planner.close, traffic.close, hand_overs.close, cluster_shutdown.close):
-            owners.callback(close)
-        for close in (with_k3s.close, background.cancel, stopper.close, sandboxes.close):
-            runtime_users.callback(close)
-        yield Phases(
-            Cordon(machine, cluster, tracker, planner, cluster_shutdown, veto, recorder),
-            OperatorHooks(machine.hooks, config, tracker, planner, with_k3s, checkpoint, recorder),
-            BeginHandOvers(k3s, cluster, planner, traffic, hand_overs, outages, with_k3s, recorder, background),
-            AwaitJobs(config.job_completion_timeout, cluster, tracker, with_k3s, recorder),
-            Evict(
-                machine,
-                k3s,
-                cluster,
-                tracker,
-                planner,
-                with_k3s,
-                hand_overs,
-                cluster_shutdown,
-                mover,
-                recorder,
-                deadline,
-            ),
-            ReleaseVolumes(machine.volumes, k3s, cluster, tracker, with_k3s, checkpoint, recorder),
-            AwaitReplacements(machine.admin, cluster, tracker, planner, traffic, hand_overs, with_k3s, recorder),
-            ask_budgets,
-            AwaitCordons(machine.installation.is_server, cluster, cluster_shutdown, with_k3s, recorder),
-            StopK3s(
-                machine,
-                k3s,
-                kubelet,
-                cluster,
-                deletions,
-                tracker,
-                planner,
-                traffic,
-                hand_overs,
-                without_k3s,
-                recorder,
-                background,
-            ),
-            InPlace(
-                cluster,
-                traffic,
-                cluster_shutdown,
-                ask_budgets,
-                deletions,
-                tracker,
-                without_k3s,
-                stopper,
-                reruns,
-                sandboxes,
-                volumes,
-            ),
-            volumes,
-            Sweep(
-                machine.installation,
-                machine.containerd,
-                machine.processes,
-                machine.mounts,
-                tracker,
-                unmounter,
-                checkpoint,
-                recorder,
-                runtime_users.close,
-            ),
-            Finalize(cluster, deletions, hand_overs, outages, tracker, recorder),
-            Observe(tracker, planner, recorder),
+        # The owners of what the steps share.
+        cluster = self.cluster = Cluster(machine.api, view, checkpoint, recorder)
+        tracker = self.tracker = PodTracker(machine.pod_finder, view, checkpoint, recorder, deadline)
+        planner = self.planner = Planner(self.finder, occasion, cluster, tracker, checkpoint, recorder, deadline)
+        self._with_k3s = Schedule(tracker, planner, deadline, Timetable.pods_end_with_k3s, self._background)
+        self._traffic, self._outages = Traffic(cluster, planner), Outages(view, planner, tracker, recorder)
+        self._hand_overs = HandOvers(_own_orphans(machine), machine.processes, cluster, planner, recorder)
+        self._cluster_shutdown = ClusterShutdown(machine.processes, cluster, tracker, planner, recorder)
+        self._kubelet = Kubelet(tracker, cluster, machine.processes, checkpoint, deadline)
+        self._stopper = PodStopper(
+            machine.cri, machine.processes, machine.hooks, tracker, checkpoint, recorder, deadline
         )
+        self._sandboxes = Sandboxes(
+            machine.cri, machine.processes, tracker, cluster, recorder, a_boot_follows=occasion.is_a_power_off
+        )
+        self._k3s = K3sProcess(
+            machine.installation,
+            machine.systemd,
+            machine.processes,
+            machine.cri,
+            machine.containerd,
+            machine.pod_network_dies_on_clean_exit,
+            checkpoint,
+            recorder,
+            self._background,
+        )
+        self._wire_steps_with_k3s()
+        self._wire_steps_without_k3s()
+
+    def evictions(self, budgets: Budgets) -> Evict:
+        """Each drain has its own, so that one that is cancelled leaves nothing behind in the next."""
+        machine, cluster, tracker, recorder = self._machine, self.cluster, self.tracker, self.recorder
+        tasks = Tasks(recorder.record_failure)
+        schedule = Schedule(tracker, self.planner, self.deadline, Timetable.pods_end_with_k3s, tasks)
+        adapters = machine.volumes, machine.containerd, machine.processes
+        stoppers = self._kubelet, self._stopper
+        mover = PodMover(*adapters, cluster, self._traffic, budgets, tracker, *stoppers, self._checkpoint, recorder)
+        waits = self._hand_overs, self._cluster_shutdown, budgets
+        return Evict(self._k3s, machine.cri, cluster, tracker, self.planner, schedule, *waits, mover, recorder)
+
+    def close(self) -> None:
+        self._stop_using_runtime()
+        self._watchers.cancel()
+        for owner in (self._cluster_shutdown, self._hand_overs, self.tracker, self.cluster):
+            owner.close()
+        self.cluster.view.leave_cluster()
+
+    def _stop_using_runtime(self) -> None:
+        self._sandboxes.close()
+        self._stopper.close()
+        self._background.cancel()
+
+    def _wire_steps_with_k3s(self) -> None:
+        machine, cluster, tracker, planner = self._machine, self.cluster, self.tracker, self.planner
+        schedule, checkpoint, recorder = self._with_k3s, self._checkpoint, self.recorder
+        config, budgets, hand_overs = self.deadline.timetable.config, Budgets(cluster, recorder), self._hand_overs
+        self.cordon = Cordon(
+            machine.installation, machine.boot_id, machine.systemd, cluster, planner, self._cluster_shutdown, recorder
+        )
+        self.hooks = OperatorHooks(machine.hooks, config, planner, schedule, checkpoint, recorder)
+        self.hand_over = BeginHandOvers(cluster, planner, hand_overs, self._outages, schedule, recorder, self._watchers)
+        self.jobs = AwaitJobs(config.job_completion_timeout, cluster, planner, tracker, schedule, recorder)
+        self.evict = self.evictions(budgets)
+        self.release = ReleaseVolumes(machine.volumes, self._k3s, cluster, tracker, schedule, checkpoint, recorder)
+        self.replacements = AwaitReplacements(
+            machine.admin, cluster, tracker, planner, self._traffic, hand_overs, schedule, recorder
+        )
+        self.budgets = AskBudgets(budgets, tracker, planner, schedule)
+        self.other_cordons = AwaitCordons(planner, cluster, self._cluster_shutdown, schedule, recorder)
+
+    def _wire_steps_without_k3s(self) -> None:
+        machine, cluster, tracker, planner = self._machine, self.cluster, self.tracker, self.planner
+        recorder, traffic, hand_overs = self.recorder, self._traffic, self._hand_overs
+        mounts, processes, kubelet_root = machine.mounts, machine.processes, machine.installation.kubelet_root
+        schedule = Schedule(tracker, planner, self.deadline, Timetable.pods_end, self._background)
+        deletions = Deletions(processes, mounts, kubelet_root, tracker, cluster, planner, hand_overs, recorder)
+        unmounter = Unmounter(mounts, processes, tracker, recorder)
+        drivers = Drivers(machine.csi, machine.volumes, mounts, kubelet_root, tracker, unmounter, recorder)
+        self.stop_k3s = StopK3s(
+            mounts,
+            self._k3s,
+            self._kubelet,
+            cluster,
+            deletions,
+            tracker,
+            planner,
+            traffic,
+            hand_overs,
+            schedule,
+            recorder,
+            self._background,
+        )
+        self.unmount = UnmountVolumes(mounts, kubelet_root, cluster, tracker, planner, schedule, drivers, unmounter)
+        self.in_place = InPlace(
+            cluster,
+            traffic,
+            self._cluster_shutdown,
+            self.budgets,
+            deletions,
+            tracker,
+            schedule,
+            self._stopper,
+            Reruns(machine.cri, tracker, recorder),
+            self._sandboxes,
+            self.unmount,
+        )
+        adapters = machine.installation, machine.containerd, processes, mounts
+        self.sweep = Sweep(*adapters, tracker, unmounter, self._checkpoint, recorder, self._stop_using_runtime)
+        self.finalize = Finalize(cluster, deletions, hand_overs, self._outages, tracker, recorder)
+
+
+def _own_orphans(machine: Machine) -> OrphanController | None:
+    if machine.admin is None:
+        return None
+    listen = partial(replacements_listen, machine.proxy, machine.processes)
+    return OrphanController(machine.admin, lambda node: node == machine.installation.node_name, listen)

@@ -26,10 +26,12 @@ from k3s_shutdownd.core.services import Service, Slice, Webhooks
 from k3s_shutdownd.core.workloads import Deployment, Replacements
 from k3s_shutdownd.host.systemd import UnitState
 from k3s_shutdownd.host.waiting import first_of, now, within
+from k3s_shutdownd.node.dry_run import DryRun, dry_run_shutdown
 from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.reboot.drain import strict_then_usual
 from k3s_shutdownd.runtime.volumes import CsiMount, Volume
 from k3s_shutdownd.shutdown.recorder import Observer
-from k3s_shutdownd.shutdown.run import Request, run_shutdown
+from k3s_shutdownd.shutdown.run import Request, run_shutdown, usual
 from k3s_shutdownd.shutdown.traffic.listeners import replacements_listen
 from k3s_shutdownd.shutdown.traffic.orphans import OrphanController
 from k3s_shutdownd.store.paths import Paths
@@ -185,9 +187,6 @@ class _Proxy(_Client):
 
     def follow_cluster_shutdown(self) -> AsyncIterator[dict[str, Node]]:
         return self._follow(lambda: {node.name: node for node in self.sim.other_nodes if node.cluster_shutdown})
-
-    def follow_servers(self) -> AsyncIterator[dict[str, Node]]:
-        return self._follow(lambda: {node.name: node for node in self.sim.other_nodes})
 
     def follow_slices(self, services: Sequence[Service]) -> AsyncIterator[dict[str, Slice]]:
         return self._follow(lambda: {str(s): Slice(str(s), s.endpoints) for s in self.sim.control_plane.services()})
@@ -502,4 +501,16 @@ def begin_shutdown(
     if not node.triggered:
         node.start()
     request = Request(trigger, "reboot" if patience else "poweroff", now(), limit, patience)
-    return asyncio.ensure_future(run_shutdown(request, machine, config or Config(), machine.live_view(), Observer()))
+    mode = strict_then_usual if patience else usual
+    return asyncio.ensure_future(
+        run_shutdown(request, machine, config or Config(), machine.live_view(), Observer(), mode)
+    )
+
+
+async def dry_run_on(machine: Machine, config: Config | None = None, **options: Any) -> DryRun:
+    """As `plan` and `check` do."""
+    view = machine.live_view()
+    try:
+        return await dry_run_shutdown(machine.fact_finder, view, config or Config(), **options)
+    finally:
+        view.stop()

@@ -5,16 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.errors import ApiRefusedError, DisruptionBudgetError
 from k3s_shutdownd.core.messages import CordonRecord
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.report import Outcome, Result, Topic, Trigger
 from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.node.dry_run import dry_run_shutdown
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 from k3s_shutdownd.store.run_files import DeadlineOverride
-from tests.unit.fakes import as_only_server, begin_shutdown, fail, start_server_daemon
+from tests.unit.fakes import as_only_server, begin_shutdown, dry_run_on, fail, start_server_daemon
 from tests.unit.simulation import LONGHORN, NEVER, SPARE_NODE, outcomes
 from tests.unit.virtual_time import in_virtual_time
 
@@ -24,8 +22,7 @@ GOING = replace(SPARE_NODE, cordoned=True, boot_id="b", cordon_record=CordonReco
 
 async def concerns(node, machine):
     node.start()
-    inventory = await machine.pod_finder.take_inventory(node.objects.values())
-    findings = (await dry_run_shutdown(machine, inventory, Config(), api_answers=True)).findings
+    findings = (await dry_run_on(machine)).findings
     assert [event for event in node.history if event[1] != "ready"] == []
     return [(each.check, each.level.value, each.message) for each in findings if each.level.value != "ok"]
 

@@ -8,9 +8,7 @@ import pytest
 
 from k3s_shutdownd.cli.plan import _as_json, _show
 from k3s_shutdownd.cli.retire import _data_to_be_lost
-from k3s_shutdownd.core.config import Config
-from k3s_shutdownd.node.dry_run import dry_run_shutdown
-from tests.unit.fakes import as_only_server, start_server_daemon
+from tests.unit.fakes import as_only_server, dry_run_on, start_server_daemon
 from tests.unit.manifests import (
     HOST_NETWORK,
     claim,
@@ -34,9 +32,7 @@ async def outlook_of_an_agent(node, machine):
     start_server_daemon(node)
     await asyncio.sleep(0.01)
     node.start()
-    return await dry_run_shutdown(
-        machine, await machine.pod_finder.take_inventory(node.objects.values()), Config(), api_answers=True
-    )
+    return await dry_run_on(machine)
 
 
 @in_virtual_time

@@ -73,8 +73,7 @@ class Deletions:
             return True
         if pod.is_orphan:
             return self._hand_overs.is_replaced(pod)
-        is_to_be_replaced = self._planner.plan[pod].action is Action.STOP_THEN_REPLACE
-        return is_to_be_replaced and self._cluster.is_cordoned and not pod.finished
+        return self._planner.plan[pod].action is Action.STOP_THEN_REPLACE and not pod.finished
 
     async def _due(self) -> list[Pod]:
         tracked, inventory = self._tracker.tracked, self._tracker.inventory

@@ -1,18 +1,20 @@
 """Moving pods away through the API, tier after tier, while kubelet does the stopping."""
 
+import asyncio
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.host.deadline import Deadline
-from k3s_shutdownd.host.waiting import all_of
-from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.plan.pod_plan import Action
+from k3s_shutdownd.host.tasks import Tasks
+from k3s_shutdownd.host.waiting import all_of, now, within
+from k3s_shutdownd.node.interfaces import Cri
 from k3s_shutdownd.plan.tiers import Tier, order
 from k3s_shutdownd.plan.timing import Timetable
+from k3s_shutdownd.shutdown.budgets import Budgets
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.cluster_shutdown import ClusterShutdown
 from k3s_shutdownd.shutdown.k3s_process import K3sProcess
@@ -25,47 +27,135 @@ from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.traffic.hand_overs import HandOvers
 
 
+class Outage:
+    """Follows whether the two things that an eviction needs are there: the API, and kubelet."""
+
+    def __init__(self, cluster: Cluster, k3s: K3sProcess, kubelet: Process) -> None:
+        self.began_at, self.ended_at = -math.inf, -math.inf
+        self.kubelet_has_exited, self.kubelet_runs = asyncio.Event(), asyncio.Event()
+        self.kubelet_runs.set()
+        self._cluster, self._k3s, self._kubelet = cluster, k3s, kubelet
+        self._is_catching_up = False
+
+    @property
+    def cause(self) -> str | None:
+        if self.kubelet_has_exited.is_set():
+            return "k3s has exited"
+        return "the API is out of reach" if self._is_catching_up or not self._cluster.is_reachable else None
+
+    async def over(self) -> None:
+        while self.cause:  # noqa: ASYNC110 - it has several sources
+            await asyncio.sleep(timeouts.GLANCE)
+
+    async def follow_kubelet(self) -> None:
+        while True:
+            await self._k3s.processes.exited([self._kubelet])
+            self.began_at = self.began_at if self.cause else now()
+            self.kubelet_runs.clear()
+            self.kubelet_has_exited.set()
+            while (kubelet := await self._k3s.with_kubelet()) in (None, self._kubelet):  # noqa: ASYNC110
+                await asyncio.sleep(timeouts.PAUSE)
+            assert kubelet
+            self._kubelet, self.ended_at = kubelet, now()
+            self.kubelet_has_exited.clear()
+            self.kubelet_runs.set()
+
+    async def follow_api(self) -> None:
+        view = self._cluster.view
+        while True:
+            await self._cluster.lost()
+            self._is_catching_up, self.began_at = True, max(self.began_at, self._cluster.lost_at)
+            await self._cluster.regained()
+            # The plan must go by what has happened meanwhile.
+            view.list_again()
+            await within(timeouts.CALL, view.until_fresh())
+            self._is_catching_up, self.ended_at = False, now()
+
+
 @dataclass
 class Evict:
-    machine: Machine
     k3s: K3sProcess
+    cri: Cri
     cluster: Cluster
     tracker: PodTracker
     planner: Planner
     schedule: Schedule
     hand_overs: HandOvers
     cluster_shutdown: ClusterShutdown
+    budgets: Budgets
     mover: PodMover
     recorder: Recorder
-    deadline: Deadline
-    _kubelet: Process | None = None
+    _outage: Outage = field(init=False)
     _untried: set[str] = field(default_factory=set)
 
     async def nothing_to_evict(self) -> str | None:
         """Pods that kubelet is stopping already are waited for in any case."""
-        self._kubelet = await self.k3s.with_kubelet()
-        plan, obstacle = self.planner.plan, self._obstacle()
-        if not obstacle:
+        kubelet = await self.k3s.with_kubelet()
+        self.planner.note_kubelet(runs=kubelet is not None)
+        plan = self.planner.plan
+        if not plan.obstacle:
             self.recorder.note_if_it_applies(plan.stop_in_place)
-        if self._kubelet and any(self._is_leaving(pod) or not obstacle for pod in self._to_evict()):
+        if kubelet and any(plan.pod_plans[pod.uid].is_evicted for pod in self._present()):
+            self._outage = Outage(self.cluster, self.k3s, kubelet)
             return None
-        reason = obstacle or (plan.stop_in_place.reason if plan.stop_in_place.applies else "no pod is to be evicted")
-        self.planner.end_evictions(reason)
-        return reason
+        reason = plan.stop_in_place.reason if plan.stop_in_place.applies else "no pod is to be evicted"
+        self.planner.end_evictions(plan.obstacle or reason)
+        return plan.obstacle or reason
 
     async def run(self, deadline: Deadline) -> None:
-        assert self._kubelet
-        deadline, pods = deadline.until(self._end), self._to_evict()
         # The list is made once, so no controller can keep us evicting.
+        deadline, pods, watchers = deadline.until(self._end), self._present(), Tasks(self.recorder.record_failure)
         self._untried = {pod.uid for pod in pods}
         try:
-            k3s_exits = self.machine.processes.exited([self._kubelet])
-            if await deadline.first_of(self._evict_all(pods, deadline), k3s_exits) == 1:
+            watchers.keep_running(self._outage.follow_api)
+            watchers.keep_running(self._outage.follow_kubelet)
+            if await deadline.first_of(self._evict_all(pods, deadline), self._k3s_stays_away()) == 1:
+                self.planner.note_kubelet(runs=False)
                 self.recorder.remark("k3s", "it exited during the evictions; the remaining pods stop in place")
+            self.planner.end_evictions(self.planner.plan.obstacle or "the evictions ended without it")
         finally:
-            self.planner.end_evictions(self._obstacle() or "the evictions ended without it")
+            watchers.cancel()
             self.schedule.close()
             self.mover.close()
+
+    @property
+    def resumed_at(self) -> float:
+        return self._outage.ended_at
+
+    async def may_go(self, window: StopWindow) -> bool:
+        """By the plan as it is now, since the cluster may have changed while the pod waited."""
+        pod = window.planned.pod
+        await self._ride_out_outage(window)
+        await self.hand_overs.see_through(pod, window.wait_for_traffic().until(Timetable.last_hand_over))
+        await self.planner.look_into_empty_dirs([pod])
+        await self._ride_out_outage(window)
+        return self.cluster.view.shows_deletion(pod) or self.planner.plan.pod_plans[pod.uid].is_evicted
+
+    def note_refusal(self, pod: Pod) -> None:
+        self.planner.note_refusal(pod)
+
+    async def _ride_out_outage(self, window: StopWindow) -> None:
+        if self._outage.cause is None or self.planner.plan.obstacle:
+            return
+        slack = window.wait(lambda allowance: allowance.outage_wait).until(Timetable.last_eviction)
+        if not await self._patience_with_outage(slack).allows(self._outage.over()) and (cause := self._outage.cause):
+            await self.budgets.go_on_unasked(cause)
+            self.planner.end_evictions(cause)
+
+    async def _k3s_stays_away(self) -> None:
+        """If it does, we have to take over the pods that its kubelet was stopping."""
+        outage = self._outage
+        while await outage.kubelet_has_exited.wait():
+            if not await self._patience_with_outage(self.schedule.spare()).allows(outage.kubelet_runs.wait()):
+                return await self.budgets.go_on_unasked("k3s has exited")
+        return None
+
+    def _patience_with_outage(self, slack: Deadline) -> Deadline:
+        ends_at = max(self._outage.began_at, self.cluster.lost_at) + self.planner.plan.outage_wait
+        patience = self.budgets.patience(slack.until(lambda _: ends_at))
+        if not patience.has_passed:
+            self.recorder.say_waiting(f"{self._outage.cause}, and the evictions go on once it is back", patience)
+        return patience
 
     def _end(self, timetable: Timetable) -> float:
         """Once a pod is evicted, only kubelet can give it its hook, even if the deadline is shortened then."""
@@ -74,32 +164,15 @@ class Evict:
     def _kubelet_has_acted(self, timetable: Timetable) -> float:
         return self.mover.last_request + timetable.kubelet_lag
 
-    def _obstacle(self) -> str | None:
-        for applies, reason in (
-            (self._kubelet is None, "k3s isn't running, so kubelet would stop nothing"),
-            (self.cluster.was_lost, "the API is out of reach"),
-            (not self.cluster.is_cordoned, "the node isn't cordoned, so the pods could come straight back"),
-            (self.deadline.until(Timetable.last_eviction).has_passed, "the time is needed to stop the pods in place"),
-            (not self.tracker.inventory.is_complete, "the runtime doesn't say what runs"),
-        ):
-            if applies:
-                return reason
-        return None
-
-    def _to_evict(self) -> list[Pod]:
+    def _present(self) -> list[Pod]:
         present = (each for each in self.tracker.tracked if each.running or self.cluster.view.latest(each.description))
-        return [pod for each in present if not (pod := each.pod).finished and self._is_to_be_evicted(pod)]
-
-    def _is_to_be_evicted(self, pod: Pod) -> bool:
-        return self.planner.plan.pod_plans[pod.uid].is_evicted
+        return [pod for each in present if not (pod := each.pod).finished]
 
     def _is_leaving(self, pod: Pod) -> bool:
         return pod.terminating or self.tracker.was_evicted(pod)
 
     def _is_due(self, pod: Pod) -> bool:
-        if pod.uid not in self._untried:
-            return False
-        return self._is_leaving(self.tracker[pod].description) or (self._is_to_be_evicted(pod) and not self._obstacle())
+        return pod.uid in self._untried and self.planner.plan.pod_plans[pod.uid].is_evicted
 
     def _idle(self, pods: Sequence[Pod]) -> list[Pod]:
         return [self.tracker[pod].pod for pod in pods if self._is_due(pod) and not self.tracker[pod].running]
@@ -107,58 +180,37 @@ class Evict:
     def _queue(self) -> list[Tier]:
         return [*self.schedule.waiting(self._is_due), *self.schedule.waiting(lambda pod: not self._is_due(pod))]
 
-    def _begin(self, queue: Sequence[Tier], budget_timeout: float, *, holds_order: bool = True) -> None:
+    def _begin(self, queue: Sequence[Tier], *, holds_order: bool = True) -> None:
         self._untried -= {planned.pod.uid for planned in queue[0].pod_plans}
-        move = partial(self._move, budget_timeout=budget_timeout)
-        self.schedule.begin(queue, move, Timetable.pods_end, holds_order=holds_order)
+        self.schedule.begin(queue, self._move, Timetable.pods_end, holds_order=holds_order)
 
-    async def _move(self, window: StopWindow, budget_timeout: float) -> None:
+    async def _move(self, window: StopWindow) -> None:
         pod = window.planned.pod
-        if not self._is_leaving(pod):
-            await self.hand_overs.see_through(pod, window.wait_for_traffic().until(Timetable.last_hand_over))
-        if (
-            pod in self.hand_overs
-            and not self._is_leaving(pod)
-            and (reason := self._obstacle() or self._why_it_stays(pod))
-        ):
-            return self.planner.keep(pod, reason)
         await self.cluster_shutdown.outlive_clients(window)
-        await self.mover.move(window, budget_timeout, is_called_off=partial(self._stays_after_all, pod))
+        await self.mover.move(window, self)
+        planned = self.planner.plan.pod_plans[pod.uid]
         if not self._is_leaving(pod) and self.cluster.is_reachable:
-            self.planner.keep(pod, self._why_it_stays(pod) or "the API won't delete it")
-        return None
-
-    async def _stays_after_all(self, pod: Pod) -> bool:
-        await self.planner.look_into_empty_dirs([pod])
-        return self._why_it_stays(pod) is not None
-
-    def _why_it_stays(self, pod: Pod) -> str | None:
-        """By the plan as it is now, since the other nodes may have changed while the pod waited."""
-        planned = self.planner.plan[pod]
-        if self.cluster.view.shows_deletion(pod):
-            return None
-        if planned.action is Action.HAND_OVER and pod not in self.hand_overs:
-            return "it is too late to begin its hand-over"
-        return None if planned.is_evicted else planned.classification.reason
+            self.planner.keep(pod, "the API won't delete it" if planned.is_evicted else planned.classification.reason)
 
     async def _evict_all(self, pods: Sequence[Pod], deadline: Deadline) -> None:
         schedule = self.schedule
-        await self.mover.note_volumes([pod for pod in pods if self._is_due(pod)])
         while any(map(self._is_due, pods)):
+            await self.mover.note_volumes([pod for pod in pods if self._is_due(pod)])
             # A pod with nothing running has no turn to wait for, and must not start in the meantime.
             for tier in order(self.planner.plan[pod] for pod in self._idle(pods)):
-                self._begin([tier, *self._queue()], 0, holds_order=False)
+                self._begin([tier, *self._queue()], holds_order=False)
             if schedule.waiting(self._is_due):
-                self._begin(self._queue(), deadline.timetable.config.disruption_budget_timeout)
+                self._begin(self._queue())
             if any(map(self._is_due, pods)):
                 await schedule.await_turn(self._queue)
             if self._idle(pods):  # kubelet may have restarted it since.
                 await self.tracker.refresh()
         await schedule.await_latest_start(self._queue)
         await deadline.until(self._kubelet_has_acted).allows(schedule.finish())
-        await schedule.spare(timeouts.CALL).first_of(self._jobs_reported(pods), self.cluster.lost())
-        exited = [run.container for pod in pods for run in self.tracker[pod].stopped_runs if not run.is_running]
-        on_file = exits_on_file(self.machine.cri, exited)
+        evicted = list(filter(self._is_leaving, pods))
+        await schedule.spare(timeouts.CALL).first_of(self._jobs_reported(evicted), self.cluster.lost())
+        exited = [run.container for pod in evicted for run in self.tracker[pod].stopped_runs if not run.is_running]
+        on_file = exits_on_file(self.cri, exited)
         await deadline.within(timeouts.PAUSE).allows(all_of(self.tracker.all_recorded(), on_file))
 
     async def _jobs_reported(self, evicted: Sequence[Pod]) -> None:

@@ -1,20 +1,19 @@
 """Moving one pod away: the API evicts it, kubelet stops it, and we step in where kubelet doesn't."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, DisruptionBudgetError, PodChangedError
 from k3s_shutdownd.core.pods import Container, Pod
 from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.core.report import Outcome
+from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.tasks import Tasks
 from k3s_shutdownd.host.waiting import now
-from k3s_shutdownd.node.interfaces import Processes
-from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.plan import timing
-from k3s_shutdownd.plan.budgets import budgets_can_be_met
-from k3s_shutdownd.plan.pod_plan import Action
+from k3s_shutdownd.node.interfaces import Containerd, Processes, Volumes
+from k3s_shutdownd.plan.pod_plan import BudgetCheck, ServiceExit
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.runtime.volumes import VOLUME
 from k3s_shutdownd.shutdown.budgets import Budgets
@@ -34,29 +33,38 @@ class _CalledOffError(Exception):
     """The plan no longer evicts the pod."""
 
 
+class EvictionPhase(Protocol):
+    """What an eviction asks of its phase, since the plan may change while it waits."""
+
+    @property
+    def resumed_at(self) -> float:
+        """When the API and kubelet were last back after an outage."""
+
+    async def may_go(self, window: StopWindow) -> bool:
+        """Whether the pod is still to be evicted, once all that must come first is over."""
+
+    def note_refusal(self, pod: Pod) -> None: ...
+
+
 class Eviction:
     def __init__(
         self,
         window: StopWindow,
+        phase: EvictionPhase,
         cluster: Cluster,
         traffic: Traffic,
         budgets: Budgets,
         recorder: Recorder,
-        is_called_off: Callable[[], Awaitable[bool]],
     ) -> None:
-        self._is_called_off = is_called_off
-        self._window, self._pod, self._cluster, self._recorder = window, window.planned.pod, cluster, recorder
-        self._traffic, self._budgets, self._began = traffic, budgets, now()
-        self._for_traffic = window.wait_for_traffic().until(Timetable.last_service_exit)
-        if window.end.timetable.config.hand_over_timeout:
-            self._for_traffic = self._for_traffic.patiently()
-        self.sent_at, self.grace = self._began, window.grace()
+        self._window, self._pod, self._phase, self._cluster = window, window.planned.pod, phase, cluster
+        self._traffic, self._budgets, self._recorder = traffic, budgets, recorder
+        self.sent_at, self.grace = now(), window.grace()
         """Of the last request."""
 
-    async def request(self, budget_timeout: float) -> bool:
+    async def request(self) -> bool:
         """Whether the pod is terminating now."""
         try:
-            if not await self._evict(budget_timeout):
+            if not await self._evict():
                 await self._leave_services(asking=False)
                 await self._cluster.mark_disrupted(self._pod)
                 await self._cluster.delete(self._pod, self._grace_from_now)
@@ -70,68 +78,71 @@ class Eviction:
                 return False
         return True
 
-    async def _evict(self, budget_timeout: float) -> bool:
+    async def _evict(self) -> bool:
         """If not, the reason is on the record. That comes first, since a deletion can land unheard."""
-        grace = self._window.planned.grace
-        budget = self._window.wait(lambda left, window: min(budget_timeout, timing.for_a_budget(left, window, grace)))
-        budget = budget.until(Timetable.last_eviction).patiently()
-        lag, objection = self._window.end.timetable.kubelet_lag, None
+        await self._go_on_if_planned()
+        began, patience, objection = now(), self._wait_for_budget(), None
         while True:
             try:
                 version = await self._leave_services(asking=True)
-                # An answer is worth waiting for even when the budget isn't.
-                answer = self._window.wait(lambda left, window: timing.for_an_answer(left, window, lag))
+                answer = self._window.wait(lambda allowance: allowance.answer_wait)
                 if await answer.allows(self._cluster.evict(self._pod, self._grace_from_now, version)):
                     return True
                 break
             except PodChangedError:
                 await asyncio.sleep(timeouts.GLANCE)
             except DisruptionBudgetError as error:
-                if self._stops_either_way():
+                if self._window.planned.budget is BudgetCheck.NONE:
                     self._recorder.remark(str(self._pod), f"deleted, since it would stop either way ({error})")
                     return False
                 objection = error
-                if error.permanent or budget.has_passed:
+                self._phase.note_refusal(self._pod)
+                if self._phase.resumed_at > began:  # No replacement could get ready during the outage.
+                    began, patience = now(), self._wait_for_budget()
+                if error.permanent or patience.has_passed:
                     break
-                await self._budgets.pause_after(self._pod, error, budget)
+                await self._budgets.pause_after(self._pod, error, patience)
             except ApiError as error:
+                if self._cluster.view.shows_deletion(self._pod):  # Only the answer was lost.
+                    return True
                 if not self._cluster.is_reachable:
-                    raise
-                if self._budgets.waits_out(error) and not budget.has_passed:
-                    await self._budgets.pause_after(self._pod, error, budget)
                     continue
-                await self._budgets.bypass(self._pod, f"can't be evicted ({error})")
-                return False
+                if not self._budgets.may_pass(error) or patience.has_passed:
+                    await self._bypass_budget(f"can't be evicted ({error})")
+                    return False
+                await self._budgets.pause_after(self._pod, error, patience)
+        await self._go_on_if_planned()
         if self._cluster.view.shows_deletion(self._pod):
             return True
-        await self._go_on_if_planned()
         if objection:
-            await self._budgets.override(self._pod, objection, now() - self._began)
+            await self._budgets.override(self._pod, objection, now() - began)
         else:
-            await self._budgets.bypass(self._pod, f"its eviction wasn't answered in {now() - self._began:.0f} s")
+            await self._bypass_budget(f"its eviction wasn't answered in {now() - began:.0f} s")
         return False
 
-    def _stops_either_way(self) -> bool:
-        """No wait brings a replacement for a pod with nowhere to go. Only `reboot` has the choice not to stop it."""
-        has_choice = self._budgets.are_binding and budgets_can_be_met(self._traffic.facts)
-        return self._window.planned.action is Action.EVICT_FOR_API and not has_choice
+    def _wait_for_budget(self) -> Deadline:
+        planned = self._window.wait(lambda allowance: allowance.budget_wait).until(Timetable.last_service_exit)
+        return self._budgets.patience(planned)
+
+    async def _bypass_budget(self, problem: str) -> None:
+        await self._budgets.go_on_unasked(f"{self._pod}: {problem}")
+        self._recorder.remark(str(self._pod), f"{problem}, so it is deleted", Outcome.DEGRADED)
 
     async def _leave_services(self, *, asking: bool) -> str:
         """Returns the pod's version if it is out of them, since kubelet may put it back at the last moment."""
-        patience = self._for_traffic
         await self._go_on_if_planned()
-        if not patience.has_passed and self._window.planned.action.moves:
-            await patience.allows(
-                self._traffic.leave(self._pod, self._budgets.ask_before_marking_not_ready if asking else None)
-            )
-            await self._go_on_if_planned()
-            latest = self._cluster.view.latest(self._pod)
-            if latest and not latest.ready and self._pod.uid in self._cluster.marked_not_ready_at:
-                return latest.version
-        return ""
+        patience = self._window.wait_for_traffic().until(Timetable.last_service_exit)
+        if patience.has_passed or ServiceExit.BEFORE_ITS_EVICTION not in self._window.planned.leaves_services:
+            return ""
+        ask_budget = self._budgets.ask_before_marking_not_ready if asking else None
+        await patience.allows(self._traffic.leave(self._pod, ask_budget))
+        await self._go_on_if_planned()
+        latest = self._cluster.view.latest(self._pod)
+        is_out = latest and not latest.ready and self._pod.uid in self._cluster.marked_not_ready_at
+        return latest.version if latest and is_out else ""
 
     async def _go_on_if_planned(self) -> None:
-        if await self._is_called_off():
+        if not await self._phase.may_go(self._window):
             raise _CalledOffError
 
     def _grace_from_now(self) -> int:
@@ -142,7 +153,9 @@ class Eviction:
 class PodMover:
     def __init__(
         self,
-        machine: Machine,
+        volumes: Volumes,
+        containerd: Containerd,
+        processes: Processes,
         cluster: Cluster,
         traffic: Traffic,
         budgets: Budgets,
@@ -154,22 +167,22 @@ class PodMover:
     ) -> None:
         self.last_request, self._traffic, self._budgets = 0.0, traffic, budgets
         self._cluster, self._tracker, self._kubelet, self._stopper = cluster, tracker, kubelet, stopper
-        self._volumes, self._checkpoint, self._recorder = machine.volumes, checkpoint, recorder
-        self._containerd = machine.containerd
-        self._shims, self._tasks = ShimPriority(machine.processes), Tasks(recorder.record_failure)
+        self._volumes, self._checkpoint, self._recorder = volumes, checkpoint, recorder
+        self._containerd = containerd
+        self._noted: set[str] = set()
+        self._shims, self._tasks = ShimPriority(processes), Tasks(recorder.record_failure)
 
     async def note_volumes(self, pods: Sequence[Pod]) -> None:
         """Beforehand, because kubelet removes its notes on a volume as it lets go of it."""
-        for pod in pods:
+        for pod in (pod for pod in pods if pod.uid not in self._noted):
+            self._noted.add(pod.uid)
             for volume in await self._volumes.of_pods([pod.uid]) if pod.has_external_volumes else ():
                 self._checkpoint.note(Step.VOLUME, now(), f"{pod.uid} {volume.name}", VOLUME.dump(volume))
 
-    async def move(
-        self, window: StopWindow, budget_timeout: float, is_called_off: Callable[[], Awaitable[bool]]
-    ) -> None:
+    async def move(self, window: StopWindow, phase: EvictionPhase) -> None:
         """A pod that this leaves running is stopped in place later."""
         pod = window.planned.pod
-        if not self._tracker.was_evicted(pod) and not await self._evict(window, budget_timeout, is_called_off):
+        if not self._tracker.was_evicted(pod) and not await self._evict(window, phase):
             return
         self._note_lost_hooks(pod)
         if await self._kubelet.stops(window):
@@ -181,16 +194,14 @@ class PodMover:
         self._tasks.cancel()
         self._shims.restore()
 
-    async def _evict(
-        self, window: StopWindow, budget_timeout: float, is_called_off: Callable[[], Awaitable[bool]]
-    ) -> bool:
+    async def _evict(self, window: StopWindow, phase: EvictionPhase) -> bool:
         pod = window.planned.pod
         self.last_request = now()
         if pod.terminating:
             self._tracker.note_evicted(pod, now(), pod.grace)
             return True
-        eviction = Eviction(window, self._cluster, self._traffic, self._budgets, self._recorder, is_called_off)
-        if is_terminating := await eviction.request(budget_timeout):
+        eviction = Eviction(window, phase, self._cluster, self._traffic, self._budgets, self._recorder)
+        if is_terminating := await eviction.request():
             self.last_request = now()
             self._tracker.note_evicted(pod, eviction.sent_at, eviction.grace)
         return is_terminating

@@ -11,6 +11,7 @@ from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import all_of
 from k3s_shutdownd.node.interfaces import Cri
 from k3s_shutdownd.plan import timing
+from k3s_shutdownd.plan.pod_plan import ServiceExit
 from k3s_shutdownd.plan.tiers import Tier
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.budgets import AskBudgets
@@ -74,7 +75,7 @@ class InPlace:
     async def stop_infrastructure(self, deadline: Deadline) -> None:
         self.cluster.tell(self.deletions.complete())  # The workloads' volumes have been unmounted by now.
         lingering = deadline.until(Timetable.pods_end).portion(timing.for_other_nodes).until(self.volumes.end())
-        await self.storage_budgets.now_that_users_have_gone(lingering)
+        await self.storage_budgets.after_clients_of_storage(lingering)
         # Of pods that overstay, at first.
         has_volumes = any(
             pod.has_external_volumes and self.tracker.stop_requested_at(pod) for pod in self.tracker.running
@@ -85,7 +86,6 @@ class InPlace:
                 await self.volumes.of_stopped_pods(deadline)
             for tier in self.schedule.waiting()[:1]:
                 await self.cluster_shutdown.outlive_clients_of_storage(tier.pod_plans, lingering)
-                await self._mark_not_ready([planned.pod for planned in tier.pod_plans], deadline)
             if queue := self.schedule.waiting():
                 self.schedule.begin(queue, self._stop, Timetable.infrastructure_end)
                 has_volumes |= any(planned.pod.has_external_volumes for planned in queue[0].pod_plans)
@@ -102,10 +102,6 @@ class InPlace:
         """An earlier one will do for the pods that it knows, but there may be others."""
         await self.schedule.spare().allows(self.tracker.is_current())
 
-    async def _mark_not_ready(self, pods: list[Pod], deadline: Deadline) -> None:
-        withdrawal = self.cluster.tell(self.cluster.mark_all_not_ready(pods))
-        await deadline.moment().within(timeouts.PAUSE).allows(asyncio.wait([withdrawal]))
-
     async def _stop(self, window: StopWindow) -> None:
         with self.cluster.despite_failure():
             await self._see_clients_off(window)
@@ -121,7 +117,7 @@ class InPlace:
 
     async def _see_clients_off(self, window: StopWindow) -> None:
         await self.cluster_shutdown.outlive_clients(window)
-        # Only now, since its clients here may have needed its name.
-        if window.planned.has_clients and not self.cluster.is_going_down:
-            await self._mark_not_ready([window.planned.pod], window.end)
+        if ServiceExit.BEFORE_ITS_SIGNAL in window.planned.leaves_services:
+            marking = self.cluster.tell(self.cluster.mark_all_not_ready([window.planned.pod]))
+            await window.end.moment().within(timeouts.PAUSE).allows(asyncio.wait([marking]))
         await window.wait_for_traffic().allows(self.traffic.has_left(window.planned.pod))

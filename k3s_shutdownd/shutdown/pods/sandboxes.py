@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CriError
 from k3s_shutdownd.core.pods import Container, Pod
-from k3s_shutdownd.core.report import Outcome, Trigger
+from k3s_shutdownd.core.report import Outcome
 from k3s_shutdownd.host.tasks import Tasks
 from k3s_shutdownd.host.waiting import all_of, within
 from k3s_shutdownd.node.interfaces import Cri, Processes
@@ -22,14 +22,21 @@ class Sandboxes:
     """Works in the background."""
 
     def __init__(
-        self, cri: Cri, processes: Processes, tracker: PodTracker, cluster: Cluster, recorder: Recorder
+        self,
+        cri: Cri,
+        processes: Processes,
+        tracker: PodTracker,
+        cluster: Cluster,
+        recorder: Recorder,
+        *,
+        a_boot_follows: bool,
     ) -> None:
         self._cri, self._processes = cri, processes
         self._tracker, self._cluster, self._recorder = tracker, cluster, recorder
         self._limit = asyncio.Semaphore(_AT_ONCE)
         self._tasks = Tasks(recorder.record_failure)
         self._left_to_sweep: asyncio.Task[set[str]] | None = None
-        self._is_broken = False
+        self._a_boot_follows, self._is_broken = a_boot_follows, False
 
     def stop(self, pods: Iterable[Pod]) -> None:
         self._left_to_sweep = self._left_to_sweep or self._tasks.start(self._find_disposable())
@@ -46,7 +53,7 @@ class Sandboxes:
     async def _find_disposable(self) -> set[str]:
         """The sweep ends them far more cheaply. After a drain, though, no reboot clears the network's rules."""
         inventory = self._tracker.inventory
-        if self._recorder.report.trigger is not Trigger.DRAIN and not inventory.cri_problem:
+        if self._a_boot_follows and not inventory.cri_problem:
             with contextlib.suppress(CriError):
                 return await self._cri.disposable_sandboxes(inventory.under_runc)
         return set()

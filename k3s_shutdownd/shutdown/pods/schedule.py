@@ -11,7 +11,7 @@ from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.host.deadline import Deadline, Milestone
 from k3s_shutdownd.host.tasks import Tasks
 from k3s_shutdownd.host.waiting import forever, now
-from k3s_shutdownd.plan import timing
+from k3s_shutdownd.plan.allowance import Allowance
 from k3s_shutdownd.plan.pod_plan import PodPlan, grace_within
 from k3s_shutdownd.plan.tiers import Demand, Tier, latest_start, order, own_end
 from k3s_shutdownd.plan.timing import Timetable
@@ -23,7 +23,7 @@ Queue = Callable[[], Sequence[Tier]]
 
 @dataclass(frozen=True)
 class StopWindow:
-    """One pod's."""
+    """One pod's turn."""
 
     planned: PodPlan
     end: Deadline
@@ -33,20 +33,17 @@ class StopWindow:
     def grace(self) -> int:
         return grace_within(self.planned.grace, self.end.left)
 
-    def wait(self, share: Callable[[float, float], float]) -> Deadline:
-        """`share` is given the seconds from now until the pod's end, and until the next tier is due."""
+    def wait(self, seconds: Callable[[Allowance], float]) -> Deadline:
+        """One of the pod's waits, from now. It is worked out anew if the deadline moves."""
         began = now()
-        return self.end.until(lambda _: began + share(self.end.at - began, self.next_tier.at - began))
+
+        def allowance(timetable: Timetable) -> Allowance:
+            return Allowance(self.planned, timetable, self.end.at - began, self.next_tier.at - began)
+
+        return self.end.until(lambda timetable: began + seconds(allowance(timetable)))
 
     def wait_for_traffic(self) -> Deadline:
-        timetable, grace = self.end.timetable, self.planned.grace
-        lag = timetable.kubelet_lag if self.planned.is_evicted else 0
-
-        def share(left: float, turn: float) -> float:
-            seconds = timing.for_traffic(left, turn, grace, lag)
-            return min(seconds, timing.for_a_clients_traffic(turn, grace)) if self.planned.has_dependencies else seconds
-
-        return self.wait(share).within(timetable.config.hand_over_timeout)
+        return self.wait(lambda allowance: allowance.traffic_wait)
 
 
 Work = Callable[[StopWindow], Coroutine[Any, Any, None]]

@@ -43,7 +43,8 @@ class PodTracker:
     @property
     def known(self) -> list[Pod]:
         """To the API or to the runtime, even before the first inventory."""
-        return [*self._view.pods.items.values(), *(each.description for each in self.tracked)]
+        pods = [*self._view.pods.items.values(), *(each.description for each in self.tracked)]
+        return list({pod.uid: pod for pod in pods}.values())
 
     @property
     def running(self) -> list[Pod]:
@@ -100,7 +101,7 @@ class PodTracker:
             ids = [run.container.id for run in tracked.running]
             self._checkpoint.note(Step.STOPPING, stop_request.at, pod.uid, {"name": str(pod), "containers": ids})
         tracked.state = State.EVICTED if stop_request.method is StopMethod.EVICTED else State.STOPPING
-        # Our own eviction mustn't become the reason for it.
+        # A pod that has begun keeps its entry in the plan.
         tracked.stop_request = (
             replace(stop_request, planned=tracked.stop_request.planned) if tracked.stop_request else stop_request
         )

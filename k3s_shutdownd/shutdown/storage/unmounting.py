@@ -12,7 +12,7 @@ from k3s_shutdownd.core.mounts import Mount
 from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.core.report import Outcome, Topic
 from k3s_shutdownd.host.deadline import Deadline
-from k3s_shutdownd.host.mounts import Action
+from k3s_shutdownd.host.mounts import MountAction
 from k3s_shutdownd.host.waiting import all_of, now
 from k3s_shutdownd.node.interfaces import Mounts, Processes
 from k3s_shutdownd.node.inventory import identifiers
@@ -154,7 +154,7 @@ class _Round:
             raise MountError(f"{why}; not even a lazy detach returned")
         return Outcome.DETACHED, why
 
-    async def _in_time(self, action: Action, path: str, deadline: Deadline) -> bool:
+    async def _in_time(self, action: MountAction, path: str, deadline: Deadline) -> bool:
         return await deadline.allows(self._mounts.perform(action, path))
 
     def _last_resort(self) -> Deadline:

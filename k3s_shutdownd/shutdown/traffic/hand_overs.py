@@ -1,33 +1,29 @@
 """This node's hand-overs: asking for them, and waiting for each until its replacement serves or can't."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.messages import HandOverRequest, Offer, Refusal, answer_key
-from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import Outcome
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.tasks import Tasks
 from k3s_shutdownd.host.waiting import now, within
-from k3s_shutdownd.kube.informer import Informer
 from k3s_shutdownd.kube.nodes import HAND_OVER_REQUEST
-from k3s_shutdownd.node.machine import Machine
+from k3s_shutdownd.node.interfaces import Processes
 from k3s_shutdownd.plan.destinations import why_nowhere_to_go
-from k3s_shutdownd.plan.infrastructure import is_service_lb
-from k3s_shutdownd.plan.pod_plan import HandOver, PodPlan
+from k3s_shutdownd.plan.pod_plan import HandOver, ServiceExit
 from k3s_shutdownd.plan.timing import Timetable
-from k3s_shutdownd.plan.traffic import announced_only_here
 from k3s_shutdownd.shutdown.cluster import Cluster
-from k3s_shutdownd.shutdown.k3s_process import K3sProcess
 from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.schedule import Schedule
 from k3s_shutdownd.shutdown.recorder import Recorder
-from k3s_shutdownd.shutdown.traffic.endpoints import Outages, Traffic
-from k3s_shutdownd.shutdown.traffic.listeners import Listeners, replacements_listen
+from k3s_shutdownd.shutdown.traffic.endpoints import Outages
+from k3s_shutdownd.shutdown.traffic.listeners import Listeners
 from k3s_shutdownd.shutdown.traffic.orphans import OrphanController
 
 _SILENCE = Refusal("no server's daemon answered", has_failed=True)
@@ -35,57 +31,57 @@ _SILENCE = Refusal("no server's daemon answered", has_failed=True)
 
 class HandOvers:
     def __init__(
-        self, machine: Machine, cluster: Cluster, planner: Planner, traffic: Traffic, recorder: Recorder
+        self, own: OrphanController | None, processes: Processes, cluster: Cluster, planner: Planner, recorder: Recorder
     ) -> None:
-        self._machine, self._cluster, self._traffic, self._recorder = machine, cluster, traffic, recorder
-        self._planner = planner
+        """`own` is for a server, which takes its own pods out of their ReplicaSets."""
+        self._own, self._processes, self._cluster = own, processes, cluster
+        self._planner, self._recorder, self._tasks = planner, recorder, Tasks(recorder.record_failure)
         self._planned: dict[str, HandOver] = {}
+        self._began: dict[str, float] = {}
         self._listeners: dict[str, Listeners] = {}
         self._taken: set[str] = set()
         self._ended: set[str] = set()
         self._request: HandOverRequest | None = None
-        self._began, self._tasks = now(), Tasks(recorder.record_failure)
-        self._servers = Informer[Node](machine.proxy.follow_servers, {}) if machine.proxy else None
-        self._own: OrphanController | None = None
+        self._asking = asyncio.Lock()
 
     def __contains__(self, pod: Pod) -> bool:
         return pod.uid in self._planned
 
     def began_at(self, pod: Pod) -> float | None:
         """When its replacement was set off, if by a hand-over."""
-        return self._began if pod.uid in self._planned and self._planned[pod.uid].is_orphaned else None
+        return self._began[pod.uid] if pod.uid in self._planned and self._planned[pod.uid].is_orphaned else None
 
     def is_replaced(self, orphan: Pod) -> bool:
         return self._is_relieved(orphan) if orphan.uid in self._listeners else self._has_a_ready_replacement(orphan)
 
-    async def begin(self, pod_plans: Sequence[PodPlan], deadline: Deadline) -> None:
-        """All at once, whatever their tier."""
-        self._planned, self._began = (
-            {planned.pod.uid: planned.hand_over for planned in pod_plans if planned.hand_over},
-            now(),
-        )
-        for pod in (planned.pod for planned in pod_plans if planned.hand_over and not planned.pod.has_probe):
-            self._listeners[pod.uid] = Listeners(self._machine.processes, self._traffic, pod)
+    async def begin(self) -> None:
+        """All that the plan has and that haven't begun, whatever their tier."""
+        plan = self._planner.plan
+        due = [each for each in plan.pod_plans.values() if each.pod not in self and not each.pod.terminating]
+        new = {each.pod.uid: each.hand_over for each in due if each.hand_over}
+        self._planned |= new
+        self._began |= dict.fromkeys(new, now())
+        for pod in (each.pod for each in due if each.hand_over and not each.pod.has_probe):
+            self._listeners[pod.uid] = Listeners(self._processes, lambda: self._planner.facts, pod)
             self._tasks.keep_running(self._listeners[pod.uid].watch)
-        if not (self._planned and self._traffic.facts.can_orphan):
+        if not (new and plan.facts.can_orphan):
             return
-        if admin := self._machine.admin:
-            listen = partial(replacements_listen, self._machine.proxy, self._machine.processes)
-            self._own = OrphanController(admin, lambda node: node == self._machine.installation.node_name, listen)
+        if self._own and self._request is None:
             self._tasks.keep_running(self._own.run)
-        elif self._servers:
-            self._servers.restart()
+        self._planner.note_hand_overs(uid for uid, each in new.items() if each.is_orphaned)
         orphans = [uid for uid, each in self._planned.items() if each.is_orphaned]
         watched = [uid for uid in self._planned if uid not in orphans]
-        self._planner.note_hand_overs(orphans)
-        await self._ask(HandOverRequest(self._recorder.report.id, deadline.timetable.total, orphans, watched))
+        seconds = math.ceil(self._recorder.report.deadline)
+        await self._ask(HandOverRequest(self._recorder.report.id, seconds, orphans, watched))
 
     async def see_through(self, pod: Pod, deadline: Deadline) -> None:
         """A pod that hasn't been replaced by then is kept here, since its replacement may never come."""
-        if pod.uid not in self._planned or pod.uid in self._ended:
+        if pod not in self and self._planner.plan.pod_plans[pod.uid].hand_over:
+            await deadline.allows(asyncio.wait([self._cluster.tell(self.begin())]))
+        if pod not in self or pod.uid in self._ended:
             return
         since, timeout = self.began_at(pod) or now(), deadline.timetable.config.hand_over_timeout
-        deadline = deadline.patiently().until(lambda _: since + timeout)
+        deadline = deadline.until(lambda _: since + timeout)
         if not self._is_relieved(pod):
             self._recorder.say_waiting(f"the replacement of {pod} isn't ready", deadline)
         await deadline.allows(self._outcome(pod))
@@ -108,12 +104,11 @@ class HandOvers:
 
     def close(self) -> None:
         self._tasks.cancel()
-        if self._servers:
-            self._servers.stop()
 
     async def _ask(self, request: HandOverRequest | None) -> None:
         self._request = request
-        await self._cluster.annotate(HAND_OVER_REQUEST.patch(request))
+        async with self._asking:  # Or an earlier request could land last.
+            await self._cluster.annotate(HAND_OVER_REQUEST.patch(self._request))
 
     async def _outcome(self, pod: Pod) -> None:
         def is_known() -> bool:
@@ -142,7 +137,7 @@ class HandOvers:
             detail = f"down until {until}, since {pod} couldn't hand over: {refusal.reason}"
             self._recorder.remark(f"Service {service}", detail, outcome)
         if not down:
-            has_a_twin = self._traffic.facts.has_a_ready_twin(pod) and not self._is_unheard(pod)
+            has_a_twin = self._planner.facts.has_a_ready_twin(pod) and not self._is_unheard(pod)
             detail = f"it couldn't hand over: {refusal.reason}"
             self._recorder.remark(str(pod), detail, Outcome.NOTED if has_a_twin else outcome)
 
@@ -162,7 +157,8 @@ class HandOvers:
 
     def _refusal(self, pod: Pod) -> Refusal | None:
         if not self._cluster.is_reachable:
-            return Refusal("the API is out of reach", has_failed=True)
+            is_given_up = now() >= self._cluster.lost_at + self._planner.plan.outage_wait
+            return Refusal("the API is out of reach", has_failed=True) if is_given_up else None
         key = answer_key(self._recorder.report.id, pod.uid)
         if refusal := next((each.refusals[key] for each in self._answers() if key in each.refusals), None):
             return refusal
@@ -170,17 +166,16 @@ class HandOvers:
             return Refusal(nowhere, has_failed=True)
         if self._is_orphan(pod):
             self._taken.add(pod.uid)
-        is_overdue = self._planned[pod.uid].is_orphaned and now() >= self._began + timeouts.CALL
+        is_overdue = self._planned[pod.uid].is_orphaned and now() >= self._began[pod.uid] + timeouts.CALL
         return _SILENCE if is_overdue and pod.uid not in self._taken else None
 
     def _answers(self) -> Sequence[Offer | OrphanController]:
         if self._own:
             return [self._own]
-        servers = self._servers.items.values() if self._servers else ()
-        return [node.offer for node in servers if node.offer]
+        return [node.offer for node in self._planner.facts.other_nodes or () if node.is_server and node.offer]
 
     def _unserved(self, pod: Pod) -> list[str]:
-        facts = self._traffic.facts
+        facts = self._planner.facts
         own = (service for service in facts.services if str(service) in self._planned[pod.uid].services)
         return [str(service) for service in own if self._is_unheard(pod) or not facts.is_served_elsewhere(service)]
 
@@ -195,10 +190,10 @@ class HandOvers:
 
 @dataclass(frozen=True)
 class BeginHandOvers:
-    k3s: K3sProcess
+    """Sets the replacements off, and steers traffic away from the node."""
+
     cluster: Cluster
     planner: Planner
-    traffic: Traffic
     hand_overs: HandOvers
     outages: Outages
     schedule: Schedule
@@ -206,44 +201,31 @@ class BeginHandOvers:
     background: Tasks
 
     async def nobody_would_notice(self) -> str | None:
-        facts = self.planner.facts
-        if facts.is_cluster_going_down:
-            return "the whole cluster is going down"
-        if self.cluster.was_lost or not self.cluster.is_cordoned:
-            return "the node isn't fenced"
-        return None if facts.nodes_up else "no other node is known to be up"
+        return self.planner.plan.why_traffic_stays
 
     async def run(self, deadline: Deadline) -> None:
-        if deadline.until(Timetable.last_eviction).has_passed or not await self.k3s.with_kubelet():
-            self.planner.end_evictions("no pod can be evicted now")
-        else:
-            await self.planner.ask_budgets(self.schedule.spare(timeouts.LOOKUP).until(Timetable.last_eviction))
         plan = self.planner.plan
         for impact in (each for each in plan.service_impacts if not each.stays_up):
             self.recorder.remark(f"Service {impact.service}", f"down for a time, since {impact}")
         for planned in plan.pod_plans.values():
-            if is_service_lb(planned.pod):
-                self.background.start(self._keep_not_ready(planned.pod))
-        has_services = any(each.selector for each in self.traffic.facts.services)
-        if has_services and deadline.timetable.config.hand_over_timeout:
-            self.traffic.follow()
-            self.background.start(self.outages.watch())
-            self.background.start(self._exclude_once_announced_elsewhere())
-        patience = self.schedule.spare(timeouts.API_PATIENCE).until(Timetable.api_end)
-        await patience.allows(self.hand_overs.begin(list(plan.pod_plans.values()), deadline))
+            if ServiceExit.AT_THE_CORDON in planned.leaves_services:
+                self.background.keep_running(partial(self._keep_not_ready, planned.pod))
+        self.background.keep_running(self.outages.watch)
+        self.background.start(self._exclude_once_announced_elsewhere())
+        await self.schedule.spare(timeouts.API_PATIENCE).until(Timetable.api_end).allows(self.hand_overs.begin())
 
     async def _keep_not_ready(self, pod: Pod) -> None:
-        """ServiceLB goes by nothing else. The pod forwards all the same, to clients that are slow to hear of it."""
         view = self.cluster.view
 
         def is_ready() -> bool:
             return bool((latest := view.latest(pod)) and latest.ready)
 
-        while self.cluster.is_reachable:
+        while True:
             await view.pods.until(is_ready)
+            await self.cluster.regained()
             await self.cluster.mark_not_ready(pod)
             await within(timeouts.MOMENT, view.pods.until(lambda: not is_ready()))
 
     async def _exclude_once_announced_elsewhere(self) -> None:
-        await self.traffic.until(lambda facts: not announced_only_here(facts))
+        await self.cluster.view.until(lambda: self.planner.plan.leaves_load_balancers, of_pods=False)
         await self.cluster.exclude_from_load_balancers()

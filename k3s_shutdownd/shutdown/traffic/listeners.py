@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Callable
 from ipaddress import ip_address
 
 from k3s_shutdownd.core import timeouts
@@ -9,12 +10,12 @@ from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.processes import Address
 from k3s_shutdownd.core.services import Endpoint
 from k3s_shutdownd.node.interfaces import Processes, Proxy
-from k3s_shutdownd.shutdown.traffic.endpoints import Traffic
+from k3s_shutdownd.plan.facts import Facts
 
 
 class Listeners:
-    def __init__(self, processes: Processes, traffic: Traffic, pod: Pod) -> None:
-        self._processes, self._traffic, self._pod = processes, traffic, pod
+    def __init__(self, processes: Processes, facts: Callable[[], Facts], pod: Pod) -> None:
+        self._processes, self._facts, self._pod = processes, facts, pod
         self._at_first = self._endpoints()
         self._ports: set[tuple[int, int]] | None = None
         """Those on which the old pod listens, each with its IP version."""
@@ -42,7 +43,7 @@ class Listeners:
         return {address for address in addresses - self._accepted if _port_and_version(address) in (self._ports or ())}
 
     def _endpoints(self) -> list[Endpoint]:
-        services = self._traffic.facts.services_of(self._pod)
+        services = self._facts().services_of(self._pod)
         return [each for service in services for each in service.endpoints if each.ready]
 
 
