@@ -4,6 +4,7 @@ import asyncio
 import math
 from dataclasses import replace
 
+from k3s_shutdownd.core.errors import DisruptionBudgetError
 from k3s_shutdownd.core.messages import Rollout
 from k3s_shutdownd.core.pods import REPLACED_BY_ANNOTATION, TEMPLATE_HASH_LABEL
 from k3s_shutdownd.core.services import Endpoint, Service
@@ -15,7 +16,7 @@ def merge(values, changes):
     return {key: value for key, value in {**values, **changes}.items() if value is not None}
 
 
-def _endpoint(pod):
+def endpoint_of(pod):
     return Endpoint(
         pod.object_uid, pod.node, pod.ready, frozenset({(pod.address, 80)} if pod.address else ()), pod.name
     )
@@ -29,7 +30,7 @@ class ControlPlane:
         self.listens_after = 0.0
         """How long after it is ready a replacement accepts connections."""
         self.deployments, self.replicas, self._listens_at = {}, {}, {}
-        self.is_led_here = False
+        self.is_up, self.is_led_here = True, False
         self.last_tries = set()
         self._sim, self._elsewhere = sim, []
         self._metadata = {"name": "edge", "uid": "", "resourceVersion": "", "labels": {}, "annotations": {}}
@@ -55,6 +56,14 @@ class ControlPlane:
     def rollouts(self):
         return {name: each.rollout for name, each in self.deployments.items()}
 
+    @property
+    def pods(self):
+        return list(self._sim.objects.values())
+
+    def ask_budget(self, pod):
+        if self._sim.elapsed < self._sim.budgets.get(pod.uid, 0):
+            raise DisruptionBudgetError("the budget forbids it", permanent=False)
+
     def accepts(self, address):
         return asyncio.get_running_loop().time() >= self._listens_at.get(address, 0)
 
@@ -65,7 +74,7 @@ class ControlPlane:
                 each,
                 endpoints=[
                     *each.endpoints,
-                    *(_endpoint(p) for p in pods if each.selects(p)),
+                    *(endpoint_of(p) for p in pods if each.selects(p)),
                 ],
             )
             for each in self._sim.services
@@ -114,10 +123,5 @@ class ControlPlane:
         cordoned = bool(patch.get("spec", {}).get("unschedulable", before.cordoned))
         if cordoned and not before.cordoned:
             self._sim.note("cordoned")
-        self._sim.update_node(
-            cordoned=cordoned,
-            excluded=read.excluded,
-            cordon_record=read.cordon_record,
-            request=read.request,
-            cluster_shutdown=read.cluster_shutdown,
-        )
+        messages = ("excluded", "cordon_record", "request", "cluster_shutdown", "offer", "reboot", "daemon_status")
+        self._sim.update_node(cordoned=cordoned, **{name: getattr(read, name) for name in messages})

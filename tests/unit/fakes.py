@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from k3s_shutdownd.core.config import Config
-from k3s_shutdownd.core.errors import CriError, DisruptionBudgetError, MountError, PodChangedError
+from k3s_shutdownd.core.errors import ApiUnavailableError, CriError, MountError, PodChangedError
 from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.core.messages import Offer
 from k3s_shutdownd.core.mounts import Mount
@@ -89,7 +89,8 @@ class _Api(_Client):
     async def touch_node(self) -> None:
         self.sim.note("touch")
 
-    async def learn_servers(self) -> None: ...
+    async def learn_servers(self) -> None:
+        self.servers = self.sim.api_servers or self.servers
 
     def follow_node(self) -> AsyncIterator[dict[str, Node]]:
         return self._follow(lambda: {"": self.sim.object})
@@ -107,8 +108,9 @@ class _Api(_Client):
         self.sim.note("lease")
 
     async def evict(self, pod: Pod, grace: int, *, dry_run: bool = False, version: str = "") -> None:
-        if self.sim.elapsed < self.sim.budgets.get(pod.uid, 0):
-            raise DisruptionBudgetError("the budget forbids it", permanent=False)
+        if pod.uid not in self.sim.objects:
+            return
+        self.sim.control_plane.ask_budget(pod)
         if version and version != self.sim.objects[pod.uid].version:
             raise PodChangedError("another version")
         if not dry_run:
@@ -142,16 +144,16 @@ class _Admin(_Client):
         return self.sim.control_plane.is_led_here
 
     def follow_requests(self) -> AsyncIterator[dict[str, Node]]:
-        return self._follow(lambda: {"": self.sim.object} if self.sim.object.request else {})
+        return self._follow(lambda: {node.name: node for node in self.sim.nodes if node.request})
 
     def follow_orphans(self, label: str) -> AsyncIterator[dict[str, Pod]]:
-        return self._follow(lambda: {uid: pod for uid, pod in self.sim.objects.items() if label in pod.labels})
+        return self._follow(lambda: {pod.uid: pod for pod in self.sim.control_plane.pods if label in pod.labels})
 
     async def node(self, name: str) -> Node | None:
-        return self.sim.object if name == self.sim.object.name else None
+        return next((node for node in self.sim.nodes if node.name == name), None)
 
     async def pods_on(self, node: str) -> list[Pod]:
-        return [pod for pod in self.sim.objects.values() if pod.node == node]
+        return [pod for pod in self.sim.control_plane.pods if pod.node == node]
 
     async def claimed_volume(self, claim: str) -> ClaimedVolume:
         return self.sim.claims.get(claim, ClaimedVolume())
@@ -177,13 +179,13 @@ class _Admin(_Client):
 
 class _Proxy(_Client):
     async def nodes(self) -> list[Node]:
-        return [self.sim.object, *self.sim.other_nodes]
+        return self.sim.nodes
 
     async def services(self, pods: Sequence[Pod]) -> list[Service]:
         return self.sim.control_plane.services()
 
     def follow_nodes(self) -> AsyncIterator[dict[str, Node]]:
-        return self._follow(lambda: {node.name: node for node in (self.sim.object, *self.sim.other_nodes)})
+        return self._follow(lambda: {node.name: node for node in self.sim.nodes})
 
     def follow_cluster_shutdown(self) -> AsyncIterator[dict[str, Node]]:
         return self._follow(lambda: {node.name: node for node in self.sim.other_nodes if node.cluster_shutdown})
@@ -382,10 +384,10 @@ class _Systemd(_Adapter):
         return UnitState("active", self.sim.k3s.process.pid) if self.sim.k3s.code is None else UnitState("inactive", 0)
 
     async def start(self, unit: str) -> None:
-        self.sim.note("start", unit)
+        self.sim.start_k3s(unit)
 
     async def reboot(self) -> None:
-        self.sim.note("reboot")
+        self.sim.reboot()
 
     async def disable(self, unit: str) -> None: ...
 
@@ -415,6 +417,45 @@ class _Volumes(_Adapter):
         return volume.name in self.sim.csi_volumes
 
 
+class FakeLogind:
+    """Its limit is capped by a file that ours can't beat."""
+
+    def __init__(self, node: SimulatedNode, limit: float) -> None:
+        self.news = asyncio.Event()
+        self.holds_lock = self.preparing = False
+        self.inhibitor: asyncio.Future[None] | None = None
+        self._node, self.limit = node, limit
+
+    def announce(self, *, preparing: bool) -> None:
+        self.preparing = preparing
+        self.news.set()
+
+    async def take_lock(self) -> None:
+        self._node.note("lock")
+        self.holds_lock = True
+
+    def release_lock(self) -> None:
+        self._node.note("release")
+        self.holds_lock = False
+
+    async def preparing_for_shutdown(self) -> bool:
+        return self.preparing
+
+    async def shutdown_action(self) -> str:
+        await self._node.faults.get("logind", lambda: asyncio.sleep(0))()
+        return "reboot"
+
+    async def delay_limit(self) -> float:
+        return self.limit
+
+    async def request_delay(self, seconds: float) -> float:
+        self.requested = seconds
+        return seconds
+
+    async def limiting_file(self) -> str:
+        return "zzz.conf"
+
+
 class FakeReports:
     def __init__(self) -> None:
         self.saved: dict[str, Report] = {}
@@ -427,6 +468,8 @@ class FakeReports:
 
 
 async def _interfere(node: SimulatedNode, adapter: str, method: str) -> None:
+    if adapter in ("api", "admin", "proxy") and method != "close" and not node.control_plane.is_up:
+        raise ApiUnavailableError("connection refused")
     if fault := node.faults.get(f"{adapter}.{method}") or node.faults.get(adapter):
         await fault()
 
@@ -436,6 +479,12 @@ class _Fallible:
 
     def __init__(self, name: str, adapter: _Adapter) -> None:
         self._name, self._adapter = name, adapter
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "servers":
+            self._adapter.servers = value
+        else:
+            super().__setattr__(name, value)
 
     def __getattr__(self, name: str) -> Any:
         member = getattr(self._adapter, name)
@@ -450,11 +499,13 @@ class _Fallible:
 def machine_of(node: SimulatedNode, paths: Paths) -> Machine:
     kinds = (_Api, _Proxy, _Cri, _Csi, _Containerd, _Hooks, _Mounts, _Processes, _Systemd, _Volumes)
     adapters = {name: _Fallible(name, kind(node)) for kind in kinds for name in [kind.__name__[1:].lower()]}
-    installation = Installation("k3s-agent.service", False, Path("/simulated/k3s"), Path(KUBELET_ROOT), "edge")
+    installation = Installation(
+        "k3s-agent.service", False, Path("/simulated/k3s"), Path(KUBELET_ROOT), node.object.name
+    )
     return Machine(
         installation=installation,
         paths=paths,
-        boot_id="boot",
+        boot_id=node.object.boot_id,
         admin=None,
         reports=FakeReports(),
         pod_network_dies_on_clean_exit=lambda: False,
@@ -462,11 +513,15 @@ def machine_of(node: SimulatedNode, paths: Paths) -> Machine:
     )
 
 
+def as_server(node: SimulatedNode, machine: Machine) -> Machine:
+    installation = replace(machine.installation, is_server=True)
+    return replace(machine, installation=installation, admin=_Fallible("admin", _Admin(node)))
+
+
 def as_only_server(node: SimulatedNode, machine: Machine) -> Machine:
     """It is alone, unless the test has given it other nodes."""
     node.other_nodes = [each for each in node.other_nodes if each is not SPARE_NODE]
-    installation = replace(machine.installation, is_server=True)
-    return replace(machine, installation=installation, admin=_Fallible("admin", _Admin(node)))
+    return as_server(node, machine)
 
 
 def start_server_daemon(node: SimulatedNode) -> "asyncio.Future[None]":

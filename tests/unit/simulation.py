@@ -51,6 +51,8 @@ class SimulatedNode:
         self.history: list[tuple[float, str, str]] = []
         self.object = Node("edge", ready=True, boot_id="boot")
         self.other_nodes = [SPARE_NODE]
+        self.api_servers: list[str] = []
+        """What the API says when it is asked for them."""
         self.services: list[Service] = []
         self.webhooks: dict[str, bool] = {}
         self.control_plane = ControlPlane(self)
@@ -93,6 +95,10 @@ class SimulatedNode:
         self.k3s = self.spawn("k3s")
         self.containerd = self.spawn("containerd", parent=self.k3s.process.pid)
 
+    @property
+    def nodes(self) -> list[Node]:
+        return [self.object, *self.other_nodes]
+
     def add_pod(
         self,
         name: str,
@@ -112,7 +118,7 @@ class SimulatedNode:
             "container_names": names,
             "reported": [c.id for c in containers],
             "has_external_volumes": csi,
-            "node": "edge",
+            "node": self.object.name,
             "ready": True,
             "has_probe": True,
             **fields,
@@ -172,6 +178,12 @@ class SimulatedNode:
     def start(self) -> None:
         self.triggered = now()
         self._kubelet.append(asyncio.ensure_future(self._report_ready()))
+
+    def start_k3s(self, unit: str) -> None:
+        self.note("start", unit)
+
+    def reboot(self) -> None:
+        self.note("reboot")
 
     @property
     def elapsed(self) -> float:
@@ -285,11 +297,14 @@ class SimulatedNode:
             self.objects[uid] = replace(self.objects[uid], reported=[c.id for c in self.sandboxes[uid].containers])
             self._announce()
 
+    def passes_its_probe(self, uid: str) -> bool:
+        return True
+
     async def _report_ready(self) -> None:
         while True:
             await asyncio.sleep(10)
             self.note("ready")
-            for uid in [uid for uid, pod in self.objects.items() if not pod.ready]:
+            for uid in [uid for uid, pod in self.objects.items() if not pod.ready and self.passes_its_probe(uid)]:
                 self.note("ready again", uid)
                 self.update_pod(uid, ready=True)
             self.update_node(ready=True, volumes_in_use=frozenset(self.csi_volumes))

@@ -9,55 +9,16 @@ from k3s_shutdownd.daemon.state import State
 from k3s_shutdownd.host.systemd import Notifier
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.store.checkpoint import Checkpoint
-from tests.unit.fakes import fail, hang
+from tests.unit.fakes import FakeLogind, fail, hang
 from tests.unit.simulation import NEVER, SimulatedNode
 from tests.unit.virtual_time import in_virtual_time
 
 LIMIT = 5
 
 
-class FakeLogind:
-    """Its limit is capped by a file that ours can't beat."""
-
-    def __init__(self, node: SimulatedNode) -> None:
-        self.news = asyncio.Event()
-        self.holds_lock = self.preparing = False
-        self.inhibitor: asyncio.Future[None] | None = None
-        self._node = node
-
-    def announce(self, *, preparing: bool) -> None:
-        self.preparing = preparing
-        self.news.set()
-
-    async def take_lock(self) -> None:
-        self._node.note("lock")
-        self.holds_lock = True
-
-    def release_lock(self) -> None:
-        self._node.note("release")
-        self.holds_lock = False
-
-    async def preparing_for_shutdown(self) -> bool:
-        return self.preparing
-
-    async def shutdown_action(self) -> str:
-        await self._node.faults.get("logind", lambda: asyncio.sleep(0))()
-        return "reboot"
-
-    async def delay_limit(self) -> float:
-        return LIMIT
-
-    async def request_delay(self, seconds: float) -> float:
-        self.requested = seconds
-        return seconds
-
-    async def limiting_file(self) -> str:
-        return "zzz.conf"
-
-
 async def start_inhibitor(node: SimulatedNode, machine: Machine) -> FakeLogind:
     """Faults begin, and the node's clock starts, once the inhibitor has settled."""
-    logind, faults = FakeLogind(node), node.faults
+    logind, faults = FakeLogind(node, LIMIT), node.faults
     node.faults = {}
     supervisor = SimpleNamespace(
         node=(machine, machine.live_view()),

@@ -86,7 +86,7 @@ class Run:
             self._ended.set()
 
 
-class State(Enum):
+class PodState(Enum):
     RUNNING = auto()
     """Nobody has told it to stop. It may have nothing running."""
     EVICTED = auto()
@@ -117,7 +117,7 @@ class StopRequest:
 @dataclass(eq=False)
 class TrackedPod:
     description: Pod
-    state: State = State.RUNNING
+    state: PodState = PodState.RUNNING
     runs: dict[str, Run] = field(default_factory=dict)
     stop_request: StopRequest | None = None
     stopped_in: str = ""

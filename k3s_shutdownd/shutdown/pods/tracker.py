@@ -12,7 +12,7 @@ from k3s_shutdownd.host.tasks import Tasks
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.node.inventory import Inventory, PodFinder, identifiers
 from k3s_shutdownd.node.view import LiveView
-from k3s_shutdownd.shutdown.pods.tracked import Run, State, StopMethod, StopRequest, TrackedPod
+from k3s_shutdownd.shutdown.pods.tracked import PodState, Run, StopMethod, StopRequest, TrackedPod
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
@@ -100,7 +100,7 @@ class PodTracker:
         if self.stop_requested_at(pod) is None:
             ids = [run.container.id for run in tracked.running]
             self._checkpoint.note(Step.STOPPING, stop_request.at, pod.uid, {"name": str(pod), "containers": ids})
-        tracked.state = State.EVICTED if stop_request.method is StopMethod.EVICTED else State.STOPPING
+        tracked.state = PodState.EVICTED if stop_request.method is StopMethod.EVICTED else PodState.STOPPING
         # A pod that has begun keeps its entry in the plan.
         tracked.stop_request = (
             replace(stop_request, planned=tracked.stop_request.planned) if tracked.stop_request else stop_request
@@ -109,8 +109,8 @@ class PodTracker:
     def finish(self, pod: Pod, *, for_good: bool) -> None:
         """Exit codes are known a little later, and the next tier needn't wait for them."""
         tracked = self[pod]
-        if tracked.state in (State.EVICTED, State.STOPPING):
-            tracked.state, tracked.stopped_in = State.STOPPED, self._recorder.phase
+        if tracked.state in (PodState.EVICTED, PodState.STOPPING):
+            tracked.state, tracked.stopped_in = PodState.STOPPED, self._recorder.phase
         if for_good:
             self._entries.start(self._record_with_exit_codes(tracked))
 
@@ -119,13 +119,13 @@ class PodTracker:
         tracked = self[pod]
         for run in tracked.running:
             run.abandon()
-        tracked.state = State.RECORDED
+        tracked.state = PodState.RECORDED
         self._recorder.record(self._topic_for(str(pod)), str(pod), outcome, detail)
 
     def finish_all_that_exited(self) -> None:
         """For when kubelet has gone, and no container can start."""
         for each in self.tracked:
-            if each.state in (State.EVICTED, State.STOPPED) and not each.running:
+            if each.state in (PodState.EVICTED, PodState.STOPPED) and not each.running:
                 self.finish(each.description, for_good=True)
 
     async def all_recorded(self) -> None:
@@ -135,7 +135,7 @@ class PodTracker:
         for each in self.tracked:
             if each.running:
                 self.fail(each.pod, "time ran out before it had stopped", Outcome.KILLED)
-            elif each.state is not State.RUNNING:
+            elif each.state is not PodState.RUNNING:
                 self.finish(each.description, for_good=False)
                 self._record(each)
         # Those that exited between one process's death and the next one's start.
@@ -177,8 +177,8 @@ class PodTracker:
         self._record(tracked)
 
     def _record(self, tracked: TrackedPod) -> None:
-        if tracked.state is State.STOPPED and not tracked.running:
-            tracked.state = State.RECORDED
+        if tracked.state is PodState.STOPPED and not tracked.running:
+            tracked.state = PodState.RECORDED
             entry, ended = tracked.entry(now())
             if (topic := self._topic_for(entry.subject)) is Topic.POD or tracked.stopped_runs:
                 self._recorder.add(replace(entry, topic=topic), ended)
