@@ -10,7 +10,7 @@ from pathlib import Path
 
 import shtab
 
-from k3s_shutdownd.cli.parser import build_parser
+from k3s_shutdownd.cli.main import build_parser
 from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.install.system_files import CONFIG, System, system_files
 from k3s_shutdownd.store.paths import Paths

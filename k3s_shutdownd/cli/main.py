@@ -1,16 +1,155 @@
-"""The entry point: runs a command, and turns its errors into a sentence and an exit code."""
+"""The entry point: the commands and their options, and turning an error into a sentence and an exit code.
 
+It imports nothing heavy, so that `--help` is instant.
+"""
+
+import argparse
 import importlib
 import os
+import re
 import sys
+import textwrap
 from collections.abc import Sequence
+from typing import Any
 
-from k3s_shutdownd.cli.parser import PROGRAM, build_parser
+from k3s_shutdownd import __version__
 from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.core.text import printable
 from k3s_shutdownd.store.paths import Paths
 
+PROGRAM = "k3s-shutdownd"
+
+_EPILOG = """\
+examples:
+  k3s-shutdownd check                   will my next reboot be safe?
+  k3s-shutdownd report                  what happened at the last one?
+  k3s-shutdownd reboot                  in turn with the other nodes
+  k3s-shutdownd poweroff --within 60s   for a UPS whose battery is low
+
+exit codes:
+  0 success   1 failure, or a finding that needs a fix   2 wrong usage
+  3 the node isn't protected (status)   4 root is needed   130 interrupted
+"""
+
 FAILURE, USAGE, NEEDS_ROOT, INTERRUPTED = 1, 2, 4, 130
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=PROGRAM,
+        description="Drains a k3s node when it powers off, and returns it to service after boot.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+
+    def add(handler: str, summary: str, *examples: str, root: bool = True, json: bool = False) -> Any:
+        command = commands.add_parser(
+            handler.partition(":")[2].replace("_", "-"),
+            help=summary,
+            description=textwrap.fill(f"{summary[0].upper()}{summary[1:]}.", 80),
+            epilog="examples:\n" + "\n".join(f"  {PROGRAM} {example}" for example in examples),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.set_defaults(handler=handler, needs_root=root)
+        if json:
+            command.add_argument("--json", action="store_true", help="print JSON with a versioned schema")
+        return command
+
+    def ask_first(command: argparse.ArgumentParser) -> None:
+        command.add_argument("-y", "--yes", action="store_true", help="don't ask for confirmation")
+
+    def rehearse(command: argparse.ArgumentParser) -> None:
+        command.add_argument("--within", type=_duration, metavar="TIME", help="as under `poweroff --within TIME`")
+        command.add_argument("--cluster", action="store_true", help="as under `poweroff --cluster`; no node is told")
+
+    check = add("plan:check", "say whether the next reboot will be safe", "check", "check --wait 10m", json=True)
+    check.add_argument("--wait", type=_duration, metavar="TIME", help="wait this long for it to be safe")
+    summary = "show what a shutdown would do now, touching nothing"
+    rehearse(add("plan:plan", summary, "plan", "plan --within 60s --cluster", json=True))
+
+    summary = "show the lock, the current phase and the last result"
+    status = add("status:status", summary, "status", "status --all", json=True, root=False)
+    status.add_argument("--all", action="store_true", help="of every node, as each has told the cluster")
+
+    examples = "report", "report 2 --all", "report 3f9a1c07 --check", "report --list"
+    report = add("report:report", "show a past shutdown", *examples, json=True, root=False)
+    which = report.add_mutually_exclusive_group()
+    which.add_argument(
+        "which", metavar="WHICH", nargs="?", type=_number_or_id, help="an id, or a number: 1 is the latest"
+    )
+    which.add_argument("--list", action="store_true", help="list the shutdowns on record")
+    report.add_argument("--all", action="store_true", help="show every entry")
+    report.add_argument("--check", action="store_true", help="exit with 1 unless the result is clean")
+
+    summary = "run the whole sequence without powering off"
+    drain = add("drain:drain", summary, "drain", "drain --within 20s", "drain --yes && k3s-uninstall.sh", json=True)
+    rehearse(drain)
+    ask_first(drain)
+
+    resume = add("drain:resume", "undo a drain: start k3s and lift our cordon", "resume", "resume --timeout 5m")
+    resume.add_argument("--timeout", type=_duration, default=120.0, metavar="TIME", help="how long to wait (2m)")
+    resume.add_argument("--marks-only", action="store_true", help="lift our cordon at once, and don't start k3s")
+
+    summary = "wait for this node's turn, then drain and reboot it without overriding anything"
+    reboot = add("drain:reboot", summary, "reboot", "reboot --if-required --yes --timeout 4h")
+    reboot.add_argument("--timeout", type=_duration, default=3600.0, metavar="TIME", help="give up after this (1h)")
+    reboot.add_argument("--if-required", action="store_true", help="only if installed updates ask for a reboot")
+    ask_first(reboot)
+
+    wait = add("drain:wait", "wait until this node is in service, changing nothing", "wait", "wait --timeout 30m")
+    wait.add_argument("--timeout", type=_duration, default=600.0, metavar="TIME", help="give up after this (10m)")
+
+    summary = "power off with a shorter deadline, or hurry a shutdown under way"
+    poweroff = add("poweroff:poweroff", summary, "poweroff --within 60s", "poweroff --within 90s --cluster")
+    poweroff.add_argument("--within", type=_duration, metavar="TIME", help="finish draining within this time from now")
+    poweroff.add_argument("--cluster", action="store_true", help="every node is going down; tell the others")
+
+    summary = "remove a node from the cluster for good"
+    retire = add("retire:retire", summary, "retire", "retire edge-7 --kubeconfig ~/.kube/config", root=False)
+    retire.add_argument("node", metavar="NODE", nargs="?", help="a dead node; by default this one, after a drain")
+    retire.add_argument("--kubeconfig", metavar="FILE", help="admin credentials (default: $KUBECONFIG, or k3s's own)")
+    retire.add_argument(
+        "--timeout", type=_duration, default=60.0, metavar="TIME", help="how long to wait for the deletion (1m)"
+    )
+    ask_first(retire)
+
+    summary = "show the effective settings, or validate them"
+    config = add("config:config", summary, "config", "config validate new.yaml", json=True, root=False)
+    validate = config.add_subparsers(dest="action", metavar="ACTION").add_parser("validate", help="check the files")
+    validate.add_argument("file", metavar="FILE", nargs="?", help="this one alone, instead of those in force together")
+    validate.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
+    validate.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print its values as JSON")
+
+    completion = add("install:completion", "print a shell's completion script", "completion bash", root=False)
+    completion.add_argument("shell", choices=("bash", "zsh"))
+    add("install:install", "set up the units, after installing with pip or pipx", "install")
+    add("install:uninstall", "remove what `install` set up", "uninstall")
+    add("service:run", "be the daemon (systemd runs this)", "run")
+    add("service:stop_hook", "drain if the system is stopping (systemd runs this)", "stop-hook")
+    return parser
+
+
+def _number_or_id(text: str) -> int | str:
+    """An id may be cut short, or spelled as journalctl's match."""
+    if re.fullmatch(r"[1-9][0-9]{0,2}", text):
+        return int(text)
+    if found := re.fullmatch(r"(?:shutdown_id=)?([0-9a-f]{4,32})", text.strip().lower().replace("-", "")):
+        return found[1]
+    raise argparse.ArgumentTypeError(f"{text!r} is neither a number from 1 up nor a shutdown's id")
+
+
+def _duration(text: str) -> float:
+    from k3s_shutdownd.core.text import parse_duration
+
+    try:
+        seconds = parse_duration(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+    if seconds < 1:
+        raise argparse.ArgumentTypeError("must be at least 1s")
+    return seconds
 
 
 def main(argv: Sequence[str] | None = None, paths: Paths = Paths()) -> int:  # noqa: B008 - it is frozen

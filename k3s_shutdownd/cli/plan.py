@@ -1,4 +1,4 @@
-"""`plan`."""
+"""`plan` and `check`, which touch nothing."""
 
 import argparse
 import asyncio
@@ -8,15 +8,19 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 from k3s_shutdownd.cli.output import Style, Styled, print_json, say, show_findings, table
+from k3s_shutdownd.cli.progress import say_waiting
 from k3s_shutdownd.config.files import Loaded, load_config
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import Hook
-from k3s_shutdownd.core.errors import LogindError
+from k3s_shutdownd.core.errors import K3sNotFoundError, LogindError
 from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.text import counted
 from k3s_shutdownd.host.logind import Logind
+from k3s_shutdownd.host.waiting import in_thread, now, wait_until_clear
+from k3s_shutdownd.node.checks import examine, examine_host
 from k3s_shutdownd.node.dry_run import DryRun, dry_run_shutdown
 from k3s_shutdownd.node.machine import this_node
-from k3s_shutdownd.plan.findings import Level
+from k3s_shutdownd.plan.findings import Finding, Level, error
 from k3s_shutdownd.plan.not_ready import Decision
 from k3s_shutdownd.plan.pod_plan import Action, PodPlan
 from k3s_shutdownd.store.paths import Paths
@@ -62,15 +66,15 @@ def _fate(planned: PodPlan) -> str:
 
 
 def plan(arguments: argparse.Namespace, paths: Paths) -> int:
-    dry_run = asyncio.run(_dry_run(paths, load_config(paths), arguments.within or math.inf, arguments.cluster))
+    dry_run = asyncio.run(_plan_now(paths, load_config(paths), arguments.within or math.inf, arguments.cluster))
     if arguments.json:
         print_json("Plan", _as_json(dry_run))
     else:
-        _show(dry_run)
+        _show_plan(dry_run)
     return 0
 
 
-async def _dry_run(paths: Paths, loaded: Loaded, within: float, whole_cluster: bool) -> DryRun:
+async def _plan_now(paths: Paths, loaded: Loaded, within: float, whole_cluster: bool) -> DryRun:
     config, caveats, limit = loaded.config, [loaded.problem] if loaded.problem else [], math.inf
     try:
         with closing(Logind()) as connection:
@@ -128,7 +132,7 @@ def _cells(row: _Row) -> tuple[str | Styled, ...]:
     return str(row.tier or "-"), str(pod), str(pod.priority), grace, _fate(planned), planned.reason
 
 
-def _show(dry_run: DryRun) -> None:
+def _show_plan(dry_run: DryRun) -> None:
     rows = _rows(dry_run)
     if rows:
         table(("TIER", "POD", "PRIORITY", "GRACE", "FATE", "WHY"), map(_cells, rows))
@@ -158,3 +162,39 @@ def _show(dry_run: DryRun) -> None:
         say(f"{decision.setting}: {'yes' if decision.applies else 'no'} ({decision.reason})")
     for caveat in dry_run.caveats:
         say(Styled("Note: ", Style.DOUBTFUL), caveat)
+
+
+def check(arguments: argparse.Namespace, paths: Paths) -> int:
+    findings = asyncio.run(_examine_until_safe(paths, arguments.wait or 0))
+    safe = all(finding.level is not Level.ERROR for finding in findings)
+    if arguments.json:
+        print_json("Check", {"safe": safe, "findings": [finding.to_json() for finding in findings]})
+    else:
+        show_findings(findings)
+        say()
+        say(
+            Styled("The next reboot is safe.", Style.GOOD)
+            if safe
+            else Styled("The next reboot is not safe.", Style.BAD)
+        )
+    return 0 if safe else 1
+
+
+async def _examine_until_safe(paths: Paths, seconds: float) -> list[Finding]:
+    findings: list[Finding] = []
+
+    async def first_error() -> str | None:
+        findings[:] = await _examine(paths, await in_thread(lambda: load_config(paths)))
+        return next((f"{each.check}: {each.message}" for each in findings if each.level is Level.ERROR), None)
+
+    await wait_until_clear(first_error, now() + seconds, timeouts.SETTLE, say_waiting)
+    return findings
+
+
+async def _examine(paths: Paths, loaded: Loaded) -> list[Finding]:
+    try:
+        async with this_node(paths) as (machine, view):
+            return await examine(machine.fact_finder, view, loaded)
+    except K3sNotFoundError as problem:
+        missing = error("k3s", str(problem), "install k3s as a system service; the daemon will find it")
+        return [*await examine_host(paths, loaded), missing]

@@ -11,7 +11,7 @@ from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import Config, Hook, InfrastructureRule, PriorityGroup, Role, Switch
 from k3s_shutdownd.core.errors import ConfigError
 from k3s_shutdownd.core.text import format_duration
-from k3s_shutdownd.host.yaml_nodes import BOOLEANS, YamlNode, nearest
+from k3s_shutdownd.host.yaml_files import BOOLEANS, YamlNode, nearest
 
 DEFAULT = "default"
 _HOOK_KEYS = ("beforeDrain", "afterDrain")

@@ -17,7 +17,7 @@ from k3s_shutdownd.host.tasks import Tasks
 from k3s_shutdownd.host.waiting import all_of, first_of, in_thread, within
 from k3s_shutdownd.node.machine import Machine, find_installation
 from k3s_shutdownd.node.view import LiveView
-from k3s_shutdownd.shutdown.traffic.listeners import replacements_listen
+from k3s_shutdownd.shutdown.traffic.hand_overs import replacements_listen
 from k3s_shutdownd.shutdown.traffic.orphans import OfferKeeper, OrphanController, retract_offer
 from k3s_shutdownd.store.checkpoint import Checkpoint
 

@@ -1,23 +1,25 @@
-"""Finding k3s with no configuration of ours."""
+"""Finding k3s with no configuration of ours: by what runs, by its unit, and by its files."""
 
 import contextlib
+import json
 import os
 import re
 import ssl
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ConfigError, K3sNotFoundError, SystemdError
 from k3s_shutdownd.core.installation import EMBEDDED_CRI_SOCKET, Installation, Location
+from k3s_shutdownd.core.processes import K3S_NAMES
 from k3s_shutdownd.host.files import read_text_or_nothing, real_path
-from k3s_shutdownd.host.services import ServiceUnit
-from k3s_shutdownd.host.systemd import Systemd
+from k3s_shutdownd.host.systemd import ServiceUnit, Systemd
 from k3s_shutdownd.host.waiting import in_thread, result_within
 from k3s_shutdownd.host.yaml_files import read_mapping
 from k3s_shutdownd.k3s.containerd import containerd_settings
-from k3s_shutdownd.k3s.probe import probe_k3s
 from k3s_shutdownd.k3s.settings import Settings, graceful_shutdown_source, read_settings
 from k3s_shutdownd.k3s.units import DEFAULT_DATA_DIR, choose_unit, unit_patterns
 
@@ -32,6 +34,14 @@ _UNSUPPORTED_FLAGS = {
 _PREFIX = "system:node:"
 _COMMON_NAME = bytes([0x55, 0x04, 0x03])  # the object identifier 2.5.4.3
 _SEQUENCE = 0x30
+
+_SYSTEM_SERVICE = re.compile(r"^\d+:(?:name=systemd)?:(?:/(?!user)[^/]+\.slice)+/([^/]+\.service)$", re.MULTILINE)
+_DATABASE = "/agent/containerd/io.containerd.metadata.v1.bolt/meta.db"
+_RELEASE = re.compile(r"(/.*/data/[0-9a-f]+/bin)/[^/]+")
+_KUBELET_SOCKET = re.compile(r" (/.*)/pod-resources/[^/\n]+$", re.MULTILINE)
+
+# The first exists only where the API server has a port of its own; the second then lists the supervisor's.
+_LOAD_BALANCER_FILES = ("k3s-api-server-agent-load-balancer.json", "k3s-agent-load-balancer.json")
 
 
 async def locate_k3s(configured: Location, last_seen: Location) -> Location:
@@ -158,3 +168,88 @@ def _contents(der: bytes, only_tag: int | None = None) -> list[bytes]:
             contents.append(der[start : start + length])
         der = der[start + length :]
     return contents
+
+
+def probe_k3s(unit: str | None = None) -> Location:
+    """Empty unless it runs as a system service. Of several, the one that has come as far as starting containerd."""
+    members: dict[str, dict[str, Path]] = defaultdict(dict)
+    for own_unit, name, process in _k3s_processes():
+        members[own_unit][name] = process
+    running = [name for name, own in sorted(members.items()) if own.keys() & K3S_NAMES and unit in (None, name)]
+    if not running:
+        return Location()
+    unit = max(running, key=lambda name: "containerd" in members[name])
+    is_server = "k3s-server" in members[unit]
+    data_dir = binaries = None
+    if containerd := members[unit].get("containerd"):
+        with contextlib.suppress(OSError):
+            release = _RELEASE.fullmatch(str((containerd / "exe").readlink()))
+            binaries = release[1] if release else None
+            data_dir = next((f.removesuffix(_DATABASE) for f in _open_files(containerd) if f.endswith(_DATABASE)), None)
+    return Location(unit, is_server, data_dir, _kubelet_root(), binaries)
+
+
+def _k3s_processes() -> Iterator[tuple[str, str, Path]]:
+    """The unit, name and directory of each that matters. A k3s inside a container is in no service."""
+    with contextlib.suppress(FileNotFoundError):
+        for entry in (entry for entry in os.scandir("/proc") if entry.name.isdigit()):
+            with contextlib.suppress(OSError), open(f"{entry.path}/comm", "rb", buffering=0) as file:  # noqa: PTH123
+                name, process = os.fsdecode(file.read()).strip(), Path(entry.path)
+                if name in (*K3S_NAMES, "containerd") and (
+                    unit := _SYSTEM_SERVICE.search(_read_proc(process / "cgroup"))
+                ):
+                    yield unit[1], name, process
+
+
+def _open_files(process: Path) -> Iterator[str]:
+    for descriptor in (process / "fd").iterdir():
+        with contextlib.suppress(OSError):
+            yield str(descriptor.readlink())
+
+
+def _kubelet_root() -> str | None:
+    with contextlib.suppress(OSError):
+        found = set(_KUBELET_SOCKET.findall(_read_proc(Path("/proc/net/unix"))))
+        return str(found.pop()) if len(found) == 1 else None
+    return None
+
+
+def _read_proc(path: Path) -> str:
+    return os.fsdecode(path.read_bytes())
+
+
+def api_servers(installation: Installation) -> list[str]:
+    """The servers behind the agent's local proxy, then the address that it joined by. Some may be stale."""
+    for name in _LOAD_BALANCER_FILES:
+        if urls := _listed_servers(installation.data_dir / "agent/etc" / name):
+            return urls
+    return []
+
+
+def pod_network_dies_on_clean_exit() -> bool:
+    """flannel runs inside k3s, and its WireGuard backend deletes its devices on the way out."""
+    return any(Path("/sys/class/net", device).exists() for device in ("flannel-wg", "flannel-wg-v6"))
+
+
+def _listed_servers(path: Path) -> list[str]:
+    try:
+        saved = json.loads(read_text_or_nothing(path))
+    except (ValueError, RecursionError):
+        return []
+    if not isinstance(saved, dict):
+        return []
+    addresses = saved.get("ServerAddresses")
+    candidates = [*(addresses if isinstance(addresses, list) else []), saved.get("ServerURL")]
+    urls = [_https_url(candidate) for candidate in candidates if isinstance(candidate, str)]
+    return list(dict.fromkeys(filter(None, urls)))
+
+
+def _https_url(address: str) -> str | None:
+    try:
+        url = urlsplit(address if "://" in address else f"https://{address}")
+        host, port = url.hostname, url.port
+    except ValueError:
+        return None
+    if url.scheme != "https" or not host or not re.fullmatch(r"[\w.:%-]+", host, re.ASCII):
+        return None
+    return f"https://{f'[{host}]' if ':' in host else host}:{port or 443}"

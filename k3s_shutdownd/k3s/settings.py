@@ -7,8 +7,7 @@ from pathlib import Path
 
 from k3s_shutdownd.core.errors import ConfigError
 from k3s_shutdownd.host.files import real_path
-from k3s_shutdownd.host.yaml_files import read_documents, with_drop_ins
-from k3s_shutdownd.host.yaml_nodes import BOOLEANS, YamlNode
+from k3s_shutdownd.host.yaml_files import BOOLEANS, YamlNode, read_documents, with_drop_ins
 from k3s_shutdownd.k3s.units import Unit
 
 _DEFAULT_CONFIG = "/etc/rancher/k3s/config.yaml"

@@ -15,10 +15,15 @@ from k3s_shutdownd.core.services import WEBHOOK_KINDS, Webhooks, merged
 from k3s_shutdownd.core.workloads import Deployment, Replacements
 from k3s_shutdownd.kube.informer import follow, get_if_present, list_of
 from k3s_shutdownd.kube.nodes import HAND_OVER_REQUEST, node_from_api
-from k3s_shutdownd.kube.objects import claimed_volume, webhooks_from_api
+from k3s_shutdownd.kube.objects import (
+    claimed_volume,
+    deployment_from_api,
+    has_no_retry_left,
+    replacements_from_api,
+    webhooks_from_api,
+)
 from k3s_shutdownd.kube.pods import controller_of, pod_from_api
 from k3s_shutdownd.kube.transport import Transport
-from k3s_shutdownd.kube.workloads import deployment_from_api, has_no_retry_left, replacements_from_api
 
 _ADMISSION = "/apis/admissionregistration.k8s.io/v1"
 _APPS = "/apis/apps/v1"

@@ -22,8 +22,8 @@ from k3s_shutdownd.node.interfaces import Admin, Api, Mounts, Proxy, Systemd, Vo
 from k3s_shutdownd.node.inventory import Inventory, PodFinder
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.budgets import budget_may_change_the_action, refused_by_budget
-from k3s_shutdownd.plan.dependencies import connections_among
 from k3s_shutdownd.plan.facts import Connections, Facts
+from k3s_shutdownd.plan.order import connections_among
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.run_files import standing_announcer
 

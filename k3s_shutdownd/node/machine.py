@@ -16,11 +16,9 @@ from k3s_shutdownd.host.procfs import boot_id
 from k3s_shutdownd.host.systemd import Systemd
 from k3s_shutdownd.host.waiting import in_thread
 from k3s_shutdownd.k3s.containerd import Containerd
-from k3s_shutdownd.k3s.discovery import find_k3s, locate_k3s
-from k3s_shutdownd.k3s.network import api_servers, pod_network_dies_on_clean_exit
+from k3s_shutdownd.k3s.discovery import api_servers, find_k3s, locate_k3s, pod_network_dies_on_clean_exit
 from k3s_shutdownd.kube.admin_api import AdminApi
-from k3s_shutdownd.kube.node_api import NodeApi
-from k3s_shutdownd.kube.proxy_api import ProxyApi
+from k3s_shutdownd.kube.node_api import NodeApi, ProxyApi
 from k3s_shutdownd.node import interfaces
 from k3s_shutdownd.node.facts import FactFinder
 from k3s_shutdownd.node.inventory import PodFinder

@@ -10,8 +10,8 @@ from k3s_shutdownd.core.messages import ClusterShutdownStatus
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.processes import HOST, Socket
-from k3s_shutdownd.plan.dependencies import without_cycles
 from k3s_shutdownd.plan.infrastructure import Layer
+from k3s_shutdownd.plan.order import without_cycles
 from k3s_shutdownd.plan.pod_plan import PodPlan
 
 Sockets = Mapping[str, Sequence[Socket]]

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from k3s_shutdownd.core.config import Config, Switch
 from k3s_shutdownd.core.placement import Taint
 from k3s_shutdownd.core.pods import Pod
-from k3s_shutdownd.plan.data import data_left_behind
-from k3s_shutdownd.plan.destinations import image_out_of_reach
+from k3s_shutdownd.plan.evidence import data_left_behind, image_out_of_reach
 from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.infrastructure import LONGHORN
 from k3s_shutdownd.plan.pod_plan import PodPlan

@@ -6,16 +6,22 @@ from functools import cached_property
 
 from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.pods import Pod
-from k3s_shutdownd.plan.allowance import PodSeconds, seconds_of_pods
 from k3s_shutdownd.plan.budgets import budget_checks, outage_wait
-from k3s_shutdownd.plan.dependencies import Graph, clients_of, dependants_of, idle_annotations
 from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.infrastructure import Layer, layer_of
 from k3s_shutdownd.plan.not_ready import Decision, decide_switch, defer_not_ready
-from k3s_shutdownd.plan.order import keep_for_clients, order_peers, put_last
+from k3s_shutdownd.plan.order import (
+    Graph,
+    clients_of,
+    dependants_of,
+    idle_annotations,
+    keep_for_clients,
+    order_peers,
+    put_last,
+)
 from k3s_shutdownd.plan.pod_plan import Action, BudgetCheck, HandOver, PodClass, PodPlan
 from k3s_shutdownd.plan.rules import Case, advice_for, decide, needs_api, webhook_that_depends_on
-from k3s_shutdownd.plan.tiers import Slot, order, worst_case
+from k3s_shutdownd.plan.tiers import PodSeconds, Slot, order, seconds_of_pods, worst_case
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.plan.traffic import (
     AwaitedService,

@@ -13,8 +13,14 @@ from k3s_shutdownd.core.pods import (
     Pod,
 )
 from k3s_shutdownd.core.services import Service, looks_like_a_webhooks_pod
-from k3s_shutdownd.plan.data import data_left_behind, eviction_keeps_it_alone, node_bound_claims, why_it_runs_alone
-from k3s_shutdownd.plan.destinations import image_out_of_reach, why_nowhere_to_go
+from k3s_shutdownd.plan.evidence import (
+    data_left_behind,
+    eviction_keeps_it_alone,
+    image_out_of_reach,
+    node_bound_claims,
+    why_it_runs_alone,
+    why_nowhere_to_go,
+)
 from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.infrastructure import is_cluster_dns, recognise
 from k3s_shutdownd.plan.pod_plan import Action, Classification, PodClass

@@ -18,14 +18,13 @@ from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.node.facts import FactFinder, Occasion, Questions
 from k3s_shutdownd.node.inventory import Inventory
 from k3s_shutdownd.plan import timing
-from k3s_shutdownd.plan.data import counts_on_empty_dirs
+from k3s_shutdownd.plan.evidence import counts_on_empty_dirs
 from k3s_shutdownd.plan.facts import Connections, Facts
 from k3s_shutdownd.plan.plan import Plan, make_plan
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.plan.traffic import announced_only_here
 from k3s_shutdownd.shutdown.cluster import Cluster
-from k3s_shutdownd.shutdown.pods.tracked import StopMethod
-from k3s_shutdownd.shutdown.pods.tracker import PodTracker
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker, StopMethod
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 

@@ -14,25 +14,22 @@ from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.cluster_shutdown import AwaitCordons, ClusterShutdown
 from k3s_shutdownd.shutdown.cordon import Cordon, Finalize
 from k3s_shutdownd.shutdown.hooks import AwaitJobs, OperatorHooks
-from k3s_shutdownd.shutdown.k3s_process import K3sProcess
 from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.deletions import Deletions
 from k3s_shutdownd.shutdown.pods.evict import Evict
 from k3s_shutdownd.shutdown.pods.eviction import PodMover
-from k3s_shutdownd.shutdown.pods.in_place import InPlace, Reruns
+from k3s_shutdownd.shutdown.pods.in_place import InPlace, Reruns, Sandboxes
 from k3s_shutdownd.shutdown.pods.kubelet import Kubelet
-from k3s_shutdownd.shutdown.pods.sandboxes import Sandboxes
 from k3s_shutdownd.shutdown.pods.schedule import Schedule
 from k3s_shutdownd.shutdown.pods.stopper import PodStopper
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
-from k3s_shutdownd.shutdown.stop_k3s import StopK3s
+from k3s_shutdownd.shutdown.stop_k3s import K3sProcess, StopK3s
 from k3s_shutdownd.shutdown.storage.unmounting import Unmounter
 from k3s_shutdownd.shutdown.storage.volumes import Drivers, ReleaseVolumes, UnmountVolumes
 from k3s_shutdownd.shutdown.sweep import Sweep
 from k3s_shutdownd.shutdown.traffic.endpoints import Outages, Traffic
-from k3s_shutdownd.shutdown.traffic.hand_overs import BeginHandOvers, HandOvers
-from k3s_shutdownd.shutdown.traffic.listeners import replacements_listen
+from k3s_shutdownd.shutdown.traffic.hand_overs import BeginHandOvers, HandOvers, replacements_listen
 from k3s_shutdownd.shutdown.traffic.orphans import OrphanController
 from k3s_shutdownd.shutdown.traffic.replacements import AwaitReplacements
 from k3s_shutdownd.store.checkpoint import Checkpoint

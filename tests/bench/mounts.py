@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from k3s_shutdownd.core.mounts import parse_mountinfo, runtime_mounts, volume_mounts
-from k3s_shutdownd.shutdown.storage.unmount_order import order_unmounts
+from k3s_shutdownd.shutdown.storage.unmounting import order_unmounts
 
 MOUNTS = 10_000
 _RUNS = 5

@@ -3,7 +3,7 @@
 import sys
 from pathlib import Path
 
-from k3s_shutdownd.host.services import PROPERTIES
+from k3s_shutdownd.host.systemd import PROPERTIES
 from tests.lab import Lab, image
 from tests.lab.k3s import UNIT
 from tests.proof import images

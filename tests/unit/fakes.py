@@ -32,7 +32,7 @@ from k3s_shutdownd.reboot.drain import strict_then_usual
 from k3s_shutdownd.runtime.volumes import CsiMount, Volume
 from k3s_shutdownd.shutdown.recorder import Observer
 from k3s_shutdownd.shutdown.run import Request, run_shutdown, usual
-from k3s_shutdownd.shutdown.traffic.listeners import replacements_listen
+from k3s_shutdownd.shutdown.traffic.hand_overs import replacements_listen
 from k3s_shutdownd.shutdown.traffic.orphans import OrphanController
 from k3s_shutdownd.store.paths import Paths
 from tests.unit.simulation import KUBELET_ROOT, SPARE_NODE, TICKS, SimulatedNode

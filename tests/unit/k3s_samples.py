@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from k3s_shutdownd.core.installation import Installation
-from k3s_shutdownd.host.services import ServiceUnit, parse_services
+from k3s_shutdownd.host.systemd import ServiceUnit, parse_services
 from k3s_shutdownd.k3s.discovery import installation_among
 
 # Recorded by tests/proof/show_samples.py, which has the text of each unit.

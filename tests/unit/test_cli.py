@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from k3s_shutdownd.cli.main import main
-from k3s_shutdownd.cli.parser import build_parser
+from k3s_shutdownd.cli.main import build_parser, main
 from k3s_shutdownd.config.settings import describe
 from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.report import Entry, Outcome, Result, Topic, Trigger

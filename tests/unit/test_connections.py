@@ -14,9 +14,9 @@ from k3s_shutdownd.core.pods import Pod, names_in
 from k3s_shutdownd.core.processes import Socket
 from k3s_shutdownd.core.report import Result, Topic
 from k3s_shutdownd.core.services import Endpoint, Service
-from k3s_shutdownd.host.sockets import sockets_here
-from k3s_shutdownd.plan.dependencies import connections_among
+from k3s_shutdownd.host.processes import sockets_here
 from k3s_shutdownd.plan.facts import Facts
+from k3s_shutdownd.plan.order import connections_among
 from k3s_shutdownd.plan.plan import make_plan
 from tests.unit.fakes import begin_shutdown, fail
 from tests.unit.simulation import NEVER

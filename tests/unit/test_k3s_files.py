@@ -6,7 +6,7 @@ import pytest
 from k3s_shutdownd.core.errors import K3sNotFoundError
 from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.k3s.containerd import containerd_command
-from k3s_shutdownd.k3s.network import api_servers, pod_network_dies_on_clean_exit
+from k3s_shutdownd.k3s.discovery import api_servers, pod_network_dies_on_clean_exit
 from tests.unit.k3s_samples import install, link, put
 
 UNITS = "etc/systemd/system"

@@ -4,8 +4,7 @@ import pytest
 
 from k3s_shutdownd.core.errors import K3sNotFoundError
 from k3s_shutdownd.core.installation import Location
-from k3s_shutdownd.k3s.discovery import installation_among
-from k3s_shutdownd.k3s.probe import probe_k3s
+from k3s_shutdownd.k3s.discovery import installation_among, probe_k3s
 from tests.unit.k3s_samples import install, link, put, services
 
 

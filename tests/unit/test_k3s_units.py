@@ -5,7 +5,7 @@ from subprocess import CompletedProcess
 import pytest
 
 from k3s_shutdownd.core.errors import K3sNotFoundError
-from k3s_shutdownd.host.services import parse_services
+from k3s_shutdownd.host.systemd import parse_services
 from k3s_shutdownd.k3s.discovery import find_k3s, installation_among
 from tests.unit.k3s_samples import SHOWN, install, put, services
 

@@ -7,8 +7,8 @@ from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.processes import Socket
 from k3s_shutdownd.core.services import with_endpoints
 from k3s_shutdownd.kube.objects import service_from_api, slice_from_api
-from k3s_shutdownd.plan.dependencies import connections_among
 from k3s_shutdownd.plan.facts import Facts
+from k3s_shutdownd.plan.order import connections_among
 from k3s_shutdownd.plan.plan import make_plan
 from tests.unit.manifests import HERE, annotated, pod_of
 

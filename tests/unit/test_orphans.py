@@ -8,8 +8,8 @@ import pytest
 
 from k3s_shutdownd.core.messages import Rollout
 from k3s_shutdownd.core.workloads import Deployment
+from k3s_shutdownd.kube.objects import orphan_patch, replacements_from_api, return_patch
 from k3s_shutdownd.kube.pods import pod_from_api
-from k3s_shutdownd.kube.workloads import orphan_patch, replacements_from_api, return_patch
 from tests.unit.control_plane import merge
 
 DEPLOYMENT = Deployment("default", "web", "deployment", Rollout())

@@ -6,8 +6,8 @@ import re
 
 import pytest
 
-from k3s_shutdownd.cli.plan import _as_json, _show
-from k3s_shutdownd.cli.retire import _data_to_be_lost
+from k3s_shutdownd.cli.plan import _as_json, _show_plan
+from k3s_shutdownd.node.retire import data_to_be_lost
 from tests.unit.fakes import as_only_server, dry_run_on, start_server_daemon
 from tests.unit.manifests import (
     HOST_NETWORK,
@@ -37,7 +37,7 @@ async def outlook_of_an_agent(node, machine):
 
 @in_virtual_time
 async def test_plan_gives_each_pod_s_fate_and_each_workload_s_advice_once(node, machine, capsys):
-    _show(await outlook_of_an_agent(node, machine))
+    _show_plan(await outlook_of_an_agent(node, machine))
     lines = capsys.readouterr().out.splitlines()
     pods = {cells[1]: cells[4:] for line in lines if (cells := re.split(r"\s{2,}", line))[0].isdecimal()}
     assert {name.removeprefix("default/"): fate for name, (fate, _) in pods.items()} == {
@@ -77,7 +77,7 @@ async def test_retire_lists_the_data_that_will_be_lost(node, machine, runs_on_th
     node.volumes_with_files = {("files", "index"), ("proxy", "tmp"), ("waived", "data"), ("replica", "data")}
     admin = as_only_server(node, machine).admin
     node.other_nodes, admin.nodes = [SPARE_NODE], machine.proxy.nodes
-    assert await _data_to_be_lost(admin, "edge", machine if runs_on_the_node else None) == [
+    assert await data_to_be_lost(admin, "edge", machine.volumes if runs_on_the_node else None) == [
         "default/bare loses the hostPath /srv/pv behind the claim default/host-pv.",
         "default/db loses the volume default/local-path.",
         "default/files loses the hostPath /srv/files and the files in the emptyDir at /index.",

@@ -17,8 +17,7 @@ from typing import Any
 import pytest
 
 import k3s_shutdownd
-from k3s_shutdownd.cli.main import main
-from k3s_shutdownd.cli.parser import build_parser
+from k3s_shutdownd.cli.main import build_parser, main
 from k3s_shutdownd.config.files import load_config
 from k3s_shutdownd.core.report import ENTRY
 from k3s_shutdownd.daemon.duties import begin_boot
@@ -33,7 +32,7 @@ from k3s_shutdownd.kube.nodes import (
     node_from_api,
     uncordon_patch,
 )
-from k3s_shutdownd.kube.workloads import return_patch
+from k3s_shutdownd.kube.objects import return_patch
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.metrics import write_metrics
 from k3s_shutdownd.store.paths import Paths

@@ -9,7 +9,7 @@ import pytest
 from k3s_shutdownd.core.config import Config, Switch
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.services import Endpoint, Service
-from k3s_shutdownd.kube.workloads import deployment_from_api
+from k3s_shutdownd.kube.objects import deployment_from_api
 from k3s_shutdownd.plan.facts import Connections, Facts
 from k3s_shutdownd.plan.plan import make_plan
 from k3s_shutdownd.plan.pod_plan import Action

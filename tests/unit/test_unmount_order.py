@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from k3s_shutdownd.core.mounts import Mount
 from k3s_shutdownd.core.schema import Json
-from k3s_shutdownd.shutdown.storage.unmount_order import Unmount, order_unmounts
+from k3s_shutdownd.shutdown.storage.unmounting import Unmount, order_unmounts
 
 ROOT = Mount(1, 0, "8:1", "/", "/", "ext4", peer_group=1)
 

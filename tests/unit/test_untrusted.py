@@ -13,7 +13,7 @@ from k3s_shutdownd.core.config import Config, PriorityGroup
 from k3s_shutdownd.core.messages import ClusterShutdownStatus
 from k3s_shutdownd.core.pods import ORPHAN_LABEL, OWNER_ANNOTATION, REPLACED_BY_ANNOTATION
 from k3s_shutdownd.kube import nodes
-from k3s_shutdownd.kube.workloads import return_patch
+from k3s_shutdownd.kube.objects import return_patch
 from k3s_shutdownd.plan.cluster_shutdown import OtherNodes
 from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.plan import make_plan

@@ -17,13 +17,13 @@ from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.budgets import Budgets
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.cluster_shutdown import ClusterShutdown
-from k3s_shutdownd.shutdown.k3s_process import K3sProcess
 from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.eviction import PodMover
-from k3s_shutdownd.shutdown.pods.sandboxes import exits_on_file
+from k3s_shutdownd.shutdown.pods.in_place import exits_on_file
 from k3s_shutdownd.shutdown.pods.schedule import Schedule, StopWindow
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.stop_k3s import K3sProcess
 from k3s_shutdownd.shutdown.traffic.hand_overs import HandOvers
 
 

@@ -11,9 +11,8 @@ from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.host.deadline import Deadline, Milestone
 from k3s_shutdownd.host.tasks import Tasks
 from k3s_shutdownd.host.waiting import forever, now
-from k3s_shutdownd.plan.allowance import Allowance
 from k3s_shutdownd.plan.pod_plan import PodPlan, grace_within
-from k3s_shutdownd.plan.tiers import Demand, Tier, latest_start, order, own_end
+from k3s_shutdownd.plan.tiers import Allowance, Demand, Tier, latest_start, order, own_end
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker

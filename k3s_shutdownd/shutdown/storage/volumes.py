@@ -18,11 +18,11 @@ from k3s_shutdownd.plan.tiers import storage_reserves
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.runtime.volumes import VOLUME, CsiMount, Volume
 from k3s_shutdownd.shutdown.cluster import Cluster
-from k3s_shutdownd.shutdown.k3s_process import K3sProcess
 from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.schedule import Schedule
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.stop_k3s import K3sProcess
 from k3s_shutdownd.shutdown.storage.unmounting import Unmounter
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 

@@ -23,10 +23,10 @@ from k3s_shutdownd.host.journal import log
 from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_forever
 from k3s_shutdownd.kube.informer import Informer
 from k3s_shutdownd.kube.nodes import OFFER
-from k3s_shutdownd.kube.workloads import orphan_patch, return_patch
+from k3s_shutdownd.kube.objects import orphan_patch, return_patch
 from k3s_shutdownd.node.interfaces import Admin, Api
 from k3s_shutdownd.node.view import LiveView, complain_once
-from k3s_shutdownd.plan.data import why_it_runs_alone
+from k3s_shutdownd.plan.evidence import why_it_runs_alone
 
 
 @dataclass

@@ -13,7 +13,7 @@ from k3s_shutdownd.core.workloads import Replacements
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import all_of, now
 from k3s_shutdownd.node.interfaces import Admin
-from k3s_shutdownd.plan.allowance import replacement_wait
+from k3s_shutdownd.plan.tiers import replacement_wait
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.plan.traffic import AwaitedService, ready_elsewhere
 from k3s_shutdownd.shutdown.cluster import Cluster

@@ -1,11 +1,12 @@
-"""Where a pod keeps its data: what it would leave behind if it moved, and whether two of it may run at once."""
+"""The evidence that the rules go by: a pod's data here, whether two of it may run, and where else it could go."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from k3s_shutdownd.core.messages import Rollout
-from k3s_shutdownd.core.placement import ClaimedVolume
-from k3s_shutdownd.core.pods import HAND_OVER_ANNOTATION, Pod, PodVolume, VolumeKind, is_at_or_below
+from k3s_shutdownd.core.nodes import Node
+from k3s_shutdownd.core.placement import Affinity, ClaimedVolume
+from k3s_shutdownd.core.pods import HAND_OVER_ANNOTATION, Image, Pod, PodVolume, VolumeKind, is_at_or_below
 from k3s_shutdownd.plan.facts import Facts
 
 _SCRATCH = ("/tmp", "/run", "/var/run", "/var/tmp", "/var/cache", "/var/log")
@@ -24,6 +25,9 @@ _SAME_ON_EVERY_NODE = (
 
 _WAIT_FOR_THE_EXIT = ("StatefulSet", "VirtualMachineInstance")
 """KubeVirt never runs a machine twice, and only an eviction makes it migrate one."""
+
+_Filter = tuple[Callable[[Node], bool], str]
+"""A test of a node, and what to say if no node passes it."""
 
 
 @dataclass(frozen=True)
@@ -133,3 +137,52 @@ def _may_be_shared(volume: PodVolume, shared_mounts: Sequence[str]) -> bool:
 
 def _attaches_to_one_node(volume: PodVolume, volumes: Mapping[str, ClaimedVolume]) -> bool:
     return volume.kind is VolumeKind.CLAIM and volume.source in volumes and volumes[volume.source].attaches_to_one_node
+
+
+def why_nowhere_to_go(pod: Pod, facts: Facts) -> str | None:
+    if facts.other_nodes is None:  # On the only server, evicting in vain is the likelier mistake.
+        return "the only server can't list the other nodes" if facts.is_only_server else None
+    nodes = list(facts.nodes_in_service.values())
+    if not nodes:
+        return "no other node is in service"
+    for admits, otherwise in (_taints(pod), *_affinities(pod, facts)):
+        if not (nodes := list(filter(admits, nodes))):
+            return otherwise
+    return None
+
+
+def image_out_of_reach(pod: Pod, facts: Facts) -> Image | None:
+    """One that can't be pulled, for all we know, and that some node which could get the pod doesn't have."""
+    pinned = facts.pinned_images
+    local = (i for i in pod.images if i.is_never_pulled or i.was_imported or pinned is None or i.is_among(pinned))
+    if facts.other_nodes is None:
+        return next(local, None)
+    # If no node can take the pod now, the first that comes back into service will.
+    nodes = _admitting(pod, facts, filter(_taints(pod)[0], facts.nodes_in_service.values()))
+    nodes = nodes or _admitting(pod, facts, facts.other_nodes)
+    return next((image for image in local if not all(image.name in node.images for node in nodes)), None)
+
+
+def _admitting(pod: Pod, facts: Facts, nodes: Iterable[Node]) -> list[Node]:
+    tests = [admits for admits, _ in _affinities(pod, facts)]
+    return [node for node in nodes if all(admits(node) for admits in tests)]
+
+
+def _taints(pod: Pod) -> _Filter:
+    def is_tolerated(node: Node) -> bool:
+        binding = (taint for taint in node.taints if taint.effect != "PreferNoSchedule")
+        return all(any(toleration.covers(taint) for toleration in pod.tolerations) for taint in binding)
+
+    return is_tolerated, "it doesn't tolerate the other nodes' taints"
+
+
+def _affinities(pod: Pod, facts: Facts) -> Iterator[_Filter]:
+    for affinity in pod.affinities:
+        yield _within(affinity), "its node selector or affinity fits no other node"
+    for claim in pod.claims:
+        if (volume := facts.volumes.get(claim)) and volume.affinity:
+            yield _within(volume.affinity), f"no other node can use its volume {claim}"
+
+
+def _within(affinity: Affinity) -> Callable[[Node], bool]:
+    return lambda node: affinity.admits(node.name, node.labels)
