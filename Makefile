@@ -5,7 +5,7 @@ ROOT := $(if $(filter 0,$(shell id -u)),,sudo)
 # As root, so nothing may be written into the work tree.
 IN_LAB := $(if $(ROOT),sudo --preserve-env=CI$(shell printf ',%s' LAB_CACHE LAB_SUITE LAB_KUBERNETES)) env PYTHONDONTWRITEBYTECODE=1 $(BIN)/python
 
-.PHONY: test check lint unit packaging lab demo soak bench proof deb rpm lock proto clean lab-tools package-tools lab-packages
+.PHONY: test check lint unit packaging lab demo soak bench proof deb rpm lock proto manual clean lab-tools package-tools lab-packages
 
 test: check packaging lab
 
@@ -52,6 +52,9 @@ lock: $(BIN)/.installed
 
 proto: $(BIN)/.installed
 	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. k3s_shutdownd/runtime/cri.proto k3s_shutdownd/runtime/csi.proto
+
+manual: $(BIN)/.installed
+	$(BIN)/python -m tests.manual
 
 clean:
 	rm -rf .venv build dist

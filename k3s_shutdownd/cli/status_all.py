@@ -4,10 +4,12 @@ import asyncio
 from dataclasses import replace
 
 from k3s_shutdownd.cli.output import Cell, Style, Styled, local_time, print_json, styled_result, table, warn
-from k3s_shutdownd.core.errors import Error
+from k3s_shutdownd.core import timeouts
+from k3s_shutdownd.core.errors import ApiUnavailableError, Error
 from k3s_shutdownd.core.messages import LastShutdown
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.schema import Json, Schema
+from k3s_shutdownd.host.waiting import now, retry_until
 from k3s_shutdownd.node.machine import this_node
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.run_files import read_status
@@ -29,7 +31,7 @@ async def _list_nodes(paths: Paths) -> list[Node]:
     async with this_node(paths) as (machine, _):
         if machine.proxy is None:
             raise Error("the nodes can't be listed, since k3s hasn't joined a cluster")
-        nodes = await machine.proxy.nodes()
+        nodes = await retry_until(now() + timeouts.LOOKUP, machine.proxy.nodes, ApiUnavailableError)
     return [_as_it_is_here(node, paths) if node.name == machine.installation.node_name else node for node in nodes]
 
 

@@ -166,7 +166,8 @@ def wait_status(pidfd: int) -> int | None:
 def sockets_of_pods(uids: Collection[str]) -> dict[str, list[Socket]]:
     """From sock_diag, which is ten times as fast as /proc/net/tcp.
 
-    Call it in a thread that ends afterwards, since it leaves that in some pod's network namespace."""
+    Call it in a thread that ends afterwards, since it leaves that in some pod's network namespace.
+    """
     host, on_the_host = str(Path("/proc/self/ns/net").readlink()), sockets_here()
     members: dict[str, list[Process]] = defaultdict(list)
     for process in all_processes():

@@ -13,7 +13,7 @@ from k3s_shutdownd.core.messages import RebootRequest
 from k3s_shutdownd.core.nodes import Node, absences
 from k3s_shutdownd.host.waiting import now, within
 from k3s_shutdownd.kube.nodes import REBOOT_REQUEST
-from k3s_shutdownd.node.interfaces import Api, Processes, Proxy
+from k3s_shutdownd.node.interfaces import OwnNode, Processes, Proxy
 from k3s_shutdownd.node.view import LiveView
 
 
@@ -61,7 +61,7 @@ class RebootLock:
     """This node's place in the queue. It follows the other nodes in the view."""
 
     def __init__(
-        self, name: str, request: RebootRequest, api: Api, proxy: Proxy, view: LiveView, processes: Processes
+        self, name: str, request: RebootRequest, api: OwnNode, proxy: Proxy, view: LiveView, processes: Processes
     ) -> None:
         self.is_taken = False
         self._api, self._proxy, self._processes, self._queue = api, proxy, processes, RebootQueue(name)

@@ -99,13 +99,13 @@ async def _acquire(checkpoint: Checkpoint, request: Request, config: Config) -> 
     while not checkpoint.try_lock():
         if request.trigger is Trigger.DRAIN:
             raise Error("a shutdown or another drain is under way")
-        if now() + timeouts.GLANCE >= deadline:
+        if now() + timeouts.POLL >= deadline:
             raise Error("another process is still draining the node")
         try:
             checkpoint.override_deadline(DeadlineOverride(deadline))  # A drain by hand knows nothing of logind's limit.
         except StoreError as error:
             log.warning(str(error))
-        await asyncio.sleep(timeouts.GLANCE)
+        await asyncio.sleep(timeouts.POLL)
 
 
 def _begin(request: Request, node: str, boot_id: str, config: Config, checkpoint: Checkpoint) -> None:
@@ -148,7 +148,7 @@ class _DeadlineListener:
 
     async def keep_listening(self) -> None:
         while True:
-            await asyncio.sleep(timeouts.GLANCE)
+            await asyncio.sleep(timeouts.POLL)
             self.heed()
 
 

@@ -111,13 +111,15 @@ def test_only_a_pod_that_can_run_elsewhere_is_evicted(lab, agent, server):
         workload("Deployment", "free", pod_spec(**anywhere)),
     )
     before = pod_names(agent)
+    configure(agent, disruptionBudgetTimeout="1s")
 
     with tainted(server):
         shutdown = shut_down(agent)
 
     (moved,) = evicted(shutdown)
     assert moved.startswith("free") and list(shutdown.stories.values()) == [GRACEFUL] * 5
-    assert shutdown.report.problems == [] and "its volume default/data" in shutdown.report.pod("local")["detail"]
+    assert [(topic, pod.split("-")[0]) for topic, pod, _ in shutdown.report.problems] == [("override", "default/local")]
+    assert "its volume default/data" in shutdown.report.pod("local")["detail"]
     come_back(lab)
     wait(lambda: sum(story[-1] == "start" for story in stories(agent, shutdown.began).values()) == 4, 60, "restarts")
     assert pod_names(agent) == before - {moved}

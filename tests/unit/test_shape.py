@@ -8,11 +8,12 @@ import pytest
 
 import k3s_shutdownd
 from k3s_shutdownd.node import interfaces
+from tests import manual
 from tests.unit import fakes
 
 PACKAGE = Path(k3s_shutdownd.__file__).parent
 RATIOS = {"_NEAR_MISS"}
-FAKES = {"Reports": "FakeReports"}
+FAKES = {"Reports": "FakeReports", **dict.fromkeys(("Servers", "OwnNode", "OwnPods"), "_Api")}
 INTERFACES = [
     interface
     for interface in vars(interfaces).values()
@@ -30,7 +31,7 @@ def shape(member):
 @pytest.mark.parametrize("interface", INTERFACES, ids=lambda interface: interface.__name__)
 def test_fake_fits_its_seam(interface):
     fake = getattr(fakes, FAKES.get(interface.__name__, f"_{interface.__name__}"))
-    members = {name: member for name, member in vars(interface).items() if not name.startswith("_")}
+    members = {name: member for name, member in inspect.getmembers(interface) if not name.startswith("_")}
     assert members and {name: shape(getattr(fake, name)) for name in members} == {
         name: shape(member) for name, member in members.items()
     }
@@ -76,3 +77,7 @@ def test_no_method_hides_a_name_that_its_class_annotates_with():
 
     nodes = [node for file in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))]
     assert [(node.name, name) for node in nodes if isinstance(node, ast.ClassDef) for name in hidden(node)] == []
+
+
+def test_the_manual_has_the_table_of_rules_that_the_code_has():
+    assert manual.TABLE.findall(manual.PAGE.read_text()) == [manual.table()], "run `make manual`"

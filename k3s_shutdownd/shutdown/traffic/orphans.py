@@ -24,7 +24,7 @@ from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_forever
 from k3s_shutdownd.kube.informer import Informer
 from k3s_shutdownd.kube.nodes import OFFER
 from k3s_shutdownd.kube.objects import orphan_patch, return_patch
-from k3s_shutdownd.node.interfaces import Admin, Api
+from k3s_shutdownd.node.interfaces import Admin, OwnNode
 from k3s_shutdownd.node.view import LiveView, complain_once
 from k3s_shutdownd.plan.evidence import why_it_runs_alone
 
@@ -173,7 +173,7 @@ class OrphanController:
 
 
 class OfferKeeper:
-    def __init__(self, api: Api, admin: Admin, view: LiveView, orphans: OrphanController, boot_id: str) -> None:
+    def __init__(self, api: OwnNode, admin: Admin, view: LiveView, orphans: OrphanController, boot_id: str) -> None:
         self._api, self._view, self._orphans, self._boot_id = api, view, orphans, boot_id
         self._webhooks = [Informer[Webhooks](partial(admin.follow_webhooks, kind), {}) for kind in WEBHOOK_KINDS]
         self._deployments = Informer[Deployment](admin.follow_deployments, {})
@@ -210,7 +210,7 @@ class OfferKeeper:
                 await self._api.patch_node(OFFER.patch(offer))
 
 
-async def retract_offer(api: Api, view: LiveView) -> None:
+async def retract_offer(api: OwnNode, view: LiveView) -> None:
     if view.node and view.node.offer:
         with contextlib.suppress(ApiError):
             await api.patch_node(OFFER.patch(None))
