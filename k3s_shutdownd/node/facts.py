@@ -21,7 +21,7 @@ from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_until
 from k3s_shutdownd.node.interfaces import Admin, Api, Mounts, Proxy, Systemd, Volumes
 from k3s_shutdownd.node.inventory import Inventory, PodFinder
 from k3s_shutdownd.plan import timing
-from k3s_shutdownd.plan.budgets import budget_may_change_the_action, refused_by_budget
+from k3s_shutdownd.plan.budgets import budget_may_change_the_action
 from k3s_shutdownd.plan.facts import Connections, Facts
 from k3s_shutdownd.plan.order import connections_among
 from k3s_shutdownd.store.paths import Paths
@@ -126,7 +126,8 @@ class FactFinder:
             facts,
             connections=connections,
             pinned_images=images,
-            refused_by_budget=refused_by_budget(refusals),
+            # A budget that hasn't answered may refuse, and the plan for a refusal does no harm.
+            refused_by_budget=frozenset(refusals),
             unknowns=[*to_api.unknowns, *complaints],
         )
 

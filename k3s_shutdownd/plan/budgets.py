@@ -8,7 +8,8 @@ from k3s_shutdownd.core.errors import ApiError, DisruptionBudgetError
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.infrastructure import Layer
-from k3s_shutdownd.plan.pod_plan import BudgetCheck, PodPlan
+from k3s_shutdownd.plan.pod_plan import BudgetCheck, PodClass, PodPlan
+from k3s_shutdownd.plan.rules import requested_class
 
 _YIELD_ONLY_TO_A_DRAIN = (
     InfrastructureRule("Longhorn", labels=(("longhorn.io/component", "instance-manager"),)),
@@ -21,9 +22,10 @@ _YIELD_ONLY_TO_A_DRAIN = (
 
 
 def is_budgeted(pod: Pod) -> bool:
-    """Whether `kubectl drain` would ask for it."""
+    """Whether `kubectl drain` would ask for it, or its annotation has us evict it all the same."""
     is_leaving = pod.terminating or pod.finished
-    return pod.object_uid is not None and not (is_leaving or pod.static or pod.controller == "DaemonSet")
+    is_left_alone = pod.controller == "DaemonSet" and requested_class(pod) is not PodClass.MOVABLE
+    return pod.object_uid is not None and not (is_leaving or pod.static or is_left_alone)
 
 
 def budgets_can_be_met(facts: Facts) -> bool:

@@ -31,7 +31,8 @@ def status_of(pod_plans: Sequence[PodPlan], sockets: Sockets, announced_at: floa
 
 
 def _rank(planned: PodPlan) -> tuple[int, int]:
-    return int(planned.layer), planned.priority
+    """As the nodes publish it. Format 1 numbers the layers with one for both backends and file servers."""
+    return (planned.layer - 1 if planned.layer > Layer.BACKEND else int(planned.layer)), planned.priority
 
 
 @dataclass(frozen=True)

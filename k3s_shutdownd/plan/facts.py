@@ -69,7 +69,7 @@ class Facts:
     """By the claim's `namespace/name`."""
     rollouts: Rollouts | None = None
     refused_by_budget: frozenset[str] = frozenset()
-    """The uids of the pods whose eviction a disruption budget has refused in a dry run."""
+    """The uids of the pods whose eviction a dry run has shown to be refused, or hasn't shown to be allowed."""
 
     # This machine.
     empty_dirs_without_files: frozenset[tuple[str, str]] = frozenset()

@@ -16,6 +16,8 @@ class Layer(IntEnum):
     """In the order in which they stop. What is on the host's network may be serving what is on the pods'."""
 
     WORKLOAD = 0
+    BACKEND = auto()
+    """Infrastructure is connected to it, but any storage here may be serving its volumes."""
     ON_OTHER_STORAGE = auto()
     STORAGE = auto()
     STORAGE_ON_THE_HOST = auto()

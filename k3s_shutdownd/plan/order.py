@@ -193,8 +193,8 @@ def _outliving(planned: PodPlan, client: PodPlan, facts: Facts) -> PodPlan | Non
         return None
     layer, reason = client.layer, f"{client.pod.workload}, which is infrastructure, is connected to it"
     # Its own data comes first. It still outlives every workload, and the unmounting of their volumes.
-    if layer > Layer.ON_OTHER_STORAGE and _may_need_storage(planned.pod, facts):
-        layer, reason = Layer.ON_OTHER_STORAGE, f"{reason}, but may in turn serve its volumes"
+    if layer > Layer.BACKEND and _may_need_storage(planned.pod, facts):
+        layer, reason = Layer.BACKEND, f"{reason}, but may in turn serve its volumes"
     last = max(planned, client, key=attrgetter("priority")) if layer is client.layer else planned
     if (layer, last.priority) <= (planned.layer, planned.priority):
         return None

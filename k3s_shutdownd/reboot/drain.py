@@ -95,13 +95,18 @@ async def _drain_strictly(steps: Steps, budgets: StrictBudgets, timeout: Deadlin
     phases = [*moving_pods(steps, steps.evictions(budgets)), ask_budgets]
     await first_of(run_phases(phases, deadline, recorder), refuse_at_an_objection())
 
-    # This is the point of no return, so it takes a view of the cluster that is up to date.
+    # The usual sequence would run them again, and override what they failed to ask.
+    for phase in recorder.report.about(Topic.PHASE):
+        if phase.subject in ("evict", ask_budgets.name) and not phase.outcome.is_clean:
+            await budgets.refuse(str(phase))
+
+    # This is the point of no return, and a watch may have died without a sign.
     if not cluster.is_reachable:
         recorder.say_waiting("the API is out of reach", timeout)
-        if not await timeout.allows(cluster.regained()):
-            await budgets.refuse("the API is out of reach")
-        cluster.view.list_again()
-    await within(timeouts.API_PATIENCE, cluster.view.until_fresh())
+        await timeout.allows(cluster.regained())
+    cluster.view.list_again()
+    if not await within(timeouts.API_PATIENCE if cluster.is_reachable else 0, cluster.view.until_fresh()):
+        await budgets.refuse("the API doesn't say how the nodes stand")
     await refuse_unless_clear()
 
 

@@ -111,7 +111,7 @@ class AskBudgets:
 
     async def _ask(self, pod_plans: Sequence[PodPlan], patience: Deadline, answers_by: Deadline) -> None:
         # The last question is put as the patience ends.
-        answers_by = self.budgets.patience(answers_by).extended(answers_by.timetable.moment)
+        answers_by = answers_by.extended(answers_by.timetable.moment)
 
         async def settle(planned: PodPlan) -> None:
             await self.budgets.await_consent(planned, self.budgets.patience(patience), answers_by)

@@ -34,7 +34,7 @@ class ApiHealth:
         self.reachable.set()
         self._patience, self._impatient = timeouts.API_PATIENCE, asyncio.Event()
         self._api, self._on_loss = api, on_loss
-        self._served_at = now()
+        self._served_at, self.regained_at = now(), -math.inf
         self._problem: str | None = None
 
     async def call(self, request: Callable[[], Awaitable[T]], patience: float = timeouts.SLOW_CALL) -> T:
@@ -86,6 +86,8 @@ class ApiHealth:
 
     def _note_service(self) -> None:
         self._served_at, self._problem = now(), None
+        if self.lost.is_set():
+            self.regained_at = now()
         self.lost.clear()
         self.reachable.set()
 
@@ -141,6 +143,10 @@ class Cluster:
         if self._has_cordoned and self.view.own_node.fresh and self.view.node:
             self._has_cordoned = self.view.node.cordoned
         return self._has_cordoned
+
+    @property
+    def regained_at(self) -> float:
+        return self._health.regained_at
 
     @property
     def is_lost(self) -> asyncio.Event:
@@ -225,6 +231,10 @@ class Cluster:
     async def annotate(self, patch: Json) -> None:
         with self.despite_failure():
             await self._health.call(lambda: self._api.patch_node(patch))
+
+    async def insist_on_annotating(self, patch: Json) -> None:
+        with self.despite_failure():
+            await self.insist(lambda: self._health.call(lambda: self._api.patch_node(patch)))
 
     def keep_lease(self) -> None:
         """For when kubelet has gone. The control plane would take the node for dead, and start deleting its pods."""

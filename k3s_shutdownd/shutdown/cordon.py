@@ -57,7 +57,7 @@ class Cordon:
         await self.planner.gather(patience, deadline)
         self.cluster_shutdown.heed_announcement()
         if cordoning:
-            await self._wait_for(cluster.tell(self._announce(cordoning, then)), patience)
+            await self._wait_for(cluster.tell(self._announce(cordoning, then)), _patience(deadline))
         self.cluster_shutdown.join_when_told()
 
     async def _wait_for(self, telling: "asyncio.Task[None]", patience: Deadline) -> None:

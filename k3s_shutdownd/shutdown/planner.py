@@ -119,7 +119,7 @@ class Planner:
         self._checkpoint.note(Step.CONNECTIONS, now(), value=_NOTED_CONNECTIONS.dump(noted))
         self._recorder.volumes = known.volumes
         self._remark(news.unknowns)
-        if known.other_nodes:
+        if known.other_nodes != [] and self._view.has_joined:
             self._view.follow_cluster(known.services)
 
     async def look_into_empty_dirs(self, pods: Iterable[Pod]) -> None:

@@ -59,7 +59,8 @@ class _Client(_Adapter):
 
     async def _follow(self, items: Callable[[], Any]) -> AsyncIterator[Any]:
         while True:
-            await _interfere(self.sim, "api", "follow")
+            for adapter in dict.fromkeys(["api", type(self).__name__[1:].lower()]):
+                await _interfere(self.sim, adapter, "follow")
             changed = self.sim.changed
             yield items()
             await changed.wait()

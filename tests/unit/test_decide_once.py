@@ -1,5 +1,6 @@
 """`plan` and `check` say what a shutdown then does, since both go by the same facts and the same plan."""
 
+import asyncio
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from k3s_shutdownd.plan.pod_plan import Action
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.run_files import keep_announcement
 from tests.unit.cluster import SimulatedCluster
-from tests.unit.fakes import as_only_server, as_server, begin_shutdown, dry_run_on, fail
+from tests.unit.fakes import as_only_server, as_server, begin_shutdown, dry_run_on, fail, start_server_daemon
 from tests.unit.manifests import NOT_READY_FOR_300_S, claim, deploy
 from tests.unit.simulation import NEVER, SPARE_NODE, outcomes
 from tests.unit.virtual_time import in_virtual_time
@@ -83,11 +84,12 @@ async def test_what_infrastructure_is_connected_to_outlives_it(node, machine, th
 async def test_a_backend_whose_volume_the_driver_may_serve_outlives_only_the_workloads(node, machine):
     node.add_pod("writer", None, volume=True)
     node.add_pod("driver", "DaemonSet", shares_mounts=True)
-    deploy(node, "minio", claim("block"), kind="StatefulSet", volume=True)
+    node.add_pod("files", ports=[2049])
+    deploy(node, "minio", claim("block"), kind="StatefulSet", volume=True, exits_after=10)
     node.connect("driver", "minio")
     await begin_shutdown(node, machine)
     expected = [("unmount", node.volume_of("writer")), ("signal", "minio/main")]
-    expected += [("unmount", node.volume_of("minio")), ("signal", "driver/main")]
+    expected += [("unmount", node.volume_of("minio")), ("signal", "files/main"), ("signal", "driver/main")]
     assert node.order(*expected) == expected
 
 
@@ -239,3 +241,31 @@ async def test_a_malformed_annotation_is_named_once_and_stops_nothing(node, mach
     complaint = node.other_nodes[0].complaint
     assert dry_run.caveats == [complaint] and [each.level for each in dry_run.findings if each.message == complaint]
     assert [note.detail for note in report.about(Topic.NOTE)].count(complaint) == 1 and node.times("evict", "web")
+
+
+@in_virtual_time
+async def test_the_budget_of_a_daemon_set_s_pod_counts_if_it_is_annotated_to_move(node, machine):
+    node.add_pod("agent", "DaemonSet", requested_class="movable")
+    node.budgets["agent"] = NEVER
+    assert levels(await dry_run_on(machine)) == ["error"]
+    assert overridden(await begin_shutdown(node, machine)) == {"agent"}
+
+
+@in_virtual_time
+async def test_a_budget_that_is_slow_to_answer_is_taken_to_refuse(node, machine):
+    node.control_plane.add_app("web", elsewhere=1)
+    node.faults["api.evict"] = lambda: asyncio.sleep(4)
+    start_server_daemon(node)
+    await asyncio.sleep(0.01)
+    plan = (await dry_run_on(machine)).plan
+    await begin_shutdown(node, machine)
+    assert plan.pod_plans["web"].action is Action.HAND_OVER and node.times("orphaned", "web")
+
+
+@in_virtual_time
+async def test_a_slow_runtime_is_not_taken_for_a_dead_api(node, machine):
+    node.add_pod("web", grace=5)
+    delays = [6]
+    node.faults = {"api": lambda: asyncio.sleep(0.05), "cri.pods": lambda: asyncio.sleep(delays.pop() if delays else 0)}
+    report = await begin_shutdown(node, machine, limit=30)
+    assert node.times("evict", "web") and report.result is Result.CLEAN

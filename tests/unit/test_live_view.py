@@ -5,11 +5,17 @@ from functools import partial
 
 import pytest
 
-from k3s_shutdownd.core.errors import ApiUnavailableError, Error
+from k3s_shutdownd.core.config import Config
+from k3s_shutdownd.core.errors import ApiRefusedError, ApiUnavailableError, Error
+from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.placement import Affinity, Requirement
+from k3s_shutdownd.core.pods import PodVolume, VolumeKind
 from k3s_shutdownd.core.report import Result, Topic
+from k3s_shutdownd.host.waiting import now
+from k3s_shutdownd.store.checkpoint import Checkpoint
+from k3s_shutdownd.store.run_files import DeadlineOverride
 from tests.unit.cluster import BOOT_TAKES, Member, SimulatedCluster
-from tests.unit.fakes import begin_shutdown, fail
+from tests.unit.fakes import as_only_server, begin_shutdown, fail
 from tests.unit.simulation import NEVER, outcomes
 from tests.unit.virtual_time import in_virtual_time
 
@@ -168,3 +174,77 @@ async def test_three_nodes_that_reboot_at_once_take_turns_and_keep_their_service
     ] * 3
     assert cluster.most_down == 1 and cluster.fewest_serving == {"web": 1, "db": 1}
     assert {each.last_report.result for each in cluster.members.values()} == {Result.CLEAN}
+
+
+@pytest.mark.parametrize("how", [Member.power_off, Member.run_reboot])
+@in_virtual_time
+async def test_the_evictions_wait_for_a_k3s_that_restarts_before_they_begin(tmp_path, how):
+    cluster = SimulatedCluster(tmp_path, "server", "agent", config=Config(job_completion_timeout=5))
+    cluster.deploy("job", "agent", kind="Job", has_service=False, options={"runs_to_completion": True})
+    cluster.deploy("db", "agent", "agent", kind="StatefulSet", min_available=1, has_service=False)
+    await cluster.start()
+    after(2, restart_k3s, cluster)
+    await how(cluster["agent"])
+    assert len(cluster["agent"].times("evict")) == 2 and cluster.fewest_serving["db"] == 1
+
+
+@in_virtual_time
+async def test_a_request_for_a_hand_over_outlasts_an_outage(tmp_path):
+    cluster = SimulatedCluster(tmp_path, "server", "agent")
+    cluster.deploy("web", "agent")
+    await cluster.start()
+    agent = cluster["agent"]
+
+    async def lose_the_api_once_the_node_is_excluded():
+        if agent.object.excluded:
+            del agent.faults["api.patch_node"]
+            cluster.cut_off_api(10)
+            raise ApiUnavailableError("refused")
+
+    agent.faults["api.patch_node"] = lose_the_api_once_the_node_is_excluded
+    await agent.power_off()
+    assert agent.when("orphaned") > 10 and cluster.fewest_serving["web"] == 1
+
+
+@in_virtual_time
+async def test_no_late_hand_over_begins_for_a_pod_whose_empty_dir_has_filled(tmp_path):
+    cluster = SimulatedCluster(tmp_path, "server", "agent", "late")
+    volumes = [PodVolume("data", VolumeKind.EMPTY_DIR, mount_paths=["/data"])]
+    cluster.deploy("slow", "agent", **SLOW)
+    (app,) = cluster.deploy(
+        "app", "agent", options=LATER | {"affinities": [ANYWHERE_BUT_THE_SERVER], "volumes": volumes}
+    )
+    cluster.deploy("next", "agent", kind="StatefulSet", options=LATER)
+    cluster["late"].update_node(cordoned=True)
+    await cluster.start()
+    after(2, cluster["agent"].volumes_with_files.add, (app, "data"))
+    after(3, cluster["late"].update_node, cordoned=False)
+    await cluster["agent"].power_off()
+    assert [(pod.uid, pod.is_orphan) for pod in cluster.pods_of("app")] == [(app, False)]
+
+
+@pytest.mark.parametrize("broken", ["systemd.unit_state", "proxy.follow"])
+@in_virtual_time
+async def test_reboot_is_called_off_if_it_cannot_ask_or_cannot_see(node, machine, broken):
+    node.add_pod("job", "Job", runs_to_completion=True)
+    node.add_pod("web")
+    after(1, node.faults.update, {broken: fail(ApiUnavailableError("no answer"))})
+    report = await begin_shutdown(node, machine, Config(job_completion_timeout=5), patience=100)
+    assert report.result is Result.CALLED_OFF and not node.times("stop", "k3s")
+
+
+@in_virtual_time
+async def test_reboot_goes_on_if_only_a_grace_outlasts_its_timeout(node, machine):
+    node.add_pod("slow", exits_after=15)
+    node.add_pod("resident", None)
+    node.faults["api.evict"] = lambda: asyncio.sleep(0.05)
+    assert (await begin_shutdown(node, machine, patience=10)).result is Result.CLEAN
+
+
+@in_virtual_time
+async def test_a_server_waits_for_the_other_cordons_even_if_its_first_list_of_the_nodes_fails(node, machine):
+    node.other_nodes, node.faults["proxy.nodes"] = [Node("agent", ready=True)], fail(ApiRefusedError(500, "no"))
+    Checkpoint(machine.paths).override_deadline(DeadlineOverride(now() + 100, cluster=True))
+    node.faults["api.set_not_ready"] = lambda: asyncio.sleep(0.05)
+    await begin_shutdown(node, as_only_server(node, machine))
+    assert node.when("stop", "k3s") == pytest.approx(20, abs=1)

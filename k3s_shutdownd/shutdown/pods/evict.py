@@ -53,10 +53,8 @@ class Outage:
             self.began_at = self.began_at if self.cause else now()
             self.kubelet_runs.clear()
             self.kubelet_has_exited.set()
-            while (kubelet := await self._k3s.with_kubelet()) in (None, self._kubelet):  # noqa: ASYNC110
-                await asyncio.sleep(timeouts.PAUSE)
-            assert kubelet
-            self._kubelet, self.ended_at = kubelet, now()
+            self._kubelet = await _next_kubelet(self._k3s, self._kubelet)
+            self.ended_at = now()
             self.kubelet_has_exited.clear()
             self.kubelet_runs.set()
 
@@ -90,10 +88,12 @@ class Evict:
 
     async def nothing_to_evict(self) -> str | None:
         """Pods that kubelet is stopping already are waited for in any case."""
-        kubelet = await self.k3s.with_kubelet()
+        kubelet = await self.k3s.with_kubelet() or await self._await_restart()
         self.planner.note_kubelet(runs=kubelet is not None)
         plan = self.planner.plan
-        if not plan.obstacle:
+        if plan.obstacle:
+            await self.budgets.go_on_unasked(plan.obstacle)
+        else:
             self.recorder.note_if_it_applies(plan.stop_in_place)
         if kubelet and any(plan.pod_plans[pod.uid].is_evicted for pod in self._present()):
             self._outage = Outage(self.cluster, self.k3s, kubelet)
@@ -112,7 +112,9 @@ class Evict:
             if await deadline.first_of(self._evict_all(pods, deadline), self._k3s_stays_away()) == 1:
                 self.planner.note_kubelet(runs=False)
                 self.recorder.remark("k3s", "it exited during the evictions; the remaining pods stop in place")
-            self.planner.end_evictions(self.planner.plan.obstacle or "the evictions ended without it")
+            if obstacle := self.planner.plan.obstacle:
+                await self.budgets.go_on_unasked(obstacle)
+            self.planner.end_evictions(obstacle or "the evictions ended without it")
         finally:
             watchers.cancel()
             self.schedule.close()
@@ -133,6 +135,15 @@ class Evict:
 
     def note_refusal(self, pod: Pod) -> None:
         self.planner.note_refusal(pod)
+
+    async def _await_restart(self) -> Process | None:
+        """Of a k3s that has exited since the facts were gathered."""
+        patience = self.budgets.patience(self.schedule.spare(self.planner.plan.outage_wait))
+        if patience.has_passed:
+            return None
+        self.recorder.say_waiting("k3s has exited, and the evictions begin once it is back", patience)
+        restart = asyncio.ensure_future(_next_kubelet(self.k3s, None))
+        return restart.result() if await patience.allows(restart) else None
 
     async def _ride_out_outage(self, window: StopWindow) -> None:
         if self._outage.cause is None or self.planner.plan.obstacle:
@@ -219,3 +230,9 @@ class Evict:
         for job in (pod for pod in evicted if pod.controller == "Job" and not self.tracker[pod].running):
             while (latest := view.latest(job)) and latest.terminating and not latest.finished:
                 await view.pods.changed().wait()
+
+
+async def _next_kubelet(k3s: K3sProcess, last: Process | None) -> Process:
+    while (kubelet := await k3s.with_kubelet()) is None or kubelet == last:  # noqa: ASYNC110 - nobody tells us
+        await asyncio.sleep(timeouts.PAUSE)
+    return kubelet

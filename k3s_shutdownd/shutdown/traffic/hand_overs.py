@@ -16,12 +16,12 @@ from k3s_shutdownd.core.report import Outcome
 from k3s_shutdownd.core.services import Endpoint
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.tasks import Tasks
-from k3s_shutdownd.host.waiting import now, within
+from k3s_shutdownd.host.waiting import first_of, now, within
 from k3s_shutdownd.kube.nodes import HAND_OVER_REQUEST
 from k3s_shutdownd.node.interfaces import Processes, Proxy
 from k3s_shutdownd.plan.evidence import why_nowhere_to_go
 from k3s_shutdownd.plan.facts import Facts
-from k3s_shutdownd.plan.pod_plan import HandOver, ServiceExit
+from k3s_shutdownd.plan.pod_plan import HandOver, PodPlan, ServiceExit
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.planner import Planner
@@ -99,6 +99,7 @@ class HandOvers:
         self._planner, self._recorder, self._tasks = planner, recorder, Tasks(recorder.record_failure)
         self._planned: dict[str, HandOver] = {}
         self._began: dict[str, float] = {}
+        self._asked_at: dict[str, float] = {}
         self._listeners: dict[str, Listeners] = {}
         self._taken: set[str] = set()
         self._ended: set[str] = set()
@@ -117,12 +118,13 @@ class HandOvers:
 
     async def begin(self) -> None:
         """All that the plan has and that haven't begun, whatever their tier."""
-        plan = self._planner.plan
-        due = [each for each in plan.pod_plans.values() if each.pod not in self and not each.pod.terminating]
+        # Once a pod is handed over, nothing can keep it here for its files.
+        await self._planner.look_into_empty_dirs(each.pod for each in self._due())
+        plan, due = self._planner.plan, self._due()
         new = {each.pod.uid: each.hand_over for each in due if each.hand_over}
         self._planned |= new
         self._began |= dict.fromkeys(new, now())
-        for pod in (each.pod for each in due if each.hand_over and not each.pod.has_probe):
+        for pod in (each.pod for each in due if not each.pod.has_probe):
             self._listeners[pod.uid] = Listeners(self._processes, lambda: self._planner.facts, pod)
             self._tasks.keep_running(self._listeners[pod.uid].watch)
         if not (new and plan.facts.can_orphan):
@@ -133,12 +135,13 @@ class HandOvers:
         orphans = [uid for uid, each in self._planned.items() if each.is_orphaned]
         watched = [uid for uid in self._planned if uid not in orphans]
         seconds = math.ceil(self._recorder.report.deadline)
-        await self._ask(HandOverRequest(self._recorder.report.id, seconds, orphans, watched))
+        self._request = HandOverRequest(self._recorder.report.id, seconds, orphans, watched)
+        await first_of(asyncio.wait([self._cluster.tell(self._ask(list(new)))]), self._cluster.lost())
 
     async def see_through(self, pod: Pod, deadline: Deadline) -> None:
         """A pod that hasn't been replaced by then is kept here, since its replacement may never come."""
         if pod not in self and self._planner.plan.pod_plans[pod.uid].hand_over:
-            await deadline.allows(asyncio.wait([self._cluster.tell(self.begin())]))
+            await deadline.allows(asyncio.wait([self._tasks.start(self.begin())]))
         if pod not in self or pod.uid in self._ended:
             return
         since, timeout = self.began_at(pod) or now(), deadline.timetable.config.hand_over_timeout
@@ -161,15 +164,22 @@ class HandOvers:
         """Ends the request, unless an orphan still runs: once it is back, its ReplicaSet would delete it at once."""
         node = self._cluster.view.node
         if (self._request or (node and node.request)) and not any(map(self._is_orphan, running)):
-            await self._ask(None)
+            self._request = None
+            async with self._asking:
+                await self._cluster.annotate(HAND_OVER_REQUEST.patch(None))
 
     def close(self) -> None:
         self._tasks.cancel()
 
-    async def _ask(self, request: HandOverRequest | None) -> None:
-        self._request = request
-        async with self._asking:  # Or an earlier request could land last.
-            await self._cluster.annotate(HAND_OVER_REQUEST.patch(self._request))
+    def _due(self) -> list[PodPlan]:
+        planned = (each for each in self._planner.plan.pod_plans.values() if each.hand_over)
+        return [each for each in planned if each.pod not in self and not each.pod.terminating]
+
+    async def _ask(self, uids: Sequence[str]) -> None:
+        """Through any outage. One at a time, or an earlier request could land last."""
+        async with self._asking:
+            await self._cluster.insist_on_annotating(HAND_OVER_REQUEST.patch(self._request))
+        self._asked_at |= dict.fromkeys(uids, now())
 
     async def _outcome(self, pod: Pod) -> None:
         def is_known() -> bool:
@@ -227,7 +237,8 @@ class HandOvers:
             return Refusal(nowhere, has_failed=True)
         if self._is_orphan(pod):
             self._taken.add(pod.uid)
-        is_overdue = self._planned[pod.uid].is_orphaned and now() >= self._began[pod.uid] + timeouts.CALL
+        could_answer_from = max(self._asked_at.get(pod.uid, math.inf), self._cluster.regained_at)
+        is_overdue = self._planned[pod.uid].is_orphaned and now() >= could_answer_from + timeouts.CALL
         return _SILENCE if is_overdue and pod.uid not in self._taken else None
 
     def _answers(self) -> Sequence[Offer | OrphanController]:
