@@ -19,7 +19,7 @@
 # Added to the pods' time, to stop k3s, unmount volumes and sweep up. At least 5s.
 #cleanupGracePeriod: 30s
 
-# The longest wait for a PodDisruptionBudget. After it, the pod is deleted and the report says so.
+# The longest wait for a PodDisruptionBudget. After it, the pod is stopped anyway and the report says so.
 #disruptionBudgetTimeout: 20s
 
 # The longest wait for a pod's replacement, also under `reboot`. After it, the pod stops in place.

@@ -60,7 +60,7 @@ class Node:
 
     @property
     def standing_request(self) -> HandOverRequest | None:
-        """It counts only behind the fence of the same shutdown, in the same boot."""
+        """It counts only behind the cordon of the same shutdown, in the same boot."""
         record, request = self.cordon_record, self.request
         if record and request and self.cordoned and not self.is_unreachable:
             return request if (record.shutdown_id, record.boot_id) == (request.shutdown_id, self.boot_id) else None

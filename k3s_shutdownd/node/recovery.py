@@ -87,7 +87,7 @@ class Recovery:
             checkpoint.unlock()
 
     async def return_to_service(self, node: Node, *, stay_cordoned: bool = False) -> str | None:
-        """Lifts our marks if the time has come. If not, says what we are waiting for."""
+        """Lifts our cordon if the time has come. If not, says what we are waiting for."""
         checkpoint = Checkpoint(self.paths)
         if standing := checkpoint.load():
             if standing.trigger is Trigger.DRAIN:

@@ -327,7 +327,7 @@ def decide(case: Case) -> tuple[Action, Classification]:
 
 
 def why_no_hand_over(case: Case) -> tuple[str, str] | None:
-    """For a Deployment's pod that may run beside its replacement: what stands in the way, and the cure."""
+    """For a Deployment's pod that may run beside its replacement: what stands in the way, and the fix."""
     facts = case.facts
     if not case.config.hand_over_timeout:
         return "handOverTimeout is 0s", "raise that"

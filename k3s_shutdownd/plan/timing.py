@@ -58,7 +58,7 @@ class Timetable:
         return self.pods_end() - min(self._k3s_wants, max(0.0, self.pods_end() - self._now) / 3)
 
     def api_end(self) -> float:
-        """When k3s must be told to stop. However short the time, the fence gets a chance before that."""
+        """When k3s must be told to stop. However short the time, the cordon gets a chance before that."""
         hooks_and_signals = 2 + 0.1 * self.pods
         return max(self.pods_end_with_k3s() - hooks_and_signals, self._now + min(2.0, self._span / 8))
 

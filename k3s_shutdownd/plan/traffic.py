@@ -163,7 +163,7 @@ def _promise(service: Service, keeper: PodPlan, until: str) -> ServiceImpact:
 
 
 def _why_down(last: PodPlan, case: Case) -> tuple[str, str]:
-    """With the cure, if there is a safe one."""
+    """With the fix, if there is a safe one."""
     workload = last.pod.workload
     if not last.could_move or last.action is Action.STAY:
         return f"{workload} stays here ({last.classification.reason})", last.advice

@@ -98,15 +98,15 @@ class ApiHealth:
                 await asyncio.sleep(await self.probe())
 
     async def _keep_judging(self) -> None:
-        def verdict() -> float:
+        def lost_by() -> float:
             return min(
                 max(self._api.heard_at, self._served_at) + timeouts.API_SILENCE, self._served_at + self._patience
             )
 
         while await self.reachable.wait():
-            due = verdict()
+            due = lost_by()
             self._impatient.clear()
-            if not await within(due - now(), self._impatient.wait()) and verdict() <= due:
+            if not await within(due - now(), self._impatient.wait()) and lost_by() <= due:
                 self.give_up(f"no answer for {now() - self._served_at:.0f} s")
 
 

@@ -118,7 +118,7 @@ class Finalize:
         self.tracker.record_the_rest()  # In case the sweep didn't get that far.
         self.outages.record()
         deadline = deadline.within(timeouts.MOMENT) if cluster.is_going_down else deadline
-        # It may be back, and nobody else would withdraw our endpoints.
+        # It may be back, and nobody else would mark our pods not ready.
         await deadline.portion(timing.for_others).within(timeouts.MOMENT).allows(cluster.try_again())
         in_time = not cluster.is_reachable or await deadline.allows(self._tell_the_rest())
         # An API that holds up only some deletions is not out of reach.

@@ -1,4 +1,4 @@
-"""A server's part in hand-overs: it makes the orphans that fenced nodes ask for, and gives back all others.
+"""A server's part in hand-overs: it makes the orphans that cordoned nodes ask for, and gives back all others.
 
 It goes by what stands in the API and not by what it has done, so any number of servers may run it, and may crash.
 """
