@@ -20,7 +20,7 @@ FATES = {
 def table():
     rows = [("rule", "a pod that", "does this", "class"), ("---",) * 4]
     for rule in RULES:
-        fate = FATES[rule.action] + (", except under `retire`" if rule.yields_to_retire else "")
+        fate = FATES[rule.action] + (", except under `retire`" if rule.loss else "")
         rows.append((rule.name, rule.description, fate, f"`{rule.pod_class.value}`"))
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 

@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from k3s_shutdownd.core.config import Config, Switch
 from k3s_shutdownd.core.placement import Taint
 from k3s_shutdownd.core.pods import Pod
-from k3s_shutdownd.plan.evidence import data_left_behind, image_out_of_reach
 from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.infrastructure import LONGHORN
 from k3s_shutdownd.plan.pod_plan import PodPlan
-from k3s_shutdownd.plan.rules import is_annotated_to_stay, webhook_that_depends_on
+from k3s_shutdownd.plan.rules import Case, loss_by_deletion, webhook_that_depends_on
 
 _NOT_READY = Taint("node.kubernetes.io/not-ready", "NoExecute")
 
@@ -24,14 +23,14 @@ class Decision:
 
 
 def defer_not_ready(config: Config, pod_plans: Sequence[PodPlan], facts: Facts) -> Decision:
-    cause = _harm_of_not_ready(pod_plans, facts, config.total_seconds)
+    cause = _harm_of_not_ready(pod_plans, facts, config)
     reason = (
         f"{cause}, so Ready=False waits until the volumes are unmounted" if cause else "no pod would suffer from it"
     )
     return decide_switch("deferNotReady", config.defer_not_ready, bool(cause), reason)
 
 
-def _harm_of_not_ready(pod_plans: Sequence[PodPlan], facts: Facts, seconds: float) -> str | None:
+def _harm_of_not_ready(pod_plans: Sequence[PodPlan], facts: Facts, config: Config) -> str | None:
     staying = [planned.pod for planned in pod_plans if not planned.is_evicted and not planned.pod.is_a_remnant]
     # Longhorn takes it for a crash, and may then take volumes from live writers.
     if any(rule.matches(pod) for pod in staying for rule in LONGHORN):
@@ -40,25 +39,22 @@ def _harm_of_not_ready(pod_plans: Sequence[PodPlan], facts: Facts, seconds: floa
     if webhook := next(filter(None, (webhook_that_depends_on(pod, facts) for pod in staying)), None):
         return f"the last backend of {webhook} stays here"
     for pod in (planned.pod for planned in pod_plans if not (planned.pod.terminating or planned.pod.finished)):
-        if (patience := _patience(pod)) < seconds:
+        if (patience := _patience(pod)) < config.total_seconds:
             return f"{pod.workload} tolerates it for only {patience} s"
     # A plain reboot starts that clock only once the node has gone, so ours must not start any sooner.
     for pod in (pod for pod in staying if _patience(pod) < math.inf and not (pod.terminating or pod.finished)):
-        if harm := _harm_of_deletion(pod, facts):
+        if harm := _harm_of_deletion(pod, facts, config):
             return harm
     return None
 
 
-def _harm_of_deletion(pod: Pod, facts: Facts) -> str | None:
-    image = image_out_of_reach(pod, replace(facts, pinned_images=facts.pinned_images or frozenset()))
-    harms = (
-        (pod.controller is None, f"nothing would replace {pod} if it were deleted"),
-        (data_left_behind(pod, facts), f"{pod.workload} would lose data if it were deleted"),
-        (pod.uses_node_address, f"{pod.workload} would lose its address if it were deleted"),
-        (image, f"{pod.workload} could lose its image if it were deleted"),
-        (is_annotated_to_stay(pod), f"{pod.workload} is annotated to stay"),
-    )
-    return next((harm for applies, harm in harms if applies), None)
+def _harm_of_deletion(pod: Pod, facts: Facts, config: Config) -> str | None:
+    # A deletion is no hand-over, which would try the replacement first.
+    facts = replace(facts, can_orphan=False, pinned_images=facts.pinned_images or frozenset())
+    if pod.controller is None:
+        return f"nothing would replace {pod} if it were deleted"
+    loss = loss_by_deletion(Case(pod, facts, config))
+    return loss and f"{pod.workload} {loss}"
 
 
 def _patience(pod: Pod) -> float:

@@ -113,8 +113,9 @@ class PodRule:
     description: str
     """In Markdown. It completes "a pod that"."""
     pod_class: PodClass = PodClass.MOVABLE
-    yields_to_retire: bool = False
-    """The pod can't start here again, so staying would keep nothing."""
+    """`check` warns of a `movable` pod that stays."""
+    loss: str = ""
+    """Why the pod must not be deleted, after its name. With one, Ready=False waits, and `retire` skips the rule."""
 
 
 def _infrastructure(case: Case) -> str | None:
@@ -252,7 +253,7 @@ RULES = (
         Action.STAY,
         "is [annotated](#consent) to stay",
         PodClass.RESIDENT,
-        yields_to_retire=True,
+        loss="is annotated to stay",
     ),
     PodRule("nothing to evict", _nothing_to_evict, Action.STAY, "is static, or unknown to the API", PodClass.RESIDENT),
     PodRule(
@@ -270,20 +271,22 @@ RULES = (
         Action.STAY,
         "has a volume whose node affinity fits no other node, as with `local-path`",
     ),
-    PodRule("data here", _data_here, Action.STAY, "has [data here](#data-here)", yields_to_retire=True),
+    PodRule(
+        "data here", _data_here, Action.STAY, "has [data here](#data-here)", loss="would lose data if it were deleted"
+    ),
     PodRule(
         "address here",
         _address_here,
         Action.STAY,
         "is reached at this node's address: `hostNetwork` or a `hostPort`",
-        yields_to_retire=True,
+        loss="would lose its address if it were deleted",
     ),
     PodRule(
         "image here",
         _image_here,
         Action.STAY,
         "has [an image that another node may lack](#where-a-pod-could-go), and wouldn't be handed over",
-        yields_to_retire=True,
+        loss="could lose its image if it were deleted",
     ),
     PodRule(
         "idle and guarded",
@@ -319,11 +322,16 @@ RULES = (
 
 def decide(case: Case) -> tuple[Action, Classification]:
     """For the pod on its own. The order of the pods may yet keep it here."""
-    rules = (rule for rule in RULES if not (rule.yields_to_retire and case.facts.is_retiring))
+    rules = (rule for rule in RULES if not (rule.loss and case.facts.is_retiring))
     rule, reason = next((rule, reason) for rule in rules if (reason := rule.test(case)))
     if case.pod.requested_class is not None and requested_class(case.pod) is None:
         reason += f"; {CLASS_ANNOTATION} names no class"
     return rule.action, Classification(rule.pod_class, reason, case.infrastructure[0] if case.infrastructure else None)
+
+
+def loss_by_deletion(case: Case) -> str | None:
+    """Whichever rule has decided, since a pod may have several reasons to stay."""
+    return next((rule.loss for rule in RULES if rule.loss and rule.test(case)), None)
 
 
 def why_no_hand_over(case: Case) -> tuple[str, str] | None:

@@ -123,15 +123,9 @@ def pod_of(*pieces, kind="Deployment", name="app"):
     return replace(pod, containers=[Container(f"{name}/main", "main")])
 
 
-_FROM_THE_MANIFEST = (
-    *("volumes", "has_external_volumes", "images", "host_network", "has_host_port", "has_own_account"),
-    *("tolerations", "tolerates_cordon", "requested_class", "hand_over", "safe_to_evict", "expendable_volumes"),
-)
-
-
 def deploy(node, name, *pieces, kind="Deployment", **options):
-    """On a simulated node. `options` are those of `ControlPlane.add_app`."""
-    pod = pod_of(*pieces, kind=kind, name=name)
-    fields = {field: getattr(pod, field) for field in _FROM_THE_MANIFEST}
+    """On a simulated node, with all that the pieces change. `options` are those of `ControlPlane.add_app`."""
+    pod, plain = pod_of(*pieces, kind=kind, name=name), pod_of(kind=kind, name=name)
+    fields = {field: value for field, value in vars(pod).items() if value != getattr(plain, field)}
     node.claims = CLAIMS
-    node.control_plane.add_app(name, controller=pod.controller, **fields, **options)
+    node.control_plane.add_app(name, controller=pod.controller, **fields | options)
