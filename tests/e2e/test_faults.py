@@ -95,7 +95,8 @@ def test_pods_stop_in_order_without_the_api(lab, agent, fault, when):
     assert (problems, shutdown.leftovers) == ([("note", "API", "degraded")], [])
     # The API is waited for once, not once a pod. One that throttles is slow, not dead.
     waiting_for_pods = sum(pod["duration"] for pod in report.about("pod").values())
-    assert report["duration"] - waiting_for_pods < (20 if fault == "throttles" else 12)
+    # Once a hand-over has begun, it is given `disruptionBudgetTimeout` to come back.
+    assert report["duration"] - waiting_for_pods < (20 if fault == "throttles" else 12) + (20 if midway else 0)
     come_back(lab)
 
 
