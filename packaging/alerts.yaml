@@ -74,3 +74,24 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} is up but not back in service. Run k3s-shutdownd status."
+      - alert: K3sPodsNotRecovered
+        expr: k3s_shutdownd_pods_not_recovered == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.workload }} hasn't recovered from the last shutdown of {{ $labels.instance }}."
+      - alert: K3sRebootOverdue
+        # This suits the nightly timer. Raise it if yours runs less often.
+        expr: k3s_shutdownd_reboot_required == 1
+        for: 1d
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has needed a reboot for a day. Run k3s-shutdownd status."
+      - alert: K3sRebootFailed
+        expr: >-
+          k3s_shutdownd_reboot_failed == 1
+          and on (instance) time() - k3s_shutdownd_last_shutdown_timestamp_seconds < 86400
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The last reboot of {{ $labels.instance }} gave up. Run k3s-shutdownd report."

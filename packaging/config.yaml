@@ -56,6 +56,14 @@
 #      timeout: 30s
 #  afterDrain:
 #    - command: [/usr/bin/sync]
+#  # `k3s-shutdownd reboot` waits until each of these exits with 0.
+#  beforeReboot:
+#    - command: "! systemctl is-active backup.service"
+#  # When the pods are ready again after a shutdown, and when `k3s-shutdownd reboot` gives up.
+#  afterReturn:
+#    - command: logger "$NODE_NAME is back, $SHUTDOWN_RESULT"
+#  rebootFailed:
+#    - command: logger "$NODE_NAME was not rebooted, $SHUTDOWN_CAUSE"
 
 # After boot, keep the node cordoned until `k3s-shutdownd resume` or `kubectl uncordon`.
 #stayCordoned: false

@@ -105,8 +105,8 @@ after_removal() {
     if metrics=$(readlink "$root/var/lib/k3s-shutdownd/metrics.prom"); then
         remove_from "$root${metrics%/*}" k3s-shutdownd.prom
     fi
-    remove_from "$root/var/lib/k3s-shutdownd" metrics.prom boot.json
-    remove_from "$root/run/k3s-shutdownd" k3s-shutdownd.prom reserve k3s.json
+    remove_from "$root/var/lib/k3s-shutdownd" metrics.prom boot.json ready.json
+    remove_from "$root/run/k3s-shutdownd" k3s-shutdownd.prom reserve k3s.json api.json reboot.json
     remove_from "$root/var/lib/prometheus/node-exporter" k3s-shutdownd.prom
     remove_from "$root/var/lib/node_exporter/textfile_collector" k3s-shutdownd.prom
     reread_files

@@ -1,34 +1,29 @@
-"""`drain`, `resume`, `reboot` and `wait`."""
+"""`drain`, `resume` and `wait`."""
 
 import argparse
 import asyncio
 import contextlib
 import math
-import os
 import resource
 import signal
 from collections.abc import Awaitable, Callable
 from functools import partial
 
 from k3s_shutdownd.cli.output import confirm, print_json, say, warn
-from k3s_shutdownd.cli.progress import LiveProgress, say_waiting, say_waiting_for
+from k3s_shutdownd.cli.progress import LiveProgress, say_waiting_for
 from k3s_shutdownd.config.files import load_config
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import Error, K3sNotFoundError
-from k3s_shutdownd.core.messages import RebootRequest
 from k3s_shutdownd.core.report import Outcome, Report, Topic, Trigger
 from k3s_shutdownd.host.journal import use_journal
-from k3s_shutdownd.host.logind import Lock, Logind
-from k3s_shutdownd.host.systemd import is_reboot_required
 from k3s_shutdownd.host.waiting import in_thread, now, wait_until_clear, within
-from k3s_shutdownd.node.checks import examine
 from k3s_shutdownd.node.machine import Machine, find_installation, this_node
 from k3s_shutdownd.node.view import LiveView
-from k3s_shutdownd.reboot.in_turn import Gates, Reboot
-from k3s_shutdownd.reboot.lock import RebootLock
 from k3s_shutdownd.shutdown.recorder import Observer
 from k3s_shutdownd.shutdown.run import Mode, Request, run_shutdown, usual
 from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.run_files import read_status
+from k3s_shutdownd.store.way_back import load_ready_before
 
 _OPEN_FILES = 65536
 
@@ -83,7 +78,10 @@ def resume(arguments: argparse.Namespace, paths: Paths) -> int:
         async with this_node(paths) as (machine, _):
             if arguments.marks_only:
                 return await machine.recovery.uncordon()
-            await machine.recovery.undo_drain(arguments.timeout, say_waiting_for)
+            if cause := await machine.recovery.undo_drain(arguments.timeout, say_waiting_for):
+                raise Error(f"still waiting for {cause}")
+            if maintenance := (await machine.api.node()).maintenance:
+                return say(f"k3s runs. The node stays cordoned for maintenance: {maintenance}")
             return say("Nothing of ours keeps the node out of service. `k3s-shutdownd wait` waits until it is in.")
 
     use_journal()
@@ -102,6 +100,13 @@ def wait(arguments: argparse.Namespace, paths: Paths) -> int:
             raise Error("k3s runs with --disable-agent, so this machine has no Node to wait for")
         return None if found.node_name else "k3s to join its cluster"
 
+    async def pods_are_not_back() -> str | None:
+        if load_ready_before(paths) is None:
+            return None
+        if (daemon := read_status(paths)) is None:
+            return "the daemon, which follows the pods"
+        return f"the pods: {daemon.not_ready}" if daemon.not_ready else "the pods"
+
     async def wait_for(obstacle: Callable[[], Awaitable[str | None]], until: float, pause: float) -> None:
         if cause := await wait_until_clear(obstacle, until, pause, say_waiting_for):
             raise Error(f"still waiting for {cause}")
@@ -113,44 +118,9 @@ def wait(arguments: argparse.Namespace, paths: Paths) -> int:
             view.follow_this_node()
             await within(timeouts.LOOKUP, view.until_fresh())
             await wait_for(partial(machine.recovery.why_not_in_service, view, machine.pod_finder), until, timeouts.POLL)
+        if arguments.pods:
+            await wait_for(pods_are_not_back, until, timeouts.POLL)
 
     asyncio.run(run())
-    say("The node is in service.")
+    say("The node is in service, and its pods are ready." if arguments.pods else "The node is in service.")
     return 0
-
-
-def reboot(arguments: argparse.Namespace, paths: Paths) -> int:
-    async def run() -> None:
-        async with this_node(paths) as (machine, view):
-            interrupted = asyncio.Event()
-            for number in (signal.SIGINT, signal.SIGTERM):
-                asyncio.get_running_loop().add_signal_handler(number, interrupted.set)
-            await _put_together(machine, view).run(now() + arguments.timeout, interrupted)
-
-    if arguments.if_required and not is_reboot_required():
-        say("No reboot is required.")
-        return 0
-    confirm("Wait for this node's turn, then drain and reboot it?", yes=arguments.yes)
-    asyncio.run(run())
-    with contextlib.suppress(OSError):
-        say("Rebooting.")
-    return 0
-
-
-def _put_together(machine: Machine, view: LiveView) -> Reboot:
-    name, myself = machine.installation.node_name, machine.processes.find(os.getpid())
-    if not (name and machine.proxy and myself):
-        raise Error("the other nodes can't be asked, since k3s hasn't joined a cluster")
-    request = RebootRequest(machine.boot_id, myself.pid, myself.started)
-    return Reboot(
-        Gates(machine.paths, machine.systemd, partial(examine, machine.fact_finder, view), _shutdown_inhibitors),
-        RebootLock(name, request, machine.api, machine.proxy, view, machine.processes),
-        partial(drain_node, machine, view, LiveProgress()),
-        machine.recovery,
-        say_waiting,
-    )
-
-
-async def _shutdown_inhibitors() -> list[Lock]:
-    with contextlib.closing(Logind()) as logind:
-        return await logind.shutdown_inhibitors()

@@ -93,13 +93,20 @@ def build_parser() -> argparse.ArgumentParser:
     resume.add_argument("--marks-only", action="store_true", help="lift our cordon at once, and don't start k3s")
 
     summary = "wait for this node's turn, then drain and reboot it without overriding anything"
-    reboot = add("drain:reboot", summary, "reboot", "reboot --if-required --yes --timeout 4h")
+    reboot = add("reboot:reboot", summary, "reboot", "reboot --if-required --yes --timeout 4h", "reboot --cancel")
     reboot.add_argument("--timeout", type=_duration, default=3600.0, metavar="TIME", help="give up after this (1h)")
     reboot.add_argument("--if-required", action="store_true", help="only if installed updates ask for a reboot")
+    reboot.add_argument(
+        "--drain-timeout", type=_duration, default=900.0, metavar="TIME", help="give way if stuck for this long (15m)"
+    )
+    reboot.add_argument("--cancel", action="store_true", help="end this node's reboot, and undo its drain")
     ask_first(reboot)
 
-    wait = add("drain:wait", "wait until this node is in service, changing nothing", "wait", "wait --timeout 30m")
+    wait = add(
+        "drain:wait", "wait until this node is in service, changing nothing", "wait", "wait --pods --timeout 30m"
+    )
     wait.add_argument("--timeout", type=_duration, default=600.0, metavar="TIME", help="give up after this (10m)")
+    wait.add_argument("--pods", action="store_true", help="and until the pods that were ready before are again")
 
     summary = "power off with a shorter deadline, or hurry a shutdown under way"
     poweroff = add("poweroff:poweroff", summary, "poweroff --within 60s", "poweroff --within 90s --cluster")

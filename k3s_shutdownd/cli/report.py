@@ -1,7 +1,9 @@
 """`report`: what matters first, within 100 columns."""
 
 import argparse
+import contextlib
 import math
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -18,11 +20,13 @@ from k3s_shutdownd.cli.output import (
     wrapped,
 )
 from k3s_shutdownd.core.errors import Error, StoreError
-from k3s_shutdownd.core.report import OUTAGE, Entry, Outcome, Report, Result, Topic
+from k3s_shutdownd.core.report import EARLIER_DRAIN, ONGOING, OUTAGE, Entry, Outcome, Report, Result, Topic
 from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.text import counted, printable
+from k3s_shutdownd.plan.way_back import outage_began_at
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports, id_of
+from k3s_shutdownd.store.way_back import load_ready_before
 
 _NAME_WIDTH = 42
 _BAR_WIDTH = 32
@@ -37,8 +41,27 @@ def report(arguments: argparse.Namespace, paths: Paths) -> int:
     if arguments.json:
         print_json("Report", found.to_json())
     else:
-        (show_every_entry if arguments.all else show_report)(found)
+        awaited = ready.shutdown_ids if (ready := load_ready_before(paths)) else ()
+        for each in _with_earlier_drains(found, reports):
+            if each is not found:
+                say()
+                say(Styled("The drain before it", Style.BOLD))
+            if arguments.all:
+                show_every_entry(each)
+            else:
+                show_report(each, is_awaited=each.id in awaited)
     return _verdict(found) if arguments.check else 0
+
+
+def _with_earlier_drains(found: Report, reports: Reports) -> list[Report]:
+    """A shutdown that finds the node drained has little to tell by itself."""
+    story = [found]
+    with contextlib.suppress(StoreError):
+        while ids := [str(e.facts[EARLIER_DRAIN]) for e in story[-1].entries if EARLIER_DRAIN in e.facts]:
+            if (drain := reports.find(ids[0])) is None or drain in story:
+                break
+            story.append(drain)
+    return story
 
 
 def _verdict(found: Report | None) -> int:
@@ -79,12 +102,13 @@ def _list(reports: Reports, *, as_json: bool) -> None:
         say("No shutdown is on record yet.")
 
 
-def show_report(report: Report) -> None:
+def show_report(report: Report, *, is_awaited: bool = False) -> None:
+    """`is_awaited` says that the daemon is still waiting for its pods."""
     _heading(report)
     clean_notes = [note for note in report.about(Topic.NOTE) if note.outcome.is_clean]
     outages = [note for note in clean_notes if note.subject.startswith(OUTAGE)]
     _section("Problems", [(styled_outcome(each.outcome), _sentence(each)) for each in report.problems])
-    _section("Down", [("", f"{each.subject.removeprefix(OUTAGE)}: {each.detail}") for each in outages])
+    _section("Down", [("", _outage(each, report, is_awaited=is_awaited)) for each in outages])
     _timeline([pod for pod in report.about(Topic.POD) if pod.duration is not None], report.duration)
     _section("Pods", [("", _sentence(each)) for each in report.about(Topic.POD) if each.outcome is Outcome.PLANNED])
     _section("Volumes", list(_volumes(report)))
@@ -115,6 +139,15 @@ def _section(title: str, rows: Sequence[tuple[Cell, str]]) -> None:
         say()
         say(Styled(title, Style.BOLD))
         wrapped(rows, indent="  " if any(label for label, _ in rows) else "")
+
+
+def _outage(outage: Entry, report: Report, *, is_awaited: bool) -> str:
+    detail = outage.detail
+    if is_awaited and ONGOING in outage.facts:
+        detail = (
+            f"still down, for {max(time.time() - outage_began_at(report, outage), outage.duration or 0):.0f} s so far"
+        )
+    return f"{outage.subject.removeprefix(OUTAGE)}: {detail}"
 
 
 def _sentence(entry: Entry) -> str:

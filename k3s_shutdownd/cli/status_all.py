@@ -1,12 +1,24 @@
 """`status --all`."""
 
 import asyncio
+from collections.abc import Iterator
 from dataclasses import replace
 
-from k3s_shutdownd.cli.output import Cell, Style, Styled, local_time, print_json, styled_result, table, warn
+from k3s_shutdownd.cli.output import (
+    Cell,
+    Style,
+    Styled,
+    local_time,
+    print_json,
+    say,
+    styled_result,
+    table,
+    warn,
+    wrapped,
+)
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiUnavailableError, Error
-from k3s_shutdownd.core.messages import LastShutdown
+from k3s_shutdownd.core.messages import LastShutdown, RebootWait
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.schema import Json, Schema
 from k3s_shutdownd.host.waiting import now, retry_until
@@ -23,7 +35,10 @@ def show_all(paths: Paths, *, as_json: bool) -> bool:
     if as_json:
         print_json("ClusterStatus", {"nodes": list(map(_as_json, nodes))})
     else:
-        table(("NODE", "STATE", "VERSION", "PROTECTION", "LAST SHUTDOWN", "RESULT"), map(_cells, nodes))
+        table(("NODE", "STATE", "VERSION", "PROTECTION", "REBOOT", "LAST SHUTDOWN", "RESULT"), map(_cells, nodes))
+        if remarks := [(f"{node.name}:", remark) for node in nodes for remark in _remarks(node)]:
+            say()
+            wrapped(remarks)
     return all(_protection(node) in ("protected", "observing") for node in nodes)
 
 
@@ -44,10 +59,12 @@ def _as_it_is_here(node: Node, paths: Paths) -> Node:
 
 def _node_state(node: Node) -> str:
     for applies, state in (
+        (node.maintenance, "maintenance"),
         (node.is_unreachable, "down"),
         (node.is_going_down, "going-down"),
         (node.cordon_record, "returning"),
         (not node.ready, "down"),
+        (node.is_returning, "returning"),
         (node.cordoned, "cordoned"),
         (node.reboot, "waiting-to-reboot"),
     ):
@@ -62,16 +79,34 @@ def _protection(node: Node) -> str:
     return node.daemon_status.protection if node.daemon_status.boot_id == node.boot_id else "unprotected"
 
 
+def _reboot_settings(node: Node) -> tuple[bool | None, bool | None]:
+    """Whether one is required, and whether the timer is on. What a daemon said in an earlier boot no longer holds."""
+    status = node.daemon_status
+    return (status.reboot_required, status.reboot_timer) if status and status.boot_id == node.boot_id else (None, None)
+
+
+def _remarks(node: Node) -> Iterator[str]:
+    if node.maintenance:
+        yield f"under maintenance: {node.maintenance}"
+    if node.hold:
+        yield f"held: {node.hold}"
+    waiting = node.reboot.waiting if node.reboot else None
+    if node.holds_reboot_lock:
+        yield "has the reboot lock" + (f"; {waiting.detail}" if waiting else "")
+    elif waiting:
+        yield f"its reboot waits: {waiting.detail}"
+
+
 def _is_result_pending(node: Node) -> bool:
     """The API went before its shutdown had ended, so we hear of that only after its boot."""
     last = node.daemon_status.last if node.daemon_status else None
-    return bool(
-        node.daemon_status and node.cordon_record and (last is None or last.id != node.cordon_record.shutdown_id)
-    )
+    shutdown_id = node.cordon_record.shutdown_id if node.cordon_record else ""
+    return bool(node.daemon_status and shutdown_id and (last is None or last.id != shutdown_id))
 
 
 def _as_json(node: Node) -> Json:
     last = node.daemon_status.last if node.daemon_status else None
+    (required, timer), waiting = _reboot_settings(node), node.reboot.waiting if node.reboot else None
     return {
         "node": node.name,
         "state": _node_state(node),
@@ -79,6 +114,14 @@ def _as_json(node: Node) -> Json:
         "protection": _protection(node),
         "lastShutdown": last and Schema[LastShutdown](LastShutdown).dump(last),
         "resultPending": _is_result_pending(node),
+        "hold": node.hold,
+        "maintenance": node.maintenance,
+        "reboot": {
+            "required": required,
+            "timer": timer,
+            "hasLock": node.holds_reboot_lock,
+            "waiting": waiting and Schema[RebootWait](RebootWait).dump(waiting),
+        },
     }
 
 
@@ -91,4 +134,7 @@ def _cells(node: Node) -> tuple[Cell, ...]:
         shutdown = f"{last.action}, {local_time(last.started_at)}", styled_result(last.result)
     version = node.daemon_status.version if node.daemon_status else "-"
     style = Style.GOOD if protection == "protected" else Style.DOUBTFUL
-    return node.name, _node_state(node), version, Styled(protection, style), *shutdown
+    required, timer = _reboot_settings(node)
+    words = "required" if required else None, {True: "timer on", False: "timer off", None: None}[timer]
+    reboot = Styled(", ".join(filter(None, words)) or "-", Style.DOUBTFUL if required else Style.PLAIN)
+    return node.name, _node_state(node), version, Styled(protection, style), reboot, *shutdown

@@ -86,9 +86,11 @@ def _fall_back(last_good: Path, error: ConfigError) -> Loaded:
 
 def warnings_about(config: Config) -> list[str]:
     """None of them quotes a command, which may hold a secret."""
-    hooks = (*config.before_drain, *config.after_drain)
+    in_a_shutdown = (*config.before_drain, *config.after_drain)
+    hooks = (*in_a_shutdown, *config.before_reboot, *config.after_return, *config.reboot_failed)
     return [
-        *(f"the hook {hook.name} {warning_text}" for hook in hooks for warning_text in _about_hook(hook, config)),
+        *(f"the hook {hook.name} {warning_text}" for hook in hooks for warning_text in _about_command(hook)),
+        *(f"the hook {hook.name} {text}" for hook in in_a_shutdown for text in _about_timeout(hook, config)),
         *(
             f"the rule {rule.name} {warning_text}"
             for rule in config.infrastructure
@@ -97,7 +99,7 @@ def warnings_about(config: Config) -> list[str]:
     ]
 
 
-def _about_hook(hook: Hook, config: Config) -> Iterator[str]:
+def _about_command(hook: Hook) -> Iterator[str]:
     program, *arguments = hook.argv
     if hook.argv[:2] == ("/bin/sh", "-c") and len(arguments) > 1:
         first = first_program(arguments[1])
@@ -110,6 +112,9 @@ def _about_hook(hook: Hook, config: Config) -> Iterator[str]:
         yield "runs a program that isn't installed, or isn't on a service's PATH"
     elif _SHELL_OPERATORS.intersection(arguments) or any(map(_is_a_command, arguments[:1])):
         yield "has shell syntax in a list, which no shell reads; write the command as one string"
+
+
+def _about_timeout(hook: Hook, config: Config) -> Iterator[str]:
     if hook.timeout > max(config.total_seconds, Hook.timeout):
         limit = format_duration(config.total_seconds)
         yield f"has a timeout above the deadline of {limit}; raise shutdownGracePeriod, or lower it"

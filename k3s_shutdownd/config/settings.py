@@ -14,7 +14,13 @@ from k3s_shutdownd.core.text import format_duration
 from k3s_shutdownd.host.yaml_files import BOOLEANS, YamlNode, nearest
 
 DEFAULT = "default"
-_HOOK_KEYS = ("beforeDrain", "afterDrain")
+_HOOKS = {
+    "beforeDrain": "before_drain",
+    "afterDrain": "after_drain",
+    "beforeReboot": "before_reboot",
+    "afterReturn": "after_return",
+    "rebootFailed": "reboot_failed",
+}
 _OF_K3S = re.compile(r"[a-z-]+-arg")
 _OF_KUBELET = re.compile(
     r"apiVersion|featureGates|maxPods|eviction|image(GC|M)|(system|kube)Reserved|cgroup|cluster(DNS|Domain)|container"
@@ -137,8 +143,7 @@ _SETTINGS = {
     "deferNotReady": _Setting("defer_not_ready", switch),
     "orderByConnections": _Setting("order_by_connections", YamlNode.boolean),
     "infrastructure": _Setting("infrastructure", rules),
-    "hooks.beforeDrain": _Setting("before_drain", hooks),
-    "hooks.afterDrain": _Setting("after_drain", hooks),
+    **{f"hooks.{key}": _Setting(field, hooks) for key, field in _HOOKS.items()},
     "stayCordoned": _Setting("stay_cordoned", YamlNode.boolean),
     "observeOnly": _Setting("observe_only", YamlNode.boolean),
     "metricsDirectory": _Setting("metrics_directory", absolute_path),
@@ -169,7 +174,7 @@ def build_config(documents: Iterable[YamlNode]) -> tuple[Config, dict[str, str]]
                 places[key] = [node.origin]
     config = Config(**fields)
     _check_periods(config, places)
-    places["hooks"] = [place for key in _HOOK_KEYS for place in places.get(f"hooks.{key}", [])]
+    places["hooks"] = [place for key in _HOOKS for place in places.get(f"hooks.{key}", [])]
     return config, {key: ", ".join(places.get(key, [])) or DEFAULT for key in describe(config)}
 
 
@@ -204,10 +209,7 @@ def describe(config: Config, *, with_commands: bool = False) -> dict[str, Any]:
             }
             for rule in config.infrastructure
         ],
-        "hooks": {
-            "beforeDrain": [hook(each) for each in config.before_drain],
-            "afterDrain": [hook(each) for each in config.after_drain],
-        },
+        "hooks": {key: list(map(hook, getattr(config, field))) for key, field in _HOOKS.items()},
         "stayCordoned": config.stay_cordoned,
         "observeOnly": config.observe_only,
         "metricsDirectory": config.metrics_directory,
@@ -244,11 +246,11 @@ def _foreign_key(key: str, node: YamlNode) -> ConfigError:
 
 
 def _hook_assignments(hooks: YamlNode, *, appends: bool) -> Iterator[tuple[str, YamlNode, bool]]:
-    """The two lists are separate settings, so a drop-in that gives one keeps the other. Giving neither clears both."""
-    for written, node in (hooks.mapping() or dict.fromkeys(_HOOK_KEYS, replace(hooks, value=None))).items():
+    """The lists are separate settings, so a drop-in that gives one keeps the others. Giving none clears them all."""
+    for written, node in (hooks.mapping() or dict.fromkeys(_HOOKS, replace(hooks, value=None))).items():
         key = written.removesuffix("+")
-        if key not in _HOOK_KEYS:
-            raise node.unknown_key(_HOOK_KEYS)
+        if key not in _HOOKS:
+            raise node.unknown_key(list(_HOOKS))
         yield f"hooks.{key}", node, appends or key != written
 
 

@@ -1,7 +1,8 @@
 """The effective settings. Times are in seconds."""
 
 import zlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from enum import Enum
 
 from k3s_shutdownd.core.installation import Location
@@ -75,6 +76,9 @@ class Config:
     infrastructure: tuple[InfrastructureRule, ...] = ()
     before_drain: tuple[Hook, ...] = ()
     after_drain: tuple[Hook, ...] = ()
+    before_reboot: tuple[Hook, ...] = ()
+    after_return: tuple[Hook, ...] = ()
+    reboot_failed: tuple[Hook, ...] = ()
     stay_cordoned: bool = False
     observe_only: bool = False
     metrics_directory: str | None = None
@@ -104,6 +108,14 @@ class Config:
         """The highest group not above the priority, or the first if all are."""
         groups = self.groups
         return next((group for group in reversed(groups) if group.priority <= priority), groups[0])
+
+    def with_periods(self, seconds_of: Callable[[PriorityGroup], float]) -> "Config":
+        """The same groups, with other times."""
+        groups = [replace(group, seconds=seconds_of(group)) for group in self.groups]
+        if self.priority_groups:
+            return replace(self, priority_groups=tuple(groups))
+        critical = groups[-1].seconds if self.critical_grace_period else 0
+        return replace(self, grace_period=sum(group.seconds for group in groups), critical_grace_period=critical)
 
     @property
     def digest(self) -> str:

@@ -13,6 +13,14 @@ class K3sNotFoundError(Error):
     """k3s isn't installed, or hasn't yet written the files that we need."""
 
 
+class K3sNotInstalledError(K3sNotFoundError):
+    """No unit starts k3s."""
+
+
+class NotAFailureError(Error):
+    """A `reboot` has ended because someone wanted it to, or because another one is at work."""
+
+
 class SystemdError(Error):
     """systemd didn't answer, or refused."""
 

@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import Annotated
 
 from k3s_shutdownd.core import timeouts
+from k3s_shutdownd.core.placement import Requirement
+from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.core.report import Report, Result
 from k3s_shutdownd.core.schema import Counter, Json, Schema, Seconds, Timestamp, camel_case, converted, key
@@ -58,6 +61,32 @@ class PublishedStatus:
     protection: str
     """`protected`, `observing` or `unprotected`. It holds only for that boot."""
     last: Annotated[LastShutdown | None, key("lastShutdown")] = None
+    reboot_required: bool | None = None
+    reboot_timer: bool | None = None
+    """Whether it is on. Each of the two is None if that isn't known."""
+
+
+class WaitReason(str, Enum):
+    QUEUE = "queue"
+    API = "api"
+    HOLD = "hold"
+    CHECK = "check"
+    GATE = "gate"
+    DRAIN = "drain"
+    RETURN = "return"
+
+
+@dataclass(frozen=True)
+class RebootWait:
+    """What a `reboot` waits for."""
+
+    reason: str
+    """A `WaitReason`, or one that a later release has added."""
+    detail: str
+
+    @classmethod
+    def of(cls, reason: WaitReason, detail: str) -> "RebootWait":
+        return cls(reason.value, detail)
 
 
 @camel_case
@@ -70,6 +99,14 @@ class RebootRequest:
     started: Counter
     claim: Counter = 0
     """0 while it waits. Each claim to the lock has a new number, so that nobody takes it for one that has lapsed."""
+    ticket: Counter = 0
+    """Higher than that of every node that was waiting when this one began to."""
+    waiting: RebootWait | None = None
+
+    @property
+    def awaits_only_its_turn(self) -> bool:
+        """Nothing on its own node is known to stand in its way."""
+        return self.waiting is None or self.waiting.reason in (WaitReason.QUEUE, WaitReason.API)
 
     @property
     def waiter(self) -> Process:
@@ -126,6 +163,20 @@ def _write_rollouts(rollouts: Rollouts | None) -> Json:
     return _DEPLOYMENTS.dump(_Deployments(no_surge, [name for name, each in known if each.has_several_replicas]))
 
 
+@dataclass(frozen=True)
+class Budget:
+    """A PodDisruptionBudget."""
+
+    namespace: str
+    name: str
+    selector: tuple[Requirement, ...]
+    allowed: Counter
+    """How many of its pods may go now."""
+
+    def selects(self, pod: Pod) -> bool:
+        return pod.namespace == self.namespace and all(each.holds(pod.name, pod.labels) for each in self.selector)
+
+
 @camel_case
 @dataclass(frozen=True)
 class Offer:
@@ -140,6 +191,8 @@ class Offer:
     """By `answer_key`, for as long as the request stands."""
     replaced: frozenset[str] = frozenset()
     """The `answer_key` of each orphan whose replacement is ready now."""
+    budgets: tuple[Budget, ...] | None = None
+    """Those that wouldn't let all of their pods go at once. None in the offer of a release that doesn't list them."""
 
 
 def answer_key(shutdown_id: str, uid: str) -> str:

@@ -1,9 +1,10 @@
 """The nodes of the cluster, and which of them are down or going down."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from k3s_shutdownd.core.messages import (
+    Budget,
     ClusterShutdownStatus,
     CordonRecord,
     HandOverRequest,
@@ -11,11 +12,13 @@ from k3s_shutdownd.core.messages import (
     PublishedStatus,
     RebootRequest,
     Rollouts,
+    WaitReason,
 )
 from k3s_shutdownd.core.placement import Taint
 
 EXCLUDE_LABEL = "node.kubernetes.io/exclude-from-external-load-balancers"
 CONTROL_PLANE_LABEL = "node-role.kubernetes.io/control-plane"
+MAINTENANCE_ANNOTATION = "k3s-shutdownd/maintenance"
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,11 @@ class Node:
     cordoned: bool = False
     excluded: bool = False
     cordon_record: CordonRecord | None = None
+    unrecorded: CordonRecord | None = None
+    """What the API says that we have set, if someone has removed our record of it."""
+    hold: str | None = None
+    maintenance: str | None = None
+    """Each of the two is the reason that its annotation gives."""
     volumes_in_use: frozenset[str] = frozenset()
     is_server: bool = False
     is_etcd_member: bool = False
@@ -59,6 +67,33 @@ class Node:
         return self.cordon_record is not None and self.cordon_record.boot_id == self.boot_id
 
     @property
+    def holds_reboot_lock(self) -> bool:
+        return bool(self.reboot and self.reboot.claim)
+
+    @property
+    def is_returning(self) -> bool:
+        """Its `reboot` is over, and the lock stays until its pods are ready again."""
+        if not (self.reboot and self.reboot.claim):
+            return False
+        says_so = self.reboot.waiting is not None and self.reboot.waiting.reason == WaitReason.RETURN
+        return says_so or self.reboot.boot_id != self.boot_id
+
+    @property
+    def absence(self) -> str | None:
+        """Why it isn't in service. A cordon alone is no absence, since an administrator means it."""
+        if self.is_going_down:
+            return f"{self.name} is down or going down"
+        if self.cordon_record:
+            return f"{self.name} has booted, and isn't back in service"
+        if not self.ready:
+            return f"{self.name} is down"
+        if self.is_returning:
+            waiting = self.reboot.waiting if self.reboot else None
+            has_said_why = waiting and waiting.reason == WaitReason.RETURN
+            return f"{self.name} isn't back yet" + (f": {waiting.detail}" if waiting and has_said_why else "")
+        return None
+
+    @property
     def standing_request(self) -> HandOverRequest | None:
         """It counts only behind the cordon of the same shutdown, in the same boot."""
         record, request = self.cordon_record, self.request
@@ -81,6 +116,13 @@ class Node:
 def offered_rollouts(nodes: Iterable[Node]) -> list[Rollouts]:
     offers = (offer for node in nodes if (offer := node.standing_offer))
     return [offer.rollouts for offer in offers if offer.rollouts is not None]
+
+
+def offered_budgets(nodes: Iterable[Node], own_name: str | None) -> tuple[Budget, ...] | None:
+    """None if no server lists them. This node's own offer holds even after we have marked it NotReady."""
+    offers = (replace(node, ready=True) if node.name == own_name else node for node in nodes if node.offer)
+    lists = [offer.budgets for node in offers if (offer := node.standing_offer) and offer.budgets is not None]
+    return tuple(dict.fromkeys(budget for listed in lists for budget in listed)) if lists else None
 
 
 @dataclass(frozen=True)
@@ -110,16 +152,8 @@ def objection_to_retiring(node: Node, nodes: Sequence[Node]) -> str | None:
 
 
 def absences(nodes: Iterable[Node]) -> list[str]:
-    """A sentence for each. One that only an administrator has cordoned is taken to be out of use on purpose."""
-    found = []
-    for node in nodes:
-        if node.is_going_down:
-            found.append(f"{node.name} is down or going down")
-        elif node.cordon_record:
-            found.append(f"{node.name} has booted, and isn't back in service")
-        elif not (node.ready or node.cordoned):
-            found.append(f"{node.name} is down")
-    return sorted(found)
+    """A sentence for each. Nobody waits for a node that is under maintenance."""
+    return sorted(node.absence for node in nodes if node.absence and not node.maintenance)
 
 
 def longest_announcement(nodes: Iterable[Node], wall_clock: float) -> tuple[float, str | None]:

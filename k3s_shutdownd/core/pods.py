@@ -14,6 +14,8 @@ from k3s_shutdownd.core.schema import Json
 CLASS_ANNOTATION = "k3s-shutdownd/class"
 STOP_BEFORE_ANNOTATION = "k3s-shutdownd/stop-before"
 HAND_OVER_ANNOTATION = "k3s-shutdownd/hand-over"
+HOLD_ANNOTATION = "k3s-shutdownd/hold"
+DO_NOT_DISRUPT_ANNOTATION = "karpenter.sh/do-not-disrupt"
 SAFE_TO_EVICT_ANNOTATION = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 EXPENDABLE_VOLUMES_ANNOTATION = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 TEMPLATE_HASH_LABEL = "pod-template-hash"
@@ -122,11 +124,16 @@ class Pod:
     hand_over: bool | None = None
     """Its annotation: whether it may run beside its replacement."""
     safe_to_evict: bool | None = None
+    do_not_disrupt: bool = False
+    hold: str | None = None
+    """The reason for which its annotation keeps its node from beginning a `reboot`."""
     expendable_volumes: Sequence[str] = ()
     """The names of the local volumes that it is annotated to do without."""
     static: bool = False
     runs_to_completion: bool = False
     """If it exits with 0, nobody starts it again."""
+    has_deadline: bool = False
+    """kubelet ends it after its `activeDeadlineSeconds`."""
     uses_devices: bool = False
     affinities: Sequence[Affinity] = ()
     tolerations: Sequence[Toleration] = ()
@@ -152,7 +159,13 @@ class Pod:
     node: str = ""
     version: str = ""
     address: str = ""
+    created: float = 0
+    """By the API server's wall clock."""
     ready: bool = False
+    ready_since: float = 0
+    """By its node's wall clock."""
+    trouble: str = ""
+    """Why it isn't ready, as far as its status tells."""
     terminating: bool = False
     grace_ends: float = 0
     """If it is terminating, by the API server's wall clock."""
@@ -174,6 +187,16 @@ class Pod:
     def is_a_remnant(self) -> bool:
         """Nothing of it runs or will: kubelet collects the sandbox of a pod that has gone only a minute later."""
         return not self.containers and (self.object_uid is None or self.finished)
+
+    @property
+    def is_serving(self) -> bool:
+        return self.ready and not self.terminating
+
+    @property
+    def unreadiness(self) -> str:
+        if self.terminating:
+            return f"{self} is terminating"
+        return f"{self} isn't ready" + (f" ({self.trouble})" if self.trouble else "")
 
     @property
     def is_orphan(self) -> bool:

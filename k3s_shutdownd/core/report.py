@@ -11,6 +11,12 @@ OUTAGE = "Outage of "
 """How the subject of a note begins that says for how long something was down."""
 CALLED_OFF = "Called off"
 """The subject of the note that says why."""
+GAVE_UP = "Reboot failed"
+"""The subject of the note that says why `reboot` gave up."""
+ONGOING = "ongoing"
+"""The fact of an outage whose end hasn't been seen."""
+EARLIER_DRAIN = "drain"
+"""The fact that holds the id of a drain which this shutdown found standing."""
 
 
 class Trigger(str, Enum):
@@ -121,11 +127,20 @@ class Report:
     def about(self, topic: Topic) -> list[Entry]:
         return [entry for entry in self.entries if entry.topic is topic]
 
+    def note(self, subject: str) -> Entry | None:
+        return next((entry for entry in self.about(Topic.NOTE) if entry.subject == subject), None)
+
+    def call_off(self, cause: str, at: float) -> None:
+        self.result = Result.CALLED_OFF
+        self.entries.append(Entry(Topic.NOTE, CALLED_OFF, Outcome.NOTED, at=round(at, 3), detail=cause))
+
     def summary(self) -> str:
         if self.result is Result.UNDRAINED:
             return "undrained, as after a power cut, a crash or a forced reboot"
         if self.result is Result.UNFINISHED:
             return f"{self.action}, unfinished"
+        if gave_up := self.note(GAVE_UP):
+            return f"{self.action}, {self.result.value} ({gave_up.detail})"
         kinds = {"pod": self.about(Topic.POD), "mount": self.about(Topic.MOUNT), "problem": self.problems}
         counts = ", ".join(counted(len(entries), noun) for noun, entries in kinds.items())
         return f"{self.action}, {self.result.value} in {self.duration:.1f} s ({counts})"

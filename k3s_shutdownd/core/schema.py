@@ -17,7 +17,10 @@ FORMAT_VERSION = 1
 Seconds = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 Timestamp = Annotated[float, pydantic.Field(ge=0, lt=2**35)]
 """Unix time, within what every platform can show as a date."""
-Counter = Annotated[int, pydantic.Field(ge=0, lt=2**63)]
+LARGEST_COUNTER = 2**63 - 1
+Counter = Annotated[int, pydantic.Field(ge=0, le=LARGEST_COUNTER)]
+not_empty = pydantic.Field(min_length=1)
+"""For `Annotated`."""
 
 camel_case = pydantic.with_config(pydantic.ConfigDict(alias_generator=to_camel, ser_json_inf_nan="constants"))
 """For a dataclass whose keys are spelled like Kubernetes' own. Those of any other are its fields' names."""

@@ -13,6 +13,8 @@ IDLE = 10.0
 """For something that nobody is waiting for."""
 RECHECK = 30.0
 """For something that is known, and seldom changes."""
+SELDOM = 3600.0
+"""For something that costs seconds of a processor, such as asking the package manager."""
 
 # How long to wait for an answer.
 MOMENT = 1.0
@@ -55,6 +57,12 @@ SPREAD = 2.0
 """Every proxy has acted on a pod's readiness by then. Traefik is the slowest."""
 RUNTIME_START = 40.0
 """containerd may take this long to load on a slow node."""
+WATCH_RECOVERY = 125.0
+"""After a long outage of the API, client-go sleeps up to a minute before it watches, and again before it lists."""
+CONTROLLER_LAG = 60.0
+"""A controller that wants a pod replaced has done so this long after a node's return, even one that had to start."""
+POD_RECOVERY = 120.0
+"""A pod that isn't ready this long after its node is back is worth an Event."""
 LOGIND_DEFAULT_LIMIT = 5.0
 """logind lets a lock delay a shutdown for this long, unless it is configured."""
 

@@ -8,7 +8,7 @@ import uuid
 
 from k3s_shutdownd import __version__
 from k3s_shutdownd.core import timeouts
-from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, Error, StoreError
+from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, StoreError
 from k3s_shutdownd.core.messages import LastShutdown, PublishedStatus
 from k3s_shutdownd.core.nodes import Node, longest_announcement
 from k3s_shutdownd.core.report import Entry, Outcome, Report, Result, Topic, Trigger
@@ -17,9 +17,8 @@ from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.tasks import Tasks
 from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_forever, within
 from k3s_shutdownd.kube.informer import Informer
-from k3s_shutdownd.kube.nodes import DAEMON_STATUS, end_reboot_request_patch
+from k3s_shutdownd.kube.nodes import DAEMON_STATUS
 from k3s_shutdownd.node.interfaces import Api, Proxy
-from k3s_shutdownd.node.inventory import PodFinder
 from k3s_shutdownd.node.recovery import Recovery
 from k3s_shutdownd.node.view import LiveView, complain_once
 from k3s_shutdownd.store.checkpoint import Checkpoint
@@ -33,11 +32,9 @@ _DETAIL = "it ended without a drain, as after a power cut, a crash or a forced r
 class Duties:
     """For a node that has joined its cluster."""
 
-    def __init__(
-        self, api: Api, view: LiveView, recovery: Recovery, pods: PodFinder, state: State, undrained: list[Report]
-    ) -> None:
+    def __init__(self, api: Api, view: LiveView, recovery: Recovery, state: State, undrained: list[Report]) -> None:
         """`undrained` holds the report of a boot that ended without a drain, until the cluster has been told."""
-        self._api, self._view, self._recovery, self._pods, self._state = api, view, recovery, pods, state
+        self._api, self._view, self._recovery, self._state = api, view, recovery, state
         self._paths, self._boot_id, self._undrained = recovery.paths, recovery.boot_id, undrained
 
     def start(self, tasks: Tasks) -> None:
@@ -46,15 +43,16 @@ class Duties:
         tasks.keep_running(self._follow_up_on_returns)
         tasks.keep_running(self._keep_last_known)
         tasks.keep_running(self._keep_status_published)
-        tasks.keep_running(self._end_reboot_requests)
 
     async def publish_status(self) -> None:
         """A shutdown under way publishes its own result."""
-        checkpoint, view, state = Checkpoint(self._paths), self._view, self._state
+        checkpoint, view, state, own = Checkpoint(self._paths), self._view, self._state, self._state.status
         is_at_work = state.shutting_down or (checkpoint.load() and checkpoint.current_phase())
         if view.node and view.own_node.fresh and not is_at_work:
             last = LastShutdown.of(report) if (report := await state.last_report()) else None
-            status = PublishedStatus(__version__, self._boot_id, state.status.protection, last)
+            status = PublishedStatus(
+                __version__, self._boot_id, own.protection, last, own.reboot_required, own.reboot_timer
+            )
             if view.node.daemon_status != status:
                 await self._api.patch_node(DAEMON_STATUS.patch(status))
 
@@ -106,27 +104,6 @@ class Duties:
             changed = self._view.own_node.changed()
             await retry_forever(self.publish_status, lambda _: None)
             await first_of(changed.wait(), self._state.published.wait())
-
-    async def _end_reboot_requests(self) -> None:
-        """That of a waiter that has died, and after the reboot the claim that keeps the next node waiting."""
-        view = self._view
-        while True:
-            await view.own_node.until(lambda: view.node and view.node.reboot)
-            with contextlib.suppress(Error):
-                if (node := view.node) and await self._is_reboot_over(node):
-                    await self._api.patch_node(end_reboot_request_patch(node))
-            await asyncio.sleep(timeouts.MOMENT)
-
-    async def _is_reboot_over(self, node: Node) -> bool:
-        recovery = self._recovery
-        if node.reboot and node.reboot.boot_id == self._boot_id:
-            if recovery.processes.is_alive(node.reboot.waiter):
-                return False
-            await recovery.undo_abandoned_reboot()
-            return not Checkpoint(self._paths).load()
-        if node.cordon_record:
-            return False
-        return node.cordoned or not await recovery.why_not_in_service(self._view, self._pods)
 
     async def _follow_up_on_returns(self) -> None:
         own_node = self._view.own_node

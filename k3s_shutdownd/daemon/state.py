@@ -108,8 +108,12 @@ class State(Console):
             parts.append("k3s isn't found")
         if status.observe_only:
             parts.append("observing only")
-        if status.waiting_for:
+        if status.is_draining:
+            parts.append("a command is draining the node")
+        elif status.waiting_for and not status.k3s_problem:
             parts.append(f"waiting for {status.waiting_for}")
+        if status.not_ready:
+            parts.append(status.not_ready)
         if status.config_problem:
             parts.append("the configuration is broken")
         return "; ".join(parts)

@@ -7,11 +7,19 @@ from dataclasses import replace
 from functools import partial
 
 from k3s_shutdownd.core import timeouts
-from k3s_shutdownd.core.errors import ApiError, Error
+from k3s_shutdownd.core.errors import ApiError, Error, K3sNotInstalledError
 from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.core.report import Report
 from k3s_shutdownd.daemon.duties import Duties, begin_boot, listen_for_announcements
+from k3s_shutdownd.daemon.reboots import (
+    LockKeeper,
+    follow_commands,
+    follow_reboot_lock,
+    follow_updates,
+    time_api_outages,
+)
 from k3s_shutdownd.daemon.state import State
+from k3s_shutdownd.daemon.way_back import WayBack
 from k3s_shutdownd.host.journal import log
 from k3s_shutdownd.host.tasks import Tasks
 from k3s_shutdownd.host.waiting import all_of, first_of, in_thread, within
@@ -43,7 +51,8 @@ class Supervisor:
                 await self._begin_boot()
                 self._state.publish()
             self._look_again.clear()
-            interval = timeouts.RECHECK if self._state.status.node else timeouts.IDLE
+            is_settled = self._state.status.node and not self._state.status.waiting_for
+            interval = timeouts.RECHECK if is_settled else timeouts.IDLE
             await within(interval, self._look_again.wait())
 
     async def look_for_k3s(self) -> None:
@@ -52,8 +61,10 @@ class Supervisor:
             try:
                 found = await find_installation(self._state.paths, self._state.config)
             except Error as error:
-                self._state.status.k3s_problem = str(error)
-                self._state.complain("k3s", f"Waiting for k3s: {error}")
+                was_there = self.node if isinstance(error, K3sNotInstalledError) else None
+                problem = f"k3s has been uninstalled: {was_there[0].installation.unit} is gone" if was_there else error
+                self._state.status.k3s_problem = str(problem)
+                self._state.complain("k3s", f"Waiting for k3s: {problem}")
                 return
             self._state.status.k3s_problem = None
             self._state.complain("k3s", " ".join(found.unsupported) or None)
@@ -97,8 +108,9 @@ class Supervisor:
         log.info(f"Found {found}")
         if not found.node_name:
             return
-        self._duties = Duties(machine.api, view, machine.recovery, machine.pod_finder, self._state, self._undrained)
+        self._duties = Duties(machine.api, view, machine.recovery, self._state, self._undrained)
         self._duties.start(tasks)
+        self._attend_to_reboots(machine, view)
         if machine.proxy:
             tasks.keep_running(partial(listen_for_announcements, machine.proxy, found.node_name, machine.paths))
         if machine.admin:
@@ -108,6 +120,16 @@ class Supervisor:
             offer = OfferKeeper(machine.api, machine.admin, view, orphans, machine.boot_id)
             tasks.keep_running(orphans.run)
             tasks.keep_running(partial(self._keep_offering, offer, partial(retract_offer, machine.api, view)))
+
+    def _attend_to_reboots(self, machine: Machine, view: LiveView) -> None:
+        tasks, state, recovery, pods = self._tasks, self._state, machine.recovery, machine.pod_finder
+        tasks.keep_running(LockKeeper(view, recovery, pods, state).run)
+        tasks.keep_running(partial(time_api_outages, view, machine.paths, runs_api=machine.installation.runs_api))
+        tasks.keep_running(partial(follow_commands, view, state))
+        tasks.keep_running(partial(follow_updates, machine.systemd, state))
+        if machine.proxy:
+            tasks.keep_running(WayBack(machine.proxy, view, recovery, pods, machine.hooks, state).run)
+            tasks.keep_running(partial(follow_reboot_lock, machine.proxy, state))
 
     def _takes_requests_of(self, node: str) -> bool:
         """This node's own shutdown sees to its hand-overs, in whichever process it runs."""

@@ -1,11 +1,14 @@
 """Running what others wrote: a child process, an operator's command, and a pod's HTTP hook."""
 
 import contextlib
+import io
 import os
 import signal
 import subprocess
+import tempfile
 import threading
 from collections.abc import Mapping, Sequence
+from typing import IO
 from urllib.parse import urljoin, urlsplit
 
 import aiohttp
@@ -16,15 +19,22 @@ from k3s_shutdownd.host.waiting import in_thread
 
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REQUESTS = 10
+_LONGEST_QUOTE = 200
 
 
 class Child:
     """In a session of its own, so that it can be killed with all that it has started."""
 
     def __init__(
-        self, argv: Sequence[str], environment: Mapping[str, str] | None = None, *, piped: bool = False
+        self,
+        argv: Sequence[str],
+        environment: Mapping[str, str] | None = None,
+        *,
+        piped: bool = False,
+        output: IO[bytes] | None = None,
     ) -> None:
-        self._argv, self._environment, self._piped = argv, environment, piped
+        """`output` is a file for all that it prints."""
+        self._argv, self._environment, self._piped, self._output = argv, environment, piped, output
         self._process: subprocess.Popen[bytes] | None = None
         self._is_unwanted = threading.Event()
 
@@ -41,9 +51,15 @@ class Child:
             threading.Thread(target=self._process.wait, daemon=True).start()
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        stdin, stdout = (subprocess.PIPE, subprocess.PIPE) if self._piped else (subprocess.DEVNULL, None)
+        stdin, stdout = (subprocess.PIPE, subprocess.PIPE) if self._piped else (subprocess.DEVNULL, self._output)
         self._process = subprocess.Popen(
-            self._argv, env=self._environment, cwd="/", stdin=stdin, stdout=stdout, start_new_session=True
+            self._argv,
+            env=self._environment,
+            cwd="/",
+            stdin=stdin,
+            stdout=stdout,
+            stderr=self._output,
+            start_new_session=True,
         )
         if self._is_unwanted.is_set():
             self.kill()
@@ -51,7 +67,7 @@ class Child:
 
 
 class Hooks:
-    """Neither call has a time limit of its own: the caller cancels it."""
+    """No call has a time limit of its own: the caller cancels it."""
 
     async def http_get(self, url: str, headers: Sequence[tuple[str, str]]) -> None:
         """As in kubelet, any answer counts as success, and a redirect is followed only on the same host."""
@@ -82,7 +98,19 @@ class Hooks:
             return await self._get(url.replace("https:", "http:", 1), harmless)
 
     async def run(self, argv: Sequence[str], environment: Mapping[str, str]) -> None:
-        child = Child(argv, {**os.environ, **environment})
+        await self._run(Child(argv, {**os.environ, **environment}))
+
+    async def ask(self, argv: Sequence[str], environment: Mapping[str, str]) -> None:
+        """For a command that is run again and again. Of all that it prints, its failure has the last line."""
+        with tempfile.TemporaryFile() as output:
+            try:
+                await self._run(Child(argv, {**os.environ, **environment}, output=output))
+            except HookError as error:
+                output.seek(max(0, output.seek(0, os.SEEK_END) - io.DEFAULT_BUFFER_SIZE))
+                last_line = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+                raise HookError(f"{error}: {last_line[:_LONGEST_QUOTE]}" if last_line else str(error)) from error
+
+    async def _run(self, child: Child) -> None:
         try:
             code = await in_thread((await child.start()).wait)
         except OSError as error:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
+from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.host.waiting import first_of, now
 from k3s_shutdownd.plan.timing import Timetable
 
@@ -14,6 +15,8 @@ Milestone = Callable[[Timetable], float]
 @dataclass
 class _Shared:
     timetable: Timetable
+    configured: Config
+    """The timetable's own, unless that has been stretched."""
     moved: "asyncio.Future[None]" = field(default_factory=asyncio.Future)
 
 
@@ -25,7 +28,8 @@ class Deadline:
     @classmethod
     def of(cls, timetable: Timetable) -> "Deadline":
         """The shutdown's own."""
-        return cls(_Shared(replace(timetable, elapsed=max(0.0, now() - timetable.trigger))), Timetable.end)
+        elapsed = max(0.0, now() - timetable.trigger)
+        return cls(_Shared(replace(timetable, elapsed=elapsed), timetable.config), Timetable.end)
 
     @property
     def timetable(self) -> Timetable:
@@ -62,12 +66,17 @@ class Deadline:
         return Deadline(self._shared, lambda timetable: self._milestone(timetable) + seconds)
 
     def shorten(self, to: float) -> None:
-        """A time that had yet to begin to count does so now."""
+        """A time that had yet to begin to count does so now, as it is configured."""
         timetable = self.timetable
         if timetable.trigger > now():
-            self._redraw(replace(timetable, trigger=now(), limit=min(timetable.limit, to - now())))
+            limit = min(timetable.limit, to - now())
+            self._redraw(replace(timetable, config=self._shared.configured, trigger=now(), limit=limit))
         elif to - timetable.trigger < min(timetable.limit, timetable.config.total_seconds):
             self._redraw(replace(timetable, limit=to - timetable.trigger, elapsed=now() - timetable.trigger))
+
+    def stretch(self, config: Config) -> None:
+        """To the periods of these settings."""
+        self._redraw(replace(self.timetable, config=config))
 
     def begin_anew(self) -> None:
         self._redraw(replace(self.timetable, trigger=now(), elapsed=0))

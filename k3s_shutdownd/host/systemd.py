@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import re
-import shutil
 import socket
 import subprocess
 from collections import defaultdict
@@ -13,20 +12,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from k3s_shutdownd.core import timeouts
-from k3s_shutdownd.core.errors import Error, SystemdError
+from k3s_shutdownd.core.errors import SystemdError
 from k3s_shutdownd.core.text import printable
-from k3s_shutdownd.host.files import cause_of, replace_file
+from k3s_shutdownd.host.files import replace_file
 from k3s_shutdownd.host.waiting import in_thread, result_within
 
 HOOK_UNIT = "k3s-shutdownd-hook.service"
+REBOOT_TIMER = "k3s-shutdownd-reboot.timer"
 ROOM_TO_RELOAD = 16 * 2**20
 """With less room in /run, systemd refuses a daemon-reload."""
 _FINAL_TARGET = re.compile(r"\b(poweroff|reboot|halt|kexec|soft-reboot|exit)\.target\s+start\b")
 
 _PINGS_PER_PERIOD = 3
-
-_FLAGS = ("/run/reboot-required", "/run/reboot-needed")
-"""Debian's, and SUSE's."""
 
 SYSTEMD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -239,15 +236,3 @@ class Notifier:
         if self._address:
             with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
                 sender.sendto(message.encode(), socket.MSG_DONTWAIT, self._address)
-
-
-def is_reboot_required() -> bool:
-    if any(Path(flag).exists() for flag in _FLAGS):
-        return True
-    if not (program := shutil.which("needs-restarting")):
-        return False
-    try:
-        done = subprocess.run([program, "--reboothint"], capture_output=True, timeout=timeouts.CHORE, check=False)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise Error(f"can't tell whether a reboot is required: {cause_of(error, 'no answer')}") from error
-    return done.returncode == 1 and b"Reboot is required" in done.stdout  # It exits with 1 when it fails, too.

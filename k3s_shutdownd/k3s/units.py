@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
-from k3s_shutdownd.core.errors import K3sNotFoundError
+from k3s_shutdownd.core.errors import K3sNotFoundError, K3sNotInstalledError
 from k3s_shutdownd.core.installation import Location
 from k3s_shutdownd.host.files import read_text_or_nothing
 from k3s_shutdownd.host.systemd import ServiceUnit, UnitState
@@ -147,7 +147,11 @@ def choose_unit(services: list[ServiceUnit], known: Location) -> Unit:
             continue
         if unit := _unit(service, known if is_known else None):
             return unit
-    raise K3sNotFoundError(_why_none(others))
+    if obstacle := _why_unusable(others):
+        raise K3sNotFoundError(obstacle)
+    raise K3sNotInstalledError(
+        "k3s isn't installed: it doesn't run, and no k3s*.service starts it; if a script does, set k3sUnit"
+    )
 
 
 def _rank(service: ServiceUnit) -> tuple[bool, bool, str]:
@@ -194,7 +198,7 @@ def _exists(path: Path) -> bool:
         return False
 
 
-def _why_none(services: list[ServiceUnit]) -> str:
+def _why_unusable(services: list[ServiceUnit]) -> str | None:
     for service in services:
         if service.name.startswith("rke2-") and service.load_state == "loaded":
             return "this machine runs RKE2, and k3s-shutdownd supports only k3s"
@@ -202,7 +206,7 @@ def _why_none(services: list[ServiceUnit]) -> str:
             return f"systemd can't load {service.name}; see `systemctl status {service.name}`"
     if any(any(Path("/").glob(f"{directory}/k3s*.service")) for directory in _USER_UNIT_DIRECTORIES):
         return "this machine runs rootless k3s as a user's unit, which k3s-shutdownd doesn't support"
-    return "k3s isn't installed: it doesn't run, and no k3s*.service starts it; if a script does, set k3sUnit"
+    return None
 
 
 def read_environment(service: ServiceUnit) -> dict[str, str]:

@@ -7,6 +7,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from k3s_shutdownd.core.errors import ApiRefusedError
+from k3s_shutdownd.core.messages import Budget
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.placement import ClaimedVolume
 from k3s_shutdownd.core.pods import Pod
@@ -16,6 +17,7 @@ from k3s_shutdownd.core.workloads import Deployment, Replacements
 from k3s_shutdownd.kube.informer import follow, get_if_present, list_of
 from k3s_shutdownd.kube.nodes import HAND_OVER_REQUEST, node_from_api
 from k3s_shutdownd.kube.objects import (
+    budget_from_api,
     claimed_volume,
     deployment_from_api,
     has_no_retry_left,
@@ -94,6 +96,9 @@ class AdminApi:
 
     def follow_deployments(self) -> AsyncIterator[dict[str, Deployment]]:
         return follow(self._transport, f"{_APPS}/deployments", deployment_from_api)
+
+    def follow_budgets(self) -> AsyncIterator[dict[str, Budget | None]]:
+        return follow(self._transport, "/apis/policy/v1/poddisruptionbudgets", budget_from_api)
 
     async def deployment_of(self, pod: Pod) -> Deployment | None:
         replica_set = await self._owner(pod.namespace, pod.owner)

@@ -1,10 +1,12 @@
-"""What every node may ask of the API: with kubelet's identity to act, and with kube-proxy's to look around."""
+"""What every node may ask of the API: with kubelet's identity to act, and with k3s's others to look around."""
 
 import asyncio
 import contextlib
 import re
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from datetime import datetime, timezone
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 
 from k3s_shutdownd.core.errors import ApiRefusedError, ApiUnavailableError, PodChangedError
@@ -14,8 +16,9 @@ from k3s_shutdownd.core.placement import ClaimedVolume
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.services import API_SERVICE, SERVICE_LABEL, Service, Slice, with_endpoints
+from k3s_shutdownd.host.waiting import in_thread
 from k3s_shutdownd.kube.informer import follow, list_of
-from k3s_shutdownd.kube.nodes import CLUSTER_SHUTDOWN, node_from_api
+from k3s_shutdownd.kube.nodes import CLUSTER_SHUTDOWN, REBOOT_LOCK_LABEL, node_from_api
 from k3s_shutdownd.kube.objects import claimed_volume, service_from_api, slice_from_api
 from k3s_shutdownd.kube.pods import pod_from_api
 from k3s_shutdownd.kube.transport import Transport
@@ -42,6 +45,11 @@ class NodeApi:
     @property
     def heard_at(self) -> float:
         return self._transport.heard_at
+
+    @property
+    def wall_clock(self) -> float:
+        date = self._transport.date
+        return parsedate_to_datetime(date).timestamp() if date else time.time()
 
     async def node(self) -> Node:
         return node_from_api(await self._transport.request("GET", self._node_path))
@@ -164,6 +172,9 @@ def _timestamp() -> str:
 class ProxyApi:
     def __init__(self, kubeconfig: Path, other_servers: Callable[[], Sequence[str]]) -> None:
         self._transport = Transport(kubeconfig, other_servers)
+        # k3s gives every node this identity for its network policies, which is why it may read all pods.
+        self._controller_kubeconfig = kubeconfig.with_name("k3scontroller.kubeconfig")
+        self._as_controller = Transport(self._controller_kubeconfig, other_servers)
 
     async def nodes(self) -> list[Node]:
         return await list_of(self._transport, "/api/v1/nodes", node_from_api)
@@ -179,6 +190,18 @@ class ProxyApi:
         namespaces = sorted({"default", *(pod.namespace for pod in pods)})
         return [service for found in await asyncio.gather(*map(of, namespaces)) for service in found]
 
+    async def slices(self, services: Sequence[Service]) -> list[Slice]:
+        """Also those of their namesakes in other namespaces."""
+        return await list_of(self._transport, f"{_DISCOVERY}/endpointslices", slice_from_api, **_slices_of(services))
+
+    async def pods_in(self, namespace: str) -> list[Pod]:
+        if not await in_thread(self._controller_kubeconfig.exists):
+            raise ApiRefusedError(403, f"there is no {self._controller_kubeconfig}")
+        return await list_of(self._as_controller, f"/api/v1/namespaces/{namespace}/pods", pod_from_api)
+
+    def follow_reboot_lock(self) -> AsyncIterator[dict[str, Node]]:
+        return follow(self._transport, "/api/v1/nodes", node_from_api, labelSelector=REBOOT_LOCK_LABEL)
+
     def follow_nodes(self) -> AsyncIterator[dict[str, Node]]:
         return follow(self._transport, "/api/v1/nodes", node_from_api)
 
@@ -191,6 +214,7 @@ class ProxyApi:
 
     async def close(self) -> None:
         await self._transport.close()
+        await self._as_controller.close()
 
     async def _services(self, namespace: str, pods: Sequence[Pod]) -> list[Service]:
         listed = await list_of(self._transport, f"/api/v1/namespaces/{namespace}/services", service_from_api)

@@ -14,9 +14,11 @@ from k3s_shutdownd.core.messages import (
     PublishedStatus,
     RebootRequest,
 )
-from k3s_shutdownd.core.nodes import CONTROL_PLANE_LABEL, EXCLUDE_LABEL, Node
+from k3s_shutdownd.core.nodes import CONTROL_PLANE_LABEL, EXCLUDE_LABEL, MAINTENANCE_ANNOTATION, Node
 from k3s_shutdownd.core.placement import Taint
+from k3s_shutdownd.core.pods import HOLD_ANNOTATION
 from k3s_shutdownd.core.schema import Json, Schema
+from k3s_shutdownd.kube.pods import reason_in
 
 T = TypeVar("T")
 _ETCD_LABEL = "node-role.kubernetes.io/etcd"
@@ -42,6 +44,7 @@ class Annotation(Generic[T]):
 CORDON_RECORD = Annotation[CordonRecord]("k3s-shutdownd/marks", Schema(CordonRecord))
 DAEMON_STATUS = Annotation[PublishedStatus]("k3s-shutdownd/status", Schema(PublishedStatus))
 REBOOT_REQUEST = Annotation[RebootRequest]("k3s-shutdownd/reboot", Schema(RebootRequest))
+REBOOT_LOCK_LABEL = "k3s-shutdownd/reboot-lock"
 OFFER = Annotation[Offer]("k3s-shutdownd/offer", Schema(Offer))
 HAND_OVER_REQUEST = Annotation[HandOverRequest](
     "k3s-shutdownd/hand-over-request", Schema(HandOverRequest), label="k3s-shutdownd/hand-over-requested"
@@ -85,6 +88,9 @@ def node_from_api(thing: Json) -> Node:
         cordoned=spec.get("unschedulable", False),
         excluded=EXCLUDE_LABEL in labels,
         cordon_record=messages.read(CORDON_RECORD, if_malformed=_NOTHING_IS_OURS),
+        unrecorded=None if CORDON_RECORD.key in messages.annotations else _set_by_us(thing),
+        hold=reason_in(messages.annotations, HOLD_ANNOTATION),
+        maintenance=reason_in(messages.annotations, MAINTENANCE_ANNOTATION),
         volumes_in_use=frozenset(status.get("volumesInUse") or ()),
         is_server=any(label in labels for label in _SERVER_LABELS),
         is_etcd_member=_ETCD_LABEL in labels,
@@ -103,6 +109,15 @@ def node_from_api(thing: Json) -> Node:
     )
 
 
+def _set_by_us(thing: Json) -> CordonRecord | None:
+    """The API server notes which client has last changed each field, by its user agent."""
+    managers = thing["metadata"].get("managedFields", ())
+    ours = [each.get("fieldsV1", {}) for each in managers if each.get("manager") == "k3s-shutdownd"]
+    cordon = any("f:unschedulable" in fields.get("f:spec", {}) for fields in ours)
+    label = any(f"f:{EXCLUDE_LABEL}" in fields.get("f:metadata", {}).get("f:labels", {}) for fields in ours)
+    return CordonRecord("", "", cordon, label) if cordon or label else None
+
+
 def _is_a_network(text: str) -> bool:
     """The API takes any text for a node's address."""
     try:
@@ -114,7 +129,7 @@ def _is_a_network(text: str) -> bool:
 
 def cordon_patch(node: Node, shutdown_id: str, boot_id: str, *, exclude: bool = True) -> Json:
     """Sets the cordon, the label and their record in one write, so that no power cut can part them."""
-    earlier = node.cordon_record or _NOTHING_IS_OURS
+    earlier = node.cordon_record or node.unrecorded or _NOTHING_IS_OURS
     adds_label = exclude and not node.excluded
     record = CordonRecord(shutdown_id, boot_id, earlier.cordon or not node.cordoned, earlier.label or adds_label)
     return {
@@ -139,6 +154,11 @@ def uncordon_patch(node: Node, record: CordonRecord) -> Json:
     }
 
 
-def end_reboot_request_patch(node: Node) -> Json:
-    """It fails if the Node has changed, since a new waiter may have written a request of its own."""
-    return {"metadata": {**REBOOT_REQUEST.patch(None)["metadata"], "resourceVersion": node.version}}
+def reboot_request_patch(request: RebootRequest | None, unless_changed: Node | None = None) -> Json:
+    """The label lets every daemon watch for the lock's holder alone.
+
+    Whoever isn't the waiter gives the Node that it has read, since a new waiter may have written a request since.
+    """
+    metadata = REBOOT_REQUEST.patch(request)["metadata"]
+    metadata["labels"][REBOOT_LOCK_LABEL] = "true" if request and request.claim else None
+    return {"metadata": metadata | ({"resourceVersion": unless_changed.version} if unless_changed else {})}

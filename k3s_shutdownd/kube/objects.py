@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from k3s_shutdownd.core.messages import Refusal, Rollout
-from k3s_shutdownd.core.placement import ClaimedVolume
+from k3s_shutdownd.core.messages import Budget, Refusal, Rollout
+from k3s_shutdownd.core.placement import ClaimedVolume, Requirement
 from k3s_shutdownd.core.pods import (
     ORPHAN_LABEL,
     ORPHAN_LABELS,
@@ -21,7 +21,7 @@ from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.services import SERVICE_LABEL, Endpoint, Service, Slice, Webhooks, merged
 from k3s_shutdownd.core.workloads import Deployment, Replacements
 from k3s_shutdownd.kube.informer import get_if_present
-from k3s_shutdownd.kube.pods import affinity_from_api, parse_time
+from k3s_shutdownd.kube.pods import affinity_from_api, condition_of, parse_time
 from k3s_shutdownd.kube.transport import Transport
 
 _METRICS_WORDS = ("metric", "prom", "exporter", "telemetry", "monitoring")
@@ -117,6 +117,20 @@ def deployment_from_api(thing: Json) -> Deployment:
     return Deployment(metadata["namespace"], metadata["name"], metadata["uid"], rollout)
 
 
+def budget_from_api(thing: Json) -> Budget | None:
+    """None for one that selects no pod, or that would let all of its pods go."""
+    metadata, selector, status = thing["metadata"], thing["spec"].get("selector"), thing.get("status", {})
+    allowed = max(0, status.get("disruptionsAllowed", 0))
+    if selector is None or allowed >= status.get("currentHealthy", 0):
+        return None
+    labels = [Requirement(key, "In", (value,)) for key, value in selector.get("matchLabels", {}).items()]
+    expressions = [
+        Requirement(each["key"], each["operator"], tuple(each.get("values", ())))
+        for each in selector.get("matchExpressions", ())
+    ]
+    return Budget(metadata["namespace"], metadata["name"], (*labels, *expressions), allowed)
+
+
 def has_no_retry_left(job: Json) -> bool:
     rules = job["spec"].get("podFailurePolicy", {}).get("rules", ())
     ignored = (each["type"] for rule in rules if rule["action"] == "Ignore" for each in rule.get("onPodConditions", ()))
@@ -129,7 +143,7 @@ def replacements_from_api(pod: Pod, controller: Json, candidates: Sequence[Json]
     owned = (each for each in candidates if any(o["uid"] == uid for o in each["metadata"].get("ownerReferences", ())))
     alive = [each for each in owned if "deletionTimestamp" not in each["metadata"]]
     ready, starting, obstacle, min_ready_seconds = 0, 0, None, spec.get("minReadySeconds", 0)
-    if failure := _condition_of(controller, "ReplicaFailure", "True"):
+    if failure := condition_of(controller, "ReplicaFailure", "True"):
         obstacle = Refusal(f"its replacement can't be created: {failure.get('message')}", has_failed=True)
     for each in (each for each in alive if each["spec"].get("nodeName") != pod.node):
         if cause := _why_it_cant_start(each):
@@ -177,7 +191,7 @@ def _removal(owner: Json) -> Json:
 
 def _why_it_cant_start(thing: Json) -> str | None:
     status = thing.get("status", {})
-    if (unscheduled := _condition_of(thing, "PodScheduled", "False")) and not status.get("nominatedNodeName"):
+    if (unscheduled := condition_of(thing, "PodScheduled", "False")) and not status.get("nominatedNodeName"):
         return f"can't be scheduled: {unscheduled.get('message')}"
     for container in (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())):
         waiting = container.get("state", {}).get("waiting", {})
@@ -187,12 +201,7 @@ def _why_it_cant_start(thing: Json) -> str | None:
 
 
 def _is_available(thing: Json, min_ready_seconds: int, now: datetime) -> bool:
-    ready = _condition_of(thing, "Ready", "True")
+    ready = condition_of(thing, "Ready", "True")
     if ready is None or not min_ready_seconds:
         return ready is not None
     return now - parse_time(ready["lastTransitionTime"]) >= timedelta(seconds=min_ready_seconds)
-
-
-def _condition_of(thing: Json, kind: str, status: str) -> Json | None:
-    conditions = thing.get("status", {}).get("conditions", ())
-    return next((each for each in conditions if (each["type"], each["status"]) == (kind, status)), None)

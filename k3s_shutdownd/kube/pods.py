@@ -16,8 +16,10 @@ from k3s_shutdownd.core.pods import (
     CLASS_ANNOTATION,
     CRITICAL_PRIORITY,
     DEFAULT_GRACE,
+    DO_NOT_DISRUPT_ANNOTATION,
     EXPENDABLE_VOLUMES_ANNOTATION,
     HAND_OVER_ANNOTATION,
+    HOLD_ANNOTATION,
     ORPHAN_LABELS,
     OWNER_ANNOTATION,
     REPLACED_BY_ANNOTATION,
@@ -36,6 +38,7 @@ _BUILT_IN_PRIORITIES = {"system-cluster-critical": CRITICAL_PRIORITY, "system-no
 _CORDON = Taint("node.kubernetes.io/unschedulable", "NoSchedule")
 _CONTAINER_STATUSES = ("initContainerStatuses", "containerStatuses", "ephemeralContainerStatuses")
 _LOCAL_VOLUMES = {"name", "configMap", "downwardAPI", "emptyDir", "hostPath", "image", "projected", "secret"}
+_LONGEST_REASON = 200
 _LONGEST_NAME_PREFIX = 58
 """The API server cuts `generateName` there, to make room for its suffix."""
 
@@ -72,6 +75,7 @@ def pod_from_api(thing: Json) -> Pod:
     shared, for_itself = _bidirectional_volumes(containers, volumes, controller.get("kind"))
     owner_name = "" if mirrored else controller.get("name", "")
     replaced_by = annotations.get(REPLACED_BY_ANNOTATION, "")
+    readiness = condition_of(thing, "Ready", "True")
     return Pod(
         uid=mirrored or metadata["uid"],
         namespace=namespace,
@@ -92,9 +96,12 @@ def pod_from_api(thing: Json) -> Pod:
         stop_before=names_in(annotations.get(STOP_BEFORE_ANNOTATION, ""), namespace),
         hand_over=_consent(annotations.get(HAND_OVER_ANNOTATION)),
         safe_to_evict=_consent(annotations.get(SAFE_TO_EVICT_ANNOTATION)),
+        do_not_disrupt=bool(_consent(annotations.get(DO_NOT_DISRUPT_ANNOTATION))),
+        hold=reason_in(annotations, HOLD_ANNOTATION),
         expendable_volumes=re.findall(r"[\w-]+", annotations.get(EXPENDABLE_VOLUMES_ANNOTATION, "").lower()),
         static=mirrored is not None,
         runs_to_completion=spec.get("restartPolicy", "Always") != "Always",
+        has_deadline="activeDeadlineSeconds" in spec,
         uses_devices=any("/" in name for c in containers for name in c.get("resources", {}).get("limits", ())),
         affinities=affinities_of_pod(spec),
         tolerations=tolerations,
@@ -114,10 +121,13 @@ def pod_from_api(thing: Json) -> Pod:
         container_names=[c["name"] for c in containers],
         sidecars=[c["name"] for c in sidecars],
         address=status.get("podIP", ""),
-        ready=any(each["type"] == "Ready" and each["status"] == "True" for each in status.get("conditions", ())),
+        created=_seconds(metadata.get("creationTimestamp")),
+        ready=readiness is not None,
+        ready_since=_seconds(readiness.get("lastTransitionTime")) if readiness else 0,
+        trouble="" if readiness else _trouble(thing, statuses),
         # Deleting a mirror pod stops nothing.
         terminating="deletionTimestamp" in metadata and not mirrored,
-        grace_ends=parse_time(metadata["deletionTimestamp"]).timestamp() if "deletionTimestamp" in metadata else 0,
+        grace_ends=_seconds(metadata.get("deletionTimestamp")),
         finished=status.get("phase") in ("Succeeded", "Failed"),
         was_refused=status.get("reason") == "UnexpectedAdmissionError",
         reported=[each["containerID"].rpartition("/")[2] for each in statuses if "containerID" in each],
@@ -126,6 +136,34 @@ def pod_from_api(thing: Json) -> Pod:
 
 def parse_time(text: str) -> datetime:
     return datetime.fromisoformat(text.replace("Z", "+00:00"))  # Python 3.10 doesn't know the Z.
+
+
+def _seconds(timestamp: str | None) -> float:
+    return parse_time(timestamp).timestamp() if timestamp else 0
+
+
+def reason_in(annotations: Mapping[str, str], key: str) -> str | None:
+    """For an annotation that counts whatever its value, which says why it was set."""
+    return (annotations[key].strip()[:_LONGEST_REASON] or "no reason is given") if key in annotations else None
+
+
+def condition_of(thing: Json, kind: str, status: str) -> Json | None:
+    conditions = thing.get("status", {}).get("conditions", ())
+    return next((each for each in conditions if (each["type"], each["status"]) == (kind, status)), None)
+
+
+def _trouble(thing: Json, statuses: Sequence[Json]) -> str:
+    status = thing.get("status", {})
+    if unscheduled := condition_of(thing, "PodScheduled", "False"):
+        return f"it can't be scheduled: {unscheduled.get('message', '')[:_LONGEST_REASON]}"
+    if status.get("phase") == "Failed":
+        return str(status.get("reason", "it has failed"))
+    if waiting := next(filter(None, (each.get("state", {}).get("waiting") for each in statuses)), None):
+        return str(waiting.get("reason", ""))
+    unready = [each for each in status.get("containerStatuses", ()) if not each.get("ready")]
+    if any("terminated" in each.get("state", {}) for each in unready):
+        return "a container has exited"
+    return "its probe doesn't pass" if unready else ""
 
 
 def _main_container(spec: Json, annotations: Json) -> Json:

@@ -145,6 +145,8 @@ class Transport:
     def __init__(self, kubeconfig: Path, other_servers: Callable[[], Sequence[str]] = tuple) -> None:
         self.heard_at = -math.inf
         """When a server last gave a sign of life, be it only a handshake."""
+        self.date: str | None = None
+        """The header of a server's last answer, with the time by its clock."""
         self._kubeconfig, self._other_servers = kubeconfig, other_servers
         self._choice = 0
         self._session: Session | None = None
@@ -217,7 +219,7 @@ class Transport:
             response = await session.send(method, path, headers, body, timeout)
         finally:
             self._unanswered -= 1
-        self.heard_at = now()
+        self.heard_at, self.date = now(), response.headers.get("Date")
         return response
 
     async def _open(self) -> Session:

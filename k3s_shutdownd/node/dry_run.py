@@ -8,10 +8,10 @@ from functools import partial
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import Config
-from k3s_shutdownd.core.errors import ApiError
+from k3s_shutdownd.core.errors import ApiError, DisruptionBudgetError
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.host.deadline import Deadline
-from k3s_shutdownd.host.waiting import now
+from k3s_shutdownd.host.waiting import all_of, now
 from k3s_shutdownd.node.facts import FactFinder, Occasion, Questions
 from k3s_shutdownd.node.interfaces import Admin
 from k3s_shutdownd.node.inventory import Inventory
@@ -74,6 +74,7 @@ async def dry_run_shutdown(
         refused_by_budget=facts.refused_by_budget | refused_by_budget(refusals),
     )
     plan = make_plan(inventory.pods, facts, config)
+    refusals = await _in_full(finder, plan, refusals)
     findings = await _examine_cluster(finder, plan, refusals, questions) if asks_cluster else []
     last_tries = await _last_tries(finder.admin, inventory.running, questions) if facts.api_answers else []
     findings += examine_pods(inventory.running, last_tries)
@@ -87,6 +88,21 @@ async def _list_pods(view: LiveView, deadline: Deadline) -> bool:
         view.pods.restart()
         await deadline.allows(view.pods.until(lambda: view.pods.fresh))
     return view.pods.fresh
+
+
+async def _in_full(finder: FactFinder, plan: Plan, refusals: Mapping[str, ApiError]) -> dict[str, ApiError]:
+    """With their causes, and with those that a dry run for one pod can't show."""
+    excess = {uid: each.overdraws for uid, each in plan.pod_plans.items() if each.overdraws}
+    found: dict[str, ApiError] = {uid: DisruptionBudgetError(text, permanent=False) for uid, text in excess.items()}
+
+    async def explain(uid: str, refusal: ApiError) -> None:
+        if isinstance(refusal, DisruptionBudgetError):
+            message = await finder.explain(plan.pod_plans[uid].pod, refusal)
+            refusal = DisruptionBudgetError(message, permanent=refusal.permanent, pods_short=refusal.pods_short)
+        found[uid] = refusal
+
+    await all_of(*(explain(uid, refusal) for uid, refusal in refusals.items()))
+    return found
 
 
 async def _examine_cluster(

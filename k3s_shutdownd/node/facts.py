@@ -8,10 +8,11 @@ from functools import partial
 from typing import TypeVar
 
 from k3s_shutdownd.core import timeouts
+from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.errors import ApiError, ApiUnavailableError, Error
 from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.core.messages import Rollouts
-from k3s_shutdownd.core.nodes import Node, etcd_without, longest_announcement, offered_rollouts
+from k3s_shutdownd.core.nodes import Node, etcd_without, longest_announcement, offered_budgets, offered_rollouts
 from k3s_shutdownd.core.placement import ClaimedVolume
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.services import Service, Webhooks, merged
@@ -21,9 +22,10 @@ from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_until
 from k3s_shutdownd.node.interfaces import Admin, Api, Mounts, Proxy, Systemd, Volumes
 from k3s_shutdownd.node.inventory import Inventory, PodFinder
 from k3s_shutdownd.plan import timing
-from k3s_shutdownd.plan.budgets import budget_may_change_the_action
+from k3s_shutdownd.plan.budgets import budget_may_change_the_action, explain_refusal
 from k3s_shutdownd.plan.facts import Connections, Facts
 from k3s_shutdownd.plan.order import connections_among
+from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.run_files import standing_announcer
 
@@ -152,6 +154,12 @@ class FactFinder:
         await deadline.allows(all_of(*map(rehearse, pods)))
         return found
 
+    async def explain(self, pod: Pod, refusal: ApiError) -> str:
+        """Why its budget refuses, as far as the other pods of its workload show that."""
+        questions = Questions(Deadline.of(Timetable(Config(), trigger=now()))).briefly()
+        listed = await questions.ask("siblings", partial(self.proxy.pods_in, pod.namespace)) if self.proxy else None
+        return explain_refusal(pod, refusal, listed or [pod])
+
     async def _ask_cluster(self, questions: Questions, occasion: Occasion, pods: Sequence[Pod]) -> Facts:
         (nodes, services, webhooks, leads), (volumes, empty_dirs, rollouts) = await asyncio.gather(
             asyncio.gather(
@@ -190,6 +198,7 @@ class FactFinder:
             empty_dirs_without_files=empty_dirs,
             shared_mounts=[mount.path for mount in self.mounts.table() if mount.may_be_shared],
             rollouts=most_cautious(accounts) if accounts else None,
+            budgets=offered_budgets(nodes or (), name),
         )
 
     async def _learn_servers_and_leader(self, questions: Questions) -> bool:

@@ -10,14 +10,14 @@ from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, Error, StoreError, SystemdError
 from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.core.messages import CordonRecord
-from k3s_shutdownd.core.nodes import Node
+from k3s_shutdownd.core.nodes import MAINTENANCE_ANNOTATION, Node
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.processes import Process
-from k3s_shutdownd.core.report import CALLED_OFF, OUTAGE, Entry, Outcome, Report, Result, Topic, Trigger
+from k3s_shutdownd.core.report import OUTAGE, Entry, Outcome, Report, Result, Topic, Trigger
 from k3s_shutdownd.core.text import format_duration
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.waiting import in_thread, now, retry_until, wait_until_clear, within
-from k3s_shutdownd.kube.nodes import DAEMON_STATUS, uncordon_patch
+from k3s_shutdownd.kube.nodes import DAEMON_STATUS, cordon_patch, reboot_request_patch, uncordon_patch
 from k3s_shutdownd.node.interfaces import Api, Processes, Reports, Systemd
 from k3s_shutdownd.node.inventory import PodFinder
 from k3s_shutdownd.node.view import LiveView
@@ -50,7 +50,7 @@ class Recovery:
     processes: Processes
     reports: Reports
 
-    async def restore_k3s(self, checkpoint: Checkpoint) -> None:
+    async def restore_k3s(self, checkpoint: Checkpoint, cause: str = "") -> None:
         """Undoes what a shutdown did on the node itself. The caller holds the checkpoint lock."""
         stopped, has_rebooted = checkpoint.values(Step.K3S_STOPPED), checkpoint.has(Step.SYSTEM_STOPPED)
         unit = stopped.get("") or self.installation.unit
@@ -61,13 +61,9 @@ class Recovery:
             log.warning(f"{unit} has its own stop settings again only after a daemon-reload: {error}")
         if stopped and not has_rebooted:
             await self.systemd.start(unit)
-        if (report := checkpoint.report) and report.trigger is not Trigger.DRAIN and not has_rebooted:
-            detail = "the shutdown was called off; returning to service"
-            log.warning(detail.capitalize(), shutdown_id=report.id, outcome=Result.CALLED_OFF)
-            report.result = Result.CALLED_OFF
-            report.entries.append(
-                Entry(Topic.NOTE, CALLED_OFF, Outcome.NOTED, at=now() - checkpoint.started, detail=detail)
-            )
+        if (report := checkpoint.report) and not has_rebooted and (why := _why_called_off(report, cause)):
+            log.warning(f"Returning to service: {why}", shutdown_id=report.id, outcome=Result.CALLED_OFF)
+            report.call_off(why, now() - checkpoint.started)
             await self._save(report)
         checkpoint.discard()
         await within(timeouts.SETTLE, in_thread(lambda: note_in_service(self.paths, self.boot_id)))
@@ -81,8 +77,7 @@ class Recovery:
             drain = checkpoint.load()
             is_its_drain = drain and (drain.trigger, drain.action) == (Trigger.DRAIN, "reboot")
             if is_its_drain and not checkpoint.covers_shutdown(now()):
-                log.warning("`k3s-shutdownd reboot` has died; returning to service")
-                await self.restore_k3s(checkpoint)
+                await self.restore_k3s(checkpoint, "`k3s-shutdownd reboot` has died")
         finally:
             checkpoint.unlock()
 
@@ -93,22 +88,28 @@ class Recovery:
             if standing.trigger is Trigger.DRAIN:
                 return await self._notice_end_of_drain(node, checkpoint)
             return "the shutdown to end" if node.cordon_record else None
-        if node.cordon_record is None:
+        record = node.cordon_record or node.unrecorded
+        if node.maintenance:
+            if not node.cordoned:
+                ids = (record.shutdown_id, record.boot_id) if record else ("", "")
+                await self.api.patch_node(cordon_patch(node, *ids, exclude=False))
+            return _cordon_of(node)
+        if record is None:
             return None
         # If someone has uncordoned the node, the record goes at once, or it would claim their next cordon as ours.
         if node.cordoned:
-            if stay_cordoned and await self._has_booted_since(node, node.cordon_record):
+            if stay_cordoned and record.shutdown_id and await self._has_booted_since(node, record):
                 return "`k3s-shutdownd resume`, since stayCordoned is set"
             if not node.ready or node.boot_id != self.boot_id:
                 return "kubelet to report Ready from this boot"
-            if node.cordon_record.boot_id == self.boot_id and (rest := await self._rest_of_the_drain()):
+            if record.boot_id == self.boot_id and (rest := await self._rest_of_the_drain()):
                 return rest
-        await self.api.patch_node(uncordon_patch(node, node.cordon_record))
-        await self._publish(node, node.cordon_record)
+        await self.api.patch_node(uncordon_patch(node, record))
+        await self._publish(node, record)
         return None
 
-    async def undo_drain(self, timeout: float, on_wait: Callable[[str], None]) -> None:
-        """Starts k3s again, and waits until our cordon is lifted."""
+    async def undo_drain(self, timeout: float, on_wait: Callable[[str], None], cause: str = "") -> str | None:
+        """Starts k3s again, and waits until our cordon is lifted. Returns what the daemon is left to wait for."""
         checkpoint, unit = Checkpoint(self.paths), self.installation.unit
         if not checkpoint.try_lock():
             raise Error("a drain or a shutdown is still under way")
@@ -116,24 +117,26 @@ class Recovery:
             standing = checkpoint.load()
             if standing and standing.trigger is not Trigger.DRAIN:
                 raise Error("the node is shutting down")
-            await self.restore_k3s(checkpoint)
+            await self.restore_k3s(checkpoint, cause)
         finally:
             checkpoint.unlock()
         state = await self.systemd.unit_state(unit)
         if not (state.wanted or state.has_job):
             raise Error(f"{unit} was stopped by someone else; start it, and the node returns to service")
-        if cause := await wait_until_clear(self._try_to_return, now() + timeout, timeouts.POLL, on_wait):
-            raise Error(f"still waiting for {cause}")
+        return await wait_until_clear(self._try_to_return, now() + timeout, timeouts.POLL, on_wait)
 
     async def uncordon(self) -> None:
         """At once, whatever the state of the node."""
 
         async def lift() -> None:
             node = await self.api.node()
-            if node.cordon_record:
-                await self.api.patch_node(uncordon_patch(node, node.cordon_record))
-            if node.daemon_status and read_status(self.paths) is None:  # Nobody is left to keep it true.
-                await self.api.patch_node(DAEMON_STATUS.patch(None))
+            if record := node.cordon_record or node.unrecorded:
+                await self.api.patch_node(uncordon_patch(node, record))
+            if read_status(self.paths) is None:  # Nobody is left to keep these true.
+                if node.daemon_status:
+                    await self.api.patch_node(DAEMON_STATUS.patch(None))
+                if node.is_returning:
+                    await self.api.patch_node(reboot_request_patch(None))
 
         if name := self.installation.node_name:
             try:
@@ -143,7 +146,13 @@ class Recovery:
                 raise Error(f"can't reach the API ({error}); {fix}") from error
 
     async def why_not_in_service(self, view: LiveView, pods: PodFinder) -> str | None:
-        """Says what to wait for before another node may go. The view must be following this node."""
+        """Says what to wait for before the node can take pods. The view must be following this node."""
+        if cause := await self.why_not_reported(view, pods):
+            return cause
+        return _cordon_of(view.node) if view.node and (view.node.cordoned or view.node.has_outdated_taints) else None
+
+    async def why_not_reported(self, view: LiveView, pods: PodFinder) -> str | None:
+        """Says what to wait for before the API's word on this node and its pods is true again."""
         unit, node = self.installation.unit, view.node
         if not await self._k3s_runs():
             return f"{unit} to start"
@@ -151,16 +160,16 @@ class Recovery:
             return f"the API ({view.own_node.problem})" if view.own_node.problem else "the API"
         if not node.ready or node.boot_id != self.boot_id:
             return "kubelet to report Ready from this boot"
-        if node.cordoned or node.has_outdated_taints:
-            return _cordon_of(node)
         # Until then, budgets count pods as healthy that the reboot has ended.
         if any(map(_is_stale, (await pods.take_inventory(view.pods.items.values())).pods)):
             return "kubelet to report on its pods"
         return None
 
     async def _try_to_return(self) -> str | None:
+        """A node that is under maintenance is as far back as it is meant to come."""
         try:
-            return await self.return_to_service(await self.api.node())
+            node = await self.api.node()
+            return None if node.maintenance else await self.return_to_service(node)
         except ApiError as error:
             return f"the API ({error})"
 
@@ -192,7 +201,7 @@ class Recovery:
                     return None
             finally:
                 checkpoint.unlock()
-        return "`k3s-shutdownd resume`"
+        return "the drain to end" if checkpoint.current_phase() else "`k3s-shutdownd resume`"
 
     async def _has_booted_since(self, node: Node, record: CordonRecord) -> bool:
         """A soft reboot keeps the boot id. Then it shows by a shutdown that is over, and wasn't called off."""
@@ -205,6 +214,9 @@ class Recovery:
         return (await self.systemd.unit_state(self.installation.unit)).active
 
     async def _publish(self, node: Node, record: CordonRecord) -> None:
+        if not record.shutdown_id:  # It was for a maintenance, or someone has removed the record.
+            log.info("Lifted what we had set on the Node", message_id=MessageId.RETURNED)
+            return
         report = await self._report_of(node, record)
         await self._note_time_out_of_service(report)
         kept = node.cordoned and not record.cordon
@@ -221,10 +233,8 @@ class Recovery:
         seconds = time.time() - report.started_at
         if report.result in (Result.CLEAN, Result.UNCLEAN) and seconds > report.duration:
             detail = f"{format_duration(round(seconds))}, from the trigger until our cordon was lifted"
-            report.entries.append(
-                Entry(Topic.NOTE, f"{OUTAGE}this node", Outcome.NOTED, at=report.duration, detail=detail)
-            )
-            await self._save(report)
+            outage = Entry(Topic.NOTE, f"{OUTAGE}this node", Outcome.NOTED, at=report.duration, detail=detail)
+            await amend_report(self.reports, report.id, lambda stored: stored.entries.append(outage))
 
     async def _report_of(self, node: Node, record: CordonRecord) -> Report:
         with contextlib.suppress(StoreError):
@@ -246,7 +256,26 @@ class Recovery:
             log.warning(str(error), shutdown_id=report.id)
 
 
+async def amend_report(reports: Reports, shutdown_id: str, change: Callable[[Report], None]) -> None:
+    """Nothing depends on it, so a failure is only logged."""
+    try:
+        await within(timeouts.SETTLE, in_thread(lambda: reports.amend(shutdown_id, change)))
+    except StoreError as error:
+        log.warning(str(error), shutdown_id=shutdown_id)
+
+
+def _why_called_off(report: Report, cause: str) -> str | None:
+    """None for a drain that has run its course, and for one that has said why already."""
+    if report.trigger is not Trigger.DRAIN:
+        return "the shutdown was called off"
+    if report.result is Result.CALLED_OFF or (report.action != "reboot" and report.result is not Result.UNFINISHED):
+        return None
+    return cause or "its process has died"
+
+
 def _cordon_of(node: Node) -> str:
+    if node.maintenance:
+        return f"the annotation {MAINTENANCE_ANNOTATION} to be removed ({node.maintenance})"
     if not node.cordoned:
         return "the control plane to lift its taints"
     is_ours = node.cordon_record and node.cordon_record.cordon

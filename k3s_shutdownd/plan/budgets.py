@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from k3s_shutdownd.core.config import Config, InfrastructureRule
 from k3s_shutdownd.core.errors import ApiError, DisruptionBudgetError
 from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.core.text import counted
 from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.infrastructure import Layer
 from k3s_shutdownd.plan.pod_plan import BudgetCheck, PodClass, PodPlan
 from k3s_shutdownd.plan.rules import requested_class
 
+_PODS_NAMED = 3
 _YIELD_ONLY_TO_A_DRAIN = (
     InfrastructureRule("Longhorn", labels=(("longhorn.io/component", "instance-manager"),)),
     InfrastructureRule("Longhorn", labels=(("longhorn.io/component", "share-manager"),)),
@@ -52,6 +54,48 @@ def budget_checks(pod_plans: Sequence[PodPlan], facts: Facts) -> dict[str, Budge
         return BudgetCheck.AFTER_ITS_CLIENTS if can_wait else BudgetCheck.BEFORE_K3S_STOPS
 
     return {planned.pod.uid: check_of(planned) for planned in pod_plans}
+
+
+def overdrawn(pod_plans: Sequence[PodPlan], facts: Facts) -> dict[str, str]:
+    """By the uid of each pod that is one too many for its budget, what that would say."""
+    found: dict[str, str] = {}
+    together = _down_together(pod_plans, facts)
+    for budget in facts.budgets or ():
+        own = list(filter(budget.selects, together))
+        limit = f"{budget.namespace}/{budget.name} lets {counted(budget.allowed, 'pod')} go"
+        found |= {pod.uid: f"{limit}, and {len(own)} would stop together" for pod in own[max(1, budget.allowed) :]}
+    return found
+
+
+def why_budgets_may_be_overdrawn(pod_plans: Sequence[PodPlan], facts: Facts) -> str | None:
+    """Only a server may read how many pods a budget lets go."""
+    counts = Counter(pod.workload for pod in _down_together(pod_plans, facts))
+    several = sorted(workload for workload, count in counts.items() if count > 1)
+    if facts.budgets is not None or not several:
+        return None
+    return f"several pods of {several[0]} would stop together, and no server's daemon says whether a budget allows that"
+
+
+def _down_together(pod_plans: Sequence[PodPlan], facts: Facts) -> list[Pod]:
+    """The healthy pods that stop before anything has replaced them."""
+
+    def counts(planned: PodPlan) -> bool:
+        is_replaced_first = planned.hand_over and planned.hand_over.is_orphaned
+        # Once a hand-over has begun, its replacement is in the budget's count, so the old pod must be in ours.
+        is_made_up_for = is_replaced_first and not facts.is_handed_over(planned.pod)
+        return not ((planned.is_evicted and planned.action.moves) or is_made_up_for)
+
+    asked = (each for each in pod_plans if each.budget is not BudgetCheck.NONE and each.pod.containers)
+    return [planned.pod for planned in asked if planned.pod.ready and counts(planned)]
+
+
+def explain_refusal(pod: Pod, refusal: ApiError, namespace: Sequence[Pod]) -> str:
+    """With the pods of its workload that the budget is short of."""
+    broken = [each for each in namespace if each.workload == pod.workload and each.trouble and not each.terminating]
+    sentences = [str(refusal).rstrip("."), *(each.unreadiness for each in broken[:_PODS_NAMED] if not each.finished)]
+    if any(each.uid == pod.uid for each in broken):
+        sentences.append("unhealthyPodEvictionPolicy: AlwaysAllow in the budget would let a pod go that is never ready")
+    return "; ".join(sentences)
 
 
 def budget_may_change_the_action(pod: Pod, facts: Facts) -> bool:

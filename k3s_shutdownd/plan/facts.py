@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from k3s_shutdownd.core.messages import Rollout, Rollouts
+from k3s_shutdownd.core.messages import Budget, Rollout, Rollouts
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.placement import ClaimedVolume
 from k3s_shutdownd.core.pods import Pod
@@ -68,6 +68,8 @@ class Facts:
     volumes: Mapping[str, ClaimedVolume] = field(default_factory=dict)
     """By the claim's `namespace/name`."""
     rollouts: Rollouts | None = None
+    budgets: Sequence[Budget] | None = None
+    """Those that wouldn't let all of their pods go at once."""
     refused_by_budget: frozenset[str] = frozenset()
     """The uids of the pods whose eviction a dry run has shown to be refused, or hasn't shown to be allowed."""
 
@@ -132,6 +134,7 @@ class Facts:
             webhooks=self.webhooks if news.webhooks is None else news.webhooks,
             volumes={**self.volumes, **news.volumes},
             rollouts=self.rollouts if news.rollouts is None else news.rollouts,
+            budgets=self.budgets if news.budgets is None else news.budgets,
             refused_by_budget=news.refused_by_budget,
             empty_dirs_without_files=news.empty_dirs_without_files,
             shared_mounts=news.shared_mounts,

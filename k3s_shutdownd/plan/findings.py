@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from enum import Enum
 
 from k3s_shutdownd.core.errors import ApiError, DisruptionBudgetError
-from k3s_shutdownd.core.nodes import CONTROL_PLANE_LABEL, Node, absences, etcd_without
+from k3s_shutdownd.core.nodes import CONTROL_PLANE_LABEL, MAINTENANCE_ANNOTATION, Node, absences, etcd_without
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.text import a_few
-from k3s_shutdownd.plan.budgets import is_met_by_hand_over, who_waits_for_a_drain
+from k3s_shutdownd.plan.budgets import is_met_by_hand_over, who_waits_for_a_drain, why_budgets_may_be_overdrawn
 from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.pod_plan import BudgetCheck, PodClass, PodPlan
 
@@ -31,6 +31,8 @@ class Finding:
     level: Level
     message: str
     fix: str | None = None
+    holds_reboot: bool = False
+    """For a warning. `reboot` waits at every error."""
 
     def to_json(self) -> Json:
         return {"check": self.check, "level": self.level.value, "message": self.message, "fix": self.fix}
@@ -53,6 +55,9 @@ def examine_budgets(pod_plans: Sequence[PodPlan], facts: Facts, refusals: Mappin
     budgets = [
         _budget(planned, refusals[planned.pod.uid], facts) for planned in pod_plans if planned.pod.uid in refusals
     ]
+    if doubt := why_budgets_may_be_overdrawn(pod_plans, facts):
+        fix = "install or upgrade k3s-shutdownd on a server; `reboot` waits for that"
+        budgets.append(Finding("budgets", Level.WARNING, doubt, fix, holds_reboot=True))
     return list(filter(None, budgets)) or [ok("budgets", "none would be overridden")]
 
 
@@ -64,7 +69,7 @@ def examine_nodes(
         finding = error if may_list else warning
         return [finding("cluster", "the other nodes can't be listed", "see the notes of `plan`")]
     malformed = [warning("nodes", each.complaint, _REMOVE_IT) for each in others if each.complaint]
-    return [*_nodes(others), *malformed, _quorum([node, *others], node.name, servers), _room(pod_plans, facts)]
+    return [*_nodes(others), *malformed, examine_quorum([node, *others], node.name, servers), _room(pod_plans, facts)]
 
 
 def _budget(planned: PodPlan, refusal: ApiError, facts: Facts) -> Finding | None:
@@ -86,8 +91,11 @@ def _budget(planned: PodPlan, refusal: ApiError, facts: Facts) -> Finding | None
 
 def _nodes(others: Sequence[Node]) -> Iterator[Finding]:
     if absent := absences(others):
-        fix = "wait for it; if it is to stay away, retire it, or cordon it and remove its k3s-shutdownd/marks"
+        fix = f"wait for it; if it is to stay away, retire it, or annotate it with {MAINTENANCE_ANNOTATION}"
         yield from (error("nodes", sentence, fix) for sentence in absent)
+    elif away := [node.name for node in others if node.maintenance]:
+        message = f"under maintenance: {a_few(away, _NAMES_SHOWN)}"
+        yield warning("nodes", message, f"remove {MAINTENANCE_ANNOTATION} from what is ready for pods again")
     elif cordoned := [node.name for node in others if node.cordoned]:
         message = f"cordoned by someone else: {a_few(cordoned, _NAMES_SHOWN)}"
         yield warning("nodes", message, "uncordon what may take pods")
@@ -95,7 +103,7 @@ def _nodes(others: Sequence[Node]) -> Iterator[Finding]:
         yield ok("nodes", "every other node is in service" if others else "this is the only node")
 
 
-def _quorum(nodes: Sequence[Node], name: str, servers: int) -> Finding:
+def examine_quorum(nodes: Sequence[Node], name: str, servers: int) -> Finding:
     etcd = etcd_without(nodes, name)
     if not any(node.name == name and node.is_etcd_member for node in nodes):
         return ok("quorum", "this node is no etcd member")

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.pods import Pod
-from k3s_shutdownd.plan.budgets import budget_checks, outage_wait
+from k3s_shutdownd.plan.budgets import budget_checks, outage_wait, overdrawn
 from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.infrastructure import Layer, layer_of
 from k3s_shutdownd.plan.not_ready import Decision, decide_switch, defer_not_ready
@@ -122,6 +122,9 @@ def make_plan(pods: Iterable[Pod], facts: Facts, config: Config) -> Plan:
     pod_plans = _with_dependencies(pod_plans, clients_before, facts)
     budgets = budget_checks(list(pod_plans.values()), facts)
     pod_plans = {uid: _with_its_waits(planned, budgets[uid], facts, config) for uid, planned in pod_plans.items()}
+
+    excess = overdrawn(list(pod_plans.values()), facts)
+    pod_plans |= {uid: replace(pod_plans[uid], overdraws=refusal) for uid, refusal in excess.items()}
 
     return Plan(
         facts,

@@ -103,6 +103,8 @@ class PodPlan:
     why_after: str = ""
     gives_up: Sequence[str] = ()
     budget: BudgetCheck = BudgetCheck.NONE
+    overdraws: str = ""
+    """Why its budget refuses, although a dry run, which asks for one pod at a time, may say yes."""
     leaves_services: ServiceExit = ServiceExit.LAST
     may_finish: bool = False
     """It runs to completion, and is given time for that before any pod stops."""

@@ -37,6 +37,12 @@ def is_annotated_to_stay(pod: Pod) -> bool:
     return pod.safe_to_evict is False or requested_class(pod) is PodClass.RESIDENT or names_no_class
 
 
+def is_left_to_finish(pod: Pod) -> bool:
+    """By `reboot`. It is a Job's, or it asks not to be disturbed and will end by itself."""
+    asks = pod.safe_to_evict is False or pod.do_not_disrupt
+    return pod.controller == "Job" or (asks and (pod.runs_to_completion or pod.has_deadline))
+
+
 def as_infrastructure(
     pod: Pod, rules: Iterable[InfrastructureRule], neighbours: Sequence[Pod]
 ) -> tuple[Role, str] | None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from k3s_shutdownd.core import timeouts
-from k3s_shutdownd.core.config import PriorityGroup, Role
+from k3s_shutdownd.core.config import Config, PriorityGroup, Role
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.infrastructure import Layer
@@ -142,6 +142,17 @@ def worst_case(tiers: Sequence[Tier], timetable: Timetable) -> list[Slot]:
             Slot(tier, start, max(start, min(start + max(planned.grace for planned in tier.pod_plans), killed_at)))
         )
     return [Slot(slot.tier, slot.start - timetable.trigger, slot.end - timetable.trigger) for slot in slots]
+
+
+def with_whole_graces(config: Config, tiers: Sequence[Tier], spare: float) -> Config:
+    """The settings under which each of the tiers has all that it asks for, as far as `spare` more seconds allow."""
+
+    def shortfall(group: PriorityGroup) -> float:
+        asked = sum(tier.demand.seconds for tier in tiers if tier.demand.group.priority == group.priority)
+        return asked + timeouts.SLOW_CALL - group.seconds if asked > group.seconds else 0
+
+    granted = min(1.0, max(0.0, spare) / max(1.0, sum(map(shortfall, config.groups))))
+    return config.with_periods(lambda group: group.seconds + granted * shortfall(group))
 
 
 def _seconds_asked(planned: PodPlan) -> float:

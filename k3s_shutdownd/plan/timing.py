@@ -224,3 +224,13 @@ def for_a_fresh_look(limit: float) -> float:
 
 def for_finding_k3s(limit: float) -> float:
     return limit / 2
+
+
+def for_watches_to_recover(outage: float) -> float:
+    """After the API was away for so long. client-go's pause doubles at each failure, and jitter may double it too."""
+    return min(6 * outage + timeouts.CALL, timeouts.WATCH_RECOVERY)
+
+
+def for_a_sign_of_life(left: float) -> float:
+    """From a command that is draining the node as a power-off begins. It gives four a second."""
+    return max(timeouts.PAUSE, min(timeouts.SETTLE, left / 10))

@@ -1,106 +1,157 @@
 """`reboot` from its first question to its last: the gates, the lock, the drain, and undoing them if it gives up."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
-from k3s_shutdownd.config.files import Loaded, load_config
 from k3s_shutdownd.core import timeouts
-from k3s_shutdownd.core.errors import Error
-from k3s_shutdownd.core.report import CALLED_OFF, Report, Result, Topic, Trigger
-from k3s_shutdownd.host.logind import Lock
-from k3s_shutdownd.host.waiting import first_of, in_thread, now, wait_until_clear
-from k3s_shutdownd.node.interfaces import Systemd
+from k3s_shutdownd.core.errors import ApiError, Error, NotAFailureError, StoreError
+from k3s_shutdownd.core.messages import RebootWait, WaitReason
+from k3s_shutdownd.core.report import Report, Trigger
+from k3s_shutdownd.host.tasks import Tasks
+from k3s_shutdownd.host.waiting import first_of, in_thread, now, result_within, wait_until_clear, within
 from k3s_shutdownd.node.recovery import Recovery
-from k3s_shutdownd.plan.findings import Finding, Level
-from k3s_shutdownd.reboot.drain import strict_then_usual
+from k3s_shutdownd.reboot.drain import DrainRefusal, StrictDrain
+from k3s_shutdownd.reboot.gates import Gates
 from k3s_shutdownd.reboot.lock import RebootLock
 from k3s_shutdownd.shutdown.run import Mode, Request
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
-from k3s_shutdownd.store.paths import Paths
-from k3s_shutdownd.store.run_files import DeadlineOverride
+from k3s_shutdownd.store.run_files import WAITER, Waiter, read_waiter
+from k3s_shutdownd.store.way_back import load_ready_before
 
 Drain = Callable[[Request, Mode], Awaitable[Report]]
 
 
-@dataclass(frozen=True)
-class Gates:
-    """What must hold on this node before it may go."""
-
-    paths: Paths
-    systemd: Systemd
-    examine: Callable[[Loaded], Awaitable[list[Finding]]]
-    """As `check` does."""
-    shutdown_inhibitors: Callable[[], Awaitable[list[Lock]]]
-
-    async def load_config(self) -> Loaded:
-        return await in_thread(lambda: load_config(self.paths))
-
-    async def why_unsafe(self) -> str | None:
-        loaded = await self.load_config()
-        for finding in await self.examine(loaded):
-            # With observeOnly, a reboot that drains nothing is what was asked for.
-            if finding.level is Level.ERROR and not (finding.check == "config" and not loaded.problem):
-                return f"{finding.check}: {finding.message}"
-        return await self.who_blocks()
-
-    async def who_blocks(self) -> str | None:
-        """systemd before 257 lets root reboot regardless."""
-        if await self.is_going_down():
-            return None
-        blocks = [lock for lock in await self.shutdown_inhibitors() if lock.mode != "delay"]
-        return f"{blocks[0].who} blocks shutdowns (pid {blocks[0].pid})" if blocks else None
-
-    async def is_going_down(self) -> bool:
-        """A shutdown that has come meanwhile tells a drain to hurry."""
-        return Checkpoint(self.paths).deadline_override() != DeadlineOverride() or await self.systemd.is_stopping()
-
-
-@dataclass(frozen=True)
+@dataclass
 class Reboot:
     gates: Gates
     lock: RebootLock
     drain: Drain
     recovery: Recovery
     on_wait: Callable[[str], None]
+    drain_timeout: float
+    _waiting: RebootWait | None = None
+    _gave_way_since: str = ""
 
-    async def run(self, until: float, interrupted: asyncio.Event) -> None:
+    async def run(self, until: float, interruption: "asyncio.Future[str]") -> None:
         """Returns once the node is going down. Otherwise it undoes what it has done, and raises the cause."""
-        checkpoint = Checkpoint(self.gates.paths)
+        paths, checkpoint = self.gates.paths, Checkpoint(self.gates.paths)
+        if (other := read_waiter(paths)) and other.process != self.lock.waiter:
+            raise NotAFailureError(f"another `k3s-shutdownd reboot` is waiting here already (pid {other.pid})")
         if checkpoint.load():
-            raise Error("the node is drained or going down; see `k3s-shutdownd status`")
+            raise NotAFailureError("the node is drained or going down; see `k3s-shutdownd status`")
         checkpoint.drop_stale_deadline_override()
-        work = asyncio.ensure_future(self._acquire_and_reboot(until))
+        self._note(None)
+        work = asyncio.ensure_future(self._reboot_in_turn(until, interruption))
         try:
-            if await first_of(work, interrupted.wait()):
+            if await first_of(work, asyncio.shield(interruption)):
                 await asyncio.wait([work])
-                raise Error("interrupted")
+                raise NotAFailureError(interruption.result())
         except Exception as cause:
-            try:
-                await self._undo()
-            except Error as error:
-                raise Error(f"{cause}; not all could be undone: {error}") from cause
+            if left := await self._undo(str(cause)):
+                cause.args = (f"{cause}; {left}",)
             raise
+        finally:
+            WAITER.remove(paths)
 
-    async def _acquire_and_reboot(self, until: float) -> None:
+    async def _reboot_in_turn(self, until: float, interruption: "asyncio.Future[str]") -> None:
         gates = self.gates
-        await self._wait(lambda: self.lock.obstacle(gates.why_unsafe), until)
-        if not (await gates.load_config()).config.observe_only:
-            request = Request(Trigger.DRAIN, "reboot", now(), delay=max(timeouts.MOMENT, until - now()))
-            report = await self.drain(request, strict_then_usual)
-            if report.result is Result.CALLED_OFF:
-                raise Error(next(note.detail for note in report.about(Topic.NOTE) if note.subject == CALLED_OFF))
-            await self._wait(gates.who_blocks, until)
-            Checkpoint(gates.paths).note(Step.REBOOT, now())
+        while True:
+            await self._await_turn(until)
+            if (await gates.load_config()).config.observe_only:
+                break
+            if (refusal := await self._drain(until, interruption)) is None:
+                await self._await(gates.who_blocks, until)
+                Checkpoint(gates.paths).note(Step.REBOOT, now())
+                break
+            await self._give_way(refusal, until)
         if not await gates.is_going_down():
             await gates.systemd.reboot()
 
-    async def _wait(self, obstacle: Callable[[], Awaitable[str | None]], until: float) -> None:
-        if cause := await wait_until_clear(obstacle, until, timeouts.MOMENT, self.on_wait):
-            raise Error(f"still waiting: {cause}")
+    async def _await_turn(self, until: float) -> None:
+        async def obstacle() -> str | None:
+            waiting = await self.lock.obstacle(self.gates)
+            self._note(waiting or self._waiting)
+            return waiting.detail if waiting else None
 
-    async def _undo(self) -> None:
-        standing = Checkpoint(self.gates.paths).load()
-        if standing and standing.action == "reboot" and self.lock.is_taken and not await self.gates.is_going_down():
-            await self.recovery.undo_drain(timeouts.CHORE, self.on_wait)
-        await self.lock.release()
+        await self._await(obstacle, until)
+
+    async def _await(self, obstacle: Callable[[], Awaitable[str | None]], until: float) -> None:
+        """A last look may end a little after the time, but a slow gate is cut off."""
+        waiting = asyncio.ensure_future(wait_until_clear(obstacle, until, timeouts.MOMENT, self.on_wait))
+        if await within(max(0.0, until - now()) + timeouts.SETTLE, waiting):
+            cause = waiting.result()
+        else:
+            cause = self._waiting.detail if self._waiting else "the checks and the gates haven't answered"
+        if cause:
+            earlier = f"; before that it gave way: {self._gave_way_since}" if self._gave_way_since else ""
+            raise Error(f"still waiting: {cause}{earlier}")
+
+    async def _drain(self, until: float, interruption: "asyncio.Future[str]") -> DrainRefusal | None:
+        strict, telling = StrictDrain(self.drain_timeout, self.gates.who_blocks), Tasks()
+        delay = max(timeouts.MOMENT, until - now())
+        request = Request(Trigger.DRAIN, "reboot", now(), delay=delay, why_interrupted=partial(_cause_of, interruption))
+        telling.keep_running(self._keep_telling)
+        try:
+            await self.drain(request, strict.then_usual)
+        finally:
+            telling.cancel()
+        return strict.refusal
+
+    async def _keep_telling(self) -> None:
+        """What the drain waits for."""
+        checkpoint = Checkpoint(self.gates.paths)
+        while True:
+            checkpoint.load()
+            self._note(waiting := RebootWait.of(WaitReason.DRAIN, checkpoint.current_wait() or "it has just begun"))
+            with contextlib.suppress(ApiError):
+                await self.lock.tell(waiting)
+            await asyncio.sleep(timeouts.SETTLE)
+
+    async def _give_way(self, refusal: DrainRefusal, until: float) -> None:
+        """The pause lets the others go first, and the pods that have moved settle."""
+        pause = min(self.drain_timeout, timeouts.CLAIM_LIFE)
+        if not refusal.is_worth_another_try or now() + pause >= until:
+            raise Error(refusal.cause)
+        self._gave_way_since = refusal.cause
+        self._note(waiting := RebootWait.of(WaitReason.QUEUE, f"giving way to the other nodes: {refusal.cause}"))
+        self.on_wait(waiting.detail)
+        resumes_at = now() + pause
+        await self._undo(refusal.cause)
+        if self.lock.is_taken:
+            await wait_until_clear(self._pods_are_not_back, resumes_at, timeouts.MOMENT, lambda _: None)
+            with contextlib.suppress(ApiError):
+                await self.lock.release()
+        await asyncio.sleep(max(timeouts.CALL, resumes_at - now()))
+
+    async def _pods_are_not_back(self) -> str | None:
+        return "the pods" if await in_thread(partial(load_ready_before, self.gates.paths)) else None
+
+    def _note(self, waiting: RebootWait | None) -> None:
+        """For `status`, and for `reboot --cancel`."""
+        self._waiting, myself = waiting, self.lock.waiter
+        with contextlib.suppress(StoreError):
+            WAITER.write(self.gates.paths, Waiter(myself.pid, myself.started, waiting))
+
+    async def _undo(self, cause: str) -> str | None:
+        """Returns what is left. The daemon sees to that, so nothing here is waited for long."""
+        checkpoint, left = Checkpoint(self.gates.paths), None
+        standing = checkpoint.load()
+        has_stopped_pods = any(map(checkpoint.values, (Step.LEFT_TO_KUBELET, Step.STOPPING, Step.K3S_STOPPED)))
+        try:
+            if self.lock.is_taken and await self.gates.is_going_down():
+                return None  # The lock lasts until the node is back.
+            if standing and standing.action == "reboot" and self.lock.is_taken:
+                left = await self.recovery.undo_drain(timeouts.SETTLE, lambda _: None, cause)
+            # As after a reboot, the daemon keeps the lock until those are ready again.
+            if not (has_stopped_pods and self.lock.is_taken):
+                await result_within(timeouts.SETTLE, self.lock.release(), ApiError("the API doesn't answer"))
+        except Error as error:
+            return f"not all could be undone: {error}"
+        return left and f"the daemon lifts the cordon after waiting for {left}"
+
+
+def _cause_of(interruption: "asyncio.Future[str]") -> str:
+    return interruption.result() if interruption.done() else "interrupted"

@@ -4,17 +4,23 @@ A node writes its claim and then lists the nodes, so of two that claim at once, 
 claim be taken for lapsed while its holder lives, the cordon does the same job once more: see `absences`.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from k3s_shutdownd.core import timeouts
-from k3s_shutdownd.core.errors import ApiError, Error
-from k3s_shutdownd.core.messages import RebootRequest
+from k3s_shutdownd.core.errors import ApiError
+from k3s_shutdownd.core.messages import RebootRequest, RebootWait, WaitReason
 from k3s_shutdownd.core.nodes import Node, absences
+from k3s_shutdownd.core.processes import Process
+from k3s_shutdownd.core.schema import LARGEST_COUNTER
 from k3s_shutdownd.host.waiting import now, within
-from k3s_shutdownd.kube.nodes import REBOOT_REQUEST
-from k3s_shutdownd.node.interfaces import OwnNode, Processes, Proxy
+from k3s_shutdownd.kube.nodes import reboot_request_patch
+from k3s_shutdownd.node.interfaces import OwnNode, Proxy
 from k3s_shutdownd.node.view import LiveView
+
+_ITS_TURN = RebootWait.of(WaitReason.QUEUE, "its turn")
+"""All that a waiter tells the others of the queue, or every turn would make every waiter write to its Node."""
 
 
 @dataclass
@@ -25,98 +31,154 @@ class RebootQueue:
     _claims_seen: dict[str, tuple[RebootRequest, float]] = field(default_factory=dict)
     _free_since: float | None = None
 
+    def next_ticket(self, nodes: Sequence[Node]) -> int:
+        return min(1 + max((node.reboot.ticket for node in nodes if node.reboot), default=0), LARGEST_COUNTER)
+
+    def step_aside(self) -> None:
+        self._free_since = None
+
     def obstacle_to_claiming(self, nodes: Sequence[Node], now: float) -> str | None:
         if obstacle := self.obstacle_to_going(nodes, now):
             self._free_since = None
             return obstacle
         self._free_since = now if self._free_since is None else self._free_since
-        ahead = [node.name for node in nodes if node.reboot and node.name < self.name]
-        # Each waiter has a head start on the next, which then passes it: it may be dead, or wait for a budget.
-        is_due = now >= self._free_since + timeouts.CALL * len(ahead)
-        return None if is_due else f"{min(ahead)} is ahead in the queue"
+        own = next(node for node in nodes if node.name == self.name)
+        # One that is held up on its own node says so, and is passed at once. One that says nothing may be dead.
+        waiters = [node for node in self._others(nodes) if node.reboot and node.reboot.awaits_only_its_turn]
+        ahead = sorted((node for node in waiters if _place(node) < _place(own)), key=_place)
+        if now < self._free_since + timeouts.CLAIM_LIFE * len(ahead):
+            return f"{ahead[0].name} is ahead in the queue"
+        # One timer starts all nodes at once, and a slow agent needs a moment to join.
+        is_early = own.is_server and now < self._free_since + timeouts.CALL
+        may_join = any(not (node.is_server or node.reboot) for node in self._others(nodes))
+        return "agents go first" if is_early and may_join else None
 
     def obstacle_to_going(self, nodes: Sequence[Node], now: float) -> str | None:
         """For a list that was asked for after our claim had been written."""
         rivals = self._rivals(nodes, now)
-        if absent := absences([node for node in nodes if node.name != self.name]):
+        if absent := absences(self._others(nodes)):
             return absent[0]
         return f"{min(rivals)} has the turn" if rivals else None
 
     def must_give_way(self, nodes: Sequence[Node], now: float) -> bool:
         """Of several who claim at once, the first by name keeps its claim and waits for the others to give way."""
-        others = [node for node in nodes if node.name != self.name]
-        return bool(absences(others)) or any(rival < self.name for rival in self._rivals(nodes, now))
+        return bool(absences(self._others(nodes))) or any(rival < self.name for rival in self._rivals(nodes, now))
+
+    def _others(self, nodes: Sequence[Node]) -> list[Node]:
+        """Whatever a node has left on its Node counts for nothing while it is away for maintenance."""
+        return [node for node in nodes if node.name != self.name and not (node.maintenance and _is_away(node))]
 
     def _rivals(self, nodes: Sequence[Node], now: float) -> list[str]:
         claims = {}
-        for node in nodes:
-            if node.reboot and node.reboot.claim and node.name != self.name:
+        for node in self._others(nodes):
+            if node.reboot and node.reboot.claim:
                 wish, since = self._claims_seen.get(node.name, (None, now))
-                claims[node.name] = node.reboot, since if wish == node.reboot and not absences([node]) else now
+                claims[node.name] = node.reboot, since if wish == node.reboot and not node.absence else now
         self._claims_seen = claims
         return [name for name, (_, since) in claims.items() if now < since + timeouts.CLAIM_LIFE]
+
+
+def _place(node: Node) -> tuple[bool, int, str]:
+    """Agents go before servers, and within each the longest waiter first."""
+    return node.is_server, node.reboot.ticket if node.reboot else LARGEST_COUNTER, node.name
+
+
+def _is_away(node: Node) -> bool:
+    return not node.ready or node.is_going_down or node.is_returning
+
+
+class Conditions(Protocol):
+    """What must hold on this node before it may go."""
+
+    def why_held(self) -> RebootWait | None:
+        """It costs nothing, so it is asked all the time."""
+
+    async def why_unsafe(self) -> RebootWait | None:
+        """It is asked only when the turn could be ours."""
 
 
 class RebootLock:
     """This node's place in the queue. It follows the other nodes in the view."""
 
-    def __init__(
-        self, name: str, request: RebootRequest, api: OwnNode, proxy: Proxy, view: LiveView, processes: Processes
-    ) -> None:
+    def __init__(self, name: str, request: RebootRequest, api: OwnNode, proxy: Proxy, view: LiveView) -> None:
         self.is_taken = False
-        self._api, self._proxy, self._processes, self._queue = api, proxy, processes, RebootQueue(name)
-        self._request, self._is_written, self._claims = request, False, 0
-        self._nodes = view.nodes
-        view.follow_cluster()
+        self._api, self._proxy, self._queue = api, proxy, RebootQueue(name)
+        self._request, self._is_written, self._may_be_written, self._claims = request, False, False, 0
+        self._view = view
 
-    async def obstacle(self, why_unsafe: Callable[[], Awaitable[str | None]]) -> str | None:
+    @property
+    def waiter(self) -> Process:
+        return self._request.waiter
+
+    async def obstacle(self, conditions: Conditions) -> RebootWait | None:
         """Takes the next step. None means that the turn is ours."""
-        nodes = self._nodes
-        if not await within(timeouts.LOOKUP, nodes.until(lambda: nodes.fresh)):
-            return f"the API doesn't answer ({nodes.problem or 'no answer'})"
+        view = self._view
+        if not view.nodes.is_running:
+            view.follow_this_node()
+            view.follow_cluster()
+        if not await within(timeouts.LOOKUP, view.until_fresh()):
+            return RebootWait.of(WaitReason.API, f"the API doesn't answer ({view.nodes.problem or 'no answer'})")
         try:
-            obstacle = await self._queue_up(why_unsafe) or await self._confirm_claim()
+            obstacle = await self._queue_up(conditions) or await self._confirm_claim()
+            if obstacle:
+                await self.tell(_ITS_TURN if obstacle.reason == WaitReason.QUEUE else obstacle)
         except ApiError as error:
-            return f"the API doesn't answer ({error})"
+            return RebootWait.of(WaitReason.API, f"the API doesn't answer ({error})")
         self.is_taken = obstacle is None
         return obstacle
 
-    async def release(self) -> None:
-        if self._is_written:
-            await self._api.patch_node(REBOOT_REQUEST.patch(None))
+    async def tell(self, waiting: RebootWait) -> None:
+        """For `status --all`, and so that the others needn't wait for a node that can't go."""
+        if self._is_written and waiting != self._request.waiting:
+            await self._api.patch_node(reboot_request_patch(request := replace(self._request, waiting=waiting)))
+            self._request = request
 
-    async def _queue_up(self, why_unsafe: Callable[[], Awaitable[str | None]]) -> str | None:
-        nodes = list(self._nodes.items.values())
+    async def release(self) -> None:
+        """Whoever asks again afterwards does so at the back of the queue."""
+        self._request = replace(self._request, claim=0, ticket=0, waiting=None)
+        self.is_taken = self._is_written = False
+        self._queue.step_aside()
+        if self._may_be_written:
+            await self._api.patch_node(reboot_request_patch(None))
+            self._may_be_written = False
+
+    async def _queue_up(self, conditions: Conditions) -> RebootWait | None:
+        nodes = list(self._view.nodes.items.values())
         own = next((node for node in nodes if node.name == self._queue.name), None)
-        if own is None or own.cordon_record:
-            return "this node isn't back in service; see `k3s-shutdownd status`"
+        if own is None or ((own.cordon_record or own.is_returning) and not own.maintenance):
+            if self._request.claim:
+                await self._write(claim=0)
+            return RebootWait.of(WaitReason.RETURN, "this node isn't back in service; see `k3s-shutdownd status`")
         if not self._is_written:
-            self._refuse_second_waiter(own)
+            self._request = replace(self._request, ticket=self._request.ticket or self._queue.next_ticket(nodes))
             await self._write(claim=0)
         if self._request.claim:  # It has had to wait, so what was safe then may be so no longer.
-            if obstacle := await why_unsafe():
+            if obstacle := await conditions.why_unsafe():
                 await self._write(claim=0)
             return obstacle
-        if obstacle := self._queue.obstacle_to_claiming(nodes, now()) or await why_unsafe():
+        if obstacle := conditions.why_held():
+            self._queue.step_aside()
+            return obstacle
+        # The view may not show our own request yet.
+        nodes = [replace(own, reboot=self._request) if node is own else node for node in nodes]
+        if cause := self._queue.obstacle_to_claiming(nodes, now()):
+            return RebootWait.of(WaitReason.QUEUE, cause)
+        if obstacle := await conditions.why_unsafe():
             return obstacle
         self._claims += 1
         await self._write(claim=self._claims)
         return None
 
-    async def _confirm_claim(self) -> str | None:
+    async def _confirm_claim(self) -> RebootWait | None:
         nodes = await self._proxy.nodes()
-        obstacle = self._queue.obstacle_to_going(nodes, now())
-        if obstacle and self._queue.must_give_way(nodes, now()):
+        cause = self._queue.obstacle_to_going(nodes, now())
+        if cause and self._queue.must_give_way(nodes, now()):
             await self._write(claim=0)
-        return obstacle
+        return RebootWait.of(WaitReason.QUEUE, cause) if cause else None
 
     async def _write(self, claim: int) -> None:
         """If the answer is lost, the Node may say either, so the next step begins by writing again."""
-        self._request, self._is_written = replace(self._request, claim=0), False
-        await self._api.patch_node(REBOOT_REQUEST.patch(replace(self._request, claim=claim)))
+        self._request = replace(self._request, claim=0, waiting=None)
+        self._is_written, self._may_be_written = False, True
+        await self._api.patch_node(reboot_request_patch(replace(self._request, claim=claim)))
         self._request, self._is_written = replace(self._request, claim=claim), True
-
-    def _refuse_second_waiter(self, own: Node) -> None:
-        other = own.reboot.waiter if own.reboot and own.reboot.boot_id == self._request.boot_id else None
-        if other and other.pid != self._request.pid and self._processes.is_alive(other):
-            raise Error(f"another `k3s-shutdownd reboot` is waiting here already (pid {other.pid})")

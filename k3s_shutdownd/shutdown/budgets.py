@@ -1,6 +1,6 @@
 """PodDisruptionBudgets: asking them, waiting for them, and putting on the record each that is overridden."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from k3s_shutdownd.core import timeouts
@@ -52,13 +52,19 @@ class Budgets:
                 await self._cluster.evict(pod, lambda: pod.grace, "")
             raise
 
-    async def await_consent(self, planned: PodPlan, patience: Deadline, answers_by: Deadline) -> None:
-        """For a pod that stops in place."""
-        pod, began = planned.pod, now()
+    async def rehearse(self, planned: PodPlan) -> None:
+        """For a pod that stops in place. Raises the refusal, if there is one."""
+        await self._cluster.rehearse_eviction(planned.pod)
+        if planned.overdraws:
+            raise DisruptionBudgetError(planned.overdraws, permanent=False)
+
+    async def await_consent(self, plan_of_pod: Callable[[], PodPlan], patience: Deadline, answers_by: Deadline) -> None:
+        planned, began = plan_of_pod(), now()
+        pod = planned.pod
         while True:
             try:
-                if await answers_by.within(timeouts.SLOW_CALL).allows(self._cluster.rehearse_eviction(pod)):
-                    return None
+                if await answers_by.within(timeouts.SLOW_CALL).allows(self.rehearse(plan_of_pod())):
+                    return self._recorder.stop_waiting(pod)
                 # A short deadline is no fault, unless the last copy of some data may be at stake.
                 outcome = Outcome.DEGRADED if planned.holds_data else Outcome.NOTED
                 return await self._do_without(pod, "no answer in time", outcome)
@@ -67,16 +73,16 @@ class Budgets:
                     return await self.override(pod, refusal, now() - began)
                 await self.pause_after(pod, refusal, patience)
             except ApiError as error:
-                if not self.may_pass(error) or patience.has_passed:
-                    return await self._do_without(pod, str(error), Outcome.DEGRADED)
-                await self.pause_after(pod, error, patience)
+                return await self._do_without(pod, str(error), Outcome.DEGRADED)
 
     async def pause_after(self, pod: Pod, refusal: ApiError, patience: Deadline) -> None:
-        self._recorder.say_waiting(f"{pod} may not stop yet ({refusal})", patience)
+        self._recorder.say_waiting(await self.describe(pod, refusal), patience, about=pod)
         await patience.within(max(timeouts.PAUSE, refusal.retry_after)).reached()
 
+    async def describe(self, pod: Pod, refusal: ApiError) -> str:
+        return f"{pod} may not stop yet ({refusal})"
+
     async def _do_without(self, pod: Pod, cause: str, outcome: Outcome) -> None:
-        await self.go_on_unasked(f"the budget of {pod} can't be asked ({cause})")
         if self._cluster.is_reachable:  # Else its loss is on the record already.
             self._recorder.remark(str(pod), f"its budget can't be asked ({cause})", outcome)
 
@@ -95,26 +101,29 @@ class AskBudgets:
         return None if self._due(BudgetCheck.BEFORE_K3S_STOPS) else "no budget is to be asked now"
 
     async def before_k3s_stops(self, deadline: Deadline) -> None:
-        await self._ask_while_k3s_runs(self._due(BudgetCheck.BEFORE_K3S_STOPS), deadline)
+        patience = self.schedule.spare(deadline.timetable.config.disruption_budget_timeout).until(Timetable.api_end)
+        answers_by = self.schedule.spare().until(Timetable.api_end)
+        await self._ask(self._due(BudgetCheck.BEFORE_K3S_STOPS), patience, answers_by)
 
-    async def all_at_once(self, deadline: Deadline) -> None:
-        """Storage's too, for a drain that needs every answer before any pod stops in place."""
-        await self._ask_while_k3s_runs(self._due(*_BY_DRY_RUN), deadline)
+    @property
+    def unasked(self) -> list[PodPlan]:
+        """Storage's too."""
+        return self._due(*_BY_DRY_RUN)
+
+    def take_as_given(self, consents: Sequence[PodPlan]) -> None:
+        """For a drain that has asked for them itself."""
+        self._settled.update(planned.pod.uid for planned in consents)
 
     async def after_clients_of_storage(self, deadline: Deadline) -> None:
         patience = deadline.within(deadline.timetable.config.disruption_budget_timeout)
         await self._ask([each for each in self._due(*_BY_DRY_RUN) if each.holds_data], patience, deadline)
-
-    async def _ask_while_k3s_runs(self, pod_plans: Sequence[PodPlan], deadline: Deadline) -> None:
-        patience = self.schedule.spare(deadline.timetable.config.disruption_budget_timeout).until(Timetable.api_end)
-        await self._ask(pod_plans, patience, self.schedule.spare().until(Timetable.api_end))
 
     async def _ask(self, pod_plans: Sequence[PodPlan], patience: Deadline, answers_by: Deadline) -> None:
         # The last question is put as the patience ends.
         answers_by = answers_by.extended(answers_by.timetable.moment)
 
         async def settle(planned: PodPlan) -> None:
-            await self.budgets.await_consent(planned, self.budgets.patience(patience), answers_by)
+            await self.budgets.await_consent(lambda: self.planner.plan[planned.pod], patience, answers_by)
             self._settled.add(planned.pod.uid)
 
         await all_of(*map(settle, pod_plans))

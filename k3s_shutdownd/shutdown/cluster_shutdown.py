@@ -96,7 +96,7 @@ class ClusterShutdown:
             while (sockets := await self._sockets()) is not None and trusts_sockets:
                 if clients := self._neighbours().awaited(planned, peers_of(planned.pod, sockets)):
                     last_seen = now()
-                    self._recorder.say_waiting(f"{planned.pod} has clients on other nodes", patience)
+                    self._recorder.say_waiting(f"{planned.pod} has clients on other nodes", patience, planned.pod)
                 # A client that has hung up may call once more.
                 elif last_seen is None or now() >= last_seen + timeouts.PAUSE:
                     return

@@ -18,6 +18,7 @@ from k3s_shutdownd.shutdown.cluster_shutdown import ClusterShutdown
 from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.deletions import Deletions
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
+from k3s_shutdownd.shutdown.ready_pods import ReadyPods
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.traffic.endpoints import Outages
 from k3s_shutdownd.shutdown.traffic.hand_overs import HandOvers
@@ -31,6 +32,7 @@ class Cordon:
     cluster: Cluster
     planner: Planner
     cluster_shutdown: ClusterShutdown
+    ready_pods: ReadyPods
     recorder: Recorder
 
     async def run(self, deadline: Deadline) -> None:
@@ -53,6 +55,7 @@ class Cordon:
             cluster.open()
             cordoning = cluster.tell(self._cordon())
             await self._wait_for(cordoning, patience)
+        self.ready_pods.note()
         # After the cordon, so that of two nodes that go down together, one at least sees the other's.
         await self.planner.gather(patience, deadline)
         self.cluster_shutdown.heed_announcement()

@@ -81,11 +81,15 @@ class AwaitJobs:
         return None if self._unfinished() else "no Job runs here"
 
     async def run(self, deadline: Deadline) -> None:
-        patience, jobs = self.schedule.spare(self.timeout).until(Timetable.last_hand_over), self._unfinished()
-        self.recorder.say_waiting(f"still running: {', '.join(map(str, jobs))}", patience)
-        pods = self.cluster.view.pods
-        await patience.first_of(pods.until(lambda: not any(map(self._is_unfinished, jobs))), self.cluster.lost())
+        patience = self.schedule.spare(self.timeout).until(Timetable.last_hand_over)
+        await patience.first_of(self.until_finished(self._unfinished(), patience), self.cluster.lost())
         await deadline.until(Timetable.api_end).allows(self.tracker.refresh())
+
+    async def until_finished(self, pods: Sequence[Pod], patience: Deadline) -> None:
+        """The caller bounds it, by the patience that it gives."""
+        while left := [str(pod) for pod in pods if self._is_unfinished(pod)]:
+            self.recorder.say_waiting(f"still running: {', '.join(left)}", patience)
+            await self.cluster.view.pods.changed().wait()
 
     def _unfinished(self) -> list[Pod]:
         return [pod for pod in self.tracker.running if self.planner.plan[pod].may_finish and self._is_unfinished(pod)]

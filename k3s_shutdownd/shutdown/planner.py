@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from k3s_shutdownd.core.errors import FormatError
 from k3s_shutdownd.core.messages import Rollouts
-from k3s_shutdownd.core.nodes import offered_rollouts
+from k3s_shutdownd.core.nodes import offered_budgets, offered_rollouts
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.schema import Schema
 from k3s_shutdownd.core.services import with_endpoints
@@ -165,9 +165,10 @@ class Planner:
         if others is not None:
             self._heed(offered_rollouts(self._view.nodes.items.values()))
             self._remark(filter(None, (node.complaint for node in others)))
-        known = self._known
+        known, own_name = self._known, self._finder.installation.node_name
         return replace(
             known,
+            budgets=known.budgets if others is None else offered_budgets(self._view.nodes.items.values(), own_name),
             is_cluster_going_down=known.is_cluster_going_down or self._cluster.is_going_down,
             is_cordoned=self._cluster.is_cordoned,
             other_nodes=known.other_nodes if others is None else others,
@@ -216,7 +217,7 @@ def _are_the_same(first: tuple[object, ...], second: tuple[object, ...]) -> bool
 
 def _standing_of(facts: Facts) -> object:
     nodes = {node.name: (node.ready, node.cordoned, list(node.taints), node.labels) for node in facts.other_nodes or ()}
-    return nodes, facts.is_cluster_going_down, facts.is_cordoned, bool(announced_only_here(facts))
+    return nodes, facts.is_cluster_going_down, facts.is_cordoned, facts.budgets, bool(announced_only_here(facts))
 
 
 def _elsewhere(facts: Facts) -> set[tuple[str, str]]:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import Error
@@ -14,7 +14,7 @@ from k3s_shutdownd.host.journal import MessageId, log, log_entry
 from k3s_shutdownd.host.waiting import in_thread, now
 from k3s_shutdownd.node.interfaces import Reports
 from k3s_shutdownd.plan.not_ready import Decision
-from k3s_shutdownd.store.checkpoint import Checkpoint
+from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
 
 class Observer:
@@ -29,13 +29,21 @@ class Observer:
     def recorded(self, entry: Entry) -> None: ...
 
 
+@dataclass(frozen=True)
+class _Wait:
+    cause: str
+    phase: str
+    end: Deadline
+
+
 class Recorder:
     def __init__(self, checkpoint: Checkpoint, reports: Reports, observer: Observer) -> None:
         assert checkpoint.report
         self.report, self.phase = checkpoint.report, ""
         self._checkpoint, self._reports, self.observer = checkpoint, reports, observer
         self._saving, self._last_trouble = asyncio.Lock(), ""
-        self._waits: dict[str, tuple[str, Deadline]] = {}
+        self._waits: dict[str, _Wait] = {}
+        self._said: set[str] = set()
         self.volumes: Mapping[str, ClaimedVolume] = {}
         """By claim, which is how people know them."""
 
@@ -74,18 +82,26 @@ class Recorder:
         if not any((note.subject, note.detail) == (subject, detail) for note in self.report.about(Topic.NOTE)):
             self.record(Topic.NOTE, subject, outcome, detail)
 
-    def say_waiting(self, cause: str, deadline: Deadline) -> None:
-        """Once for each cause."""
-        if cause not in self._waits:
-            self._waits[cause] = self.phase, deadline
+    def say_waiting(self, cause: str, deadline: Deadline, about: object = "") -> None:
+        """It is said once for each cause, and stands until the next wait about the same thing, such as a pod."""
+        self._waits[str(about)] = _Wait(cause, self.phase, deadline)
+        if cause not in self._said:
+            self._said.add(cause)
             log.info(f"Waiting up to {deadline.left:.0f} s: {cause}", shutdown_id=self.report.id, phase=self.phase)
             self.observer.waits(cause, deadline.left)
 
+    def stop_waiting(self, about: object = "") -> None:
+        self._waits.pop(str(about), None)
+
     @property
-    def latest_wait(self) -> str | None:
-        """Of this phase, and not yet over."""
-        waits = reversed(self._waits.items())
-        return next((cause for cause, (phase, end) in waits if phase == self.phase and not end.has_passed), None)
+    def waits(self) -> list[str]:
+        """The causes of those that aren't over."""
+        return [each.cause for each in self._waits.values() if each.phase == self.phase and not each.end.has_passed]
+
+    def note_wait(self, cause: str) -> None:
+        """For `status`."""
+        if cause != self._checkpoint.values(Step.WAITING).get(""):
+            self._checkpoint.note(Step.WAITING, now(), value=cause)
 
     def note_deadline(self, deadline: Deadline) -> float:
         """For one that has moved. Returns its seconds after the trigger."""

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import math
+import os
+import signal
 import time
 import uuid
 from collections.abc import Awaitable, Callable
@@ -12,15 +14,18 @@ from functools import partial
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.errors import Error, StoreError
-from k3s_shutdownd.core.report import Report, Result, Trigger
+from k3s_shutdownd.core.processes import Process
+from k3s_shutdownd.core.report import CALLED_OFF, EARLIER_DRAIN, Outcome, Report, Result, Topic, Trigger
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.tasks import Tasks
-from k3s_shutdownd.host.waiting import now
+from k3s_shutdownd.host.waiting import in_thread, now, within
 from k3s_shutdownd.node.facts import Occasion
+from k3s_shutdownd.node.interfaces import Processes, Reports
 from k3s_shutdownd.node.machine import Machine
 from k3s_shutdownd.node.recovery import stop_our_containerd
 from k3s_shutdownd.node.view import LiveView
+from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.pods.tracker import keep_reminding
 from k3s_shutdownd.shutdown.recorder import Observer, Recorder
@@ -43,6 +48,8 @@ class Request:
     """As if every node were going down, which the others aren't told."""
     is_retiring: bool = False
     """The node won't come back, and whoever asks has agreed to lose the data on it."""
+    why_interrupted: Callable[[], str] = lambda: "it was interrupted"
+    """For the report of a drain whose task is cancelled."""
 
 
 Mode = Callable[[Steps], Awaitable[Result | None]]
@@ -63,9 +70,9 @@ async def run_shutdown(
 ) -> Report:
     """Runs the sequence, or finishes what another process began. Returns by the deadline, whatever happens."""
     checkpoint = Checkpoint(machine.paths)
-    await _acquire(checkpoint, request, config)
+    await _acquire(checkpoint, request, config, machine.processes)
     try:
-        earlier = checkpoint.load()
+        earlier, began_earlier = checkpoint.load(), checkpoint.started
         if earlier and request.trigger is not Trigger.DRAIN and checkpoint.covers_shutdown(request.at):
             return earlier
         if earlier and earlier.trigger is not Trigger.DRAIN:
@@ -76,6 +83,8 @@ async def run_shutdown(
         else:
             _begin(request, machine.installation.node_name or "", machine.boot_id, config, checkpoint)
             recorder = Recorder(checkpoint, machine.reports, observer)
+            if earlier:
+                await _note_earlier_drain(earlier, request.at - began_earlier, recorder, machine.reports)
         is_a_power_off = request.trigger is not Trigger.DRAIN
         occasion = Occasion(request.rehearses_cluster, is_a_power_off, request.is_retiring)
         deadline = Deadline.of(Timetable(config, checkpoint.limit, checkpoint.started + request.delay))
@@ -85,6 +94,11 @@ async def run_shutdown(
         listener = _DeadlineListener(machine.paths, checkpoint, steps, is_a_power_off)
         try:
             await _run(observe_only if config.observe_only and is_a_power_off else mode, steps, listener)
+        except asyncio.CancelledError:
+            if not is_a_power_off and recorder.report.result is Result.UNFINISHED:
+                recorder.remark(CALLED_OFF, request.why_interrupted())
+                await recorder.conclude(deadline.within(timeouts.SETTLE), Result.CALLED_OFF)
+            raise
         finally:
             machine.mounts.close()
             with recorder.despite_failure():
@@ -94,8 +108,9 @@ async def run_shutdown(
         checkpoint.unlock()
 
 
-async def _acquire(checkpoint: Checkpoint, request: Request, config: Config) -> None:
+async def _acquire(checkpoint: Checkpoint, request: Request, config: Config, processes: Processes) -> None:
     deadline = request.at + Timetable(config, request.limit).total
+    heartbeat, heard_at = None, now()
     while not checkpoint.try_lock():
         if request.trigger is Trigger.DRAIN:
             raise Error("a shutdown or another drain is under way")
@@ -105,7 +120,37 @@ async def _acquire(checkpoint: Checkpoint, request: Request, config: Config) -> 
             checkpoint.override_deadline(DeadlineOverride(deadline))  # A drain by hand knows nothing of logind's limit.
         except StoreError as error:
             log.warning(str(error))
-        await asyncio.sleep(timeouts.POLL)
+        if (latest := checkpoint.last_heartbeat()) != heartbeat:
+            heartbeat, heard_at = latest, now()
+        left = min(deadline, checkpoint.deadline_override().deadline) - heard_at
+        if heartbeat and now() >= heard_at + timing.for_a_sign_of_life(left):
+            _kill_suspended_command(heartbeat.process, checkpoint, processes)
+        await asyncio.sleep(timeouts.GLANCE)
+
+
+def _kill_suspended_command(holder: Process, checkpoint: Checkpoint, processes: Processes) -> None:
+    """As by Ctrl-Z, or by a terminal that takes no more output. Its checkpoint lets us go on where it stands."""
+    standing = checkpoint.load()
+    is_a_command = standing is None or standing.trigger is Trigger.DRAIN
+    if is_a_command and holder.pid != os.getpid() and processes.is_alive(holder):
+        log.warning(f"Killing our command with pid {holder.pid}, which has stopped in mid-drain")
+        processes.signal(holder, signal.SIGKILL)
+
+
+async def _note_earlier_drain(drain: Report, age: float, recorder: Recorder, reports: Reports) -> None:
+    """It has done part of this shutdown's work, so a power-off is clean only if that was too."""
+    if drain.result is Result.UNFINISHED:
+        drain.call_off("its process was suspended or had died, and another took over", age)
+        await within(timeouts.GLANCE, in_thread(lambda: _save_if_possible(drain, reports)))
+    is_tainted = drain.problems and recorder.report.trigger is not Trigger.DRAIN
+    detail = f"this shutdown found a drain standing: {drain.summary()}"
+    outcome = Outcome.DEGRADED if is_tainted else Outcome.NOTED
+    recorder.record(Topic.NOTE, "Earlier drain", outcome, detail, None, **{EARLIER_DRAIN: drain.id})
+
+
+def _save_if_possible(report: Report, reports: Reports) -> None:
+    with contextlib.suppress(StoreError):
+        reports.save(report)
 
 
 def _begin(request: Request, node: str, boot_id: str, config: Config, checkpoint: Checkpoint) -> None:
@@ -149,6 +194,7 @@ class _DeadlineListener:
     async def keep_listening(self) -> None:
         while True:
             await asyncio.sleep(timeouts.POLL)
+            self.checkpoint.beat()
             self.heed()
 
 

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.report import Outcome, Topic
 from k3s_shutdownd.host.deadline import Deadline, Milestone
 from k3s_shutdownd.host.waiting import now
@@ -13,6 +14,7 @@ from k3s_shutdownd.node.facts import FactFinder
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.pods.evict import Evict
+from k3s_shutdownd.shutdown.ready_pods import ReadyPods
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.wiring import Steps
 
@@ -74,15 +76,18 @@ def moving_pods(steps: Steps, evict: Evict) -> list[Phase]:
 
 def observation(steps: Steps) -> list[Phase]:
     """For `observeOnly`: the plan goes on the record, and nothing is touched."""
-    observe = partial(_record_dry_run, steps.finder, steps.cluster, steps.recorder)
+    observe = partial(_record_dry_run, steps.finder, steps.cluster, steps.ready_pods, steps.recorder)
     return [Phase("observe", observe, Timetable.phases_end)]
 
 
-async def _record_dry_run(finder: FactFinder, cluster: Cluster, recorder: Recorder, deadline: Deadline) -> None:
+async def _record_dry_run(
+    finder: FactFinder, cluster: Cluster, ready_pods: ReadyPods, recorder: Recorder, deadline: Deadline
+) -> None:
     config, limit = deadline.timetable.config, deadline.timetable.limit
     dry_run = await dry_run_shutdown(
         finder, cluster.view, config, limit=limit, whole_cluster=cluster.is_going_down, deadline=deadline
     )
+    await deadline.within(timeouts.SETTLE).allows(ready_pods.note())
     plan = dry_run.plan
     for caveat in dry_run.caveats:
         recorder.remark("Plan", caveat)

@@ -23,6 +23,7 @@ from k3s_shutdownd.shutdown.pods.kubelet import Kubelet
 from k3s_shutdownd.shutdown.pods.schedule import Schedule
 from k3s_shutdownd.shutdown.pods.stopper import PodStopper
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
+from k3s_shutdownd.shutdown.ready_pods import ReadyPods
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.stop_k3s import K3sProcess, StopK3s
 from k3s_shutdownd.shutdown.storage.unmounting import Unmounter
@@ -109,9 +110,9 @@ class Steps:
         machine, cluster, tracker, planner = self._machine, self.cluster, self.tracker, self.planner
         schedule, checkpoint, recorder = self._with_k3s, self._checkpoint, self.recorder
         config, budgets, hand_overs = self.deadline.timetable.config, Budgets(cluster, recorder), self._hand_overs
-        self.cordon = Cordon(
-            machine.installation, machine.boot_id, machine.systemd, cluster, planner, self._cluster_shutdown, recorder
-        )
+        self.ready_pods = ReadyPods(machine.api, cluster.view, machine.paths, checkpoint, recorder, self._watchers)
+        this_node = machine.installation, machine.boot_id, machine.systemd
+        self.cordon = Cordon(*this_node, cluster, planner, self._cluster_shutdown, self.ready_pods, recorder)
         self.hooks = OperatorHooks(machine.hooks, config, planner, schedule, checkpoint, recorder)
         self.hand_over = BeginHandOvers(cluster, planner, hand_overs, self._outages, schedule, recorder, self._watchers)
         self.jobs = AwaitJobs(config.job_completion_timeout, cluster, planner, tracker, schedule, recorder)

@@ -34,6 +34,8 @@ class Step(str, Enum):
     API_ENDED = "api-ended"
     OPERATOR_HOOK = "operator-hook"
     CONNECTIONS = "connections"
+    READY_PODS = "ready-pods"
+    WAITING = "waiting"
     STOPPING = "stopping"
     LEFT_TO_KUBELET = "left-to-kubelet"
     MISSED_BY_KUBELET = "missed-by-kubelet"
@@ -57,6 +59,7 @@ class Attempt(Enum):
 
 
 _OUTLIVE_A_DRAIN = (
+    Step.READY_PODS,
     Step.LEFT_TO_KUBELET,
     Step.MISSED_BY_KUBELET,
     Step.K3S_STOPPED,
@@ -64,6 +67,20 @@ _OUTLIVE_A_DRAIN = (
     Step.PRE_STOP,
     Step.SIGNAL,
 )
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    pid: int
+    started: int
+    count: int
+
+    @property
+    def process(self) -> Process:
+        return Process(self.pid, self.started)
+
+
+_HEARTBEAT, _HEARTBEAT_WIDTH = Schema[Heartbeat](Heartbeat), 128
 
 
 @dataclass(frozen=True)
@@ -108,7 +125,9 @@ class Checkpoint:
         self._paths = paths
         self._file = paths.runtime / "progress.jsonl"
         self._reserve = paths.runtime / "reserve"
+        self._lock_file = paths.runtime / "progress.lock"
         self._lock: int | None = None
+        self._beats = 0
         self.report: Report | None = None
         self.started = 0.0
         self.limit = math.inf
@@ -127,7 +146,7 @@ class Checkpoint:
         """Only the holder may run the sequence or undo it. The kernel frees the lock when the holder dies."""
         try:
             self._paths.runtime.mkdir(exist_ok=True)
-            lock = os.open(self._paths.runtime / "progress.lock", os.O_CREAT | os.O_RDONLY, 0o600)
+            lock = os.open(self._lock_file, os.O_CREAT | os.O_RDWR, 0o600)
         except PermissionError:
             raise
         except OSError:
@@ -138,7 +157,21 @@ class Checkpoint:
             os.close(lock)
             return False
         self._lock = lock
+        self.beat()
         return True
+
+    def beat(self) -> None:
+        """The lock's holder shows that it isn't suspended. It writes in place, which works even if /run is full."""
+        self._beats += 1
+        if self._lock is not None and (myself := identify(os.getpid())):
+            with contextlib.suppress(OSError):
+                line = _HEARTBEAT.render(Heartbeat(myself.pid, myself.started, self._beats))
+                os.pwrite(self._lock, line.ljust(_HEARTBEAT_WIDTH).encode(), 0)
+
+    def last_heartbeat(self) -> Heartbeat | None:
+        with contextlib.suppress(OSError, FormatError):
+            return _HEARTBEAT.parse(self._lock_file.read_bytes())
+        return None
 
     def unlock(self) -> None:
         if self._lock is not None:
@@ -166,6 +199,10 @@ class Checkpoint:
         phase = self.values(Step.PHASE).get("")
         unfinished = self.report and self.report.result is Result.UNFINISHED
         return phase["name"] if phase and unfinished and is_alive(Process(phase["pid"], phase["started"])) else None
+
+    def current_wait(self) -> str | None:
+        """What the process that is at work waits for."""
+        return self.values(Step.WAITING).get("") if self.current_phase() else None
 
     def add(self, entry: Entry) -> None:
         self._log(_Add(entry))

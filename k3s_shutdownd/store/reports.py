@@ -1,8 +1,11 @@
 """The reports of past shutdowns, and the note of which boot no shutdown has drained yet."""
 
 import contextlib
+import fcntl
 import json
+import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
@@ -85,6 +88,16 @@ class Reports:
         for old in self.files()[KEPT:]:
             with contextlib.suppress(OSError):
                 old.unlink()
+
+    def amend(self, shutdown_id: str, change: Callable[[Report], None]) -> None:
+        """Several tasks and processes may add to a report after its shutdown, so they take turns."""
+        with contextlib.suppress(FileNotFoundError), contextlib.ExitStack() as stack:
+            directory = os.open(self._directory, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, directory)
+            fcntl.flock(directory, fcntl.LOCK_EX)
+            if report := self.find(shutdown_id):
+                change(report)
+                self.save(report)
 
     def _file_of(self, shutdown_id: str) -> Path | None:
         return next((file for file in self.files() if id_of(file) == shutdown_id), None)

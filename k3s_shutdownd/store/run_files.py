@@ -8,11 +8,13 @@ from typing import Generic, TypeVar
 
 from k3s_shutdownd.core.errors import FormatError, StoreError
 from k3s_shutdownd.core.installation import Location
+from k3s_shutdownd.core.messages import RebootWait
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.core.schema import Schema, camel_case
 from k3s_shutdownd.host.files import replace_file
 from k3s_shutdownd.host.procfs import is_alive
+from k3s_shutdownd.plan import timing
 from k3s_shutdownd.store.paths import Paths
 
 T = TypeVar("T")
@@ -32,6 +34,19 @@ class DaemonStatus:
     config_problem: str | None = None
     observe_only: bool = False
     k3s_problem: str | None = None
+    is_draining: bool = False
+    """A command is at it."""
+    maintenance: str | None = None
+    not_ready: str | None = None
+    """Which of the pods that were ready before the last shutdown aren't again yet, and why."""
+    not_recovered: Sequence[str] = ()
+    """Their workloads, once that has lasted too long."""
+    reboot_required: bool | None = None
+    reboot_timer: bool | None = None
+    reboot_lock: str | None = None
+    """The node that holds it."""
+    reboot_waits_for: str | None = None
+    """The reason, while a `reboot` is under way here."""
 
     @property
     def protection(self) -> str:
@@ -66,6 +81,36 @@ class DeadlineOverride:
     cluster: bool = False
 
 
+@camel_case
+@dataclass(frozen=True)
+class Waiter:
+    """The `reboot` that runs on this node."""
+
+    pid: int
+    started: int
+    waiting: RebootWait | None = None
+
+    @property
+    def process(self) -> Process:
+        return Process(self.pid, self.started)
+
+
+@camel_case
+@dataclass(frozen=True)
+class ApiOutage:
+    """The last one that the daemon has seen."""
+
+    began_at: float
+    ended_at: float | None = None
+
+    @property
+    def settled_at(self) -> float:
+        """The API's other clients have their watches back by then."""
+        if self.ended_at is None:
+            return math.inf
+        return self.ended_at + timing.for_watches_to_recover(self.ended_at - self.began_at)
+
+
 @dataclass(frozen=True)
 class RunFile(Generic[T]):
     name: str
@@ -93,6 +138,8 @@ _LAST_KNOWN = RunFile[_LastKnown]("pods.json", Schema(_LastKnown))
 _LAST_SEEN = RunFile[Location]("k3s.json", Schema(Location))
 _ANNOUNCEMENT = RunFile[_Announcement]("announcement.json", Schema(_Announcement))
 DEADLINE_OVERRIDE = RunFile[DeadlineOverride]("urgency.json", Schema(DeadlineOverride))
+WAITER = RunFile[Waiter]("reboot.json", Schema(Waiter))
+API_OUTAGE = RunFile[ApiOutage]("api.json", Schema(ApiOutage))
 
 
 def write_status(paths: Paths, status: DaemonStatus) -> None:
@@ -103,6 +150,12 @@ def read_status(paths: Paths) -> DaemonStatus | None:
     """None unless the daemon that wrote it still runs."""
     status = _DAEMON_STATUS.read(paths)
     return status if status and is_alive(Process(status.pid, status.started)) else None
+
+
+def read_waiter(paths: Paths) -> Waiter | None:
+    """None unless it still runs."""
+    waiter = WAITER.read(paths)
+    return waiter if waiter and is_alive(waiter.process) else None
 
 
 def save_last_known(paths: Paths, pods: Iterable[Pod], servers: Sequence[str]) -> None:

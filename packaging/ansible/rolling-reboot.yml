@@ -24,6 +24,6 @@
       when: (settings.stdout | from_json)["values"].stayCordoned
       changed_when: true
 
-    - name: Wait until the node is back in service
-      ansible.builtin.command: k3s-shutdownd wait --timeout {{ seconds }}
+    - name: Wait until the node is back in service and its pods are ready
+      ansible.builtin.command: k3s-shutdownd wait --pods --timeout {{ seconds }}
       changed_when: false

@@ -57,6 +57,7 @@ class SharedCluster:
                 for file in (
                     node.path(DROP_IN),
                     node.path(f"{STATE}/boot.json"),
+                    node.path(f"{STATE}/ready.json"),
                     *node.path(f"{STATE}/reports").glob("*"),
                 ):
                     file.unlink(missing_ok=True)

@@ -72,11 +72,14 @@ def test_reboot_waits_until_the_other_replica_is_ready_and_wait_until_the_node_i
     wait(lambda: agent.evidence(began), 60, "signal")
     assert is_ready(lab.get("pod", "db-1"))
     agent.wait_off(120)
-    assert [(report["action"], report["result"]) for report in reports(agent)] == [("reboot", "clean")]
+    assert [(report["action"], report["result"]) for report in reports(agent)] == [
+        ("reboot", "called-off"),
+        ("reboot", "clean"),
+    ]
     assert "agent is down" in cli(server, "check")[1] and everyone(server)["agent"]["state"] == "going-down"
 
     agent.boot()
-    assert cli(agent, "wait")[0] == 0
+    assert cli(agent, "wait --pods")[0] == 0
     lab.wait_schedulable("agent", 0.5)
     assert cli(server, "check --wait 60s")[0] == 0
     lab.wait(lambda: our_annotations(agent) == {"status"}, 10, "end of its turn")
@@ -94,7 +97,7 @@ def test_reboot_undoes_its_drain_if_a_budget_doesn_t_yield(lab, agent):
 
     code, output = cli(agent, "reboot --yes --timeout 6s")
 
-    assert code == 1 and "the budget of default/primary-0 didn't yield" in output.splitlines()[-1]
+    assert code == 1 and "the budget of default/primary-0 doesn't yield" in output.splitlines()[-1]
     assert [report["result"] for report in reports(agent)] == ["called-off"]
     lab.wait_schedulable("agent", 15)
     assert stories(agent, began) == {} and our_annotations(agent) == {"status"}

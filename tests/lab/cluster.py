@@ -95,6 +95,7 @@ class Lab:
             self.wait(lambda name=node.name, patch=patch: self.api("PATCH", url("node", name), patch), 30, "role")
         if off:  # No pod is admitted without it.
             self.wait(lambda: self.get("serviceaccount", "default"), 60, "default service account")
+            self.wait(lambda: self.apply(*k3s.controller_role()) or True, 30, "role of k3s's controller")
 
     def api(self, method: str, path: str, body: Any = None, content_type: str = "") -> Any:
         """As an admin, on any server that answers. PATCH means a merge patch by default."""

@@ -32,6 +32,7 @@ CONTAINERD = """version = 2
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
   SystemdCgroup = true
 """
+CONTROLLER_USER = "system:k3s-controller"
 UNIT = """[Unit]
 Description=Lightweight Kubernetes
 Wants=network-online.target
@@ -112,12 +113,29 @@ def _install_containerd(node: Node) -> None:
     node.put(f"{agent}/etc/cni/net.d/10-lab.conflist", json.dumps(pod_network.cni(node)))
 
 
+def controller_role() -> list[dict[str, Any]]:
+    """As much of what k3s grants to the controller on each of its nodes as the product uses."""
+    head = {"apiVersion": "rbac.authorization.k8s.io/v1", "metadata": {"name": CONTROLLER_USER}}
+    role = {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": CONTROLLER_USER}
+    rules = [{"apiGroups": [""], "resources": ["pods"], "verbs": ["get", "list", "watch"]}]
+    return [
+        {**head, "kind": "ClusterRole", "rules": rules},
+        {
+            **head,
+            "kind": "ClusterRoleBinding",
+            "roleRef": role,
+            "subjects": [{"kind": "User", "name": CONTROLLER_USER}],
+        },
+    ]
+
+
 def _install_identities(node: Node) -> None:
     agent, pki = f"{node.data_dir}/agent", node.lab.pki
     url = f"https://127.0.0.1:{6444 if node.role == 'agent' else 6443}"
     identities = {
         "kubelet": pki.issue(f"node-{node.name}", f"/O=system:nodes/CN=system:node:{node.name}"),
         "kube-proxy": pki.issue(f"kube-proxy-{node.name}", "/CN=system:kube-proxy"),
+        "k3s-controller": pki.issue(f"k3s-controller-{node.name}", f"/CN={CONTROLLER_USER}"),
     }
     for user, (cert, key) in identities.items():
         stem = f"{agent}/client-{user}"

@@ -49,9 +49,10 @@ class Proxy:
         self._lock = threading.Lock()
 
     def speaking_for(self, client: ssl.SSLSocket) -> ssl.SSLContext:
-        """The daemon uses two identities, and each may read what the other may not."""
+        """The daemon uses three identities, and each may read what the others may not."""
         pki, subject = self.node.lab.pki, (client.getpeercert() or {}).get("subject", ())
-        user = "kube-proxy" if (("commonName", "system:kube-proxy"),) in subject else "node"
+        others = (user for user in ("kube-proxy", "k3s-controller") if (("commonName", f"system:{user}"),) in subject)
+        user = next(others, "node")
         context = ssl.create_default_context(cafile=pki.ca)
         context.load_cert_chain(*(pki.dir / f"{user}-{self.node.name}.{part}" for part in ("crt", "key")))
         return context

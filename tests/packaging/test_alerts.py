@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from k3s_shutdownd.core.report import Result
+from k3s_shutdownd.core.report import GAVE_UP, Entry, Outcome, Result, Topic
 from k3s_shutdownd.host.procfs import boot_time
 from k3s_shutdownd.store.metrics import render_metrics
 from k3s_shutdownd.store.run_files import DaemonStatus
@@ -21,8 +21,9 @@ SOUND = DaemonStatus(1, 1, lock_held=True, deadline=150, logind_limit=150)
 MINUTES = 1500
 
 
-def case(alert, result=Result.CLEAN, *, minutes=MINUTES, booted_later=0, **changes):
-    metrics = render_metrics(replace(SOUND, **changes), replace(report_numbered(1), result=result, started_at=80_000))
+def case(alert, result=Result.CLEAN, *, minutes=MINUTES, booted_later=0, entries=(), **changes):
+    last = replace(report_numbered(1, *entries), result=result, started_at=80_000)
+    metrics = render_metrics(replace(SOUND, **changes), last)
     return pytest.param(alert, metrics, minutes, booted_later, id=str(alert))
 
 
@@ -38,6 +39,12 @@ CASES = [
     case("K3sShutdownUnclean", Result.UNCLEAN),
     case("K3sBootEndedWithoutDrain", Result.UNDRAINED),
     case("K3sNodeNotBackInService", waiting_for="the API"),
+    case("K3sPodsNotRecovered", not_recovered=["default/db"]),
+    case("K3sRebootOverdue", reboot_required=True),
+    case("K3sRebootFailed", Result.CALLED_OFF, entries=[Entry(Topic.NOTE, GAVE_UP, Outcome.FAILED)]),
+    case(None, Result.CALLED_OFF),
+    case(None, Result.UNFINISHED, is_draining=True, waiting_for="`k3s-shutdownd resume`"),
+    case(None, maintenance="a new disk", waiting_for="the annotation to be removed"),
 ]
 
 

@@ -10,9 +10,10 @@ import shutil
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
+from k3s_shutdownd.config.files import Loaded
 from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.errors import DisruptionBudgetError
-from k3s_shutdownd.core.messages import RebootRequest, Rollout
+from k3s_shutdownd.core.messages import Budget, RebootRequest, Rollout
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.placement import Affinity, Requirement
 from k3s_shutdownd.core.pods import REPLACED_BY_ANNOTATION, TEMPLATE_HASH_LABEL
@@ -24,7 +25,8 @@ from k3s_shutdownd.daemon.supervisor import Supervisor
 from k3s_shutdownd.host.systemd import Notifier
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.node.dry_run import dry_run_shutdown
-from k3s_shutdownd.reboot.in_turn import Gates, Reboot
+from k3s_shutdownd.reboot.gates import Gates
+from k3s_shutdownd.reboot.in_turn import Reboot
 from k3s_shutdownd.reboot.lock import RebootLock
 from k3s_shutdownd.shutdown.recorder import Observer
 from k3s_shutdownd.shutdown.run import run_shutdown
@@ -132,7 +134,7 @@ class SimulatedCluster:
             fitting = [each for each in fitting if each.object.ready and not each.object.cordoned]
             if len(active) < workload.replicas and fitting:
                 self._create(workload, min(fitting, key=lambda member: len(member.objects)))
-            elif len(active) > workload.replicas:
+            elif len(active) > workload.replicas and not any(pod.terminating for pod in active):
                 surplus = min(active, key=lambda pod: pod.ready)
                 self.members[surplus.node].delete(surplus.uid, surplus.grace)
 
@@ -148,6 +150,7 @@ class SimulatedCluster:
             labels=labels | ({TEMPLATE_HASH_LABEL: "hash"} if is_deployment else {}),
             workload_name=workload.name,
             name_prefix=f"{workload.name}-",
+            created=now(),
             **options,
         )
         member.start_serving(uid)
@@ -180,6 +183,13 @@ class _ControlPlane(ControlPlane):
         if needed is not None and not pod.terminating and healthy - pod.ready < needed:
             message = f"the budget needs {needed} healthy pods and has {healthy}"
             raise DisruptionBudgetError(message, permanent=False, pods_short=needed - healthy + 1)
+
+    def budgets(self):
+        for name, workload in self._cluster.workloads.items():
+            if workload.min_available:
+                healthy = sum(pod.is_serving for pod in self._cluster.pods_of(name))
+                selector = (Requirement("app", "In", (name,)),)
+                yield Budget("default", name, selector, max(0, healthy - workload.min_available))
 
     def services(self):
         def endpoints(name):
@@ -223,6 +233,7 @@ class Member(SimulatedNode):
         self.paths = Paths(directory / "config.yaml", directory / "run", directory / "state")
         self.paths.runtime.mkdir(parents=True)
         self.boots, self.reports, self.is_off = 0, FakeReports(), asyncio.Event()
+        self.inhibitors, self.waits = [], []
 
     other_nodes = property(
         lambda self: [each.object for each in self._cluster.members.values() if each is not self], lambda *_: None
@@ -237,7 +248,7 @@ class Member(SimulatedNode):
         self.machine = as_server(self, machine) if self.object.is_server else machine
         state = State(self.paths, Notifier())
         state.config, self.logind = self._cluster.config, FakeLogind(self, limit)
-        self._supervisor = _Supervisor(state)
+        self.status, self._supervisor = state.status, _Supervisor(state)
         self._supervisor.attend(self.machine)
         inhibitor = Inhibitor(state, self._supervisor, self.logind, self.machine.systemd)
         self._daemon = [asyncio.ensure_future(inhibitor.run())]
@@ -299,22 +310,25 @@ class Member(SimulatedNode):
         self.note("reboot")
         self._rebooting = asyncio.ensure_future(off_and_on())
 
-    async def run_reboot(self, timeout=3600):
-        """As `k3s-shutdownd reboot` does, but for the checks of the host."""
+    async def run_reboot(self, timeout=3600, drain_timeout=900, is_required=lambda: True):
+        """As `k3s-shutdownd reboot` does, but for the checks of the host. `interruption` cancels it."""
         machine, view, waiter = self.machine, self.machine.live_view(), self.spawn("reboot")
+        config, self.interruption = self._cluster.config, asyncio.Future()
 
         async def examine(loaded):
-            return (await dry_run_shutdown(machine.fact_finder, view, self._cluster.config)).findings
+            return (await dry_run_shutdown(machine.fact_finder, view, config)).findings
 
         def drain(request, mode):
             self.triggered, self.history = now(), []
-            return run_shutdown(request, machine, self._cluster.config, view, Observer(), mode)
+            return run_shutdown(request, machine, config, view, Observer(), mode)
 
         request = RebootRequest(machine.boot_id, waiter.process.pid, waiter.process.started)
-        lock = RebootLock(self.object.name, request, machine.api, machine.proxy, view, machine.processes)
-        gates = Gates(self.paths, machine.systemd, examine, lambda: asyncio.sleep(0, []))
+        lock = RebootLock(self.object.name, request, machine.api, machine.proxy, view)
+        questions = lambda: asyncio.sleep(0, Loaded(config, {})), examine, lambda: asyncio.sleep(0, self.inhibitors)
+        gates = Gates(self.paths, view, machine.systemd, machine.hooks, *questions, is_required)
         try:
-            await Reboot(gates, lock, drain, machine.recovery, lambda _: None).run(now() + timeout, asyncio.Event())
+            reboot = Reboot(gates, lock, drain, machine.recovery, self.waits.append, drain_timeout)
+            await reboot.run(now() + timeout, self.interruption)
         finally:
             view.stop()
             self.end(waiter, 0)

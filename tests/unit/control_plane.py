@@ -64,6 +64,9 @@ class ControlPlane:
         if self._sim.elapsed < self._sim.budgets.get(pod.uid, 0):
             raise DisruptionBudgetError("the budget forbids it", permanent=False)
 
+    def budgets(self):
+        return []
+
     def accepts(self, address):
         return asyncio.get_running_loop().time() >= self._listens_at.get(address, 0)
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from k3s_shutdownd.core.config import Config
-from k3s_shutdownd.core.errors import ApiUnavailableError, CriError, MountError, PodChangedError
+from k3s_shutdownd.core.errors import ApiUnavailableError, CriError, HookError, MountError, PodChangedError
 from k3s_shutdownd.core.installation import Installation
-from k3s_shutdownd.core.messages import Offer
+from k3s_shutdownd.core.messages import Budget, Offer
 from k3s_shutdownd.core.mounts import Mount
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.placement import ClaimedVolume
@@ -28,7 +28,7 @@ from k3s_shutdownd.host.systemd import UnitState
 from k3s_shutdownd.host.waiting import first_of, now, within
 from k3s_shutdownd.node.dry_run import DryRun, dry_run_shutdown
 from k3s_shutdownd.node.machine import Machine
-from k3s_shutdownd.reboot.drain import strict_then_usual
+from k3s_shutdownd.reboot.drain import StrictDrain
 from k3s_shutdownd.runtime.volumes import CsiMount, Volume
 from k3s_shutdownd.shutdown.recorder import Observer
 from k3s_shutdownd.shutdown.run import Request, run_shutdown, usual
@@ -72,6 +72,10 @@ class _Api(_Client):
     @property
     def heard_at(self) -> float:
         return now() if self.sim.api_shakes_hands else -math.inf
+
+    @property
+    def wall_clock(self) -> float:
+        return now()
 
     def other_servers(self) -> list[str]:
         return []
@@ -131,7 +135,8 @@ class _Api(_Client):
 
     async def mark_failed(self, pod: Pod) -> None: ...
 
-    async def post_event(self, reason: str, message: str, *, warning: bool = False) -> None: ...
+    async def post_event(self, reason: str, message: str, *, warning: bool = False) -> None:
+        self.sim.events.append((reason, message))
 
 
 class _Admin(_Client):
@@ -165,6 +170,9 @@ class _Admin(_Client):
     def follow_deployments(self) -> AsyncIterator[dict[str, Deployment]]:
         return self._follow(lambda: self.sim.control_plane.deployments)
 
+    def follow_budgets(self) -> AsyncIterator[dict[str, Budget | None]]:
+        return self._follow(lambda: {each.name: each for each in self.sim.control_plane.budgets()})
+
     async def deployment_of(self, pod: Pod) -> Deployment | None:
         return self.sim.control_plane.deployments.get(pod.workload)
 
@@ -184,6 +192,15 @@ class _Proxy(_Client):
 
     async def services(self, pods: Sequence[Pod]) -> list[Service]:
         return self.sim.control_plane.services()
+
+    async def slices(self, services: Sequence[Service]) -> list[Slice]:
+        return [Slice(str(each), each.endpoints) for each in self.sim.control_plane.services()]
+
+    async def pods_in(self, namespace: str) -> list[Pod]:
+        return self.sim.control_plane.pods
+
+    def follow_reboot_lock(self) -> AsyncIterator[dict[str, Node]]:
+        return self._follow(lambda: {node.name: node for node in self.sim.nodes if node.holds_reboot_lock})
 
     def follow_nodes(self) -> AsyncIterator[dict[str, Node]]:
         return self._follow(lambda: {node.name: node for node in self.sim.nodes})
@@ -289,7 +306,13 @@ class _Hooks(_Adapter):
     async def run(self, argv: Sequence[str], environment: Mapping[str, str]) -> None:
         """The command is a name and a number of seconds."""
         self.sim.note("operator's hook", argv[0])
+        self.sim.hook_environments.append(environment)
         await asyncio.sleep(float(argv[1]))
+
+    async def ask(self, argv: Sequence[str], environment: Mapping[str, str]) -> None:
+        await self.run(argv, environment)
+        if argv[0] in self.sim.closed_gates:
+            raise HookError("exited with 1: not now")
 
 
 class _Mounts(_Adapter):
@@ -467,6 +490,10 @@ class FakeReports:
     def find(self, shutdown_id: str) -> Report | None:
         return self.saved.get(shutdown_id)
 
+    def amend(self, shutdown_id: str, change: Callable[[Report], None]) -> None:
+        if shutdown_id in self.saved:
+            change(self.saved[shutdown_id])
+
 
 async def _interfere(node: SimulatedNode, adapter: str, method: str) -> None:
     if adapter in ("api", "admin", "proxy") and method != "close" and not node.control_plane.is_up:
@@ -534,7 +561,7 @@ def start_server_daemon(node: SimulatedNode) -> "asyncio.Future[None]":
     async def publish() -> None:
         published = None  # Several daemons share the one node, and mustn't answer each other's offers for good.
         while True:
-            offer = Offer("", {}, node.control_plane.rollouts, orphans.refusals, orphans.replaced)
+            offer = Offer("", {}, node.control_plane.rollouts, orphans.refusals, orphans.replaced, ())
             if offer != published:
                 published = offer
                 node.other_nodes[0] = replace(node.other_nodes[0], is_server=True, offer=offer)
@@ -557,7 +584,7 @@ def begin_shutdown(
     if not node.triggered:
         node.start()
     request = Request(trigger, "reboot" if patience else "poweroff", now(), limit, patience)
-    mode = strict_then_usual if patience else usual
+    mode = StrictDrain(math.inf, lambda: asyncio.sleep(0)).then_usual if patience else usual
     return asyncio.ensure_future(
         run_shutdown(request, machine, config or Config(), machine.live_view(), Observer(), mode)
     )

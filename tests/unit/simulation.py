@@ -86,6 +86,9 @@ class SimulatedNode:
         self.frozen: set[str] = set()
         self.serverless: set[str] = set()
         """Mounts that leave the table when unmounted, though the call never returns, as with a dead NFS server."""
+        self.events: list[tuple[str, str]] = []
+        self.hook_environments: list[Any] = []
+        self.closed_gates: set[str] = set()
         self.faults: dict[str, Callable[[], Awaitable[None]]] = {}
         """Awaited before each call to an adapter (`api`) or to one of its methods (`api.evict`)."""
         self.changed = asyncio.Event()

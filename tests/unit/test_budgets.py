@@ -94,9 +94,11 @@ async def test_a_budget_that_a_hand_over_meets_is_no_concern(node, machine, pods
         (SPARE_NODE, []),
         (GOING, [("nodes", "error"), ("room", "warning")]),
         (Node("spare"), [("nodes", "error"), ("room", "warning")]),
-        (Node("spare", cordoned=True), [("nodes", "warning"), ("room", "warning")]),
+        (Node("spare", ready=True, cordoned=True), [("nodes", "warning"), ("room", "warning")]),
+        (Node("spare", cordoned=True), [("nodes", "error"), ("room", "warning")]),
+        (Node("spare", cordoned=True, maintenance="a new disk"), [("nodes", "warning"), ("room", "warning")]),
     ],
-    ids=["up", "going down", "down", "out of use"],
+    ids=["up", "going down", "down", "out of use", "being upgraded", "under maintenance"],
 )
 @in_virtual_time
 async def test_the_other_nodes(node, machine, other, expected):
@@ -131,7 +133,7 @@ async def test_storage_s_budget_isn_t_waited_for_where_it_can_t_be_met(node, mac
 async def test_reboot_waits_longer_than_any_shutdown_and_then_gives_the_whole_grace(node, machine, options):
     node.add_pod("vm", exits_after=25, **options)
     node.budgets["vm"] = 200
-    report = await reboot(node, machine, 205)
+    report = await reboot(node, machine, 230)
     assert report.result is Result.CLEAN and 225 <= node.when("exited", "vm/main") < 227
 
 

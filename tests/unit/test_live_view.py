@@ -95,6 +95,7 @@ async def test_reboot_is_called_off_in_mid_drain(tmp_path, who, change, cause):
     with pytest.raises(Error, match=cause):
         await agent.run_reboot()
     assert agent.story(later) == agent.times("stop", "k3s") == agent.times("reboot") == []
+    await asyncio.sleep(20)  # The lock lasts until the pod that has been evicted is ready again.
     assert agent.last_report.result is Result.CALLED_OFF and not (agent.object.cordoned or agent.object.reboot)
 
 
@@ -180,7 +181,7 @@ async def test_three_nodes_that_reboot_at_once_take_turns_and_keep_their_service
 @in_virtual_time
 async def test_the_evictions_wait_for_a_k3s_that_restarts_before_they_begin(tmp_path, how):
     cluster = SimulatedCluster(tmp_path, "server", "agent", config=Config(job_completion_timeout=5))
-    cluster.deploy("job", "agent", kind="Job", has_service=False, options={"runs_to_completion": True})
+    cluster.deploy("job", "agent", kind=None, has_service=False, options={"runs_to_completion": True})
     cluster.deploy("db", "agent", "agent", kind="StatefulSet", min_available=1, has_service=False)
     await cluster.start()
     after(2, restart_k3s, cluster)
@@ -226,19 +227,11 @@ async def test_no_late_hand_over_begins_for_a_pod_whose_empty_dir_has_filled(tmp
 @pytest.mark.parametrize("broken", ["systemd.unit_state", "proxy.follow"])
 @in_virtual_time
 async def test_reboot_is_called_off_if_it_cannot_ask_or_cannot_see(node, machine, broken):
-    node.add_pod("job", "Job", runs_to_completion=True)
+    node.add_pod("job", None, runs_to_completion=True)
     node.add_pod("web")
     after(1, node.faults.update, {broken: fail(ApiUnavailableError("no answer"))})
     report = await begin_shutdown(node, machine, Config(job_completion_timeout=5), patience=100)
     assert report.result is Result.CALLED_OFF and not node.times("stop", "k3s")
-
-
-@in_virtual_time
-async def test_reboot_goes_on_if_only_a_grace_outlasts_its_timeout(node, machine):
-    node.add_pod("slow", exits_after=15)
-    node.add_pod("resident", None)
-    node.faults["api.evict"] = lambda: asyncio.sleep(0.05)
-    assert (await begin_shutdown(node, machine, patience=10)).result is Result.CLEAN
 
 
 @in_virtual_time

@@ -12,6 +12,7 @@ from k3s_shutdownd.store.run_files import DaemonStatus
 from tests.unit.samples import HOSTILE, report_numbered
 
 STATUS = DaemonStatus(1, 1, lock_held=True, deadline=150, logind_limit=30, config_problem=HOSTILE, waiting_for=HOSTILE)
+STATUS.not_ready, STATUS.not_recovered, STATUS.reboot_waits_for = HOSTILE, ['default/d"b\n'], "gate"
 LAST = replace(report_numbered(1, *[Entry(Topic.POD, HOSTILE, Outcome.KILLED, at=4)] * 2), result=Result.UNCLEAN)
 
 
@@ -25,6 +26,9 @@ def test_values() -> None:
     expected = {
         ("lock_held",): 1,
         ("config_valid",): 0,
+        ("reboot_waiting", "gate"): 1,
+        ("reboot_waiting", "hold"): 0,
+        ("pods_not_recovered", "default/d_b_"): 1,
         ("logind_limit_seconds",): 30,
         ("last_shutdown_duration_seconds",): 4,
         ("last_shutdown_result", "unclean"): 1,

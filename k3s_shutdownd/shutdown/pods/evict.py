@@ -143,7 +143,9 @@ class Evict:
             return None
         self.recorder.say_waiting("k3s has exited, and the evictions begin once it is back", patience)
         restart = asyncio.ensure_future(_next_kubelet(self.k3s, None))
-        return restart.result() if await patience.allows(restart) else None
+        has_restarted = await patience.allows(restart)
+        self.recorder.stop_waiting()
+        return restart.result() if has_restarted else None
 
     async def _ride_out_outage(self, window: StopWindow) -> None:
         if self._outage.cause is None or self.planner.plan.obstacle:
@@ -152,6 +154,7 @@ class Evict:
         if not await self._patience_with_outage(slack).allows(self._outage.over()) and (cause := self._outage.cause):
             await self.budgets.go_on_unasked(cause)
             self.planner.end_evictions(cause)
+        self.recorder.stop_waiting()
 
     async def _k3s_stays_away(self) -> None:
         """If it does, we have to take over the pods that its kubelet was stopping."""
@@ -159,6 +162,7 @@ class Evict:
         while await outage.kubelet_has_exited.wait():
             if not await self._patience_with_outage(self.schedule.spare()).allows(outage.kubelet_runs.wait()):
                 return await self.budgets.go_on_unasked("k3s has exited")
+            self.recorder.stop_waiting()
         return None
 
     def _patience_with_outage(self, slack: Deadline) -> Deadline:

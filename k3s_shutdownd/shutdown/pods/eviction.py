@@ -76,6 +76,8 @@ class Eviction:
                     detail = f"can't be deleted ({error}), so it stops in place"
                     self._recorder.remark(str(self._pod), detail, Outcome.DEGRADED)
                 return False
+        finally:
+            self._recorder.stop_waiting(self._pod)
         return True
 
     async def _evict(self) -> bool:

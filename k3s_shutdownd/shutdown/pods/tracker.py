@@ -24,6 +24,8 @@ from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
 KILLED_BY_SIGKILL = 128 + signal.SIGKILL
 
+_WAITS_NAMED = 3
+
 
 class Run:
     def __init__(self, container: Container, processes: Processes, cri: Cri, tasks: Tasks) -> None:
@@ -364,10 +366,17 @@ class PodTracker:
         return Topic.NOTE if self._recorder.has(Topic.POD, name) else Topic.POD
 
 
+def current_wait(tracker: PodTracker, recorder: Recorder) -> str:
+    stopping = sorted(str(pod) for pod in tracker.running if tracker.stop_requested_at(pod))
+    causes = [*([f"waiting for {a_few(stopping, 2)} to exit"] if stopping else []), *recorder.waits]
+    return "; ".join(causes[:_WAITS_NAMED]) or f"in the phase {recorder.phase}"
+
+
 async def keep_reminding(tracker: PodTracker, recorder: Recorder, deadline: Deadline) -> None:
-    await asyncio.sleep(timeouts.CALL)
+    remind_at = now() + timeouts.CALL
     while True:
-        stopping = sorted(str(pod) for pod in tracker.running if tracker.stop_requested_at(pod))
-        cause = f"waiting for {a_few(stopping, 2)} to exit" if stopping else recorder.latest_wait
-        recorder.observer.remind(f"{cause or f'in the phase {recorder.phase}'}; at most {deadline.left:.0f} s more")
-        await asyncio.sleep(timeouts.IDLE)
+        await asyncio.sleep(timeouts.MOMENT)
+        recorder.note_wait(cause := current_wait(tracker, recorder))
+        if now() + timeouts.TICK >= remind_at:
+            remind_at = now() + timeouts.IDLE
+            recorder.observer.remind(f"{cause}; at most {deadline.left:.0f} s more")

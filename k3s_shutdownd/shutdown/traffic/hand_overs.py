@@ -147,8 +147,9 @@ class HandOvers:
         since, timeout = self.began_at(pod) or now(), deadline.timetable.config.hand_over_timeout
         deadline = deadline.until(lambda _: since + timeout)
         if not self._is_relieved(pod):
-            self._recorder.say_waiting(f"the replacement of {pod} isn't ready", deadline)
+            self._recorder.say_waiting(f"the replacement of {pod} isn't ready", deadline, about=pod)
         await deadline.allows(self._outcome(pod))
+        self._recorder.stop_waiting(pod)
         self._ended.add(pod.uid)
         if self._is_deleted(pod):
             self._recorder.remark(str(pod), "it was deleted during its hand-over, so nothing waits for a replacement")

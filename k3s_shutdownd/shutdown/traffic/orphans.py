@@ -14,7 +14,7 @@ from typing import Any
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, ApiRefusedError
-from k3s_shutdownd.core.messages import HandOverRequest, Offer, Refusal, Rollout, answer_key
+from k3s_shutdownd.core.messages import Budget, HandOverRequest, Offer, Refusal, Rollout, answer_key
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.pods import ORPHAN_LABELS, Pod
 from k3s_shutdownd.core.services import WEBHOOK_KINDS, Webhooks, merged
@@ -177,9 +177,10 @@ class OfferKeeper:
         self._api, self._view, self._orphans, self._boot_id = api, view, orphans, boot_id
         self._webhooks = [Informer[Webhooks](partial(admin.follow_webhooks, kind), {}) for kind in WEBHOOK_KINDS]
         self._deployments = Informer[Deployment](admin.follow_deployments, {})
+        self._budgets = Informer[Budget | None](admin.follow_budgets, {})
 
     async def run(self) -> None:
-        informers: list[Informer[Any]] = [self._deployments, *self._webhooks]
+        informers = self._informers
         with contextlib.ExitStack() as stack:
             for informer in informers:
                 informer.restart()
@@ -194,18 +195,18 @@ class OfferKeeper:
                 await retry_forever(self._publish, lambda _: None)
                 await first_of(*(change.wait() for change in changes))
 
+    @property
+    def _informers(self) -> list[Informer[Any]]:
+        return [self._deployments, self._budgets, *self._webhooks]
+
     async def _publish(self) -> None:
         node = self._view.node
-        if (
-            node
-            and self._view.own_node.fresh
-            and self._deployments.fresh
-            and all(each.fresh for each in self._webhooks)
-        ):
+        if node and self._view.own_node.fresh and all(each.fresh for each in self._informers):
             webhooks = merged(each for informer in self._webhooks for each in informer.items.values())
             deployments = self._deployments.items.values()
             rollouts = {str(each): each.rollout for each in deployments if each.rollout != Rollout()}
-            offer = Offer(self._boot_id, webhooks, rollouts, self._orphans.refusals, self._orphans.replaced)
+            budgets = tuple(sorted(filter(None, self._budgets.items.values()), key=repr))
+            offer = Offer(self._boot_id, webhooks, rollouts, self._orphans.refusals, self._orphans.replaced, budgets)
             if node.offer != offer:
                 await self._api.patch_node(OFFER.patch(offer))
 
