@@ -12,6 +12,7 @@ from tests.bench.large import large
 from tests.bench.outage import VICTIMS, outage
 from tests.bench.peers import DRAIN, OURS, PEERS, PLAIN, REPLACEMENTS, shut_down
 from tests.bench.table import heading, row
+from tests.bench.watches import watches
 from tests.e2e.product import install, package
 from tests.e2e.releases import released_package
 from tests.lab import Lab, preflight
@@ -129,6 +130,7 @@ def parse_arguments(parts):
     parser.add_argument("--parts", nargs="+", choices=parts, default=[part for part in parts if part != "release"])
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS), help="plain counts only for outage")
     parser.add_argument("--victims", nargs="+", choices=VICTIMS, default=list(VICTIMS), help="for outage")
+    parser.add_argument("--outages", nargs="+", type=int, default=[90], help="in seconds, for watches")
     parser.add_argument("--pods", nargs="+", type=int, default=[22, 110])
     parser.add_argument("--replacements", nargs="+", choices=REPLACEMENTS, default=REPLACEMENTS)
     parser.add_argument("--runs", type=int, default=3)
@@ -142,11 +144,13 @@ def parse_arguments(parts):
 
 def main():
     on_an_agent = {part.__name__: part for part in (compare, release, profile, idle, costs, scale)}
-    options = parse_arguments(["outage", *on_an_agent, "large"])
+    options = parse_arguments(["outage", "watches", *on_an_agent, "large"])
     if lacks := preflight.missing():
         sys.exit(" ".join(lacks))
     if "outage" in options.parts:
         outage(options)
+    if "watches" in options.parts:
+        watches(options)
     if chosen := [on_an_agent[name] for name in options.parts if name in on_an_agent]:
         with Lab() as lab:
             lab.add("server")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 import subprocess
 import sys
 from collections import defaultdict
@@ -82,6 +83,11 @@ def configure(node, **settings):
     node.put(DROP_IN, json.dumps(settings))
     node.sh("systemctl reload k3s-shutdownd")
     wait(reloaded, 10, "reload")
+
+
+def recipe(heading, block=0):
+    section = (ROOT / "docs/recipes.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    return re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)[block].replace("sudo ", "")
 
 
 def said(node, since=0, *matches):

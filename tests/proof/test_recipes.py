@@ -17,6 +17,7 @@ from tests.e2e.product import (
     install,
     package,
     place,
+    recipe,
     reports,
     said,
 )
@@ -88,11 +89,6 @@ def test_ansible_installs_configures_and_reboots(lab):
     assert [reports(node)[-1]["result"] for node in (server, agent, other)] == ["clean", "observed", "clean"]
     for name in lab.nodes:
         lab.wait_schedulable(name, 0.5)
-
-
-def recipe(heading, block=0):
-    section = (ROOT / "docs/recipes.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
-    return re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)[block].replace("sudo ", "")
 
 
 def test_a_ups_takes_three_nodes_down_in_order(lab):

@@ -1,0 +1,324 @@
+"""`reboot` as the nightly timer runs it: how it is steered, what it promises, and what it leaves for the morning."""
+
+import json
+import time
+
+import pytest
+import yaml
+
+from tests.e2e.product import (
+    GRACEFUL,
+    cli,
+    cli_json,
+    come_back,
+    configure,
+    only_on,
+    place,
+    recipe,
+    reports,
+    said,
+    shut_down,
+    stories,
+    times,
+    wait_for_offer,
+    wait_protected,
+)
+from tests.lab import Lab, is_ready, now, traffic, wait
+from tests.lab.traffic import server_spec
+from tests.lab.workloads import EVIDENCE, budget, pod_spec, service, workload
+from tests.proof.reboots import boot_again
+
+EXCLUDE = "node.kubernetes.io/exclude-from-external-load-balancers"
+UNIT = "k3s-shutdownd-reboot"
+UNTIL_GO = "until [ -e /evidence/go ]; do sleep 0.1; done"
+
+
+def make_lab():
+    lab = Lab()
+    for name in ("server", "agent", "other"):
+        lab.add(name)
+    return lab, ["server", "agent", "other"]
+
+
+@pytest.fixture
+def other(lab):
+    return lab.nodes["other"]
+
+
+def events(lab, reason, since):
+    posted = (each for each in lab.audit(since) if each["objectRef"]["resource"] == "events")
+    return [
+        each["requestObject"]["message"] for each in posted if each.get("requestObject", {}).get("reason") == reason
+    ]
+
+
+def metric(node, name):
+    lines = node.read("/run/k3s-shutdownd/k3s-shutdownd.prom").splitlines()
+    return next((float(line.split()[-1]) for line in lines if line.startswith(f"k3s_shutdownd_{name} ")), None)
+
+
+def begin_as_the_timer_does(node):
+    node.sh(f"touch /run/reboot-required; systemctl start {UNIT}")
+
+
+def wait_status(node, text, arguments="status"):
+    wait(lambda: text in " ".join(cli(node, arguments)[1].split()), 30, f"{text!r} in {arguments}", 0.5)
+
+
+def endless_job(node):
+    node.sh(f"rm -f {EVIDENCE}/go")
+    return workload("Job", "job", pod_spec(setup=f"({UNTIL_GO}; kill -KILL $idle) &"))
+
+
+def test_the_lock_lasts_until_a_slow_member_is_ready_and_the_report_has_the_whole_outage(lab, server, agent, other):
+    def members(node):
+        pair = workload("StatefulSet", f"pair-{node.name}", server_spec(startup=20, **only_on(node)))
+        pair["spec"]["template"]["metadata"]["labels"]["of"] = "pair"
+        return pair
+
+    pair = service("pair")
+    pair["spec"]["selector"] = {"of": "pair"}
+    solo = workload("StatefulSet", "solo", server_spec(startup=8, **only_on(agent)))
+    lab.apply(members(agent), members(other), pair, solo, service("solo"))
+    lab.wait_ready(3)
+    configure(agent, hooks={"afterReturn": [{"command": "echo $SHUTDOWN_RESULT >/run/told"}]})
+    still_down = []
+
+    def is_over(seen):
+        if seen.order == ["agent"] and not still_down:
+            wait_protected(agent)
+            still_down.append(cli(agent, "report")[1])
+        return len(seen.order) == 2
+
+    with traffic.sending(server, {name: traffic.http(name) for name in ("pair", "solo")}) as requests:
+        begin_as_the_timer_does(agent)
+        wait_status(other, "held by agent")
+        begin_as_the_timer_does(other)
+        seen = boot_again([agent, other], is_over, 300)
+        assert cli(other, "wait --pods")[0] == 0
+
+    failures, outage = requests.failures("solo"), reports(agent)[-1].about("note")["Outage of default/solo"]
+    print(f"clients: {failures[-1] - failures[0]:.1f} s; report: {outage['detail']}")
+    assert seen.order == ["agent", "other"] and requests.errors("pair") == {}
+    assert outage["duration"] == pytest.approx(failures[-1] - failures[0], abs=2)
+    assert "default/solo: still down" in still_down[0] and agent.read("/run/told").split() == ["clean"]
+
+
+@pytest.mark.variant
+def test_a_replacement_that_never_gets_ready_stops_the_queue_until_that_is_cancelled(lab, server, agent, other):
+    spec = pod_spec()
+    spec["containers"][0]["readinessProbe"] = {
+        "exec": {"command": ["test", "-e", "/evidence/sound"]},
+        "periodSeconds": 1,
+    }
+    agent.sh(f"touch {EVIDENCE}/sound")
+    place(lab, agent, 1, workload("StatefulSet", "db", spec))
+    began = now()
+    begin_as_the_timer_does(agent)
+    boot_again([agent], lambda seen: seen.order, 60)
+    wait_protected(agent)
+
+    wait_status(server, "default/db-0 isn't ready (its probe doesn't pass)", "status --all")
+    code, output = cli(other, "reboot --yes --timeout 2s")
+    assert code == 1 and "agent isn't back yet: default/db-0" in output
+    lab.wait(lambda: events(lab, "PodsNotRecovered", began), 140, "Event", 2)
+    wait(lambda: metric(agent, 'pods_not_recovered{workload="default/db"}') == 1, 5, "metric")
+    assert cli(agent, "wait --pods --timeout 1s")[0] == 1
+
+    assert cli(agent, "reboot --cancel") == (0, "The reboot is cancelled.")
+    assert cli(other, "check --wait 10s")[0] == 0
+
+
+def test_a_hold_and_a_gate_are_shown_and_a_reboot_that_gives_up_is_on_the_record(lab, server, agent):
+    place(lab, agent, 1, workload("Pod", "backup", pod_spec(), annotations={"k3s-shutdownd/hold": "nightly backup"}))
+    hooks = yaml.safe_load(recipe("A gate"))["hooks"] | yaml.safe_load(recipe("A notification"))["hooks"]
+    configure(agent, hooks=hooks)
+    agent.put("/usr/local/bin/notify-ops", '#!/bin/sh\necho "$1" >>/run/told\n', 0o755)
+    agent.sh("systemd-run --unit backup sleep inf")
+    began = now()
+
+    begin_as_the_timer_does(agent)
+    wait_status(agent, "default/backup has a hold: nightly backup")
+    lab.kubectl("annotate", "pod", "backup", "k3s-shutdownd/hold-")
+    wait_status(server, "a backup is running", "status --all")
+    wait(lambda: metric(agent, 'reboot_waiting{reason="gate"}') == 1, 15, "metric")
+    pause, go_on = (line.split()[1:] for line in recipe("Pausing every node").strip().splitlines())
+    lab.kubectl(*pause)
+    wait_status(agent, "this node has a hold")
+    assert cli(agent, "reboot --cancel") == (0, "The reboot is cancelled.")
+    assert agent.sh("systemctl --failed --no-legend").count(UNIT) == 0 and reports(agent) == []
+
+    asked = now()
+    code, output = cli(agent, "reboot --yes --timeout 3s")
+    lab.kubectl(*go_on)
+    assert code == 1 and now() - asked < 7 and stories(agent, began) == {}
+    assert [(each["action"], each["result"]) for each in reports(agent)] == [("reboot", "called-off")]
+    for told in (output, *events(lab, "RebootFailed", began), said(agent, asked, "-p", "warning")[-1]):
+        assert "this node has a hold" in told
+    assert len(events(lab, "RebootFailed", began)) == 1 and "this node has a hold" in agent.read("/run/told")
+    wait(lambda: (metric(agent, "reboot_failed"), metric(agent, "reboot_required")) == (1, 1), 40, "metrics")
+
+
+@pytest.mark.variant
+def test_a_stuck_drain_gives_way_and_a_cancelled_one_is_undone(lab, agent, other):
+    place(lab, agent, 1, endless_job(agent))
+    began, waiter = now(), agent.spawn("exec k3s-shutdownd reboot --yes --drain-timeout 6s")
+    wait_status(other, "still running: default/job", "status --all")
+    assert metric(agent, "return_pending") == 0
+
+    begin_as_the_timer_does(other)
+    boot_again([other], lambda seen: seen.order, 60)
+    lab.wait(lambda: len(reports(agent)) == 2, 90, "second try")
+    assert cli(agent, "reboot --cancel") == (0, "The reboot is cancelled.")
+
+    lab.wait_schedulable("agent", 5)
+    causes = [each.about("note")["Called off"]["detail"] for each in reports(agent)]
+    assert "stuck for 6s: still running" in causes[0] and "cancelled" in causes[1]
+    assert waiter.wait(5) != 0 and stories(agent, began) == {} and not events(lab, "RebootFailed", began)
+
+
+@pytest.mark.variant
+def test_pods_get_their_whole_grace_and_a_job_finishes_first(lab, agent):
+    configure(agent, shutdownGracePeriod="4s", cleanupGracePeriod="10s")
+    stays = workload("StatefulSet", "stays", pod_spec(16, grace=600, **only_on(agent)))
+    place(lab, agent, 3, endless_job(agent), workload("StatefulSet", "moves", pod_spec(16, grace=600)), stays)
+    began = now()
+    begin_as_the_timer_does(agent)
+    wait_status(agent, "still running: default/job")
+    agent.sh(f"touch {EVIDENCE}/go")
+    agent.wait_off(90)
+
+    assert sorted(stories(agent, began).values()) == [["clean"], GRACEFUL, GRACEFUL]
+    assert times(agent, began, "job", "clean") < times(agent, began, "moves", "prestop")
+    assert reports(agent)[-1]["result"] == "clean"
+
+
+@pytest.mark.variant
+def test_pods_that_cannot_leave_count_against_their_budget_together(lab, agent):
+    wait_for_offer(lab)
+    pinned = workload("StatefulSet", "db", pod_spec(**only_on(agent)), 2, podManagementPolicy="Parallel")
+    place(lab, agent, 2, pinned, budget("db", "db", maxUnavailable=1))
+    wait_status(agent, "default/db lets 1 pod go, and 2 would stop together", "check")
+    began = now()
+    assert cli(agent, "reboot --yes --timeout 2s")[0] == 1 and stories(agent, began) == {}
+
+    lab.apply(budget("db", "db", maxUnavailable=2))
+    assert cli(agent, "check --wait 15s")[0] == 0
+
+
+@pytest.mark.variant
+def test_it_names_the_pod_that_is_never_ready_and_why(lab, agent):
+    spec = pod_spec()
+    spec["containers"][0].update(image="missing", imagePullPolicy="Never")
+    place(
+        lab, agent, 1, workload("Deployment", "web", pod_spec(**only_on(agent))), budget("web", "web", minAvailable=1)
+    )
+    lab.apply(workload("Deployment", "web", spec))
+    lab.wait(lambda: "ErrImageNeverPull" in json.dumps(lab.pods()), 30, "failure of the rollout")
+
+    code, output = cli(agent, "reboot --yes --timeout 2s")
+
+    assert code == 1 and "default/web" in output and "(ErrImageNeverPull)" in output.splitlines()[-1]
+
+
+def test_a_suspended_reboot_does_not_hold_up_a_power_off(lab, agent):
+    place(lab, agent, 2, endless_job(agent), workload("StatefulSet", "db", pod_spec(1, **only_on(agent))))
+    begin_as_the_timer_does(agent)
+    wait_status(agent, "still running: default/job")
+    agent.sh(f"systemctl kill --signal=STOP --kill-who=main {UNIT}")
+
+    shutdown = shut_down(agent, "k3s-shutdownd poweroff --within 15s")
+
+    assert shutdown.stories["db-0"] == GRACEFUL and shutdown.released_after < 10
+    assert [each["result"] for each in reports(agent)] == ["called-off", "clean"]
+
+
+@pytest.mark.variant
+def test_a_disk_swap(lab, agent, other):
+    before, after = (recipe("A disk swap", block).strip().splitlines() for block in (0, 1))
+    shut_down(agent, before[1])
+    lab.kubectl(*before[0].replace("edge-2", "agent").split()[1:])  # It may come while the node is off.
+    assert cli(other, "check")[0] == 0
+
+    agent.boot()
+    wait_protected(agent)
+    wait_status(agent, "maintenance to be removed")
+    time.sleep(3)
+    assert lab.node("agent")["spec"]["unschedulable"] and metric(agent, "return_pending") == 0
+    lab.kubectl(*after[0].replace("edge-2", "agent").split()[1:])
+    assert cli(agent, "wait --pods --timeout 20s")[0] == 0
+
+
+@pytest.mark.variant
+def test_a_node_takes_back_what_it_set_although_its_record_has_gone(lab, agent):
+    shut_down(agent)
+    lab.kubectl("annotate", "node", "agent", "k3s-shutdownd/marks-")
+    come_back(lab)
+    assert EXCLUDE not in lab.node("agent")["metadata"]["labels"]
+
+
+@pytest.mark.variant
+def test_the_report_tells_of_the_drain_before_a_power_off(lab, agent):
+    place(lab, agent, 1, workload("StatefulSet", "db", pod_spec(**only_on(agent))))
+    assert cli(agent, "drain --yes")[0] == 0
+    shut_down(agent)
+    come_back(lab)
+    output = cli(agent, "report")[1]
+    assert "poweroff of agent" in output and "default/db-0" in output.partition("The drain before it")[2]
+
+
+@pytest.mark.variant
+def test_status_says_when_k3s_has_been_uninstalled(agent):
+    unit = f"/etc/systemd/system/{agent.unit}.service"
+    agent.sh(f"k3s-shutdownd drain --yes && mv {unit} /root/unit && systemctl daemon-reload")
+    try:
+        wait_status(agent, "k3s has been uninstalled")
+        assert "resume" not in cli(agent, "status")[1]
+    finally:
+        agent.sh(f"mv /root/unit {unit}")
+
+
+@pytest.mark.variant
+def test_moving_from_kured_to_a_timer_with_days_and_hours(lab, agent):
+    kured = workload("DaemonSet", "kured", pod_spec())
+    kured["metadata"]["namespace"] = "kube-system"
+    lab.apply(kured)
+    lab.kubectl(*recipe("Moving from kured").split()[1:])
+    for block, kind in enumerate(("timer", "service")):
+        agent.put(f"/run/systemd/system/{UNIT}.{kind}.d/override.conf", recipe("Days and hours", block))
+    agent.sh(f"systemctl daemon-reload; systemctl start {UNIT}.timer")
+
+    assert not lab.get("daemonset", "kured", "kube-system") and cli_json(agent, "status")["reboot"]["timer"]
+    assert agent.sh(f"systemctl show --value -p NextElapseUSecRealtime {UNIT}.timer").split()[0] in ("Sat", "Sun")
+    begin_as_the_timer_does(agent)
+    agent.wait_off(60)
+    assert [(each["action"], each["result"]) for each in reports(agent)] == [("reboot", "clean")]
+
+
+@pytest.mark.variant
+def test_a_consent_that_no_longer_holds_and_a_late_block_lock_keep_the_pods_running(lab, agent):
+    db = workload("StatefulSet", "db", pod_spec(**only_on(agent)))
+    place(lab, agent, 2, endless_job(agent), db, budget("db", "db", minAvailable=0))
+    wait(lambda: cli(agent, "check")[0] == 0, 15, "consent")
+    began = now()
+    begin_as_the_timer_does(agent)
+    wait_status(agent, "still running: default/job")
+    agent.sh(f"systemd-run --unit apt systemd-inhibit --what=shutdown --who=apt sleep inf; touch {EVIDENCE}/go")
+    wait_status(agent, "apt blocks shutdowns")
+    lab.apply(budget("db", "db", minAvailable=1))
+    wait_status(agent, "the budget of default/db-0 doesn't yield")
+    agent.sh("systemctl stop apt")
+    time.sleep(3)
+    assert "db-0" not in stories(agent, began) and is_ready(lab.node("agent"))
+
+    lab.apply(budget("db", "db", minAvailable=0))
+    agent.wait_off(30)
+    assert stories(agent, began)["db-0"] == GRACEFUL
+
+
+@pytest.mark.variant
+def test_no_turn_begins_just_after_the_only_server_is_back(lab, server, agent):
+    shut_down(server)
+    come_back(lab)
+    code, output = cli(agent, "reboot --yes --timeout 8s")
+    assert code == 1 and "the API has only just come back" in output.splitlines()[-1]
