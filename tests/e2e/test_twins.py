@@ -99,7 +99,9 @@ def test_no_workload_fares_worse_in_the_short_form(record_property):
 @pytest.mark.parametrize("command", COMMANDS)
 @pytest.mark.parametrize("set_up", SET_UPS)
 def test_no_workload_fares_worse(record_property, set_up, command):
-    assert compare(record_property, set_up, COMMANDS[command], this_version) == {}
+    # Our own command would wait for the Job, which never ends.
+    names = tuple(name for name in sloppy.SHAPES if (name, command) != ("job", "k3s-shutdownd"))
+    assert compare(record_property, set_up, COMMANDS[command], this_version, names) == {}
 
 
 @pytest.mark.variant

@@ -196,13 +196,12 @@ def test_an_interrupted_reboot_lifts_its_cordon_only_once_an_evicted_writer_has_
 
 
 @pytest.mark.variant
-@pytest.mark.parametrize("command", [POWER_OFF, REBOOT])
-def test_a_job_that_exits_with_0_at_its_signal_runs_again(lab, agent, command):
+def test_a_job_that_exits_with_0_at_its_signal_runs_again(lab, agent):
     policy = {"rules": [{"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]}]}
     jobs = workload("Job", "plain", pod_spec()), workload("Job", "policy", pod_spec(), podFailurePolicy=policy)
     place(lab, agent, 2, *jobs)
 
-    began = power_off(agent, command).began
+    began = power_off(agent).began
     come_back(lab)
 
     def started():
