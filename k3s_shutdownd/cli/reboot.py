@@ -36,7 +36,7 @@ from k3s_shutdownd.reboot.lock import RebootLock
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports
-from k3s_shutdownd.store.run_files import DeadlineOverride, read_waiter
+from k3s_shutdownd.store.run_files import read_waiter
 
 _CANCELLED = "cancelled by `k3s-shutdownd reboot --cancel`"
 _CAUSES = {signal.SIGINT: "interrupted", signal.SIGTERM: "interrupted", CANCEL: _CANCELLED}
@@ -142,8 +142,8 @@ async def _cancel(paths: Paths) -> bool:
 
 async def _refuse_if_too_late(paths: Paths) -> None:
     checkpoint = Checkpoint(paths)
-    standing, is_hurried = checkpoint.load(), checkpoint.deadline_override() != DeadlineOverride()
-    is_under_way = standing and (standing.trigger is not Trigger.DRAIN or is_hurried)
+    standing = checkpoint.load()
+    is_under_way = standing and (standing.trigger is not Trigger.DRAIN or checkpoint.is_hurried())
     if is_under_way or checkpoint.covers_shutdown(now()) or await Systemd().is_stopping():
         raise Error("it is too late: the node is going down")
 

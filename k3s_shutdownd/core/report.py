@@ -124,6 +124,11 @@ class Report:
     def result_so_far(self) -> Result:
         return Result.UNCLEAN if self.problems else Result.CLEAN
 
+    @property
+    def is_drain_for_a_reboot(self) -> bool:
+        """That of our own command, and not a `systemctl reboot`."""
+        return (self.trigger, self.action) == (Trigger.DRAIN, "reboot")
+
     def about(self, topic: Topic) -> list[Entry]:
         return [entry for entry in self.entries if entry.topic is topic]
 

@@ -75,8 +75,7 @@ class Recovery:
             return
         try:
             drain = checkpoint.load()
-            is_its_drain = drain and (drain.trigger, drain.action) == (Trigger.DRAIN, "reboot")
-            if is_its_drain and not checkpoint.covers_shutdown(now()):
+            if drain and drain.is_drain_for_a_reboot and not checkpoint.covers_shutdown(now()):
                 await self.restore_k3s(checkpoint, "`k3s-shutdownd reboot` has died")
         finally:
             checkpoint.unlock()

@@ -60,7 +60,7 @@ async def end_waiter(waiter: Process, processes: Processes) -> None:
 async def clear_away(recovery: Recovery, waiter: Waiter | None, on_wait: Callable[[str], None]) -> bool:
     """What that waiter has left, or else the lock that waits for the pods. Returns whether there was anything."""
     standing = Checkpoint(recovery.paths).load()
-    is_its_drain = standing is not None and (standing.trigger, standing.action) == (Trigger.DRAIN, "reboot")
+    is_its_drain = standing is not None and standing.is_drain_for_a_reboot
     # It has undone its drain itself, but hasn't waited for k3s to start.
     was_draining = waiter and waiter.waiting and waiter.waiting.reason == WaitReason.DRAIN and not standing
     if (is_its_drain or was_draining) and (cause := await recovery.undo_drain(timeouts.CHORE, on_wait, "cancelled")):

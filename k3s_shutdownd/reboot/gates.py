@@ -17,7 +17,7 @@ from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan.findings import Finding, Level
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
-from k3s_shutdownd.store.run_files import API_OUTAGE, DeadlineOverride
+from k3s_shutdownd.store.run_files import API_OUTAGE
 
 
 class NoRebootRequiredError(NotAFailureError):
@@ -69,7 +69,7 @@ class Gates:
 
     async def is_going_down(self) -> bool:
         """A shutdown that has come meanwhile tells a drain to hurry."""
-        return Checkpoint(self.paths).deadline_override() != DeadlineOverride() or await self.systemd.is_stopping()
+        return Checkpoint(self.paths).is_hurried() or await self.systemd.is_stopping()
 
     async def _failed_check(self, loaded: Loaded) -> RebootWait | None:
         for finding in await self.examine(loaded):

@@ -250,6 +250,10 @@ class Checkpoint:
     def deadline_override(self) -> DeadlineOverride:
         return DEADLINE_OVERRIDE.read(self._paths) or DeadlineOverride()
 
+    def is_hurried(self) -> bool:
+        """Whether a power-off has asked for its own deadline."""
+        return self.deadline_override() != DeadlineOverride()
+
     def override_deadline(self, override: DeadlineOverride) -> None:
         """Adds to an earlier request, unless that is left from a power-off that never came."""
         earlier = self.deadline_override() if Checkpoint(self._paths).load() else DeadlineOverride()
