@@ -16,8 +16,9 @@ UNUSED = [
     "kubernetes/client/models/[!_]*.py",
     "kubernetes/aio/client/api/[!_]*.py",
     "kubernetes/aio/client/models/[!_]*.py",
-    # All it does is import the synchronous client, which would stay in the daemon's memory.
+    # All they do is import the synchronous and the dynamic client, which would stay in the daemon's memory.
     "kubernetes/__init__.py",
+    "kubernetes/aio/__init__.py",
     # A fallback for dateutil's named time zones, in 600 files that dpkg would sync one by one.
     "tzdata*/**/*",
     # Faster forms of code that we hardly run, which would be there once for each Python.

@@ -13,7 +13,6 @@ from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.core.report import Outcome, Result
 from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.text import printable
-from k3s_shutdownd.plan.findings import Finding, Level
 
 SCHEMA_VERSION = 1
 _WIDTH = 100
@@ -77,16 +76,6 @@ def wrapped(rows: Sequence[Sequence[Cell]], indent: str = "") -> None:
         lines = textwrap.wrap(_text(last), _WIDTH - margin, subsequent_indent="  ", break_on_hyphens=False)
         style = last.style if isinstance(last, Styled) else Style.PLAIN
         print(indent + lead + f"\n{'':{margin}}".join(_render(Styled(line, style)) for line in lines))
-
-
-def show_findings(findings: Iterable[Finding]) -> None:
-    styles = {Level.OK: Style.GOOD, Level.WARNING: Style.DOUBTFUL, Level.ERROR: Style.BAD}
-    rows: list[tuple[Cell, ...]] = []
-    for finding in findings:
-        rows.append((Styled(finding.level.value, styles[finding.level]), finding.check, finding.message))
-        if finding.fix:
-            rows.append(("", "", f"Fix: {finding.fix}"))
-    table((), rows)
 
 
 def print_json(kind: str, fields: Json) -> None:

@@ -3,11 +3,11 @@
 import argparse
 import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from k3s_shutdownd.cli.output import Style, Styled, print_json, say, show_findings, table
+from k3s_shutdownd.cli.output import Cell, Style, Styled, print_json, say, table
 from k3s_shutdownd.cli.progress import say_waiting
 from k3s_shutdownd.config.files import Loaded, load_config
 from k3s_shutdownd.core import timeouts
@@ -29,7 +29,7 @@ _FATES = {
     Action.STAY: "stops in place",
     Action.STOP_THEN_REPLACE: "stops, then moves",
     Action.EVICT: "moves",
-    Action.EVICT_FOR_API: "is replaced at boot",
+    Action.REPLACE_AT_BOOT: "is replaced at boot",
 }
 
 
@@ -149,7 +149,7 @@ def _show_plan(dry_run: DryRun) -> None:
         table(("SERVICE", "FATE", "WHY"), [(each.service, fates[each.stays_up], str(each)) for each in service_impacts])
         say()
     if concerns := [finding for finding in dry_run.findings if finding.level is not Level.OK]:
-        show_findings(concerns)
+        _show_findings(concerns)
         say()
     say(f"At worst the pods take {dry_run.worst_case:.0f} s." if rows else "No pod runs here.")
     say(f"Everything ends within {dry_run.plan.timetable.total:.0f} s.")
@@ -170,7 +170,7 @@ def check(arguments: argparse.Namespace, paths: Paths) -> int:
     if arguments.json:
         print_json("Check", {"safe": safe, "findings": [finding.to_json() for finding in findings]})
     else:
-        show_findings(findings)
+        _show_findings(findings)
         say()
         say(
             Styled("The next reboot is safe.", Style.GOOD)
@@ -198,3 +198,13 @@ async def _examine(paths: Paths, loaded: Loaded) -> list[Finding]:
     except K3sNotFoundError as problem:
         missing = error("k3s", str(problem), "install k3s as a system service; the daemon will find it")
         return [*await examine_host(paths, loaded), missing]
+
+
+def _show_findings(findings: Iterable[Finding]) -> None:
+    styles = {Level.OK: Style.GOOD, Level.WARNING: Style.DOUBTFUL, Level.ERROR: Style.BAD}
+    rows: list[tuple[Cell, ...]] = []
+    for finding in findings:
+        rows.append((Styled(finding.level.value, styles[finding.level]), finding.check, finding.message))
+        if finding.fix:
+            rows.append(("", "", f"Fix: {finding.fix}"))
+    table((), rows)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from functools import cached_property
 from typing import Annotated, Any, Generic, TypeVar
 
 import pydantic
@@ -41,7 +42,12 @@ class Schema(Generic[T]):
     """Reading skips the keys that it doesn't know, so a later release may add some."""
 
     def __init__(self, kind: type[T] | Any) -> None:
-        self._adapter: pydantic.TypeAdapter[T] = pydantic.TypeAdapter(kind)
+        self._kind = kind
+
+    @cached_property
+    def _adapter(self) -> pydantic.TypeAdapter[T]:
+        """Building one takes milliseconds, and most commands need only a few."""
+        return pydantic.TypeAdapter(self._kind)
 
     def load(self, fields: object) -> T:
         try:
