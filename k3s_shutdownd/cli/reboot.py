@@ -31,7 +31,7 @@ from k3s_shutdownd.node.machine import Machine, this_node
 from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.reboot.ending import CANCEL, announce_failure, clear_away, end_waiter, record_failure
 from k3s_shutdownd.reboot.gates import Gates, NoRebootRequiredError
-from k3s_shutdownd.reboot.in_turn import Reboot
+from k3s_shutdownd.reboot.in_turn import InterruptedRebootError, Reboot
 from k3s_shutdownd.reboot.lock import RebootLock
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
@@ -58,8 +58,8 @@ def reboot(arguments: argparse.Namespace, paths: Paths) -> int:
     except NoRebootRequiredError:
         say("No reboot is required any more.")
         return 0
-    except NotAFailureError as error:
-        if str(error).startswith(_CANCELLED):
+    except InterruptedRebootError as error:
+        if error.cause == _CANCELLED:
             _die_as_if_stopped(str(error))
         raise
     with contextlib.suppress(OSError):

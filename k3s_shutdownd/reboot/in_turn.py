@@ -24,6 +24,13 @@ from k3s_shutdownd.store.way_back import load_ready_before
 Drain = Callable[[Request, Mode], Awaitable[Report]]
 
 
+class InterruptedRebootError(NotAFailureError):
+    def __init__(self, cause: str) -> None:
+        """The message may go on to say what couldn't be undone."""
+        super().__init__(cause)
+        self.cause = cause
+
+
 @dataclass
 class Reboot:
     gates: Gates
@@ -48,7 +55,7 @@ class Reboot:
         try:
             if await first_of(work, asyncio.shield(interruption)):
                 await asyncio.wait([work])
-                raise NotAFailureError(interruption.result())
+                raise InterruptedRebootError(interruption.result())
         except Exception as cause:
             if left := await self._undo(str(cause)):
                 cause.args = (f"{cause}; {left}",)
