@@ -19,7 +19,7 @@ lint: $(BIN)/.installed
 	$(BIN)/lint-imports --no-cache
 
 unit: $(BIN)/.installed
-	$(BIN)/pytest -q tests/unit --cov --numprocesses=auto
+	$(BIN)/pytest -q tests/unit --numprocesses=auto $(ARGS)
 
 packaging: $(BIN)/.installed package-tools
 	$(BIN)/pytest -q tests/packaging

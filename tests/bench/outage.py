@@ -2,7 +2,6 @@
 
 import json
 import statistics
-from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
 from tests.bench.peers import DRAIN, KUBELET, OURS, PLAIN, kubelet_drop_in
@@ -10,7 +9,7 @@ from tests.bench.power_cycle import TIME_OFF, power_cycle
 from tests.bench.table import heading, progress, row
 from tests.e2e.product import package
 from tests.lab import Lab, etcd, now, traffic
-from tests.lab.system import from_wall_clock
+from tests.lab.system import from_wall_clock, side_by_side
 from tests.lab.traffic_apps import in_service
 
 VICTIMS = {"agent": "an agent", "server": "the only server", "leader": "the leader of three servers"}
@@ -46,7 +45,7 @@ def _compare(lab, kind, peer, runs):
     cycles = []
     if peer == OURS:
         deb = package()
-        _on_every_node(lab, lambda node: node.install(deb))
+        side_by_side(lambda node: node.install(deb), lab.nodes.values())
     elif peer == "kubelet":
         _switch_on_kubelet(lab, lab.servers if kind == "leader" else [lab.nodes[kind]])
     for run in range(1, runs + 1):
@@ -58,16 +57,11 @@ def _compare(lab, kind, peer, runs):
     gaps = [cycle.ready_to_signal for cycle in cycles if cycle.ready_to_signal is not None]
     row(VICTIMS[kind], peer, *outages, _summary([cycle.off for cycle in cycles], 1), _summary(gaps, 1))
     if peer == OURS:
-        _on_every_node(lab, lambda node: node.sh("dpkg --remove k3s-shutdownd"))
+        side_by_side(lambda node: node.sh("dpkg --remove k3s-shutdownd"), lab.nodes.values())
 
 
 def _summary(values, digits):
     return f"{statistics.median(values):.{digits}f} ({max(values):.{digits}f})" if values else ""
-
-
-def _on_every_node(lab, action):
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(action, lab.nodes.values()))
 
 
 def _switch_on_kubelet(lab, nodes):

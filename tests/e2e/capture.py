@@ -3,7 +3,7 @@
 import json
 import sys
 
-from tests.e2e.conftest import server_and_agent
+from tests.e2e.conftest import layout
 from tests.e2e.orphans import wait_for_orphan
 from tests.e2e.product import STATE, come_back, place, wait_for_offer
 from tests.e2e.releases import RUN, frozen_midway, install_afresh, released_package, tour
@@ -74,7 +74,7 @@ def between_nodes(lab, server, agent):
 def main():
     if lacks := preflight.missing():
         sys.exit(" ".join(lacks))
-    lab, _ = server_and_agent()
+    lab, _ = layout("server", "agent")()
     with lab:
         server, agent, package = lab.nodes["server"], lab.nodes["agent"], released_package(lab.suite)
         lab.start()

@@ -1,6 +1,7 @@
-"""One cluster at a time, shared by the tests of a module."""
+"""One cluster at a time, shared by all the tests that ask for its layout."""
 
 import contextlib
+import functools
 import os
 
 import pytest
@@ -15,30 +16,45 @@ def _lab_can_run():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(" ".join(lacks))
 
 
-def server_and_agent():
-    lab = Lab()
-    lab.add("server")
-    lab.add("agent")
-    return lab, ["agent"]
+@functools.cache
+def layout(*names, protected=None, quick=True):
+    """A `make_lab` for a server and further agents. By default the package is installed on all of them."""
+
+    def make_lab():
+        lab = Lab(quick=quick)
+        for name in names:
+            lab.add(name)
+        return lab, names if protected is None else protected
+
+    return make_lab
 
 
-def one_server():
-    lab = Lab()
-    lab.add("server")
-    return lab, ["server"]
+USUAL_LAYOUT = layout("server", "agent", protected=("agent",))
+
+
+def layout_of(item):
+    """A class or a module may define `make_lab`, which returns a lab and the names of the nodes to install on."""
+    own = (vars(scope).get("make_lab") for scope in (item.cls, item.module) if scope)
+    return next(filter(None, own), USUAL_LAYOUT)
+
+
+def pytest_collection_modifyitems(items):
+    """Tests that build their own lab come first, and then the others, layout by layout."""
+    layouts = [layout_of(item) if "cluster" in item.fixturenames else None for item in items]
+    places = {make: place for place, make in enumerate(dict.fromkeys([None, *layouts]))}
+    items[:] = [item for item, _ in sorted(zip(items, layouts, strict=True), key=lambda pair: places[pair[1]])]
 
 
 class SharedCluster:
-    """A module may define `make_lab`, which returns a lab and the names of the nodes to install on."""
+    def __init__(self):
+        self._make = self.lab = None
 
-    def __init__(self, make):
-        self._make, self.lab = make, None
-
-    def get(self):
-        if self.lab:
+    def get(self, make):
+        if self.lab and make is self._make:
             self._reset()
         else:
-            self.lab, protected = self._make()
+            self.discard()
+            self._make, (self.lab, protected) = make, make()
             self.lab.start()
             install(*(self.lab.nodes[name] for name in protected))
         return self.lab
@@ -70,29 +86,18 @@ class SharedCluster:
                 file.unlink()
 
 
-@pytest.fixture(scope="module")
-def cluster(request):
-    shared = SharedCluster(getattr(request.module, "make_lab", server_and_agent))
+@pytest.fixture(scope="session")
+def cluster():
+    shared = SharedCluster()
     yield shared
     shared.discard()
-
-
-class OnTheOnlyNode:
-    """Each test of such a class gets a single node instead of its module's cluster."""
-
-    @pytest.fixture
-    def cluster(self, cluster):
-        cluster.discard()  # One lab at a time.
-        own = SharedCluster(one_server)
-        yield own
-        own.discard()
 
 
 @pytest.fixture
 def lab(request, cluster):
     failures, began = request.session.testsfailed, now()
     try:
-        yield cluster.get()
+        yield cluster.get(layout_of(request.node))
     finally:
         if request.session.testsfailed > failures and cluster.lab:
             for node in cluster.lab.nodes.values():

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tests.lab import now, wait
 from tests.lab.k3s import LEASES
+from tests.lab.system import side_by_side
 from tests.lab.workloads import on_node
 
 ROOT = Path(__file__).parents[2]
@@ -30,29 +31,34 @@ def package():
 
 
 def install(*nodes):
-    for node in nodes:
-        node.install(package())
+    deb = package()
+    side_by_side(lambda node: node.install(deb), nodes)
     for node in nodes:
         wait_protected(node)
 
 
+def _holders(node):
+    return [(who, pid) for what, who, *_, pid in json.loads(node.sh(LOCKS))["data"][0] if "shutdown" in what]
+
+
 def locks(node):
     """The names of the shutdown inhibitors."""
-    return [who for what, who, *_ in json.loads(node.sh(LOCKS))["data"][0] if "shutdown" in what]
+    return [who for who, _ in _holders(node)]
 
 
 def wait_protected(node, timeout=60):
     def protected():
-        with contextlib.suppress(RuntimeError):
-            return "k3s-shutdownd" in locks(node) and cli_json(node, "status")["node"] == node.name
+        with contextlib.suppress(RuntimeError, FileNotFoundError):
+            daemon = json.loads((node.proc / "root/run/k3s-shutdownd/daemon.json").read_text())
+            return daemon["node"] == node.name and ("k3s-shutdownd", daemon["pid"]) in _holders(node)
         return False
 
-    wait(protected, timeout, f"lock on {node.name}", 0.2)
+    wait(protected, timeout, f"lock on {node.name}")
 
 
 def wait_for_offer(lab):
     """Until the server's daemon offers hand-overs."""
-    lab.wait(lambda: "k3s-shutdownd/offer" in lab.node("server")["metadata"]["annotations"], 30, "offer")
+    lab.wait(lambda: "k3s-shutdownd/offer" in lab.node(lab.servers[0].name)["metadata"]["annotations"], 30, "offer")
 
 
 def wait_for_pod_list(node, count):
@@ -69,6 +75,10 @@ def cli(node, arguments, user="root"):
 
 def cli_json(node, arguments):
     return json.loads(node.sh(f"k3s-shutdownd {arguments} --json || true"))
+
+
+def wait_status(node, text, arguments="status"):
+    wait(lambda: text in " ".join(cli(node, arguments)[1].split()), 30, f"{text!r} in {arguments}", 0.5)
 
 
 def findings(node, check):

@@ -8,9 +8,10 @@ import pytest
 from tests.e2e.product import GRACEFUL, come_back, leases, only_on, place, shutting_down, wait_for_pod_list
 from tests.lab import drop_api, refuse_api, throttle_api, wait
 from tests.lab.k3s import LEASES
-from tests.lab.workloads import pod_spec, priority_class, service, workload
+from tests.lab.workloads import EVIDENCE, pod_spec, priority_class, service, workload
 
 SERVE = "httpd -p 80 -h /info"
+UNTIL_GO = "until [ -e /evidence/go ]; do sleep 0.1; done"
 TIERS = ("web", "db", "net", "cni")
 PHASES = (
     "fence",
@@ -52,6 +53,16 @@ def holding(address, port=80):
     """A shell command that keeps a connection open, as a pool would."""
     # A try that precedes kube-proxy's rule is never answered: conntrack sends its retransmissions the same way.
     return f"until nc -w 1 {address} {port} -e sleep inf; do sleep 0.2; done &"
+
+
+def until_go(node, **spec):
+    """A pod that ends by itself once the test has touched `go` among the node's evidence."""
+    node.sh(f"rm -f {EVIDENCE}/go")
+    return pod_spec(setup=f"({UNTIL_GO}; kill -KILL $idle) &", **spec)
+
+
+def endless_job(node):
+    return workload("Job", "job", until_go(node))
 
 
 def app_and_database(app_node, database_node, flush):

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from tests.e2e.conftest import layout
 from tests.e2e.product import (
     GRACEFUL,
     cli,
@@ -19,7 +20,7 @@ from tests.e2e.product import (
     times,
     wait_for_offer,
 )
-from tests.lab import Lab, now, wait
+from tests.lab import now, wait
 from tests.lab.faults import drop_api
 from tests.lab.traffic import server_spec
 from tests.lab.workloads import EVIDENCE, budget, pod_spec, priority_class, service, workload
@@ -28,11 +29,7 @@ pytestmark = pytest.mark.variant
 LATER = {"priorityClassName": "later"}
 
 
-def make_lab():
-    lab = Lab()
-    for name in ("server", "agent", "spare"):
-        lab.add(name)
-    return lab, ["server", "agent"]
+make_lab = layout("server", "agent", "spare", protected=("server", "agent"))
 
 
 def first_tier(node):

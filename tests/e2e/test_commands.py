@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from tests.e2e.conftest import layout
 from tests.e2e.product import (
     DROP_IN,
     GRACEFUL,
@@ -24,15 +25,10 @@ from tests.e2e.product import (
     wait_protected,
 )
 from tests.e2e.scenes import TIERS, small_workload, stop_k3s, variant
-from tests.lab import Lab, now, wait
+from tests.lab import now, wait
 from tests.lab.workloads import pod_spec, workload
 
-
-def make_lab():
-    lab = Lab()
-    lab.add("server")
-    lab.add("agent")
-    return lab, ["server", "agent"]
+make_lab = layout("server", "agent")
 
 
 def faults(node):

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from tests.e2e import orphans
+from tests.e2e.conftest import layout
 from tests.e2e.orphans import assert_owned
 from tests.e2e.product import (
     GRACEFUL,
@@ -22,7 +23,7 @@ from tests.e2e.product import (
 )
 from tests.e2e.scenes import variant
 from tests.e2e.verdicts import evicted, requests
-from tests.lab import Lab, now, stock, traffic, wait, webhook_pod
+from tests.lab import now, stock, traffic, wait, webhook_pod
 from tests.lab.api import url
 from tests.lab.traffic import server_spec
 from tests.lab.workloads import budget, claim, mount, note, pod_spec, service, workload
@@ -30,11 +31,7 @@ from tests.lab.workloads import budget, claim, mount, note, pod_spec, service, w
 EXCLUDE = "node.kubernetes.io/exclude-from-external-load-balancers"
 
 
-def make_lab():
-    lab = Lab()
-    lab.add("server")
-    lab.add("agent")
-    return lab, ["server", "agent"]
+make_lab = layout("server", "agent")
 
 
 @pytest.fixture(autouse=True)

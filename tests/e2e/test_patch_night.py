@@ -6,6 +6,7 @@ import time
 import pytest
 import yaml
 
+from tests.e2e.conftest import layout
 from tests.e2e.product import (
     GRACEFUL,
     cli,
@@ -22,22 +23,36 @@ from tests.e2e.product import (
     times,
     wait_for_offer,
     wait_protected,
+    wait_status,
 )
-from tests.lab import Lab, is_ready, now, traffic, wait
+from tests.e2e.scenes import endless_job, until_go
+from tests.lab import is_ready, now, traffic, wait
+from tests.lab.api import url
 from tests.lab.traffic import server_spec
 from tests.lab.workloads import EVIDENCE, budget, pod_spec, service, workload
 from tests.proof.reboots import boot_again
 
 EXCLUDE = "node.kubernetes.io/exclude-from-external-load-balancers"
+KARPENTER = "karpenter.sh/do-not-disrupt"
+STALL = """
+import os, pathlib, pty, time
+pid, terminal = pty.fork()
+if not pid:
+    os.execvp("k3s-shutdownd", ["k3s-shutdownd", "reboot", "--yes"])
+output = b""
+while b"still running" not in output:
+    output += os.read(terminal, 4096)
+os.write(terminal, b"\\x13")  # Ctrl-S
+heartbeat, last = pathlib.Path("/run/k3s-shutdownd/progress.lock"), None
+while last != (last := heartbeat.read_text()):
+    time.sleep(1)
+print("stalled", flush=True)
+time.sleep(60)
+"""
 UNIT = "k3s-shutdownd-reboot"
-UNTIL_GO = "until [ -e /evidence/go ]; do sleep 0.1; done"
 
 
-def make_lab():
-    lab = Lab()
-    for name in ("server", "agent", "other"):
-        lab.add(name)
-    return lab, ["server", "agent", "other"]
+make_lab = layout("server", "agent", "other")
 
 
 @pytest.fixture
@@ -61,15 +76,7 @@ def begin_as_the_timer_does(node):
     node.sh(f"touch /run/reboot-required; systemctl start {UNIT}")
 
 
-def wait_status(node, text, arguments="status"):
-    wait(lambda: text in " ".join(cli(node, arguments)[1].split()), 30, f"{text!r} in {arguments}", 0.5)
-
-
-def endless_job(node):
-    node.sh(f"rm -f {EVIDENCE}/go")
-    return workload("Job", "job", pod_spec(setup=f"({UNTIL_GO}; kill -KILL $idle) &"))
-
-
+@pytest.mark.variant
 def test_the_lock_lasts_until_a_slow_member_is_ready_and_the_report_has_the_whole_outage(lab, server, agent, other):
     def members(node):
         pair = workload("StatefulSet", f"pair-{node.name}", server_spec(startup=20, **only_on(node)))
@@ -221,6 +228,110 @@ def test_it_names_the_pod_that_is_never_ready_and_why(lab, agent):
     assert code == 1 and "default/web" in output and "(ErrImageNeverPull)" in output.splitlines()[-1]
 
 
+@pytest.mark.variant
+def test_a_pod_that_is_never_ready_and_holds_its_own_budget_gets_a_hint(lab, agent):
+    spec = pod_spec()
+    spec["containers"][0]["readinessProbe"] = {"exec": {"command": ["false"]}, "periodSeconds": 1}
+    lab.apply(workload("StatefulSet", "db", {**spec, **only_on(agent)}), budget("db", "db", minAvailable=1))
+    lab.wait(lambda: lab.get("pod", "db-0").get("status", {}).get("phase") == "Running", 30, "start")
+
+    code, output = cli(agent, "reboot --yes --timeout 2s")
+
+    assert code == 1 and "unhealthyPodEvictionPolicy" in output.splitlines()[-1]
+
+
+@pytest.mark.variant
+def test_the_deletion_of_a_storage_pod_is_no_consent(lab, agent):
+    labels = {"longhorn.io/component": "instance-manager"}
+    storage = workload("Pod", "storage", pod_spec(ignore=True, grace=60), labels=labels)
+    db = workload("StatefulSet", "db", pod_spec(**only_on(agent)))
+    place(lab, agent, 2, storage, db, budget("storage", "storage", minAvailable=1))
+    began, waiter = now(), agent.spawn("exec k3s-shutdownd reboot --yes --timeout 50s")
+    wait_status(agent, "the budget of default/storage doesn't yield")
+    assert is_ready(lab.node("agent"))
+
+    lab.api("DELETE", url("pod", "storage"))
+
+    assert "default/storage was deleted before its budget had agreed" in waiter.communicate(timeout=20)[0]
+    assert waiter.returncode == 1 and "db-0" not in stories(agent, began)
+
+
+@pytest.mark.variant
+def test_a_node_that_is_cordoned_and_not_ready_counts_as_down(lab, agent, other):
+    lab.cordon("other")
+    try:
+        assert cli(agent, "check")[0] == 0
+        other.sh(f"systemctl stop {other.unit}")
+        lab.wait(lambda: not is_ready(lab.node("other")), 90, "NotReady", 1)
+        code, output = cli(agent, "reboot --yes --timeout 2s")
+    finally:
+        lab.cordon("other", False)
+    assert code == 1 and "other is down" in output.splitlines()[-1]
+
+
+@pytest.mark.variant
+def test_if_required_tells_an_error_from_a_no_and_asks_again_at_its_turn(lab, agent):
+    def answer(script):
+        agent.put("/run/bin/needs-restarting", f"#!/bin/sh\n{script}\n", 0o755)
+
+    command = "PATH=/run/bin:$PATH LANG=pl_PL.UTF-8 exec k3s-shutdownd reboot --yes --if-required"
+    answer("echo 'Error: rpmdb open failed' >&2; exit 1")
+    failed = agent.spawn(command)
+    assert "rpmdb open failed" in failed.communicate(timeout=30)[0] and failed.returncode == 1
+
+    lab.kubectl("annotate", "node", "agent", "k3s-shutdownd/hold=not yet")
+    answer("[ $LC_ALL = C ] && echo 'Reboot is required.' || echo 'Wymagany restart.'; exit 1")
+    waiter = agent.spawn(command)
+    wait_status(agent, "this node has a hold")
+    answer("exit 0")
+    lab.kubectl("annotate", "node", "agent", "k3s-shutdownd/hold-")
+    assert "No reboot is required any more." in waiter.communicate(timeout=30)[0] and waiter.returncode == 0
+    assert agent.is_on and not lab.node("agent")["spec"].get("unschedulable")
+
+
+@pytest.mark.variant
+def test_pods_that_ask_not_to_be_disturbed_finish_if_they_end_by_themselves(lab, agent):
+    asks = {"autoscaler": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}, "karpenter": {KARPENTER: "true"}}
+    ending = [
+        workload("Pod", name, until_go(agent, restartPolicy="Never"), annotations=ask) for name, ask in asks.items()
+    ]
+    place(lab, agent, 3, *ending, workload("StatefulSet", "endless", pod_spec(), annotations=asks["karpenter"]))
+    began = now()
+    begin_as_the_timer_does(agent)
+    wait_status(agent, "still running: default/autoscaler, default/karpenter")
+    assert stories(agent, began) == {}
+
+    agent.sh(f"touch {EVIDENCE}/go")
+
+    agent.wait_off(60)
+    assert stories(agent, began) == {"autoscaler": ["clean"], "karpenter": ["clean"], "endless-0": GRACEFUL}
+
+
+@pytest.mark.variant
+def test_the_timeout_holds_while_a_pod_stops_and_the_lock_lasts_until_that_is_back(lab, agent, other):
+    place(lab, agent, 1, workload("StatefulSet", "db", pod_spec(25, grace=600)))
+    began = now()
+
+    code, output = cli(agent, "reboot --yes --timeout 8s")
+
+    assert code == 1 and now() - began < 12 and "default/db-0 to exit" in output.splitlines()[-1]
+    assert "agent isn't back yet" in cli(other, "reboot --yes --timeout 3s")[1]
+    assert cli(other, "check --wait 60s")[0] == 0
+    assert stories(agent, began)["db-0"][:3] == GRACEFUL and is_ready(lab.get("pod", "db-0"))
+
+
+@pytest.mark.variant
+def test_a_terminal_that_takes_no_more_output_does_not_hold_up_a_power_off(lab, agent):
+    place(lab, agent, 2, endless_job(agent), workload("StatefulSet", "db", pod_spec(1, **only_on(agent))))
+    agent.put("/run/stall.py", STALL)
+    assert agent.spawn("exec python3 /run/stall.py").stdout.readline() == "stalled\n"
+
+    shutdown = shut_down(agent, "k3s-shutdownd poweroff --within 15s")
+
+    assert shutdown.stories["db-0"] == GRACEFUL and shutdown.released_after < 10
+    assert [each["result"] for each in reports(agent)] == ["called-off", "clean"]
+
+
 def test_a_suspended_reboot_does_not_hold_up_a_power_off(lab, agent):
     place(lab, agent, 2, endless_job(agent), workload("StatefulSet", "db", pod_spec(1, **only_on(agent))))
     begin_as_the_timer_does(agent)
@@ -322,3 +433,24 @@ def test_no_turn_begins_just_after_the_only_server_is_back(lab, server, agent):
     come_back(lab)
     code, output = cli(agent, "reboot --yes --timeout 8s")
     assert code == 1 and "the API has only just come back" in output.splitlines()[-1]
+
+
+@pytest.mark.variant
+class TestWithFourNodes:
+    make_lab = layout("server", "agent", "other", "first")
+
+    def test_the_longest_waiter_goes_first_and_a_server_last(self, lab, server, agent, other):
+        """They join while the first is draining: the server first, and the agents against the order of their names."""
+        first = lab.nodes["first"]
+        place(lab, first, 1, endless_job(first))
+        for node in (first, server, other, agent):
+            begin_as_the_timer_does(node)
+            lab.wait(
+                lambda node=node: "k3s-shutdownd/reboot" in lab.node(node.name)["metadata"]["annotations"], 30, "wish"
+            )
+            wait_status(first, "still running: default/job")
+        first.sh(f"touch {EVIDENCE}/go")
+
+        seen = boot_again(list(lab.nodes.values()), lambda seen: len(seen.order) == 4, 200)
+
+        assert seen.order == ["first", "other", "agent", "server"] and seen.most_out_of_service == 1

@@ -4,6 +4,7 @@ import types
 
 import pytest
 
+from tests.e2e.conftest import USUAL_LAYOUT
 from tests.e2e.product import GRACEFUL, come_back, shutting_down
 from tests.lab import is_ready
 from tests.lab.workloads import REFERENCE_TIERS, deploy_reference
@@ -13,7 +14,7 @@ EXCLUDE = "node.kubernetes.io/exclude-from-external-load-balancers"
 
 @pytest.fixture(scope="module")
 def run(cluster):
-    lab = cluster.get()
+    lab = cluster.get(USUAL_LAYOUT)
     agent = lab.nodes["agent"]
     deploy_reference(lab)
     before = {pod["metadata"]["uid"] for pod in lab.pods("agent")}

@@ -23,7 +23,7 @@ from tests.lab.workloads import EVIDENCE, budget, mount, pod_spec, priority_clas
 
 
 def make_lab():
-    lab = Lab()
+    lab = Lab(quick=True)
     server = lab.add("server", args=["--kubelet-arg=root-dir=/var/lib/rancher/link"])
     server.disk.binds["/var/lib/rancher/real"] = server.disk.binds.pop(server.kubelet_root)
     server.put("/var/lib/rancher/.keep", "")

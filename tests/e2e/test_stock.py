@@ -1,6 +1,6 @@
 """A fresh k3s install with the workloads that come with it, and pods that need them in order to stop."""
 
-from tests.e2e.conftest import OnTheOnlyNode
+from tests.e2e.conftest import layout
 from tests.e2e.product import come_back, only_on, power_off, stories, wait_for_pod_list
 from tests.lab import now, shop, stock, wait
 from tests.lab.pod_network import CLUSTER_DNS
@@ -85,6 +85,8 @@ def test_a_shop_that_moves_to_another_node_loses_nothing(agent):
     assert assert_a_power_cycle_does_the_shop_no_harm(agent) == "server"
 
 
-class TestOnTheOnlyNode(OnTheOnlyNode):
+class TestOnTheOnlyNode:
+    make_lab = layout("server")
+
     def test_a_shop_that_has_nowhere_to_go_loses_nothing(self, server):
         assert assert_a_power_cycle_does_the_shop_no_harm(server) == "server"

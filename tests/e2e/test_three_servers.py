@@ -1,5 +1,6 @@
 """A real etcd quorum, on systemd 257. Server two is an older k3s, which doesn't wait for etcd when it exits."""
 
+import itertools
 import time
 
 import pytest
@@ -13,14 +14,18 @@ from tests.e2e.product import (
     come_back,
     locks,
     only_on,
+    place,
+    power_off,
     reports,
     shut_down,
     stories,
     wait_for_pod_list,
     wait_protected,
+    wait_status,
 )
 from tests.e2e.scenes import (
     TIERS,
+    endless_job,
     keep_disks_mounted,
     reach,
     small_workload,
@@ -29,14 +34,16 @@ from tests.e2e.scenes import (
     variant,
     watch_for_phase,
 )
-from tests.lab import Lab, etcd, is_ready, now, wait
+from tests.lab import Lab, containers, etcd, is_ready, now, wait
+from tests.lab.add_ons import kube_vip
+from tests.lab.api import url
 from tests.lab.workloads import pod_spec, priority_class, workload
 
 NAMES = ("one", "two", "three")
 
 
 def make_lab():
-    lab = Lab("trixie")
+    lab = Lab("trixie", quick=True)
     for name in NAMES:
         lab.add(name, "server", waits_for_etcd=name != "two")
     return lab, NAMES
@@ -153,6 +160,96 @@ def test_a_server_with_only_etcd_counts_the_servers_and_waits_for_none(lab, serv
 
     shutdown.assert_in_order(*TIERS)
     assert shutdown.report.problems == [] and shutdown.report.pod("db")["facts"]["method"] == "evicted"
+
+
+@pytest.mark.variant
+def test_kube_vip_lets_go_of_its_address_with_the_api(lab, servers):
+    def longest_silence():
+        node = wait(lambda: kube_vip.holder(lab), 30, "holder")
+        wait_for_pod_list(node, 2)
+        with kube_vip.polling(lab) as answers:
+            shutdown = power_off(node)
+        return shutdown, max(later - earlier for earlier, later in itertools.pairwise(answers))
+
+    lab.apply(workload("DaemonSet", "slow", pod_spec(8)))
+    lab.wait_ready(3)
+    with kube_vip.floating(lab):
+        shutdown, ours = longest_silence()
+        come_back(lab)
+        lab.wait_ready(6)
+        kube_vip.holder(lab).sh("systemctl stop k3s-shutdownd k3s-shutdownd-hook")
+        _, plain = longest_silence()
+
+    print(f"The address didn't answer for {ours:.2f} s, and for {plain:.2f} s in a plain power-off.")
+    assert ours < plain + 0.6 and shutdown.report.problems == []
+    assert shutdown.times("kube-vip", "clean")[0] < shutdown.times("slow", "prestop")[0]
+
+
+@pytest.mark.variant
+def test_a_ups_powers_off_in_order_under_a_block_lock(lab, servers):
+    """systemd 257 asks polkit even for root, and these nodes have none."""
+    node = servers[2]
+    small_workload(lab, node)
+    node.sh("systemd-run --unit apt systemd-inhibit --what=shutdown --who=apt sleep inf")
+    wait(lambda: "apt" in locks(node), 10, "block lock")
+    shutdown = Shutdown(node, now())
+
+    assert "Powering off" in node.sh("k3s-shutdownd poweroff --within 60s", check=False)
+
+    node.wait_off(60)
+    shutdown.assert_in_order(*TIERS)
+    assert shutdown.report.problems == [] and shutdown.report["deadline"] <= 60
+
+
+@pytest.mark.variant
+def test_the_servers_are_counted_by_the_slices_and_a_refusal_is_said(lab, servers):
+    def plan_of_a_fresh_daemon():
+        node.sh("systemctl stop k3s-shutdownd; rm /run/k3s-shutdownd/pods.json")
+        return cli(node, "plan")[1]
+
+    node, role, began = servers[0], url("clusterrole", "system:node-proxier"), now()
+    place(lab, node, 1, workload("Deployment", "alone", pod_spec(), annotations={"k3s-shutdownd/hand-over": "false"}))
+    assert "stops, then moves" in plan_of_a_fresh_daemon()
+    ours = [event for event in lab.audit(began) if event["userAgent"].startswith("k3s-shutdownd")]
+    assert ours and not any(event.get("objectRef", {}).get("resource") == "endpoints" for event in ours)
+
+    rules = lab.api("GET", role)["rules"]
+    lab.api("PATCH", role, {"rules": [rule for rule in rules if "endpointslices" not in rule["resources"]]})
+    try:
+        wait(lambda: "the API servers are unknown" in cli(node, "plan")[1], 10, "word of the refusal")
+        assert "stops, then moves" in cli(node, "plan")[1] and "API servers" in cli(node, "check")[1]
+    finally:
+        lab.api("PATCH", role, {"rules": rules})
+
+
+@pytest.mark.variant
+def test_a_pod_stays_if_k3s_has_imported_its_image_only_here(lab, servers):
+    node, name = servers[2], "lab.test/only-here:1"
+    node.put(f"{node.data_dir}/agent/images/own.tar", containers.archive(node.disk.layers[-1], {name: {"User": "0"}}))
+    node.sh(f"rm {node.data_dir}/agent/images/imported; systemctl restart k3s")
+    spec = pod_spec()
+    spec["containers"][0]["image"] = name
+    place(lab, node, 1, workload("StatefulSet", "own", spec))
+
+    assert "only-here@sha256:" in lab.get("pod", "own-0")["status"]["containerStatuses"][0]["imageID"]
+    assert shut_down(node).report.pod("own")["facts"]["method"] == "in place"
+
+
+@pytest.mark.variant
+def test_a_node_under_maintenance_that_goes_down_in_mid_drain_counts_for_the_quorum(lab, servers):
+    one, _, three = servers
+    place(lab, one, 2, endless_job(one), workload("StatefulSet", "db", pod_spec(**only_on(one))))
+    lab.kubectl("annotate", "node", "three", "k3s-shutdownd/maintenance=disk")
+    began, waiter = now(), one.spawn("exec k3s-shutdownd reboot --yes")
+    try:
+        wait_status(one, "still running: default/job")
+        power_off(three)
+        output = waiter.communicate(timeout=30)[0]
+    finally:
+        lab.kubectl("annotate", "node", "three", "k3s-shutdownd/maintenance-")
+
+    assert waiter.returncode == 1 and "lose its quorum" in output.splitlines()[-1]
+    assert stories(one, began) == {}
 
 
 @pytest.mark.variant

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from tests.e2e.conftest import OnTheOnlyNode
+from tests.e2e.conftest import layout
 from tests.e2e.product import GRACEFUL, cli_json, configure, only_on, place, shut_down, shutting_down, wait_for_pod_list
 from tests.e2e.scenes import TIERS, reach, small_workload, variant, watch_for_phase
 from tests.e2e.verdicts import (
@@ -36,7 +36,9 @@ def assert_kept_to(shutdown, seconds):
     assert shutdown.released_after < seconds + 5
 
 
-class TestOnTheOnlyNode(OnTheOnlyNode):
+class TestOnTheOnlyNode:
+    make_lab = layout("server")
+
     @pytest.mark.variant
     def test_a_slow_pod_gets_the_time_that_later_tiers_do_not_need(self, lab, server):
         place(

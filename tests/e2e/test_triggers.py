@@ -10,7 +10,7 @@ STARTED = "MESSAGE_ID=1c9e5b73a2d84f60b7f3e48a0d6c5103"
 
 
 def make_lab():
-    lab = Lab()
+    lab = Lab(quick=True)
     lab.add("server")
     lab.add("agent")
     lab.add("custom", unit="k3s-master-LOCCH", args=["--data-dir", "/srv/k3s", "--kubelet-arg=root-dir=/srv/kubelet"])

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from tests.e2e.conftest import layout
 from tests.e2e.product import (
     GRACEFUL,
     Shutdown,
@@ -18,16 +19,11 @@ from tests.e2e.product import (
 )
 from tests.e2e.scenes import app_and_database, variant
 from tests.e2e.verdicts import evicted
-from tests.lab import Lab, is_ready, now, wait
+from tests.lab import is_ready, now, wait
 from tests.lab.traffic import server_spec
 from tests.lab.workloads import budget, pod_spec, workload
 
-
-def make_lab():
-    lab = Lab()
-    lab.add("server")
-    lab.add("agent")
-    return lab, ["server", "agent"]
+make_lab = layout("server", "agent")
 
 
 def guarded(name, labels):

@@ -48,7 +48,7 @@ def fate_of(client, old):
 @functools.cache
 def reboot(set_up, names, command, find_package=None, is_short=False):
     """Returns each workload's fate. The short form is judged as soon as every workload is unharmed."""
-    with Lab() as lab:
+    with Lab(quick=is_short) as lab:
         for name in sorted(SET_UPS[set_up], reverse=True):
             lab.add(name)
         lab.start()

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from tests.e2e.conftest import server_and_agent
+from tests.e2e.conftest import layout
 from tests.e2e.orphans import assert_owned, ready_only_on, wait_for_orphan
 from tests.e2e.product import (
     assert_stopped_in_order,
@@ -26,8 +26,7 @@ from tests.released import RELEASES, lost_fields, lost_journal_fields, lost_valu
 EXCLUDE = "node.kubernetes.io/exclude-from-external-load-balancers"
 
 
-def make_lab():
-    return server_and_agent()[0], []
+make_lab = layout("server", "agent", protected=())
 
 
 def daemon_and_files(node):

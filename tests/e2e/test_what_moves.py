@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.e2e import sloppy
-from tests.e2e.conftest import SharedCluster
+from tests.e2e.conftest import layout
 from tests.e2e.orphans import assert_owned, ready_only_on, wait_for_orphan
 from tests.e2e.product import (
     GRACEFUL,
@@ -24,7 +24,7 @@ from tests.e2e.product import (
 )
 from tests.e2e.scenes import SERVE, holding, variant, wait_for_connection
 from tests.e2e.verdicts import evicted, pod_names
-from tests.lab import Lab, is_ready, now, wait
+from tests.lab import is_ready, now, wait
 from tests.lab.api import url
 from tests.lab.traffic import server_spec
 from tests.lab.workloads import budget, mount, pod_spec, priority_class, service, workload
@@ -32,11 +32,7 @@ from tests.lab.workloads import budget, mount, pod_spec, priority_class, service
 POWER_OFF, REBOOT = "systemctl poweroff", "k3s-shutdownd reboot --yes"
 
 
-def make_lab(*names):
-    lab = Lab()
-    for name in ("server", "agent", *names):
-        lab.add(name)
-    return lab, list(lab.nodes)
+make_lab = layout("server", "agent")
 
 
 @pytest.fixture(autouse=True)
@@ -261,12 +257,7 @@ def test_no_pod_is_evicted_once_the_other_node_is_cordoned(lab, agent):
 
 @pytest.mark.variant
 class TestWithAThirdNode:
-    @pytest.fixture
-    def cluster(self, cluster):
-        cluster.discard()  # One lab at a time.
-        own = SharedCluster(lambda: make_lab("spare"))
-        yield own
-        own.discard()
+    make_lab = layout("server", "agent", "spare")
 
     def test_no_pod_is_evicted_once_the_only_node_that_fits_is_powered_off(self, lab, agent):
         lab.api("PATCH", url("node", "server"), {"spec": {"taints": [{"key": "reserved", "effect": "NoSchedule"}]}})

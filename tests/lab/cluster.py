@@ -22,7 +22,9 @@ from .system import T, wait
 
 
 class Lab:
-    def __init__(self, suite: str | None = None, kubernetes: str | None = None) -> None:
+    def __init__(self, suite: str | None = None, kubernetes: str | None = None, *, quick: bool = False) -> None:
+        """A `quick` lab is kinder than k3s: its controllers are faster, and its only server exits sooner."""
+        self.is_quick = quick
         self.suite = suite or os.environ.get("LAB_SUITE") or "bookworm"
         self.kubernetes = kubernetes or os.environ.get("LAB_KUBERNETES") or "1.34"
         self.layers = [image.kubernetes(self.kubernetes), image.debian(self.suite)]
@@ -69,7 +71,8 @@ class Lab:
     ) -> Node:
         """Returns a node that is still off. The first is a server, and later ones are agents by default.
 
-        On TERM, k3s lets etcd pass on its leadership. Without `waits_for_etcd` it exits at once, as before autumn 2025.
+        On TERM, a server runs on until its datastore has stopped. Without `waits_for_etcd` it exits at once, as before
+        autumn 2025.
         """
         role = role or ("agent" if self.nodes else "server")
         if name in self.nodes or role not in ("server", "agent") or (role == "agent" and not self.servers):

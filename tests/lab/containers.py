@@ -20,7 +20,7 @@ CONFIGS = {
 POSTGRES_UID = 999
 
 
-def archive(rootfs: Path) -> bytes:
+def archive(rootfs: Path, configs: dict[str, dict] = CONFIGS) -> bytes:
     """All the images, as `docker save` would write them."""
     busybox = rootfs / "bin/busybox"
     links = {f"bin/{applet}": "busybox" for applet in run(busybox, "--list").split() if applet != "busybox"}
@@ -33,7 +33,7 @@ def archive(rootfs: Path) -> bytes:
         "rootfs": {"type": "layers", "diff_ids": ["sha256:" + hashlib.sha256(layer).hexdigest()]},
     }
     files, manifest = {"layer.tar": layer}, []
-    for index, (tag, config) in enumerate(CONFIGS.items()):
+    for index, (tag, config) in enumerate(configs.items()):
         files[f"{index}.json"] = json.dumps({**common, "config": {"Env": ["PATH=/bin:/usr/bin"], **config}}).encode()
         manifest.append({"Config": f"{index}.json", "RepoTags": [tag], "Layers": ["layer.tar"]})
     return _tar({**files, "manifest.json": json.dumps(manifest).encode()}, {})

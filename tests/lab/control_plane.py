@@ -71,12 +71,12 @@ def commands(node: Node) -> tuple[list[list[str]], list[list[str]]]:
         "kubeconfig": f"{server}/controllers.kubeconfig",
         "leader-elect": str(not alone).lower(),
         "secure-port": 0,
-        "kube-api-qps": 500,
-        "kube-api-burst": 1000,
     }
-    # The taints of a node that has come back are lifted, and some claims bound, only once per period.
-    manager = {**client, "node-monitor-period": "500ms", "pvclaimbinder-sync-period": "1s"}
-    manager["root-ca-file"] = f"{server}/tls/ca.crt"
+    manager = {**client, "root-ca-file": f"{server}/tls/ca.crt"}
+    if node.lab.is_quick:  # k3s leaves all of these at Kubernetes' defaults.
+        client |= {"kube-api-qps": 500, "kube-api-burst": 1000}
+        # The taints of a node that has come back are lifted, and some claims bound, only once per period.
+        manager |= {**client, "node-monitor-period": "500ms", "pvclaimbinder-sync-period": "1s"}
     return (
         [_command("etcd", etcd), _command("kube-apiserver", api)],
         [_command("kube-controller-manager", manager), _command("kube-scheduler", client)],

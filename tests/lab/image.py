@@ -47,6 +47,11 @@ def program(name: str) -> Path:
     return cached(name, _build_program, name) / name
 
 
+def unpacked(package: str) -> Path:
+    """One of Debian's with all that it needs, for a pod to run."""
+    return cached(package, _unpack, package)
+
+
 def cached(name: str, build: Callable[..., None], *recipe: str) -> Path:
     cache = Path(os.environ.get("LAB_CACHE") or Path.home() / ".cache/k3s-shutdownd-lab").absolute()
     key = hashlib.sha256(repr((inspect.getsource(build), recipe)).encode()).hexdigest()[:12]
@@ -103,6 +108,11 @@ def _build_kubernetes(root: Path, version: str) -> None:
     for name in ("kubelet", "kubectl", "kube-proxy", "kube-apiserver", "kube-controller-manager", "kube-scheduler"):
         shutil.copy(prefix / "bin" / name, root / "usr/local/bin")
     shutil.rmtree(prefix)
+
+
+def _unpack(root: Path, package: str) -> None:
+    run("mmdebstrap", "--variant=extract", f"--include={package}", f"--keyring={KEYRING}", "bookworm", root)
+    shutil.rmtree(root / "dev")  # Whoever copied these would read them for ever.
 
 
 def _build_program(root: Path, name: str) -> None:

@@ -32,6 +32,7 @@ CONTAINERD = """version = 2
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc.options]
   SystemdCgroup = true
 """
+SQLITE_STOPS_IN = 2
 CONTROLLER_USER = "system:k3s-controller"
 UNIT = """[Unit]
 Description=Lightweight Kubernetes
@@ -81,7 +82,8 @@ def introduce_servers(node: Node) -> None:
         "flannel": pod_network.flannel(node),
         "before_api": before,
         "after_api": [*after, pod_network.kube_proxy(node)],
-        "waits_for_etcd": node.waits_for_etcd,
+        "waits_for_etcd": node.waits_for_etcd and node.role == "server",
+        "datastore_stops_in": 0 if node.lab.is_quick or len(servers) > 1 else SQLITE_STOPS_IN,
     }
     node.put("/etc/lab.json", json.dumps(settings))
     if node.role == "agent":

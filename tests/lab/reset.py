@@ -28,8 +28,8 @@ def clear(lab: Lab, timeout: float = 90) -> None:
         for manifest in node.path(f"{node.data_dir}/agent/pod-manifests").glob("[!.]*"):
             manifest.unlink()
     # kubelet can't release a volume once its driver has gone.
-    lab.wait(lambda: _remove_pods(lab, keep_storage=True), timeout, "end of the workloads", 0.2)
-    lab.wait(lambda: _remove_pods(lab, keep_storage=False), timeout, "end of the storage pods", 0.2)
+    lab.wait(lambda: _remove_pods(lab, keep_storage=True), timeout, "end of the workloads")
+    lab.wait(lambda: _remove_pods(lab, keep_storage=False), timeout, "end of the storage pods")
     for kind in OTHERS:
         lab.wait(lambda kind=kind: not _delete(lab, kind, keep_storage=False), timeout, f"end of each {kind}")
     lab.api("DELETE", url("leases", namespace="default"))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,6 +20,11 @@ def run(*argv: Any, stdin: str | None = None, check: bool = True, timeout: float
     if check and done.returncode:
         raise RuntimeError(f"{argv} exited with {done.returncode}: {done.stdout}{done.stderr}")
     return done.stdout if check else done.stdout + done.stderr
+
+
+def side_by_side(action: Callable[[T], object], things: Iterable[T]) -> None:
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(action, things))
 
 
 def now() -> float:

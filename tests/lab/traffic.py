@@ -41,6 +41,10 @@ def ingress(host: str) -> Target:
     return Target("ingress", host, 80)
 
 
+def postgres(service: str) -> Target:
+    return Target("postgres", service, 5432)
+
+
 def dns(name: str = "kubernetes.default.svc.cluster.local") -> Target:
     """Over UDP, from a new port each time, as resolvers ask."""
     return Target("dns", name, 53)
@@ -64,7 +68,8 @@ def deploy(victim: Node) -> dict[str, Target]:
 class Traffic:
     """Requests count by when they were sent, on the clock of `now`, from `began` on."""
 
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str], rate: float) -> None:
+        self.rate = rate
         self.began, self.ended = 0.0, float("inf")
         self._results: dict[str, list[tuple[float, str]]] = {name: [] for name in names}
         self._complaints: list[str] = []
@@ -81,14 +86,14 @@ class Traffic:
 
     def outages(self) -> dict[str, float]:
         """Seconds' worth of failed requests."""
-        return {name: len(self.failures(name)) / RATE for name in self._results}
+        return {name: len(self.failures(name)) / self.rate for name in self._results}
 
     def wait_working(self, timeout: float = 60, steady: float = 0.5) -> None:
         """Until every target has answered all requests for `steady` seconds."""
 
         def works(name: str, since: float) -> bool:
-            outcomes = [error for at, error in self._results[name][-10 * RATE :] if at >= since]
-            return len(outcomes) >= steady * RATE and not any(outcomes)
+            outcomes = [error for at, error in self._results[name][-round(10 * self.rate) :] if at >= since]
+            return len(outcomes) >= int(steady * self.rate) and not any(outcomes)
 
         def working() -> bool:
             self._check()
@@ -128,12 +133,12 @@ class Traffic:
 
 
 @contextlib.contextmanager
-def sending(node: Node, targets: dict[str, Target]) -> Iterator[Traffic]:
+def sending(node: Node, targets: dict[str, Target], rate: float = RATE) -> Iterator[Traffic]:
     """From a node that stays up. The block starts once all targets work, and after it every request has its outcome."""
     node.put(CLIENT, (GUEST / "client.py").read_bytes())
     addresses = shlex.quote(json.dumps([_resolve(node, target) for target in targets.values()]))
-    client = node.spawn(f"exec nice -n -20 python3 {CLIENT} {RATE} {TIMEOUT} {addresses}")
-    traffic = Traffic(targets)
+    client = node.spawn(f"exec nice -n -20 python3 {CLIENT} {rate} {TIMEOUT} {addresses}")
+    traffic = Traffic(targets, rate)
     reader = threading.Thread(target=traffic._record, args=(client.stdout,), daemon=True)
     reader.start()
     try:
@@ -153,4 +158,5 @@ def _resolve(node: Node, target: Target) -> tuple[str, str, int, str]:
         return "dns", CLUSTER_DNS, target.port, target.name
     if target.kind == "ingress":
         return "http", node.ip, target.port, target.name
-    return "http", node.lab.get("service", target.name, target.namespace)["spec"]["clusterIP"], target.port, target.name
+    address = node.lab.get("service", target.name, target.namespace)["spec"]["clusterIP"]
+    return target.kind, address, target.port, "postgres" if target.kind == "postgres" else target.name

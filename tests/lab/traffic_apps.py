@@ -22,14 +22,14 @@ SINGLES = ({"app": SOLO}, coredns.LABELS, traefik.LABELS)
 SERVICELB = {stock.servicelb.SERVICE_NAME: "traefik"}
 
 
-def server_spec(startup: float | str = 2, **spec: Any) -> Object:
+def server_spec(startup: float | str = 2, teardown: str = ":", **spec: Any) -> Object:
     """Serves its name on port 80 from `startup` seconds after its `start` until its `signal`. It has no preStop hook.
 
     The other arguments are those of `pod_spec`.
     """
     program = shlex.quote((GUEST / "web.py").read_text())
     setup = f"(sleep {startup}; exec /usr/bin/python3 -IBSc {program}) & server=$!"
-    pod = with_node_programs(pod_spec(prestop=False, setup=setup, teardown="kill -KILL $server", **spec))
+    pod = with_node_programs(pod_spec(prestop=False, setup=setup, teardown=f"kill -KILL $server; {teardown}", **spec))
     pod["containers"][0]["readinessProbe"] = {"httpGet": {"path": "/", "port": 80}, "periodSeconds": 1}
     return pod
 

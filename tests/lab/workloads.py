@@ -156,6 +156,12 @@ def workload(
     return {"apiVersion": "apps/v1", **head, "spec": {**body, **count, **fields}}
 
 
+def owned_by(pod: Object, version: str, kind: str) -> Object:
+    """By an operator's object, which needn't exist: the garbage collector leaves alone what it doesn't know."""
+    owner = {"apiVersion": version, "kind": kind, "name": pod["metadata"]["name"], "uid": kind, "controller": True}
+    return {**pod, "metadata": {**pod["metadata"], "ownerReferences": [owner]}}
+
+
 def service(name: str) -> Object:
     spec = {"selector": {"app": name}, "ports": [{"port": 80}]}
     return {"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": spec}

@@ -1,6 +1,6 @@
 """Sends steady requests, each from a new socket, and prints "TARGET SENT_AT ERROR" for each. "-" is no error.
 
-client.py RATE TIMEOUT '[["http" or "dns", ADDRESS, PORT, NAME], ...]'
+client.py RATE TIMEOUT '[["http", "dns" or "postgres", ADDRESS, PORT, NAME], ...]'
 """
 
 import errno
@@ -39,6 +39,20 @@ class Http:
         return None
 
 
+class Postgres(Http):
+    """It logs in, and hangs up."""
+
+    def __init__(self, user):
+        super().__init__("")
+        startup = struct.pack("!HH", 3, 0) + f"user\0{user}\0\0".encode()
+        self._request = struct.pack("!I", len(startup) + 4) + startup
+
+    def advance(self):
+        if self._request:
+            return super().advance()
+        return {b"R": "-", b"E": "turned-away"}.get(self.socket.recv(4096)[:1], "closed")
+
+
 class Dns:
     def __init__(self, name):
         self.socket = socket.socket(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
@@ -61,7 +75,7 @@ class Client:
         self._stalled = 0  # The time for which this process didn't get to run doesn't count towards a timeout.
 
     def start(self, index, protocol, address, port, name):
-        request, at = {"http": Http, "dns": Dns}[protocol](name), now()
+        request, at = {"http": Http, "dns": Dns, "postgres": Postgres}[protocol](name), now()
         descriptor = request.socket.fileno()
         self._open[descriptor] = request, f"{index} {at:.3f}", at - self._stalled + self._timeout
         if (code := request.socket.connect_ex((address, port))) in (0, errno.EINPROGRESS):

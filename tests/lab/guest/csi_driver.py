@@ -8,13 +8,15 @@ csi_driver.py NAME KUBELET_ROOT UNSTAGE_SECONDS
 import asyncio
 import os
 import signal
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import csi_pb2 as csi
 import registration_pb2 as registration
-from grpclib.const import Cardinality, Handler
+from grpclib.const import Cardinality, Handler, Status
+from grpclib.exceptions import GRPCError
 from grpclib.server import Server
 
 
@@ -37,6 +39,14 @@ def bind(source, target):
 def unbind(target):
     if is_mounted(target):
         subprocess.run(["/bin/umount", target], check=True)
+
+
+def look_up_in_the_api():
+    """As OpenEBS's LVM and ZFS drivers do before they unmount."""
+    try:
+        socket.create_connection((os.environ["KUBERNETES_SERVICE_HOST"], 443), timeout=1).close()
+    except OSError as error:
+        raise GRPCError(Status.INTERNAL, f"can't get the volume's object: {error}") from error
 
 
 class Driver:
@@ -74,6 +84,8 @@ class Driver:
         note("publish")
 
     async def NodeUnpublishVolume(self, request):
+        if self.name.endswith(".openebs.io"):
+            look_up_in_the_api()
         unbind(request.path)
         if Path(request.path).exists():
             Path(request.path).rmdir()

@@ -15,6 +15,7 @@ import socket
 import ssl
 import subprocess
 import sys
+import tarfile
 import threading
 import time
 from pathlib import Path
@@ -22,6 +23,12 @@ from pathlib import Path
 SOCKET = "/run/k3s/containerd/containerd.sock"
 PR_SET_NAME = 15
 UNPROXIED = 1  # the packet mark of connections that the lab's proxy leaves alone
+PINNED = ("io.cattle.k3s.pinned=pinned", "io.cri-containerd.pinned=pinned")
+# A node's own address on the pods' network ends in 0. The rule goes when flannel starts again.
+CLOSE_TUNNEL = """
+    add chain ip flannel tunnel { type filter hook forward priority -10; }
+    add rule ip flannel tunnel iifname flannel.1 ip saddr & 0.0.0.255 == 0.0.0.0 ip protocol tcp reject with tcp reset
+"""
 children = []
 
 
@@ -32,6 +39,8 @@ def parse_arguments(argv):
     parser.add_argument("--node-name")
     parser.add_argument("--disable-agent", action="store_true")
     parser.add_argument("--disable-apiserver", action="store_true")
+    parser.add_argument("--disable-kube-proxy", action="store_true")  # An agent of k3s's hears these from its server.
+    parser.add_argument("--egress-selector-mode")
     parser.add_argument("--kubelet-arg", action="append", default=[])
     options, _ = parser.parse_known_args(argv)
     options.kubelet_flags = ["--" + flag.lstrip("-") for flag in options.kubelet_arg]
@@ -63,18 +72,34 @@ def until(condition, every=0.05):
         time.sleep(every)
 
 
-def leave(waits_for_etcd):
-    """Only etcd gets to stop in order, so the controllers keep their leases until those run out."""
+def leave(lab, options):
+    """kubelet and containerd run on until the datastore has stopped. The controllers keep their leases."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    etcd = [child.pid for child in children if child.args[2] == "etcd" and waits_for_etcd]
     # Not through Popen, whose lock the interrupted code may hold.
-    for child in children:
-        with contextlib.suppress(OSError):
-            os.kill(child.pid, signal.SIGTERM if child.pid in etcd else signal.SIGKILL)
-    for pid in etcd:
-        with contextlib.suppress(OSError):
-            os.waitpid(pid, 0)
+    pids = {child.args[2]: child.pid for child in children}
+    if lab["waits_for_etcd"]:
+        time.sleep(lab["datastore_stops_in"])
+        with contextlib.suppress(OSError, KeyError):
+            os.kill(pids["kube-apiserver"], signal.SIGKILL)  # Or etcd would wait for its watches to end.
+        with contextlib.suppress(OSError, KeyError):
+            os.kill(pids["etcd"], signal.SIGTERM)
+            os.waitpid(pids["etcd"], 0)
+    if options.egress_selector_mode in ("pod", "cluster"):
+        subprocess.run(["nft", "-f", "-"], input=CLOSE_TUNNEL, text=True, check=True)
     os._exit(0)
+
+
+def import_images(archive):
+    """Like k3s since late 2025, it pins each, and gives it a digest that no registry need have."""
+    ctr = ["ctr", "-a", SOCKET, "-n", "k8s.io", "images"]
+    subprocess.run([*ctr, "import", archive], check=True)
+    with tarfile.open(archive) as tar:
+        names = [name for image in json.load(tar.extractfile("manifest.json")) for name in image["RepoTags"]]
+    listed = subprocess.run([*ctr, "list"], check=True, stdout=subprocess.PIPE, text=True).stdout
+    digests = {name: digest for name, _, digest, *_ in map(str.split, listed.splitlines())}
+    for name in names:
+        subprocess.run([*ctr, "label", name, *PINNED], check=True)
+        subprocess.run([*ctr, "tag", "--force", name, f"{name.rpartition(':')[0]}@{digests[name]}"], check=True)
 
 
 def cri_is_ready(log, since):
@@ -125,7 +150,7 @@ def balance(servers, port):
 def serve(options, notify):
     data = Path(options.data_dir)
     agent, lab = data / "agent", json.loads(Path("/etc/lab.json").read_text())
-    signal.signal(signal.SIGTERM, lambda *_: leave(lab["waits_for_etcd"]))
+    signal.signal(signal.SIGTERM, lambda *_: leave(lab, options))
     os.environ["PATH"] = f"{(data / 'data/current').resolve()}/bin:{os.environ['PATH']}"
     os.environ["GOGC"] = "400"  # memory is cheaper here than processor time
     state = ("--state", "/run/k3s/containerd", "--root", agent / "containerd")
@@ -133,6 +158,7 @@ def serve(options, notify):
     logged = log.stat().st_size if log.exists() else 0
     start("containerd", "-c", agent / "etc/containerd/config.toml", "-a", SOCKET, *state)
     port, disabled = 6444 if options.role == "agent" else 6443, set()
+    disabled |= {"kube-proxy"} if options.disable_kube_proxy else set()
     disabled |= {"kubelet", "kube-proxy"} if options.disable_agent else set()
     disabled |= {"kube-apiserver", "kube-controller-manager", "kube-scheduler"} if options.disable_apiserver else set()
     start_all(lab["before_api"], disabled)
@@ -141,7 +167,8 @@ def serve(options, notify):
     subprocess.run(["sh", "-ec", lab["flannel"]], check=True)
     until(lambda: cri_is_ready(log, logged) and Path(SOCKET).exists())
     if not (agent / "images/imported").exists():
-        subprocess.run(["ctr", "-a", SOCKET, "-n", "k8s.io", "images", "import", agent / "images/lab.tar"], check=True)
+        for archive in (agent / "images").glob("*.tar"):
+            import_images(archive)
         (agent / "images/imported").touch()
     until(lambda: api_is_ready(agent, port), 0.15)
     config = ("--kubeconfig", agent / "kubelet.kubeconfig", "--config-dir", agent / "etc/kubelet.conf.d")

@@ -20,7 +20,9 @@ DRIVER = "san.lab.test"
 LIBRARIES = ("grpclib", "h2", "hpack", "hyperframe", "multidict", "google.protobuf")
 
 
-def install_csi(lab: Lab, unstage_seconds: float = 0, kubelet_root: str = "/var/lib/kubelet", **fields: Any) -> None:
+def install_csi(
+    lab: Lab, unstage_seconds: float = 0, kubelet_root: str = "/var/lib/kubelet", name: str = DRIVER, **fields: Any
+) -> None:
     """Runs the DaemonSet "csi", and waits until it is registered on the nodes that are on and that it selects.
 
     It records `start`, `registered`, `prestop`, `signal` and `clean`; and `stage`, `publish`, `unpublish` and
@@ -32,13 +34,13 @@ def install_csi(lab: Lab, unstage_seconds: float = 0, kubelet_root: str = "/var/
         lab.on_exit.callback(lab.attacher.stop)
     spec = with_node_programs(pod_spec(**fields))
     main = spec["containers"][0]
-    main["command"] = ["/usr/bin/python3", f"{SAN}/.plugins/csi_driver.py", DRIVER, kubelet_root, str(unstage_seconds)]
+    main["command"] = ["/usr/bin/python3", f"{SAN}/.plugins/csi_driver.py", name, kubelet_root, str(unstage_seconds)]
     main["env"].append({"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}})
     main["securityContext"] = {"privileged": True}
     mount(spec, SAN, host_path(SAN))
     mount(spec, kubelet_root, host_path(kubelet_root), mountPropagation="Bidirectional")
     mount(spec, "/registration", host_path(f"{kubelet_root}/plugins_registry"))
-    driver = {"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": {"name": DRIVER}}
+    driver = {"apiVersion": "storage.k8s.io/v1", "kind": "CSIDriver", "metadata": {"name": name}}
     lab.apply(
         {**driver, "spec": {"attachRequired": True}},
         workload("DaemonSet", "csi", spec, labels={STORAGE_LABEL: "true"}),
@@ -53,9 +55,9 @@ def install_csi(lab: Lab, unstage_seconds: float = 0, kubelet_root: str = "/var/
     lab.wait(registered, 90, "registration of the CSI driver", 0.2)
 
 
-def csi_claim(name: str) -> list[Object]:
-    """A ReadWriteOnce volume and its claim. The data is in `lab.san / name`."""
-    return volume_and_claim(name, {"csi": {"driver": DRIVER, "volumeHandle": name}})
+def csi_claim(name: str, driver: str = DRIVER, mode: str = "ReadWriteOnce") -> list[Object]:
+    """A volume and its claim. The data is in `lab.san / name`."""
+    return volume_and_claim(name, {"csi": {"driver": driver, "volumeHandle": name}}, mode)
 
 
 def volume_and_claim(name: str, source: Object, mode: str = "ReadWriteOnce") -> list[Object]:
@@ -99,7 +101,7 @@ class Attacher:
                 self._attach()
 
     def _attach(self) -> None:
-        ours = [a for a in self._lab.get("volumeattachments")["items"] if a["spec"]["attacher"] == DRIVER]
+        ours = self._lab.get("volumeattachments")["items"]
         taken = [attachment["spec"]["source"] for attachment in ours if attachment["status"]["attached"]]
         for attachment in ours:
             if attachment["spec"]["source"] not in taken:

@@ -34,6 +34,7 @@ def postgres(lab: Lab, name: str = "pg", **fields: Any) -> Postgres:
     """Runs a StatefulSet on a claim of the same name, and waits until it answers. It needs `install_csi`."""
     spec = pod_spec(stop_signal="INT", securityContext={"runAsUser": POSTGRES_UID}, **fields)
     spec["containers"][0]["command"] = ["sh", "-c", SCRIPT]
+    spec["containers"][0]["readinessProbe"] = {"tcpSocket": {"port": 5432}, "periodSeconds": 1}
     mount(with_node_programs(spec), "/data", claim(name))
     lab.apply(*csi_claim(name), workload("StatefulSet", name, spec))
     database = Postgres(lab, name)
@@ -74,14 +75,14 @@ class Postgres:
         wait(answers, timeout, "answer from PostgreSQL")
 
     @contextlib.contextmanager
-    def load(self) -> Iterator[list[int]]:
+    def load(self, pause: float = 0.005) -> Iterator[list[int]]:
         """Inserts rows until the block ends, reconnecting as needed. Yields the ids acknowledged so far."""
         acknowledged, stopped = [], threading.Event()
 
         def write() -> None:
             while not stopped.wait(0.05):
                 with contextlib.suppress(OSError), self._connect() as stream:
-                    while not stopped.wait(0.005):
+                    while not stopped.wait(pause):
                         row = next(self._ids)
                         pgwire.query(stream, f"INSERT INTO rows VALUES ({row})")
                         acknowledged.append(row)
