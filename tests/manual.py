@@ -13,7 +13,7 @@ FATES = {
     Action.STOP_THEN_REPLACE: "stops, then moves",
     Action.HAND_OVER: "is [handed over](traffic.md#hand-overs): replaced, then evicted",
     Action.EVICT: "is evicted",
-    Action.EVICT_FOR_API: "is evicted, and replaced at boot",
+    Action.REPLACE_AT_BOOT: "is evicted, and replaced at boot",
 }
 
 

@@ -13,6 +13,8 @@ from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.run_files import DeadlineOverride
 
+_UNDER_WAY = "A shutdown is under way already. It now keeps to this request too."
+
 
 def poweroff(arguments: argparse.Namespace, paths: Paths) -> int:
     checkpoint = Checkpoint(paths)
@@ -32,11 +34,17 @@ async def _power_off(checkpoint: Checkpoint, systemd: Systemd) -> str:
         return bool(standing and standing.trigger is not Trigger.DRAIN) or await systemd.is_stopping()
 
     try:
-        if not await under_way():
+        if await under_way():
+            return _UNDER_WAY
+        try:
             await systemd.power_off()
-            return "Powering off."
+        except SystemdError as refusal:
+            if await under_way():
+                return _UNDER_WAY
+            # From systemd 257 on, logind lets not even root pass a block lock unless polkit agrees.
+            await systemd.power_off_without_logind()
+            return f"Powering off without logind ({refusal})."
     except SystemdError:
-        if not await under_way():
-            checkpoint.drop_deadline_override()
-            raise
-    return "A shutdown is under way already. It now keeps to this request too."
+        checkpoint.drop_deadline_override()
+        raise
+    return "Powering off."

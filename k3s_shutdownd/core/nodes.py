@@ -18,6 +18,8 @@ from k3s_shutdownd.core.placement import Taint
 
 EXCLUDE_LABEL = "node.kubernetes.io/exclude-from-external-load-balancers"
 CONTROL_PLANE_LABEL = "node-role.kubernetes.io/control-plane"
+TUNNEL_LABEL = "egress.k3s.io/cluster"
+"""k3s sets it where the API server reaches the pods through the node's own k3s."""
 MAINTENANCE_ANNOTATION = "k3s-shutdownd/maintenance"
 
 
@@ -51,6 +53,7 @@ class Node:
     """Its own addresses, and the ranges of its pods'."""
     images: frozenset[str] = frozenset()
     """Every name of those that kubelet lists, which by default are the 50 largest."""
+    kubelet_version: str = ""
     is_unreachable: bool = False
     """The control plane has stopped hearing from it."""
     unreadable: Sequence[str] = ()

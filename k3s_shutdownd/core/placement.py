@@ -61,6 +61,8 @@ class ClaimedVolume:
     """Kubernetes lets no pod on another node use it until this node has let go. An access mode alone doesn't."""
     host_path: str | None = None
     """Of a `hostPath` or `local` volume."""
+    driver: str | None = None
+    """Its CSI driver's name."""
     names: frozenset[str] = frozenset()
     """By which kubelet knows it: in `volumesInUse`, or as a part of a mount's path."""
 

@@ -26,6 +26,7 @@ ORPHAN_LABELS = (ORPHAN_LABEL, "k3s-shutdownd/pod-template-hash")
 OWNER_ANNOTATION = "k3s-shutdownd/owner"
 REPLACED_BY_ANNOTATION = "k3s-shutdownd/replaced-by"
 CRITICAL_PRIORITY = 2_000_000_000
+LOWEST_PRIORITY = -(2**31)
 DEFAULT_GRACE = 30
 
 

@@ -55,6 +55,8 @@ PROXY_SYNC = 1.2
 """kube-proxy reloads once a second at most."""
 SPREAD = 2.0
 """Every proxy has acted on a pod's readiness by then. Traefik is the slowest."""
+FLANNEL_RUNS_ON = 4.0
+"""A k3s that waits for its datastore tells flannel to stop a second later than this after its TERM."""
 RUNTIME_START = 40.0
 """containerd may take this long to load on a slow node."""
 WATCH_RECOVERY = 125.0

@@ -32,9 +32,12 @@ _DETAIL = "it ended without a drain, as after a power cut, a crash or a forced r
 class Duties:
     """For a node that has joined its cluster."""
 
-    def __init__(self, api: Api, view: LiveView, recovery: Recovery, state: State, undrained: list[Report]) -> None:
+    def __init__(
+        self, api: Api, proxy: Proxy | None, view: LiveView, recovery: Recovery, state: State, undrained: list[Report]
+    ) -> None:
         """`undrained` holds the report of a boot that ended without a drain, until the cluster has been told."""
         self._api, self._view, self._recovery, self._state = api, view, recovery, state
+        self._proxy = proxy
         self._paths, self._boot_id, self._undrained = recovery.paths, recovery.boot_id, undrained
 
     def start(self, tasks: Tasks) -> None:
@@ -91,9 +94,9 @@ class Duties:
         while True:
             await pods.until(lambda: pods.fresh)
             changed = pods.changed()
-            if self._recovery.installation.is_server:
+            if self._recovery.installation.is_server and self._proxy:
                 with contextlib.suppress(ApiError):
-                    await self._api.learn_servers()
+                    self._api.servers = await self._proxy.api_servers(self._api.servers) or self._api.servers
             save_last_known(self._paths, pods.items.values(), self._api.servers)
             await within(timeouts.CHORE, changed.wait())
             await asyncio.sleep(timeouts.MOMENT)

@@ -108,7 +108,7 @@ class Supervisor:
         log.info(f"Found {found}")
         if not found.node_name:
             return
-        self._duties = Duties(machine.api, view, machine.recovery, self._state, self._undrained)
+        self._duties = Duties(machine.api, machine.proxy, view, machine.recovery, self._state, self._undrained)
         self._duties.start(tasks)
         self._attend_to_reboots(machine, view)
         if machine.proxy:

@@ -188,6 +188,10 @@ class Systemd:
         # A UPS can't wait for block inhibitors or logged-in users. Delay locks still hold.
         await self._run("poweroff", "--ignore-inhibitors")
 
+    async def power_off_without_logind(self) -> None:
+        """Units still stop in order, so the stop hook drains the node."""
+        await self._run("start", "--no-block", "--job-mode=replace-irreversibly", "poweroff.target")
+
     async def reboot(self) -> None:
         await self._run("reboot")
 

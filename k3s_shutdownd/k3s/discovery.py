@@ -226,8 +226,8 @@ def api_servers(installation: Installation) -> list[str]:
     return []
 
 
-def pod_network_dies_on_clean_exit() -> bool:
-    """flannel runs inside k3s, and its WireGuard backend deletes its devices on the way out."""
+def has_wireguard() -> bool:
+    """flannel runs inside k3s, and its WireGuard backend deletes its devices if it is told to stop."""
     return any(Path("/sys/class/net", device).exists() for device in ("flannel-wg", "flannel-wg-v6"))
 
 

@@ -1,7 +1,6 @@
 """What every node may ask of the API: with kubelet's identity to act, and with k3s's others to look around."""
 
 import asyncio
-import contextlib
 import re
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -65,19 +64,6 @@ class NodeApi:
         """A change of no meaning, which makes the controllers look at the node again."""
         condition = {"type": "Ready", "lastHeartbeatTime": _timestamp()}
         await self._transport.request("PATCH", f"{self._node_path}/status", {"status": {"conditions": [condition]}})
-
-    async def learn_servers(self) -> None:
-        """k3s lists them for an agent's load balancer, but a server has no such file."""
-        with contextlib.suppress(ApiRefusedError):
-            endpoints = await self._transport.request("GET", "/api/v1/namespaces/default/endpoints/kubernetes")
-            listed = [
-                f"https://[{ip}]:{port}" if ":" in ip else f"https://{ip}:{port}"
-                for subset in endpoints.get("subsets", ())
-                for port in [subset["ports"][0]["port"]]
-                for ip in [address["ip"] for address in subset.get("addresses", ())]
-            ]
-            # While our own server is down the list lacks it, and the one that answered would pass for ours.
-            self.servers = listed if self._transport.uses_own_server else list(dict.fromkeys([*listed, *self.servers]))
 
     def follow_node(self) -> AsyncIterator[dict[str, Node]]:
         return follow(self._transport, "/api/v1/nodes", node_from_api, fieldSelector=f"metadata.name={self._name}")
@@ -178,6 +164,15 @@ class ProxyApi:
 
     async def nodes(self) -> list[Node]:
         return await list_of(self._transport, "/api/v1/nodes", node_from_api)
+
+    async def api_servers(self, known: Sequence[str]) -> list[str]:
+        """k3s lists them for an agent's load balancer, but a server has no such file."""
+        path = f"{_DISCOVERY}/namespaces/default/endpointslices"
+        slices = await list_of(self._transport, path, slice_from_api, labelSelector=f"{SERVICE_LABEL}=kubernetes")
+        addresses = sorted(address for part in slices for each in part.endpoints for address in each.addresses)
+        listed = [f"https://[{ip}]:{port}" if ":" in ip else f"https://{ip}:{port}" for ip, port in addresses]
+        # While our own server is down the list lacks it, and the one that answered would pass for ours.
+        return listed if self._transport.uses_own_server else list(dict.fromkeys([*listed, *known]))
 
     async def services(self, pods: Sequence[Pod]) -> list[Service]:
         """Those that select one of the pods, and the API's own."""

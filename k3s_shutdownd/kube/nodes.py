@@ -104,6 +104,7 @@ def node_from_api(thing: Json) -> Node:
         daemon_status=messages.read(DAEMON_STATUS),
         networks=[*filter(_is_a_network, addresses), *spec.get("podCIDRs", ())],
         images=frozenset(name for image in status.get("images") or () for name in image.get("names") or ()),
+        kubelet_version=status.get("nodeInfo", {}).get("kubeletVersion", ""),
         is_unreachable=readiness == "Unknown",
         unreadable=tuple(messages.unreadable),
     )

@@ -12,18 +12,28 @@ from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.errors import ApiError, ApiUnavailableError, Error
 from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.core.messages import Rollouts
-from k3s_shutdownd.core.nodes import Node, etcd_without, longest_announcement, offered_budgets, offered_rollouts
+from k3s_shutdownd.core.nodes import (
+    CONTROL_PLANE_LABEL,
+    TUNNEL_LABEL,
+    Node,
+    etcd_without,
+    longest_announcement,
+    offered_budgets,
+    offered_rollouts,
+)
 from k3s_shutdownd.core.placement import ClaimedVolume
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.services import Service, Webhooks, merged
 from k3s_shutdownd.core.workloads import most_cautious
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_until
+from k3s_shutdownd.k3s.releases import runs_on_after_term
 from k3s_shutdownd.node.interfaces import Admin, Api, Mounts, Proxy, Systemd, Volumes
 from k3s_shutdownd.node.inventory import Inventory, PodFinder
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.budgets import budget_may_change_the_action, explain_refusal
 from k3s_shutdownd.plan.facts import Connections, Facts
+from k3s_shutdownd.plan.infrastructure import may_proxy_services
 from k3s_shutdownd.plan.order import connections_among
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.store.paths import Paths
@@ -112,7 +122,10 @@ class FactFinder:
             self._kubelet_runs(_of_this_machine(for_machine, to_api)),
         )
         facts = replace(
-            cluster or self.at_hand(occasion), kubelet_runs=kubelet_runs, runtime_lists_all=found.is_complete
+            cluster or self.at_hand(occasion),
+            kubelet_runs=kubelet_runs,
+            runtime_lists_all=found.is_complete,
+            proxy_stops_with_k3s=not any(map(may_proxy_services, found.running)),
         )
 
         # These go by the answers so far.
@@ -161,7 +174,7 @@ class FactFinder:
         return explain_refusal(pod, refusal, listed or [pod])
 
     async def _ask_cluster(self, questions: Questions, occasion: Occasion, pods: Sequence[Pod]) -> Facts:
-        (nodes, services, webhooks, leads), (volumes, empty_dirs, rollouts) = await asyncio.gather(
+        (nodes, services, webhooks, (are_servers_known, leads)), (volumes, empty_dirs, rollouts) = await asyncio.gather(
             asyncio.gather(
                 self._nodes(questions),
                 self._services(questions, pods),
@@ -176,6 +189,8 @@ class FactFinder:
         )
         facts, name = self.at_hand(occasion), self.installation.node_name or ""
         others = None if nodes is None else [node for node in nodes if node.name != name]
+        own = next((node for node in nodes or () if node.name == name), Node(name))
+        sees_another_server = not are_servers_known and any(CONTROL_PLANE_LABEL in node.labels for node in others or ())
         holds_quorum = self.installation.is_etcd_only and bool(nodes) and not etcd_without(nodes or (), name).has_quorum
         _, announcer = longest_announcement(others or () if occasion.is_a_power_off else (), time.time())
         offers = [offer for node in others or () if (offer := node.standing_offer)]
@@ -184,7 +199,10 @@ class FactFinder:
         return replace(
             facts,
             api_answers=True,
-            is_only_server=facts.is_only_server or holds_quorum,
+            is_only_server=(facts.is_only_server and not sees_another_server) or holds_quorum,
+            are_servers_known=are_servers_known,
+            has_tunnel=TUNNEL_LABEL in own.labels,
+            k3s_runs_on=runs_on_after_term(own.kubelet_version),
             leads_controllers=leads or holds_quorum,
             is_cluster_going_down=facts.is_cluster_going_down or announcer is not None,
             announced_by=facts.announced_by or announcer,
@@ -201,12 +219,15 @@ class FactFinder:
             budgets=offered_budgets(nodes or (), name),
         )
 
-    async def _learn_servers_and_leader(self, questions: Questions) -> bool:
-        """Returns whether the controllers that are in charge may run here."""
-        await questions.ask("the API servers", self.api.learn_servers)
-        if self.admin is None or len(self.api.servers) <= 1:
-            return self.installation.runs_api
-        return await questions.ask("the controllers' leaders", self.admin.leads_controllers) is not False
+    async def _learn_servers_and_leader(self, questions: Questions) -> tuple[bool, bool]:
+        """Returns whether the servers could be listed, and whether the controllers in charge may run here."""
+        api, proxy = self.api, self.proxy
+        listed = await questions.ask("the API servers", partial(proxy.api_servers, api.servers)) if proxy else None
+        api.servers = listed or api.servers
+        leads = self.installation.runs_api
+        if self.admin and len(api.servers) > 1:
+            leads = await questions.ask("the controllers' leaders", self.admin.leads_controllers) is not False
+        return listed is not None, leads
 
     async def _nodes(self, questions: Questions) -> list[Node] | None:
         if self.proxy is None:

@@ -16,7 +16,7 @@ from k3s_shutdownd.host.procfs import boot_id
 from k3s_shutdownd.host.systemd import Systemd
 from k3s_shutdownd.host.waiting import in_thread
 from k3s_shutdownd.k3s.containerd import Containerd
-from k3s_shutdownd.k3s.discovery import api_servers, find_k3s, locate_k3s, pod_network_dies_on_clean_exit
+from k3s_shutdownd.k3s.discovery import api_servers, find_k3s, has_wireguard, locate_k3s
 from k3s_shutdownd.kube.admin_api import AdminApi
 from k3s_shutdownd.kube.node_api import NodeApi, ProxyApi
 from k3s_shutdownd.node import interfaces
@@ -51,7 +51,7 @@ class Machine:
     reports: interfaces.Reports
     systemd: interfaces.Systemd
     volumes: interfaces.Volumes
-    pod_network_dies_on_clean_exit: Callable[[], bool]
+    has_wireguard: Callable[[], bool]
 
     @classmethod
     def of(cls, installation: Installation, paths: Paths) -> "Machine":
@@ -72,7 +72,7 @@ class Machine:
             Reports(paths),
             Systemd(),
             Volumes(installation.kubelet_root),
-            pod_network_dies_on_clean_exit,
+            has_wireguard,
         )
 
     @property

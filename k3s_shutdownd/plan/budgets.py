@@ -127,6 +127,11 @@ def who_waits_for_a_drain(pod: Pod, refusal: ApiError) -> str | None:
     return known or ("an admission webhook" if says_not_yet else None)
 
 
+def is_switching_over(pod: Pod) -> bool:
+    """CloudNativePG takes its old primary out of the budget as a switchover begins, and says so until that ends."""
+    return pod.labels.get("cnpg.io/instanceRole") == "unhealthy"
+
+
 def is_met_by_hand_over(planned: PodPlan, refusal: ApiError) -> bool:
     lacks_one_pod = isinstance(refusal, DisruptionBudgetError) and refusal.pods_short == 1
     return lacks_one_pod and bool(planned.hand_over and planned.hand_over.is_orphaned)

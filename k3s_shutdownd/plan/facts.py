@@ -31,13 +31,19 @@ class Connections:
 
 @dataclass(frozen=True)
 class Facts:
-    # What stops with k3s on this node. kubelet and kube-proxy always do.
+    # What stops with k3s on this node. kubelet always does.
     is_only_server: bool = False
     """The API stops with it, be it as the only server or as the member without which etcd has no quorum."""
     leads_controllers: bool = False
     """Endpoints stand still afterwards: for an election, or for good."""
     is_server: bool = False
     has_embedded_runtime: bool = True
+    proxy_stops_with_k3s: bool = True
+    """Its rules then stand still, so pods here go on reaching a pod that is marked not ready afterwards."""
+    has_tunnel: bool = False
+    """The API server reaches a webhook on this node through k3s."""
+    k3s_runs_on: bool = False
+    """After its TERM, flannel and kubelet last until the datastore has stopped."""
 
     # What kind of shutdown it is.
     is_cluster_going_down: bool = False
@@ -61,6 +67,8 @@ class Facts:
 
     # The cluster.
     other_nodes: Sequence[Node] | None = None
+    are_servers_known: bool = True
+    """If not, they are counted by their Nodes, which misses one that runs no agent."""
     services: Sequence[Service] = ()
     """Those of this node's pods, and the API's."""
     are_services_known: bool = True
@@ -113,6 +121,7 @@ class Facts:
         here = replace(
             self,
             kubelet_runs=news.kubelet_runs,
+            proxy_stops_with_k3s=news.proxy_stops_with_k3s,
             # A client that has been signalled may have hung up, and still have its last write to make.
             connections=self.connections | news.connections,
             unknowns=news.unknowns,
@@ -126,6 +135,8 @@ class Facts:
             api_answers=True,
             is_only_server=news.is_only_server,
             leads_controllers=news.leads_controllers,
+            has_tunnel=self.has_tunnel or news.has_tunnel,
+            k3s_runs_on=self.k3s_runs_on or news.k3s_runs_on,
             can_orphan=news.can_orphan,
             other_nodes=self.other_nodes if news.other_nodes is None else news.other_nodes,
             services=news.services or self.services,

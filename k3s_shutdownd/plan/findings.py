@@ -69,7 +69,10 @@ def examine_nodes(
         finding = error if may_list else warning
         return [finding("cluster", "the other nodes can't be listed", "see the notes of `plan`")]
     malformed = [warning("nodes", each.complaint, _REMOVE_IT) for each in others if each.complaint]
-    return [*_nodes(others), *malformed, examine_quorum([node, *others], node.name, servers), _room(pod_plans, facts)]
+    quorum = examine_quorum([node, *others], node.name, servers)
+    if facts.is_server and not facts.are_servers_known and quorum.level is not Level.ERROR:
+        quorum = warning("quorum", "unknown, since the API servers can't be listed", "see the notes of `plan`")
+    return [*_nodes(others), *malformed, quorum, _room(pod_plans, facts)]
 
 
 def _budget(planned: PodPlan, refusal: ApiError, facts: Facts) -> Finding | None:
@@ -80,6 +83,9 @@ def _budget(planned: PodPlan, refusal: ApiError, facts: Facts) -> Finding | None
     if planned.budget is BudgetCheck.NONE:
         cause = "every node is going down" if facts.is_cluster_going_down else "there is no other node"
         return warning("budgets", f"{pod} stops regardless, since {cause}: {refusal}", look)
+    if planned.budget is BudgetCheck.IN_VAIN:
+        fix = "let those pods move, as `plan` advises, or see that the volumes are healthy and run `systemctl reboot`"
+        return Finding("budgets", Level.WARNING, f"{pod}: {planned.doubt}", fix, holds_reboot=True)
     if who := who_waits_for_a_drain(pod, refusal):
         message = f"{who} answers for {pod} only once the drain has begun"
         return warning("budgets", message, "use `k3s-shutdownd reboot`, which waits for its consent")

@@ -39,6 +39,8 @@ LONGHORN = (
 )
 
 
+KUBE_VIP = InfrastructureRule("kube-vip", Role.NETWORK, container="kube-vip")
+
 # docs/classes.md names the manifest that each entry was checked against.
 KNOWN = (
     *LONGHORN,
@@ -59,7 +61,7 @@ KNOWN = (
         "MetalLB", Role.NETWORK, (("app.kubernetes.io/name", "metallb"), ("app.kubernetes.io/component", "speaker"))
     ),
     *_labelled("MetalLB", Role.NETWORK, "app.kubernetes.io/component", "frr-k8s"),
-    InfrastructureRule("kube-vip", Role.NETWORK, container="kube-vip"),
+    KUBE_VIP,
     *_labelled("KubeVirt", Role.DRIVER, "kubevirt.io", "virt-handler"),
 )
 
@@ -87,6 +89,11 @@ def recognise(
 
 def is_cluster_dns(pod: Pod) -> bool:
     return pod.labels.get("k8s-app") in ("kube-dns", "node-local-dns")
+
+
+def may_proxy_services(pod: Pod) -> bool:
+    """Cilium does so for pods even beside kube-proxy, and whether Calico does can't be seen from its pod."""
+    return pod.labels.get("k8s-app") in ("cilium", "calico-node", "kube-proxy", "kube-router")
 
 
 def is_service_lb(pod: Pod) -> bool:

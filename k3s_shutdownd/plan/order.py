@@ -12,6 +12,7 @@ from k3s_shutdownd.core.processes import Address, Socket
 from k3s_shutdownd.core.services import API_SERVICE, Service
 from k3s_shutdownd.plan.facts import Connections, Facts
 from k3s_shutdownd.plan.infrastructure import Layer, is_cluster_dns, layer_of
+from k3s_shutdownd.plan.longhorn import users_of_shares
 from k3s_shutdownd.plan.pod_plan import Action, Classification, PodClass, PodPlan
 
 _API_PORTS_ON_THE_HOST = (6443, 6444)
@@ -171,7 +172,7 @@ def _kept_by_the_order(pod_plans: Mapping[str, PodPlan], dependants: Graph) -> d
         for other in staying:
             if other.priority <= planned.priority and other.pod.uid in own:
                 reason = f"its client {other.pod.workload} stops in place"
-            elif other.priority < planned.priority and planned.action is Action.EVICT_FOR_API:
+            elif other.priority < planned.priority and planned.action is Action.REPLACE_AT_BOOT:
                 reason = f"{other.pod.workload} has a lower priority, and stops in place"
             else:
                 continue
@@ -219,8 +220,11 @@ def _may_need_storage(pod: Pod, facts: Facts) -> bool:
 def _why_after(server: Pod, earlier: Sequence[Pod], peers: Graph, facts: Facts) -> str:
     direct = [pod for pod in earlier if pod.uid in peers[server.uid]]
     connected = {pod.workload for pod in direct if (pod.uid, server.uid) in facts.connections.pairs}
-    stated = {pod.workload for pod in direct} - connected
+    mounting = users_of_shares([server, *direct], facts).get(server.uid, ())
+    users = {pod.workload for pod in direct if pod.uid in mounting} - connected
+    stated = {pod.workload for pod in direct} - connected - users
     reasons = [
+        (users, "which mounts its volume", "which mount its volume"),
         (connected, "which is connected to it", "which are connected to it"),
         (stated, "whose annotation says so", "whose annotations say so"),
         (set() if direct else {pod.workload for pod in earlier}, *["like the rest of its cycle"] * 2),

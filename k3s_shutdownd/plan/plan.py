@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from k3s_shutdownd.core.config import Config
-from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.core.pods import LOWEST_PRIORITY, Pod
 from k3s_shutdownd.plan.budgets import budget_checks, outage_wait, overdrawn
 from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.infrastructure import Layer, layer_of
+from k3s_shutdownd.plan.longhorn import mark_budgets_held_by_us, move_shares, users_of_shares
 from k3s_shutdownd.plan.not_ready import Decision, decide_switch, defer_not_ready
 from k3s_shutdownd.plan.order import (
     Graph,
@@ -67,6 +68,11 @@ class Plan:
         return not announced_only_here(self.facts)
 
     @property
+    def deletes_before_k3s_stops(self) -> bool:
+        """Afterwards there is no API, or that can't reach a webhook here which guards the deletions."""
+        return self.facts.is_only_server or self.facts.has_tunnel
+
+    @property
     def awaits_other_cordons(self) -> bool:
         """An agent that can't cordon itself would be given pods when the servers are back."""
         return self.facts.is_server and self.facts.is_cluster_going_down
@@ -114,7 +120,10 @@ def make_plan(pods: Iterable[Pod], facts: Facts, config: Config) -> Plan:
     pod_plans = {uid: _unless_obstructed(planned, obstacle, facts) for uid, planned in pod_plans.items()}
 
     # In which order they stop.
-    pod_plans, clients_before = order_peers(put_last(pod_plans, clients, dependants, facts), clients, facts)
+    pod_plans, users = put_last(pod_plans, clients, dependants, facts), users_of_shares(pods, facts)
+    pod_plans = move_shares(pod_plans, users, facts, config, may_evict=obstacle is None)
+    clients |= {uid: own | clients.get(uid, set()) for uid, own in users.items()}
+    pod_plans, clients_before = order_peers(pod_plans, clients, facts)
 
     # What each waits for first.
     hand_overs, impacts = plan_hand_overs(list(pod_plans.values()), facts, config)
@@ -123,6 +132,8 @@ def make_plan(pods: Iterable[Pod], facts: Facts, config: Config) -> Plan:
     budgets = budget_checks(list(pod_plans.values()), facts)
     pod_plans = {uid: _with_its_waits(planned, budgets[uid], facts, config) for uid, planned in pod_plans.items()}
 
+    # Where a dry run doesn't tell what a budget means.
+    pod_plans = mark_budgets_held_by_us(pod_plans, facts)
     excess = overdrawn(list(pod_plans.values()), facts)
     pod_plans |= {uid: replace(pod_plans[uid], overdraws=refusal) for uid, refusal in excess.items()}
 
@@ -166,7 +177,9 @@ def _by_the_rules(case: Case) -> PodPlan:
     pod, config = case.pod, case.config
     if evicted := case.facts.evicted.get(pod.uid):
         return replace(evicted, pod=pod)
-    (action, classification), group = decide(case), config.group_of(pod.priority)
+    action, classification = decide(case)
+    priority = LOWEST_PRIORITY if classification.stops_with_the_api else pod.priority
+    group = config.group_of(priority)
     is_infrastructure = classification.pod_class is PodClass.INFRASTRUCTURE
     # One that has begun must be seen through, whatever has changed since.
     is_handed_over = action is Action.HAND_OVER or (case.facts.is_handed_over(pod) and not pod.terminating)
@@ -175,7 +188,7 @@ def _by_the_rules(case: Case) -> PodPlan:
         classification,
         action,
         group,
-        priority=group.priority if config.priority_groups else pod.priority,
+        priority=group.priority if config.priority_groups else priority,
         layer=layer_of(pod, classification.role) if is_infrastructure else Layer.WORKLOAD,
         could_move=action.moves and not pod.terminating,
         hand_over=HandOver(is_orphaned=True) if is_handed_over else None,
@@ -190,7 +203,7 @@ def _unless_kept(planned: PodPlan, facts: Facts) -> PodPlan:
         return planned
     if pod.uid in facts.kept:
         return _called_off(planned, facts.kept[pod.uid], facts)
-    if webhook := webhook_that_depends_on(pod, facts, even_if_optional=planned.action is Action.EVICT_FOR_API):
+    if webhook := webhook_that_depends_on(pod, facts, even_if_optional=planned.action is Action.REPLACE_AT_BOOT):
         guess = "may be" if facts.webhooks is None or not facts.are_services_known else "is"
         return planned.staying(f"the last backend of {webhook}, which {guess} an admission webhook")
     return planned

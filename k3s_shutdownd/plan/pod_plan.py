@@ -22,6 +22,8 @@ class Classification:
     pod_class: PodClass
     reason: str
     role: Role | None = None
+    stops_with_the_api: bool = False
+    """It stops just before k3s does, and ahead of every other pod that stays."""
 
 
 class Action(Enum):
@@ -32,12 +34,12 @@ class Action(Enum):
     HAND_OVER = auto()
     """It is evicted once its replacement is ready."""
     EVICT = auto()
-    EVICT_FOR_API = auto()
-    """It has nowhere to go, but kubelet stops it while the only server's API is still up."""
+    REPLACE_AT_BOOT = auto()
+    """It has nowhere to go, but is evicted all the same, since it has to stop while k3s runs."""
 
     @property
     def moves(self) -> bool:
-        return self not in (Action.STAY, Action.EVICT_FOR_API)
+        return self not in (Action.STAY, Action.REPLACE_AT_BOOT)
 
 
 class Method(str, Enum):
@@ -55,6 +57,8 @@ class BudgetCheck(Enum):
     """By a dry run, while every pod that stops in place still runs."""
     AFTER_ITS_CLIENTS = auto()
     """By a dry run. Storage may let itself be stopped only once nothing here uses it."""
+    IN_VAIN = auto()
+    """It would refuse because of pods that we keep here. A shutdown doesn't ask it, and `reboot` can't go without."""
 
 
 class ServiceExit(Flag):
@@ -105,6 +109,10 @@ class PodPlan:
     budget: BudgetCheck = BudgetCheck.NONE
     overdraws: str = ""
     """Why its budget refuses, although a dry run, which asks for one pod at a time, may say yes."""
+    doubt: str = ""
+    """What stays unknown, if its budget would be asked in vain."""
+    exports: str = ""
+    """The name of a volume that it serves. It is evicted only once this node has unmounted that."""
     leaves_services: ServiceExit = ServiceExit.LAST
     may_finish: bool = False
     """It runs to completion, and is given time for that before any pod stops."""

@@ -22,7 +22,8 @@ from k3s_shutdownd.plan.evidence import (
     why_nowhere_to_go,
 )
 from k3s_shutdownd.plan.facts import Facts
-from k3s_shutdownd.plan.infrastructure import is_cluster_dns, recognise
+from k3s_shutdownd.plan.infrastructure import KUBE_VIP, is_cluster_dns, recognise
+from k3s_shutdownd.plan.longhorn import attached_claim, is_instance_manager
 from k3s_shutdownd.plan.pod_plan import Action, Classification, PodClass
 
 
@@ -122,6 +123,15 @@ class PodRule:
     """`check` warns of a `movable` pod that stays."""
     loss: str = ""
     """Why the pod must not be deleted, after its name. With one, Ready=False waits, and `retire` skips the rule."""
+    stops_with_the_api: bool = False
+
+
+def _floats_the_api_s_address(case: Case) -> str | None:
+    """Its lease doesn't depend on the API server here, so it would keep the address after that has stopped."""
+    facts = case.facts
+    if KUBE_VIP.matches(case.pod) and facts.is_server and not facts.is_only_server and not requested_class(case.pod):
+        return "kube-vip, which lets go of the API's address before k3s stops"
+    return None
 
 
 def _infrastructure(case: Case) -> str | None:
@@ -200,14 +210,25 @@ def _idle_and_guarded(case: Case) -> str | None:
     return "nothing runs in it, and its budget refuses an eviction" if is_refused and not case.pod.containers else None
 
 
-def _needs_the_api(case: Case) -> str | None:
+def _may_be_replaced_at_boot(case: Case) -> bool:
     pod, facts = case.pod, case.facts
-    if not (case.nowhere and needs_api(pod, facts)) or is_cluster_dns(pod):
-        return None
     may_have_clients_in_place = not facts.connections.are_known and facts.services_of(pod)
     # A node may come into service while the pod stops, and start its replacement. So may this one, after a Ctrl-C.
     may_get_a_twin = case.alone and not eviction_keeps_it_alone(pod, facts.volumes)
-    return None if may_have_clients_in_place or may_get_a_twin else "it needs the API, which stops with this node"
+    return bool(case.nowhere) and not (is_cluster_dns(pod) or may_have_clients_in_place or may_get_a_twin)
+
+
+def _needs_the_api(case: Case) -> str | None:
+    if needs_api(case.pod, case.facts) and _may_be_replaced_at_boot(case):
+        return "it needs the API, which stops with this node"
+    return None
+
+
+def _holds_up_longhorn(case: Case) -> str | None:
+    """Only once the volume is detached can Longhorn's budget tell whether the node may go."""
+    claim = attached_claim(case.pod, case.facts)
+    can_yield = claim and case.facts.nodes_in_service and any(map(is_instance_manager, case.neighbours))
+    return f"Longhorn has to detach its volume {claim}" if can_yield and _may_be_replaced_at_boot(case) else None
 
 
 def _no_node_fits(case: Case) -> str | None:
@@ -245,6 +266,14 @@ def _movable(case: Case) -> str:
 
 
 RULES = (
+    PodRule(
+        "the API's address",
+        _floats_the_api_s_address,
+        Action.STAY,
+        "is kube-vip, on one of several servers. It stops just before k3s",
+        PodClass.RESIDENT,
+        stops_with_the_api=True,
+    ),
     PodRule(
         "infrastructure",
         _infrastructure,
@@ -303,8 +332,14 @@ RULES = (
     PodRule(
         "needs the API",
         _needs_the_api,
-        Action.EVICT_FOR_API,
+        Action.REPLACE_AT_BOOT,
         "fits no other node, and [needs the only server's API](#pods-that-need-the-api)",
+    ),
+    PodRule(
+        "holds up Longhorn",
+        _holds_up_longhorn,
+        Action.REPLACE_AT_BOOT,
+        "fits no other node, and keeps a [Longhorn](#longhorn) volume attached",
     ),
     PodRule("no node fits", _no_node_fits, Action.STAY, "[fits no other node](#where-a-pod-could-go)"),
     PodRule(
@@ -332,7 +367,8 @@ def decide(case: Case) -> tuple[Action, Classification]:
     rule, reason = next((rule, reason) for rule in rules if (reason := rule.test(case)))
     if case.pod.requested_class is not None and requested_class(case.pod) is None:
         reason += f"; {CLASS_ANNOTATION} names no class"
-    return rule.action, Classification(rule.pod_class, reason, case.infrastructure[0] if case.infrastructure else None)
+    role = case.infrastructure[0] if case.infrastructure else None
+    return rule.action, Classification(rule.pod_class, reason, role, rule.stops_with_the_api)
 
 
 def loss_by_deletion(case: Case) -> str | None:

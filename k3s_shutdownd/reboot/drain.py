@@ -20,7 +20,7 @@ from k3s_shutdownd.host.waiting import first_of, forever, now, within
 from k3s_shutdownd.node.facts import FactFinder
 from k3s_shutdownd.plan.budgets import why_budgets_may_be_overdrawn
 from k3s_shutdownd.plan.findings import Level, examine_quorum
-from k3s_shutdownd.plan.pod_plan import PodPlan
+from k3s_shutdownd.plan.pod_plan import BudgetCheck, PodPlan
 from k3s_shutdownd.plan.rules import is_left_to_finish
 from k3s_shutdownd.plan.tiers import order, with_whole_graces
 from k3s_shutdownd.plan.timing import Timetable
@@ -201,6 +201,8 @@ class _LastLook:
                 await budgets.refuse(f"the budget of {pod} can't be asked (no answer in time)")
         except DisruptionBudgetError as refusal:
             self._refused[pod.uid] = pod
+            if planned.budget is BudgetCheck.IN_VAIN:
+                await budgets.refuse(f"{pod}: {planned.doubt}")
             if refusal.permanent:
                 await budgets.override(pod, refusal, 0)
             return await budgets.describe(pod, refusal)

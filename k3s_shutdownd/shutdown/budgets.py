@@ -1,5 +1,6 @@
 """PodDisruptionBudgets: asking them, waiting for them, and putting on the record each that is overridden."""
 
+import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import Outcome, Topic
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import all_of, now
+from k3s_shutdownd.plan.budgets import is_switching_over
 from k3s_shutdownd.plan.pod_plan import BudgetCheck, PodPlan
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
@@ -25,6 +27,7 @@ class Budgets:
 
     def __init__(self, cluster: Cluster, recorder: Recorder) -> None:
         self._cluster, self._recorder = cluster, recorder
+        self._switching: set[str] = set()
 
     def patience(self, planned: Deadline) -> Deadline:
         """For a budget, or for the API through which it is asked."""
@@ -57,6 +60,15 @@ class Budgets:
         await self._cluster.rehearse_eviction(planned.pod)
         if planned.overdraws:
             raise DisruptionBudgetError(planned.overdraws, permanent=False)
+        await self._refuse_in_a_switchover(self._cluster.view.latest(planned.pod) or planned.pod)
+
+    async def _refuse_in_a_switchover(self, pod: Pod) -> None:
+        if is_switching_over(pod):
+            self._switching.add(pod.uid)
+            raise DisruptionBudgetError("no other instance has become the primary yet", permanent=False)
+        if pod.uid in self._switching:
+            self._switching.remove(pod.uid)
+            await asyncio.sleep(timeouts.PROXY_SYNC)  # Our kube-proxy has to hear of the new primary before it stops.
 
     async def await_consent(self, plan_of_pod: Callable[[], PodPlan], patience: Deadline, answers_by: Deadline) -> None:
         planned, began = plan_of_pod(), now()
@@ -95,6 +107,7 @@ class AskBudgets:
     tracker: PodTracker
     planner: Planner
     schedule: Schedule
+    recorder: Recorder
     _settled: set[str] = field(default_factory=set)
 
     async def none_is_due(self) -> str | None:
@@ -108,13 +121,15 @@ class AskBudgets:
     @property
     def unasked(self) -> list[PodPlan]:
         """Storage's too."""
-        return self._due(*_BY_DRY_RUN)
+        return self._due(*_BY_DRY_RUN, BudgetCheck.IN_VAIN)
 
     def take_as_given(self, consents: Sequence[PodPlan]) -> None:
         """For a drain that has asked for them itself."""
         self._settled.update(planned.pod.uid for planned in consents)
 
     async def after_clients_of_storage(self, deadline: Deadline) -> None:
+        for planned in self._due(BudgetCheck.IN_VAIN):
+            self.recorder.remark(str(planned.pod), planned.doubt)
         patience = deadline.within(deadline.timetable.config.disruption_budget_timeout)
         await self._ask([each for each in self._due(*_BY_DRY_RUN) if each.holds_data], patience, deadline)
 

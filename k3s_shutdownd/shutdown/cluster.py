@@ -281,6 +281,12 @@ class Cluster:
             await self._for_pod(lambda: self._api.mark_unready(pod))
             self.marked_not_ready_at[pod.uid] = now()
 
+    async def mark_not_ready_again(self, pod: Pod) -> None:
+        """With one try, which is made even while the only server's k3s is exiting."""
+        with contextlib.suppress(ApiError):
+            await self._api.mark_unready(pod)
+            self.marked_not_ready_at[pod.uid] = now()
+
     async def mark_disrupted(self, pod: Pod) -> None:
         """So that a Job's failure policy can tell a shutdown from a fault, as it can after an eviction."""
         with self.despite_failure():

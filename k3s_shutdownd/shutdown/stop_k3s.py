@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import math
 import signal
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CriError, Error
@@ -20,12 +22,14 @@ from k3s_shutdownd.node.recovery import our_containerd
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.infrastructure import Layer
 from k3s_shutdownd.plan.pod_plan import PodPlan, ServiceExit
+from k3s_shutdownd.plan.tiers import order
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.deletions import Deletions
 from k3s_shutdownd.shutdown.pods.kubelet import Kubelet
 from k3s_shutdownd.shutdown.pods.schedule import Schedule
+from k3s_shutdownd.shutdown.pods.stopper import PodStopper
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.traffic.endpoints import Traffic
@@ -40,7 +44,7 @@ class K3sProcess:
     processes: Processes
     cri: Cri
     containerd: Containerd
-    pod_network_dies_on_clean_exit: Callable[[], bool]
+    has_wireguard: Callable[[], bool]
     checkpoint: Checkpoint
     recorder: Recorder
     tasks: Tasks
@@ -50,7 +54,9 @@ class K3sProcess:
         unit = await self.systemd.unit_state(self.installation.unit)
         return self.processes.find(unit.main_pid) if unit.active else None
 
-    async def stop(self, deadline: Deadline, while_kubelet_runs: Callable[[list[Process]], None]) -> None:
+    async def stop(
+        self, deadline: Deadline, while_kubelet_runs: Callable[[list[Process]], None], *, runs_on: bool
+    ) -> None:
         """`while_kubelet_runs` gets a last look at the processes, unless kubelet has gone already."""
         if not await self._is_safe_to_stop():
             return
@@ -72,11 +78,14 @@ class K3sProcess:
         def patience() -> Deadline:
             return deadline.portion(timing.for_others).within(timeouts.CALL)
 
-        if main and self.pod_network_dies_on_clean_exit():
+        has_wireguard = main is not None and self.has_wireguard()
+        if has_wireguard and not runs_on:
             kill("a clean exit would take down flannel's WireGuard device")
         await patience().allows(asyncio.wait([self.tasks.start(self._ask_to_exit(main, stopping))]))
-        if k3s and not await patience().allows(self._exit_of(k3s)):
-            kill("it didn't exit in time")
+        time_to_exit = patience().within(timeouts.FLANNEL_RUNS_ON if has_wireguard else math.inf)
+        with self._paused(runtimes):
+            if k3s and not await time_to_exit.allows(self._exit_of(k3s)):
+                kill("it didn't exit in time")
         await patience().allows(self.processes.exited(runtimes))
 
     async def start_runtime_alone(self) -> None:
@@ -95,6 +104,17 @@ class K3sProcess:
             self.checkpoint.note(Step.CONTAINERD, now(), str(ours[0].pid), ours[0].started)
         if await first_of(self._answer(), self.processes.exited(ours)) != 0:
             raise CriError("it exited; see its log")
+
+    @contextlib.contextmanager
+    def _paused(self, runtimes: Sequence[Process]) -> Iterator[None]:
+        """kubelet may run on for seconds. It mustn't signal a container after we have noted that it hasn't."""
+        for runtime in runtimes:
+            self.processes.signal(runtime, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            for runtime in runtimes:  # It dies with k3s, unless we were cut off first.
+                self.processes.signal(runtime, signal.SIGCONT)
 
     async def _is_safe_to_stop(self) -> bool:
         if not (lines := " and ".join(self.installation.killing_lines)):
@@ -135,6 +155,7 @@ class StopK3s:
     mounts: Mounts
     k3s: K3sProcess
     kubelet: Kubelet
+    stopper: PodStopper
     cluster: Cluster
     deletions: Deletions
     tracker: PodTracker
@@ -149,15 +170,16 @@ class StopK3s:
         """What can't be waited for goes on in the background, so a late containerd serves the later tiers."""
         deadline, cluster = deadline.until(Timetable.pods_end), self.cluster
         self.planner.end_evictions("k3s has stopped")
-        if cluster.is_reachable and self.planner.facts.leads_controllers:
+        if cluster.is_reachable and (self.planner.facts.leads_controllers or self.planner.facts.has_tunnel):
             await self._patience_for_api(deadline).allows(self._last_words())
+        await self._let_go_of_the_api_s_address(deadline)
         if self.planner.facts.is_only_server:
             cluster.end()
         cluster.keep_lease()
         spare, began = self.schedule.spare(), now()
         for_runtime = deadline.portion(lambda left: timing.for_the_runtime(left, spare.at - began))
         self.background.start(self.mounts.prepare())
-        stopping = self.background.start(self.k3s.stop(deadline, self._last_look))
+        stopping = self.background.start(self._stop_k3s(deadline))
         starting = self.background.start(self._start_runtime_after(stopping))
         await for_runtime.allows(asyncio.wait([stopping]))
         announcing, for_api = cluster.tell(self._announce_and_leave_services()), self._patience_for_api(deadline)
@@ -167,6 +189,21 @@ class StopK3s:
             self.background.start(self.tracker.refresh())
         # Traffic should leave the residents before they stop, but not at the price of their grace.
         await for_api.allows(asyncio.wait([announcing]))
+
+    async def _let_go_of_the_api_s_address(self, deadline: Deadline) -> None:
+        """While our API server still answers. Should kubelet start the pod again in time, it is the first to stop."""
+        if holders := [planned for planned in self._pod_plans() if planned.classification.stops_with_the_api]:
+            others = self.schedule.waiting(lambda pod: all(pod.uid != each.pod.uid for each in holders))
+            self.schedule.begin(
+                [*order(holders), *others], partial(self.stopper.stop, for_good=False), Timetable.pods_end
+            )
+            exits = all_of(*(self.tracker[each.pod].exited() for each in holders))
+            await deadline.portion(timing.for_others).within(timeouts.LOOKUP).allows(exits)
+
+    async def _stop_k3s(self, deadline: Deadline) -> None:
+        marked = [pod for pod in self.tracker.running if pod.uid in self.cluster.marked_not_ready_at]
+        stopping = self.k3s.stop(deadline, self._last_look, runs_on=self.planner.facts.k3s_runs_on)
+        await first_of(stopping, self.traffic.keep_not_ready(marked))
 
     def _last_look(self, processes: Sequence[Process]) -> None:
         self.kubelet.adopt_deleted_pods()
@@ -179,9 +216,9 @@ class StopK3s:
         return deadline.portion(timing.for_others).until(lambda _: spare.at)
 
     async def _last_words(self) -> None:
-        """The controllers that pass news on to the other nodes stop with us, and on the only server so does the API."""
+        """The controllers that pass news on may stop with us, and so may the API, or its way to a webhook."""
         cluster = self.cluster
-        if self.planner.facts.is_only_server:
+        if self.planner.plan.deletes_before_k3s_stops:
             await all_of(self._announce(), self.deletions.complete(), self.hand_overs.conclude(self.tracker.running))
             await cluster.all_told()
         # Last, since kubelet would undo it within 10 s.

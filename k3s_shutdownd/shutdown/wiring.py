@@ -75,7 +75,7 @@ class Steps:
             machine.processes,
             machine.cri,
             machine.containerd,
-            machine.pod_network_dies_on_clean_exit,
+            machine.has_wireguard,
             checkpoint,
             recorder,
             self._background,
@@ -92,7 +92,8 @@ class Steps:
         stoppers = self._kubelet, self._stopper
         mover = PodMover(*adapters, cluster, self._traffic, budgets, tracker, *stoppers, self._checkpoint, recorder)
         waits = self._hand_overs, self._cluster_shutdown, budgets
-        return Evict(self._k3s, machine.cri, cluster, tracker, self.planner, schedule, *waits, mover, recorder)
+        runtime = self._k3s, machine.cri, machine.mounts
+        return Evict(*runtime, cluster, tracker, self.planner, schedule, *waits, mover, recorder)
 
     def close(self) -> None:
         self._stop_using_runtime()
@@ -114,14 +115,16 @@ class Steps:
         this_node = machine.installation, machine.boot_id, machine.systemd
         self.cordon = Cordon(*this_node, cluster, planner, self._cluster_shutdown, self.ready_pods, recorder)
         self.hooks = OperatorHooks(machine.hooks, config, planner, schedule, checkpoint, recorder)
-        self.hand_over = BeginHandOvers(cluster, planner, hand_overs, self._outages, schedule, recorder, self._watchers)
+        self.hand_over = BeginHandOvers(
+            cluster, planner, hand_overs, self._traffic, self._outages, schedule, recorder, self._watchers
+        )
         self.jobs = AwaitJobs(config.job_completion_timeout, cluster, planner, tracker, schedule, recorder)
         self.evict = self.evictions(budgets)
         self.release = ReleaseVolumes(machine.volumes, self._k3s, cluster, tracker, schedule, checkpoint, recorder)
         self.replacements = AwaitReplacements(
             machine.admin, cluster, tracker, planner, self._traffic, hand_overs, schedule, recorder
         )
-        self.budgets = AskBudgets(budgets, tracker, planner, schedule)
+        self.budgets = AskBudgets(budgets, tracker, planner, schedule, recorder)
         self.other_cordons = AwaitCordons(planner, cluster, self._cluster_shutdown, schedule, recorder)
 
     def _wire_steps_without_k3s(self) -> None:
@@ -131,11 +134,12 @@ class Steps:
         schedule = Schedule(tracker, planner, self.deadline, Timetable.pods_end, self._background)
         deletions = Deletions(processes, mounts, kubelet_root, tracker, cluster, planner, hand_overs, recorder)
         unmounter = Unmounter(mounts, processes, tracker, recorder)
-        drivers = Drivers(machine.csi, machine.volumes, mounts, kubelet_root, tracker, unmounter, recorder)
+        drivers = Drivers(machine.csi, machine.volumes, mounts, kubelet_root, cluster, tracker, unmounter, recorder)
         self.stop_k3s = StopK3s(
             mounts,
             self._k3s,
             self._kubelet,
+            self._stopper,
             cluster,
             deletions,
             tracker,

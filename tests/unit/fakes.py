@@ -94,9 +94,6 @@ class _Api(_Client):
     async def touch_node(self) -> None:
         self.sim.note("touch")
 
-    async def learn_servers(self) -> None:
-        self.servers = self.sim.api_servers or self.servers
-
     def follow_node(self) -> AsyncIterator[dict[str, Node]]:
         return self._follow(lambda: {"": self.sim.object})
 
@@ -189,6 +186,9 @@ class _Admin(_Client):
 class _Proxy(_Client):
     async def nodes(self) -> list[Node]:
         return self.sim.nodes
+
+    async def api_servers(self, known: Sequence[str]) -> list[str]:
+        return self.sim.api_servers or list(known)
 
     async def services(self, pods: Sequence[Pod]) -> list[Service]:
         return self.sim.control_plane.services()
@@ -391,6 +391,8 @@ class _Processes(_Adapter):
         if found := self.find(process.pid):
             if number == signal.SIGKILL:
                 self.sim.kill(self.sim.programs[found.name])
+            elif number in (signal.SIGSTOP, signal.SIGCONT):
+                self.sim.note("paused" if number == signal.SIGSTOP else "resumed", found.name)
             else:
                 self.sim.signal(found.name)
 
@@ -536,7 +538,7 @@ def machine_of(node: SimulatedNode, paths: Paths) -> Machine:
         boot_id=node.object.boot_id,
         admin=None,
         reports=FakeReports(),
-        pod_network_dies_on_clean_exit=lambda: False,
+        has_wireguard=lambda: False,
         **adapters,
     )
 

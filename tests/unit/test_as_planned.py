@@ -37,7 +37,7 @@ TRAITS = [
 EXPECTED = {
     "agent": {Action.STAY, Action.STOP_THEN_REPLACE, Action.HAND_OVER, Action.EVICT, "override"},
     "only server": {Action.STAY, Action.HAND_OVER, Action.EVICT, "override"},
-    "single node": {Action.STAY, Action.EVICT_FOR_API},
+    "single node": {Action.STAY, Action.REPLACE_AT_BOOT},
 }
 """A shutdown that did nothing would agree with a plan that says nothing, so each of these has to occur."""
 

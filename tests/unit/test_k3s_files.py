@@ -6,7 +6,7 @@ import pytest
 from k3s_shutdownd.core.errors import K3sNotFoundError
 from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.k3s.containerd import containerd_command
-from k3s_shutdownd.k3s.discovery import api_servers, pod_network_dies_on_clean_exit
+from k3s_shutdownd.k3s.discovery import api_servers, has_wireguard
 from tests.unit.k3s_samples import install, link, put
 
 UNITS = "etc/systemd/system"
@@ -219,4 +219,4 @@ def test_containerd_without_current(root: Path, directory: str) -> None:
 def test_wireguard(root: Path, device: str, dies: bool) -> None:
     """Only flannel's WireGuard backend takes the pod network down with k3s."""
     put(root, f"sys/class/net/{device}/mtu")
-    assert pod_network_dies_on_clean_exit() is dies
+    assert has_wireguard() is dies

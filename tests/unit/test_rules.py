@@ -38,7 +38,7 @@ from tests.unit.manifests import (
 )
 
 STAY, STOP_THEN_REPLACE, HAND_OVER = Action.STAY, Action.STOP_THEN_REPLACE, Action.HAND_OVER
-EVICT, EVICT_FOR_API = Action.EVICT, Action.EVICT_FOR_API
+EVICT, REPLACE_AT_BOOT = Action.EVICT, Action.REPLACE_AT_BOOT
 OTHER = Node("other", ready=True, labels={"kubernetes.io/hostname": "other"})
 AGENT = Facts(other_nodes=[OTHER], can_orphan=True, rollouts={}, volumes=CLAIMS, webhooks={})
 """Every emptyDir holds files, and every Deployment has one replica and the default strategy."""
@@ -449,17 +449,17 @@ BESIDE_A_CORDONED_NODE = replace(ONLY_SERVER, other_nodes=[replace(OTHER, cordon
 @pytest.mark.parametrize(
     ("pieces", "on", "action"),
     cases(
-        no_other_reason=([], BESIDE_A_CORDONED_NODE, EVICT_FOR_API),
+        no_other_reason=([], BESIDE_A_CORDONED_NODE, REPLACE_AT_BOOT),
         data=([host_path("/srv/data")], SINGLE_NODE, STAY),
-        scratch=([empty_dir("/tmp")], SINGLE_NODE, EVICT_FOR_API),
+        scratch=([empty_dir("/tmp")], SINGLE_NODE, REPLACE_AT_BOOT),
         local_path=([claim("local-path")], SINGLE_NODE, STAY),
         address=([HOST_NETWORK], SINGLE_NODE, STAY),
         annotated=([safe_to_evict("false")], SINGLE_NODE, STAY),
-        image_with_no_other_node=([NEVER_PULLED], SINGLE_NODE, EVICT_FOR_API),
+        image_with_no_other_node=([NEVER_PULLED], SINGLE_NODE, REPLACE_AT_BOOT),
         image_that_a_node_may_come_back_without=([NEVER_PULLED], BESIDE_A_CORDONED_NODE, STAY),
         alone_and_a_node_may_come_back=([nfs()], BESIDE_A_CORDONED_NODE, STAY),
         alone_and_the_cordon_may_be_lifted=([nfs()], SINGLE_NODE, STAY),
-        alone_and_its_volume_locks_others_out=([claim("block")], SINGLE_NODE, EVICT_FOR_API),
+        alone_and_its_volume_locks_others_out=([claim("block")], SINGLE_NODE, REPLACE_AT_BOOT),
     ),
 )
 def test_a_need_for_the_api_outweighs_only_the_lack_of_another_node(pieces, on, action):

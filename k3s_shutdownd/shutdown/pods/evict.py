@@ -11,7 +11,7 @@ from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.tasks import Tasks
 from k3s_shutdownd.host.waiting import all_of, now, within
-from k3s_shutdownd.node.interfaces import Cri
+from k3s_shutdownd.node.interfaces import Cri, Mounts
 from k3s_shutdownd.plan.tiers import Tier, order
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.budgets import Budgets
@@ -74,6 +74,7 @@ class Outage:
 class Evict:
     k3s: K3sProcess
     cri: Cri
+    mounts: Mounts
     cluster: Cluster
     tracker: PodTracker
     planner: Planner
@@ -202,10 +203,18 @@ class Evict:
     async def _move(self, window: StopWindow) -> None:
         pod = window.planned.pod
         await self.cluster_shutdown.outlive_clients(window)
+        if window.planned.exports:
+            await window.wait(lambda allowance: allowance.budget_wait).allows(self._unmounted(window.planned.exports))
         await self.mover.move(window, self)
         planned = self.planner.plan.pod_plans[pod.uid]
         if not self._is_leaving(pod) and self.cluster.is_reachable:
             self.planner.keep(pod, "the API won't delete it" if planned.is_evicted else planned.classification.reason)
+
+    async def _unmounted(self, name: str) -> None:
+        """kubelet unmounts a volume some time after its last user has exited, and that needs the volume's server."""
+        volumes = [volume for volume in self.planner.facts.volumes.values() if name in volume.names]
+        while any(volume.is_meant_by(mount.path) for mount in self.mounts.table() for volume in volumes):  # noqa: ASYNC110
+            await asyncio.sleep(timeouts.POLL)
 
     async def _evict_all(self, pods: Sequence[Pod], deadline: Deadline) -> None:
         schedule = self.schedule

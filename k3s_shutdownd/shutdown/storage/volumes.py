@@ -78,12 +78,13 @@ class Drivers:
         volumes: Volumes,
         mounts: Mounts,
         kubelet_root: Path,
+        cluster: Cluster,
         tracker: PodTracker,
         unmounter: Unmounter,
         recorder: Recorder,
     ) -> None:
         self._csi, self._volumes, self._mounts, self._kubelet_root = csi, volumes, mounts, kubelet_root
-        self._tracker, self._unmounter, self._recorder = tracker, unmounter, recorder
+        self._cluster, self._tracker, self._unmounter, self._recorder = cluster, tracker, unmounter, recorder
         self._tried: set[CsiMount] = set()
         self._awaited: dict[str, str] = {}
         """By volume, what hasn't ended yet."""
@@ -124,17 +125,19 @@ class Drivers:
         self, volume: str, own: Sequence[CsiMount], sockets: Mapping[str, Path], table: Sequence[Mount]
     ) -> None:
         mounts = {mount.path: mount for mount in table}
-        try:
-            if own[0].driver not in sockets:
-                raise CsiError("its driver doesn't answer")
+        if own[0].driver not in sockets:
+            self._fall_back(volume, "its driver doesn't answer")
+        else:
             if first := mounts.get(own[0].path):
                 self._awaited[volume] = "flushing it"
                 await self._unmounter.flush(table, first)
             self._awaited[volume] = "its driver"
-            for each in own:
-                await self._call(sockets[each.driver], each, mounts.get(each.path))
-        except CsiError as error:
-            self._fall_back(volume, str(error))
+            try:
+                for each in own:
+                    await self._call(sockets[each.driver], each, mounts.get(each.path))
+            except CsiError as error:
+                # Some, such as OpenEBS's, need the API. Our own unmount follows, and is on the record if it isn't safe.
+                self._fall_back(volume, str(error), Outcome.DEGRADED if self._cluster.is_reachable else Outcome.NOTED)
         self._awaited.pop(volume, None)
 
     async def _call(self, socket: Path, each: CsiMount, mount: Mount | None) -> None:
@@ -146,8 +149,8 @@ class Drivers:
                 Topic.MOUNT, mount.path, Outcome.UNMOUNTED, detail, now() - began, fstype=mount.fstype
             )
 
-    def _fall_back(self, volume: str, problem: str) -> None:
-        self._recorder.remark(volume, f"{problem}, so it is only unmounted", Outcome.DEGRADED)
+    def _fall_back(self, volume: str, problem: str, outcome: Outcome = Outcome.DEGRADED) -> None:
+        self._recorder.remark(volume, f"{problem}, so it is only unmounted", outcome)
 
 
 @dataclass(frozen=True)

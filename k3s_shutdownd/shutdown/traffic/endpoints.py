@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import ONGOING, OUTAGE, Outcome, Topic
-from k3s_shutdownd.host.waiting import all_of, first_of, now, within
+from k3s_shutdownd.host.waiting import all_of, first_of, forever, now, within
 from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan.traffic import has_a_stand_in
 from k3s_shutdownd.shutdown.cluster import Cluster
@@ -26,6 +26,16 @@ class Traffic:
         self._stood_still_at: asyncio.Event | None = None
         """The state of the endpoints when the controllers last failed to act."""
         self._seen_off: set[str] = set()
+        self._left_at: dict[str | None, float] = {}
+        """When the slices last dropped each pod, by its object's uid."""
+
+    async def watch(self) -> None:
+        ready: set[str] = set()
+        while True:
+            changed, before = self._view.slices.changed(), ready
+            ready = {uid for service in self._planner.facts.services for uid in service.ready_pods}
+            self._left_at |= dict.fromkeys(before - ready, now())
+            await changed.wait()
 
     async def leave(self, pod: Pod, ask_budget: Callable[[Pod], Awaitable[None]] | None) -> None:
         """Returns once its requests go to other pods. An eviction alone would signal it while they still come."""
@@ -54,16 +64,41 @@ class Traffic:
         await all_of(*map(self._cluster.mark_not_ready, pods))
         if not self._planner.plan.waits_for_traffic:
             return await asyncio.sleep(timeouts.PROPAGATION if pods else 0)
-        passed_on = self._view.until(lambda: not any(map(self._is_serving, pods)))
-        if await first_of(passed_on, self._cluster.lost(), timeout=timeouts.LOOKUP) is None:
-            self._stood_still_at = self._view.slices.changed()
+        await first_of(self._passed_on(pods), self.keep_not_ready(pods))
         return None
+
+    async def keep_not_ready(self, pods: Sequence[Pod]) -> None:
+        """For pods that have been marked so. kubelet writes their readiness over ours every 10 s."""
+        await all_of(forever(), *map(self._keep_not_ready, pods))
 
     async def has_left(self, pod: Pod) -> None:
         """For a pod that has been marked not ready while kubelet can no longer undo that."""
-        since = self._cluster.marked_not_ready_at.get(pod.uid)
-        if since is not None and self._planner.plan.waits_for_traffic and self._is_served_elsewhere(pod):
-            await asyncio.sleep(since + timeouts.PROPAGATION + timeouts.SPREAD - now())
+        marked_at = self._cluster.marked_not_ready_at.get(pod.uid)
+        if marked_at is not None and self._planner.plan.waits_for_traffic and self._is_served_elsewhere(pod):
+            await self._passed_on([pod])
+            await asyncio.sleep(0)  # `watch` wakes at the same change.
+            left_at = max(marked_at, self._left_at.get(pod.object_uid, 0))
+            await asyncio.sleep(left_at + timeouts.SPREAD - now())
+
+    async def _passed_on(self, pods: Sequence[Pod]) -> None:
+        """k3s's controllers write only 20 slices a second, so they are waited for as long as they are at it."""
+        view = self._view
+        while any(map(self._is_serving, pods)) and self._stood_still_at is not (changed := view.slices.changed()):
+            gone = view.until(lambda: not any(map(self._is_serving, pods)))
+            match await first_of(self._cluster.lost(), gone, changed.wait(), timeout=timeouts.LOOKUP):
+                case 0:
+                    return
+                case None:
+                    self._stood_still_at = changed
+
+    async def _keep_not_ready(self, pod: Pod) -> None:
+        def is_ready() -> bool:
+            return bool((latest := self._view.latest(pod)) and latest.ready)
+
+        while True:
+            await within(timeouts.MOMENT, self._view.pods.until(lambda: not is_ready()))
+            await self._view.pods.until(is_ready)
+            await self._cluster.mark_not_ready_again(pod)
 
     def _is_serving(self, pod: Pod) -> bool:
         latest, services = self._view.latest(pod), self._planner.facts.services_of(pod)

@@ -16,7 +16,7 @@ from k3s_shutdownd.core.report import Outcome
 from k3s_shutdownd.core.services import Endpoint
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.tasks import Tasks
-from k3s_shutdownd.host.waiting import first_of, now, within
+from k3s_shutdownd.host.waiting import first_of, now
 from k3s_shutdownd.kube.nodes import HAND_OVER_REQUEST
 from k3s_shutdownd.node.interfaces import Processes, Proxy
 from k3s_shutdownd.plan.evidence import why_nowhere_to_go
@@ -27,7 +27,7 @@ from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.schedule import Schedule
 from k3s_shutdownd.shutdown.recorder import Recorder
-from k3s_shutdownd.shutdown.traffic.endpoints import Outages
+from k3s_shutdownd.shutdown.traffic.endpoints import Outages, Traffic
 from k3s_shutdownd.shutdown.traffic.orphans import OrphanController
 
 _SILENCE = Refusal("no server's daemon answered", has_failed=True)
@@ -268,6 +268,7 @@ class BeginHandOvers:
     cluster: Cluster
     planner: Planner
     hand_overs: HandOvers
+    traffic: Traffic
     outages: Outages
     schedule: Schedule
     recorder: Recorder
@@ -283,21 +284,14 @@ class BeginHandOvers:
         for planned in plan.pod_plans.values():
             if ServiceExit.AT_THE_CORDON in planned.leaves_services:
                 self.background.keep_running(partial(self._keep_not_ready, planned.pod))
+        self.background.keep_running(self.traffic.watch)
         self.background.keep_running(self.outages.watch)
         self.background.start(self._exclude_once_announced_elsewhere())
         await self.schedule.spare(timeouts.API_PATIENCE).until(Timetable.api_end).allows(self.hand_overs.begin())
 
     async def _keep_not_ready(self, pod: Pod) -> None:
-        view = self.cluster.view
-
-        def is_ready() -> bool:
-            return bool((latest := view.latest(pod)) and latest.ready)
-
-        while True:
-            await view.pods.until(is_ready)
-            await self.cluster.regained()
-            await self.cluster.mark_not_ready(pod)
-            await within(timeouts.MOMENT, view.pods.until(lambda: not is_ready()))
+        await self.cluster.mark_all_not_ready([pod])
+        await self.traffic.keep_not_ready([pod])
 
     async def _exclude_once_announced_elsewhere(self) -> None:
         await self.cluster.view.until(lambda: self.planner.plan.leaves_load_balancers, of_pods=False)
