@@ -58,7 +58,11 @@ def mark_budgets_held_by_us(pod_plans: Mapping[str, PodPlan], facts: Facts) -> d
     """Such a budget refuses in the same words as one that guards the last healthy replica of a volume."""
     staying = (each.pod for each in pod_plans.values() if not (each.is_evicted or each.pod.terminating))
     holders = sorted(
-        {pod.workload for pod in staying if not pod.is_a_remnant and (_is_share_manager(pod) or attached_claim(pod, facts))}
+        {
+            pod.workload
+            for pod in staying
+            if not pod.is_a_remnant and (_is_share_manager(pod) or attached_claim(pod, facts))
+        }
     )
     doubt = (
         f"Longhorn keeps its budget while {a_few(holders, _PODS_NAMED)} cannot leave this node, so nothing tells "

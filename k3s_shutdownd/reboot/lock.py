@@ -4,6 +4,7 @@ A node writes its claim and then lists the nodes, so of two that claim at once, 
 claim be taken for lapsed while its holder lives, the cordon does the same job once more: see `absences`.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -30,6 +31,7 @@ class RebootQueue:
     name: str
     _claims_seen: dict[str, tuple[RebootRequest, float]] = field(default_factory=dict)
     _free_since: float | None = None
+    _asked_since: float = math.inf
 
     def next_ticket(self, nodes: Sequence[Node]) -> int:
         return min(1 + max((node.reboot.ticket for node in nodes if node.reboot), default=0), LARGEST_COUNTER)
@@ -38,6 +40,7 @@ class RebootQueue:
         self._free_since = None
 
     def obstacle_to_claiming(self, nodes: Sequence[Node], now: float) -> str | None:
+        self._asked_since = min(self._asked_since, now)
         if obstacle := self.obstacle_to_going(nodes, now):
             self._free_since = None
             return obstacle
@@ -49,7 +52,7 @@ class RebootQueue:
         if now < self._free_since + timeouts.CLAIM_LIFE * len(ahead):
             return f"{ahead[0].name} is ahead in the queue"
         # One timer starts all nodes at once, and a slow agent needs a moment to join.
-        is_early = own.is_server and now < self._free_since + timeouts.CALL
+        is_early = own.is_server and now < self._asked_since + timeouts.CALL
         may_join = any(not (node.is_server or node.reboot) for node in self._others(nodes))
         return "agents go first" if is_early and may_join else None
 

@@ -9,8 +9,10 @@ from functools import partial
 
 from tests.bench import connections, footprint, mounts, processor
 from tests.bench.large import large
+from tests.bench.night import CLUSTERS, night
 from tests.bench.outage import VICTIMS, outage
 from tests.bench.peers import DRAIN, OURS, PEERS, PLAIN, REPLACEMENTS, shut_down
+from tests.bench.services import services
 from tests.bench.table import heading, row
 from tests.bench.watches import watches
 from tests.e2e.product import install, package
@@ -128,7 +130,8 @@ def scale(lab, agent, _options):
 def parse_arguments(parts):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=[part for part in parts if part != "release"])
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS), help="plain counts only for outage")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS), help="plain: night and outage only")
+    parser.add_argument("--clusters", nargs="+", choices=CLUSTERS, default=list(CLUSTERS), help="for night")
     parser.add_argument("--victims", nargs="+", choices=VICTIMS, default=list(VICTIMS), help="for outage")
     parser.add_argument("--outages", nargs="+", type=int, default=[90], help="in seconds, for watches")
     parser.add_argument("--pods", nargs="+", type=int, default=[22, 110])
@@ -144,13 +147,12 @@ def parse_arguments(parts):
 
 def main():
     on_an_agent = {part.__name__: part for part in (compare, release, profile, idle, costs, scale)}
-    options = parse_arguments(["outage", "watches", *on_an_agent, "large"])
+    on_their_own = {part.__name__: part for part in (night, services, outage, watches)}
+    options = parse_arguments([*on_their_own, *on_an_agent, "large"])
     if lacks := preflight.missing():
         sys.exit(" ".join(lacks))
-    if "outage" in options.parts:
-        outage(options)
-    if "watches" in options.parts:
-        watches(options)
+    for name in (name for name in on_their_own if name in options.parts):
+        on_their_own[name](options)
     if chosen := [on_an_agent[name] for name in options.parts if name in on_an_agent]:
         with Lab() as lab:
             lab.add("server")

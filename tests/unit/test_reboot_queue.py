@@ -162,3 +162,11 @@ def test_the_longest_waiter_goes_first_and_servers_after_agents():
     assert first_to_go(waiting("a", 3), waiting("b", 2, HELD)) == "a"
     assert first_to_go(waiting("a", 3, HELD), waiting("server", 4, is_server=True)) == "server"
     assert RebootQueue("c").next_ticket([waiting("a", 3), waiting("b", 2), Node("c")]) == 4
+
+
+def test_a_server_gives_the_agents_time_to_join_only_as_it_begins():
+    queue, request = RebootQueue("server"), RebootRequest("first", 1, 1)
+    server, agent = Node("server", ready=True, is_server=True, reboot=request), Node("agent", ready=True)
+    assert queue.obstacle_to_claiming([server, agent], 0) == "agents go first"
+    assert queue.obstacle_to_claiming([server, replace(agent, ready=False)], 3) == "agent is down"
+    assert queue.obstacle_to_claiming([server, agent], 60) is None
