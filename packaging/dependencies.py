@@ -1,7 +1,6 @@
 """The locked dependencies, prepared once for each target. Their compiled parts are there for every Python."""
 
 import hashlib
-import re
 import shutil
 import sys
 import tempfile
@@ -16,9 +15,9 @@ UNUSED = [
     "kubernetes/client/models/[!_]*.py",
     "kubernetes/aio/client/api/[!_]*.py",
     "kubernetes/aio/client/models/[!_]*.py",
-    # All they do is import the synchronous and the dynamic client, which would stay in the daemon's memory.
-    "kubernetes/__init__.py",
-    "kubernetes/aio/__init__.py",
+    # All they do is import the other clients and pydantic, which would stay in the daemon's memory.
+    *(f"kubernetes/{package}__init__.py" for package in ("", "aio/", "aio/client/", "aio/utils/")),
+    "pydantic*/**/*",
     # A fallback for dateutil's named time zones, in 600 files that dpkg would sync one by one.
     "tzdata*/**/*",
     # Faster forms of code that we hardly run, which would be there once for each Python.
@@ -63,17 +62,10 @@ def _download(target: Target, python: str, directory: Path) -> None:
 
 
 def _download_for_32_bit_arm(_target: Target, python: str, directory: Path) -> None:
-    """Not every library has wheels for it, but all except pydantic's core can do without their compiled parts."""
+    """Not every library has wheels for it, but all can do without their compiled parts."""
     _download(Target("amd64"), python, directory)
     for module in directory.rglob("*.so"):
         module.unlink()
-    pin = directory.with_name("pydantic-core.txt")
-    pin.write_text("".join(re.findall(r"^pydantic-core==.*\n(?: .*\n)*", LOCK.read_text(), re.MULTILINE)))
-    run(
-        *(sys.executable, "-m", "pip", "install", "--quiet", "--upgrade", "--no-compile", f"--target={directory}"),
-        *("--require-hashes", "--no-deps", "--only-binary=:all:", f"--requirement={pin}"),
-        *(f"--python-version={python}", "--platform=manylinux2014_armv7l"),
-    )
 
 
 def _trim(directory: Path) -> None:

@@ -185,7 +185,7 @@ class Offer:
     boot_id: str
     """It is void after that boot."""
     webhooks: Webhooks
-    rollouts: Annotated[Rollouts | None, converted(_read_rollouts, _write_rollouts), key("deployments")] = None
+    rollouts: Annotated[Rollouts | None, converted("deployments", _read_rollouts, _write_rollouts)] = None
     """None in the offer of a release that would start a second pod without asking whether it must run alone."""
     refusals: Mapping[str, Refusal] = field(default_factory=dict)
     """By `answer_key`, for as long as the request stands."""

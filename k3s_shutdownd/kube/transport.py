@@ -1,4 +1,4 @@
-"""Requests to whichever API server answers, as plain JSON. The typed client would cost 26 MB and a second."""
+"""Requests to whichever API server answers, as plain JSON. The library's typed layers would cost 35 MB and a second."""
 
 import asyncio
 import base64
@@ -16,7 +16,8 @@ from typing import IO
 from urllib.parse import urlencode, urlsplit
 
 import aiohttp
-from kubernetes.aio.client import ApiClient, Configuration
+from kubernetes.aio.client.configuration import Configuration
+from kubernetes.aio.client.rest import RESTClientObject
 
 from k3s_shutdownd import __version__
 from k3s_shutdownd.core import timeouts
@@ -47,7 +48,7 @@ class Session:
     async def send(
         self, method: str, path: str, headers: Mapping[str, str], body: Json | None, timeout: float
     ) -> aiohttp.ClientResponse:
-        call = self._client.call_api(method, self.server + path, headers, body, _request_timeout=timeout)
+        call = self._client.request(method, self.server + path, headers, body, _request_timeout=timeout)
         reply = asyncio.ensure_future(call)
         if await first_of(self._closed.wait(), reply) == 0:
             await self._client.close()  # The call may have opened it again.
@@ -74,7 +75,7 @@ class Session:
         """An agent's proxy takes any connection, so only TLS shows that a server is behind it."""
         await asyncio.sleep(0 if server == self.server else timeouts.ANNOUNCED_SILENCE)
         url = urlsplit(server)
-        tls = self._client.rest_client.ssl_context if url.scheme == "https" else None
+        tls = self._client.ssl_context if url.scheme == "https" else None
         while True:
             with contextlib.suppress(OSError):
                 _, writer = await asyncio.open_connection(url.hostname, url.port or 443, ssl=tls)
@@ -82,7 +83,7 @@ class Session:
             await asyncio.sleep(timeouts.ANNOUNCED_SILENCE)
 
 
-def open_client(kubeconfig: Path) -> ApiClient:
+def open_client(kubeconfig: Path) -> RESTClientObject:
     """Reads every file anew, because k3s reissues its certificates at each start. Call it in a thread.
 
     The library's own loader would copy embedded keys to temporary files, and fail on a full disk.
@@ -100,7 +101,7 @@ def open_client(kubeconfig: Path) -> ApiClient:
             settings.connection_pool_maxsize = 0
             settings.client_session_kwargs = {"trust_env": False}  # Never through a proxy.
             settings.disable_strict_ssl_verification = True  # Python 3.13 asks for extensions that Go doesn't.
-            return ApiClient(settings)
+            return RESTClientObject(settings)
     except ConfigError as error:
         raise ApiUnavailableError(f"no credentials: {error}") from error
     except (OSError, ssl.SSLError, ValueError) as error:
@@ -110,7 +111,7 @@ def open_client(kubeconfig: Path) -> ApiClient:
         raise ApiUnavailableError(f"{kubeconfig} has no server with a client certificate") from error
 
 
-def last_written(kubeconfig: Path, client: ApiClient) -> int:
+def last_written(kubeconfig: Path, client: RESTClientObject) -> int:
     """Changes when the client's certificate is replaced, whether it has a file of its own or is embedded."""
     certificate = Path(client.configuration.cert_file)
     with contextlib.suppress(OSError):

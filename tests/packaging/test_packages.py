@@ -49,7 +49,7 @@ def test_it_has_compiled_modules_for_just_the_pythons_that_it_accepts(tree: Path
         "Pre-Depends: python3 (>= 3.10)",
         "Depends: python3 (<< 3.16)",
     ]
-    for library in ("pydantic_core", "yaml"):
+    for library in ("multidict", "yaml"):
         tags = sorted(module.name.split("-")[1] for module in tree.glob(f"usr/lib/k3s-shutdownd/{library}/*.so"))
         assert tags == [f"3{minor}" for minor in range(10, 16)]
 
