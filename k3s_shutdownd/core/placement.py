@@ -62,7 +62,8 @@ class ClaimedVolume:
     host_path: str | None = None
     """Of a `hostPath` or `local` volume."""
     driver: str | None = None
-    """Its CSI driver's name."""
+    handle: str | None = None
+    """Its CSI driver's name, and that driver's name for it."""
     names: frozenset[str] = frozenset()
     """By which kubelet knows it: in `volumesInUse`, or as a part of a mount's path."""
 

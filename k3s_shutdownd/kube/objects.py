@@ -90,6 +90,7 @@ def volume_from_api(claim: Mapping[str, Any], volume: Mapping[str, Any], *, driv
         attaches_to_one_node=is_for_one_pod or (is_attached and not is_for_many),
         host_path=(spec.get("hostPath") or spec.get("local") or {}).get("path"),
         driver=csi["driver"] if csi else None,
+        handle=csi["volumeHandle"] if csi else None,
         names=frozenset(names),
     )
 

@@ -17,7 +17,7 @@ from k3s_shutdownd.node.interfaces import Admin
 from k3s_shutdownd.node.inventory import Inventory
 from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan import timing
-from k3s_shutdownd.plan.budgets import is_budgeted, refused_by_budget
+from k3s_shutdownd.plan.budgets import SWITCHING_OVER, is_budgeted, is_switching_over, refused_by_budget
 from k3s_shutdownd.plan.findings import Finding, examine_budgets, examine_nodes, examine_pods
 from k3s_shutdownd.plan.plan import Plan, make_plan
 from k3s_shutdownd.plan.timing import Timetable
@@ -93,6 +93,7 @@ async def _list_pods(view: LiveView, deadline: Deadline) -> bool:
 async def _in_full(finder: FactFinder, plan: Plan, refusals: Mapping[str, ApiError]) -> dict[str, ApiError]:
     """With their causes, and with those that a dry run for one pod can't show."""
     excess = {uid: each.overdraws for uid, each in plan.pod_plans.items() if each.overdraws}
+    excess |= {uid: SWITCHING_OVER for uid, each in plan.pod_plans.items() if is_switching_over(each.pod)}
     found: dict[str, ApiError] = {uid: DisruptionBudgetError(text, permanent=False) for uid, text in excess.items()}
 
     async def explain(uid: str, refusal: ApiError) -> None:

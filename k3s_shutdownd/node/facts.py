@@ -190,7 +190,8 @@ class FactFinder:
         facts, name = self.at_hand(occasion), self.installation.node_name or ""
         others = None if nodes is None else [node for node in nodes if node.name != name]
         own = next((node for node in nodes or () if node.name == name), Node(name))
-        sees_another_server = not are_servers_known and any(CONTROL_PLANE_LABEL in node.labels for node in others or ())
+        peers = [node for node in others or () if node.ready and CONTROL_PLANE_LABEL in node.labels]
+        sees_another_server = bool(peers) and not are_servers_known
         holds_quorum = self.installation.is_etcd_only and bool(nodes) and not etcd_without(nodes or (), name).has_quorum
         _, announcer = longest_announcement(others or () if occasion.is_a_power_off else (), time.time())
         offers = [offer for node in others or () if (offer := node.standing_offer)]

@@ -12,6 +12,7 @@ from k3s_shutdownd.plan.infrastructure import Layer
 from k3s_shutdownd.plan.pod_plan import BudgetCheck, PodClass, PodPlan
 from k3s_shutdownd.plan.rules import requested_class
 
+SWITCHING_OVER = "no other instance has become the primary yet"
 _PODS_NAMED = 3
 _YIELD_ONLY_TO_A_DRAIN = (
     InfrastructureRule("Longhorn", labels=(("longhorn.io/component", "instance-manager"),)),

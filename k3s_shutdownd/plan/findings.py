@@ -84,7 +84,7 @@ def _budget(planned: PodPlan, refusal: ApiError, facts: Facts) -> Finding | None
         cause = "every node is going down" if facts.is_cluster_going_down else "there is no other node"
         return warning("budgets", f"{pod} stops regardless, since {cause}: {refusal}", look)
     if planned.budget is BudgetCheck.IN_VAIN:
-        fix = "let those pods move, as `plan` advises, or see that the volumes are healthy and run `systemctl reboot`"
+        fix = "see in `plan` why they do, or make sure that the volumes are healthy and run `systemctl reboot`"
         return Finding("budgets", Level.WARNING, f"{pod}: {planned.doubt}", fix, holds_reboot=True)
     if who := who_waits_for_a_drain(pod, refusal):
         message = f"{who} answers for {pod} only once the drain has begun"

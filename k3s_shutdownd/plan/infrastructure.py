@@ -39,6 +39,8 @@ LONGHORN = (
 )
 
 
+DRIVERS_THAT_NEED_THE_API = ("local.csi.openebs.io", "zfs.csi.openebs.io")
+"""OpenEBS's LVM and ZFS drivers look a volume up there before they unmount it."""
 KUBE_VIP = InfrastructureRule("kube-vip", Role.NETWORK, container="kube-vip")
 
 # docs/classes.md names the manifest that each entry was checked against.

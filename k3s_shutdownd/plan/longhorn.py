@@ -36,7 +36,7 @@ def users_of_shares(pods: Iterable[Pod], facts: Facts) -> dict[str, set[str]]:
     pods = [pod for pod in pods if not pod.is_a_remnant]
 
     def mounts(pod: Pod, volume: str) -> bool:
-        return any(claim not in facts.volumes or volume in facts.volumes[claim].names for claim in pod.claims)
+        return any(claim not in facts.volumes or facts.volumes[claim].handle == volume for claim in pod.claims)
 
     exports = {pod.uid: pod.labels[_SHARE_LABEL] for pod in pods if _is_share_manager(pod)}
     return {uid: {pod.uid for pod in pods if mounts(pod, volume)} for uid, volume in exports.items()}
@@ -56,16 +56,13 @@ def move_shares(
 
 def mark_budgets_held_by_us(pod_plans: Mapping[str, PodPlan], facts: Facts) -> dict[str, PodPlan]:
     """Such a budget refuses in the same words as one that guards the last healthy replica of a volume."""
-    staying = (each.pod for each in pod_plans.values() if not (each.is_evicted or each.pod.terminating))
-    holders = sorted(
-        {
-            pod.workload
-            for pod in staying
-            if not pod.is_a_remnant and (_is_share_manager(pod) or attached_claim(pod, facts))
-        }
-    )
+    staying = [each.pod for each in pod_plans.values() if not (each.is_evicted or each.pod.terminating)]
+    holding = {pod.uid for pod in staying if attached_claim(pod, facts) and not pod.is_a_remnant}
+    for share, users in users_of_shares(staying, facts).items():
+        holding |= users or {share}  # A share stays for the sake of its users, if it has any that stay.
+    holders = sorted({pod_plans[uid].pod.workload for uid in holding})
     doubt = (
-        f"Longhorn keeps its budget while {a_few(holders, _PODS_NAMED)} cannot leave this node, so nothing tells "
+        f"Longhorn keeps its budget while {a_few(holders, _PODS_NAMED)} would stop in place, so nothing tells "
         "whether it holds the last healthy replica of a volume"
     )
 

@@ -172,7 +172,7 @@ def _kept_by_the_order(pod_plans: Mapping[str, PodPlan], dependants: Graph) -> d
         for other in staying:
             if other.priority <= planned.priority and other.pod.uid in own:
                 reason = f"its client {other.pod.workload} stops in place"
-            elif other.priority < planned.priority and planned.action is Action.REPLACE_AT_BOOT:
+            elif other.priority < planned.priority and planned.classification.yields_to_priority:
                 reason = f"{other.pod.workload} has a lower priority, and stops in place"
             else:
                 continue

@@ -24,6 +24,8 @@ class Classification:
     role: Role | None = None
     stops_with_the_api: bool = False
     """It stops just before k3s does, and ahead of every other pod that stays."""
+    yields_to_priority: bool = False
+    """It stays after all if its eviction would put it ahead of a pod of lower priority."""
 
 
 class Action(Enum):
@@ -112,7 +114,7 @@ class PodPlan:
     doubt: str = ""
     """What stays unknown, if its budget would be asked in vain."""
     exports: str = ""
-    """The name of a volume that it serves. It is evicted only once this node has unmounted that."""
+    """The handle of a volume that it serves. It is evicted only once this node has unmounted that."""
     leaves_services: ServiceExit = ServiceExit.LAST
     may_finish: bool = False
     """It runs to completion, and is given time for that before any pod stops."""

@@ -124,12 +124,15 @@ class PodRule:
     loss: str = ""
     """Why the pod must not be deleted, after its name. With one, Ready=False waits, and `retire` skips the rule."""
     stops_with_the_api: bool = False
+    yields_to_priority: bool = False
+    """`Classification` explains these two."""
 
 
 def _floats_the_api_s_address(case: Case) -> str | None:
     """Its lease doesn't depend on the API server here, so it would keep the address after that has stopped."""
     facts = case.facts
-    if KUBE_VIP.matches(case.pod) and facts.is_server and not facts.is_only_server and not requested_class(case.pod):
+    has_a_successor = facts.is_server and not (facts.is_only_server or facts.is_cluster_going_down)
+    if KUBE_VIP.matches(case.pod) and has_a_successor and not requested_class(case.pod):
         return "kube-vip, which lets go of the API's address before k3s stops"
     return None
 
@@ -334,6 +337,7 @@ RULES = (
         _needs_the_api,
         Action.REPLACE_AT_BOOT,
         "fits no other node, and [needs the only server's API](#pods-that-need-the-api)",
+        yields_to_priority=True,
     ),
     PodRule(
         "holds up Longhorn",
@@ -368,7 +372,7 @@ def decide(case: Case) -> tuple[Action, Classification]:
     if case.pod.requested_class is not None and requested_class(case.pod) is None:
         reason += f"; {CLASS_ANNOTATION} names no class"
     role = case.infrastructure[0] if case.infrastructure else None
-    return rule.action, Classification(rule.pod_class, reason, role, rule.stops_with_the_api)
+    return rule.action, Classification(rule.pod_class, reason, role, rule.stops_with_the_api, rule.yields_to_priority)
 
 
 def loss_by_deletion(case: Case) -> str | None:

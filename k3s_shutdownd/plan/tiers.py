@@ -183,6 +183,11 @@ class Allowance:
         return min(self.timetable.config.disruption_budget_timeout, self._slack())
 
     @property
+    def unmount_wait(self) -> float:
+        """For kubelet to unmount the volume that the pod serves."""
+        return min(self.timetable.config.cleanup_grace_period, self._slack())
+
+    @property
     def outage_wait(self) -> float:
         """For an API or a kubelet that has gone away. The plan has the setting."""
         return self._slack()

@@ -10,7 +10,7 @@ from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import Outcome, Topic
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import all_of, now
-from k3s_shutdownd.plan.budgets import is_switching_over
+from k3s_shutdownd.plan.budgets import SWITCHING_OVER, is_switching_over
 from k3s_shutdownd.plan.pod_plan import BudgetCheck, PodPlan
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
@@ -60,12 +60,12 @@ class Budgets:
         await self._cluster.rehearse_eviction(planned.pod)
         if planned.overdraws:
             raise DisruptionBudgetError(planned.overdraws, permanent=False)
-        await self._refuse_in_a_switchover(self._cluster.view.latest(planned.pod) or planned.pod)
+        await self.refuse_in_a_switchover(planned.pod)
 
-    async def _refuse_in_a_switchover(self, pod: Pod) -> None:
-        if is_switching_over(pod):
+    async def refuse_in_a_switchover(self, pod: Pod) -> None:
+        if is_switching_over(self._cluster.view.latest(pod) or pod):
             self._switching.add(pod.uid)
-            raise DisruptionBudgetError("no other instance has become the primary yet", permanent=False)
+            raise DisruptionBudgetError(SWITCHING_OVER, permanent=False)
         if pod.uid in self._switching:
             self._switching.remove(pod.uid)
             await asyncio.sleep(timeouts.PROXY_SYNC)  # Our kube-proxy has to hear of the new primary before it stops.

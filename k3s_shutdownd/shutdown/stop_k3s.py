@@ -81,12 +81,12 @@ class K3sProcess:
         has_wireguard = main is not None and self.has_wireguard()
         if has_wireguard and not runs_on:
             kill("a clean exit would take down flannel's WireGuard device")
-        await patience().allows(asyncio.wait([self.tasks.start(self._ask_to_exit(main, stopping))]))
-        time_to_exit = patience().within(timeouts.FLANNEL_RUNS_ON if has_wireguard else math.inf)
         with self._paused(runtimes):
+            await patience().allows(asyncio.wait([self.tasks.start(self._ask_to_exit(main, stopping))]))
+            time_to_exit = patience().within(timeouts.FLANNEL_RUNS_ON if has_wireguard else math.inf)
             if k3s and not await time_to_exit.allows(self._exit_of(k3s)):
                 kill("it didn't exit in time")
-        await patience().allows(self.processes.exited(runtimes))
+            await patience().allows(self.processes.exited(runtimes))
 
     async def start_runtime_alone(self) -> None:
         """Hooks and stop signals need it, and so does a container that logs: without a reader, its output blocks.
@@ -219,7 +219,8 @@ class StopK3s:
         """The controllers that pass news on may stop with us, and so may the API, or its way to a webhook."""
         cluster = self.cluster
         if self.planner.plan.deletes_before_k3s_stops:
-            await all_of(self._announce(), self.deletions.complete(), self.hand_overs.conclude(self.tracker.running))
+            deletions = self.deletions.complete_evictions()
+            await all_of(self._announce(), deletions, self.hand_overs.conclude(self.tracker.running))
             await cluster.all_told()
         # Last, since kubelet would undo it within 10 s.
         pods = self._leaving_services(ServiceExit.BEFORE_K3S_STOPS)

@@ -80,6 +80,8 @@ class Steps:
             recorder,
             self._background,
         )
+        on_this_node = machine.processes, machine.mounts, machine.installation.kubelet_root
+        self._deletions = Deletions(*on_this_node, tracker, cluster, planner, self._hand_overs, recorder)
         self._wire_steps_with_k3s()
         self._wire_steps_without_k3s()
 
@@ -93,7 +95,7 @@ class Steps:
         mover = PodMover(*adapters, cluster, self._traffic, budgets, tracker, *stoppers, self._checkpoint, recorder)
         waits = self._hand_overs, self._cluster_shutdown, budgets
         runtime = self._k3s, machine.cri, machine.mounts
-        return Evict(*runtime, cluster, tracker, self.planner, schedule, *waits, mover, recorder)
+        return Evict(*runtime, cluster, tracker, self.planner, schedule, *waits, mover, self._deletions, recorder)
 
     def close(self) -> None:
         self._stop_using_runtime()
@@ -132,7 +134,7 @@ class Steps:
         recorder, traffic, hand_overs = self.recorder, self._traffic, self._hand_overs
         mounts, processes, kubelet_root = machine.mounts, machine.processes, machine.installation.kubelet_root
         schedule = Schedule(tracker, planner, self.deadline, Timetable.pods_end, self._background)
-        deletions = Deletions(processes, mounts, kubelet_root, tracker, cluster, planner, hand_overs, recorder)
+        deletions = self._deletions
         unmounter = Unmounter(mounts, processes, tracker, recorder)
         drivers = Drivers(machine.csi, machine.volumes, mounts, kubelet_root, cluster, tracker, unmounter, recorder)
         self.stop_k3s = StopK3s(

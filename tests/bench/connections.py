@@ -5,7 +5,7 @@ TIME_READING = """
 import ctypes, pathlib, socket, statistics, sys, time
 from concurrent.futures import ThreadPoolExecutor
 sys.path.append("/usr/lib/k3s-shutdownd")
-from k3s_shutdownd.host.sockets import sockets_of_pods
+from k3s_shutdownd.host.processes import sockets_of_pods
 
 address, *uids = sys.argv[1:]
 listener = socket.create_server((address, 0), backlog=1024)

@@ -214,7 +214,7 @@ class _Proxy(_Client):
 
 class _Csi(_Adapter):
     async def drivers(self) -> dict[str, Path]:
-        return {"driver": Path("/simulated/csi.sock")}
+        return {self.sim.csi_driver: Path("/simulated/csi.sock")}
 
     async def release(self, socket: Path, mount: CsiMount) -> None:
         self.sim.note("unpublish" if mount.pod else "unstage", mount.handle)
@@ -436,7 +436,7 @@ class _Volumes(_Adapter):
         return frozenset((pod.uid, each.name) for pod in pods for each in pod.volumes) - self.sim.volumes_with_files
 
     async def csi_mounts(self) -> list[CsiMount]:
-        published = [CsiMount("driver", uid, self.sim.volume_of(uid), uid) for uid in self.sim.csi_volumes]
+        published = [CsiMount(self.sim.csi_driver, uid, self.sim.volume_of(uid), uid) for uid in self.sim.csi_volumes]
         return [*published, *(replace(each, path=f"/staged/{each.pod}", pod=None) for each in published)]
 
     async def is_set_up(self, volume: Volume) -> bool:

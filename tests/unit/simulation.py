@@ -75,6 +75,7 @@ class SimulatedNode:
         """Whether it shows signs of life while its requests fail."""
         self.csi_volumes: set[str] = set()
         """The pods whose volume a driver has staged."""
+        self.csi_driver = "driver"
         self.unstaging_takes = 1.0
         self.holders: dict[str, list[Program]] = {}
         """By mount. It is busy while one of them lives."""

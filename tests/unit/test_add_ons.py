@@ -19,6 +19,7 @@ from tests.unit.simulation import KUBELET_ROOT, LONGHORN, NEVER, SPARE_NODE, out
 from tests.unit.virtual_time import in_virtual_time
 
 ONLY_HERE = [Affinity(((Requirement(None, "In", ("edge",)),),))]
+OPENEBS = "zfs.csi.openebs.io"
 THREE_SERVERS = ["one", "two", "three"]
 
 
@@ -35,7 +36,10 @@ def longhorn(node, *, shares=False):
 
 def user(node, name, controller, volume, **options):
     node.claims[f"default/{volume}"] = ClaimedVolume(
-        attaches_to_one_node=volume != "shared", driver="driver.longhorn.io", names=frozenset({volume})
+        attaches_to_one_node=volume != "shared",
+        driver="driver.longhorn.io",
+        handle=volume,
+        names=frozenset({f"pv-{volume}"}),
     )
     node.add_pod(name, controller, volumes=[PodVolume("data", VolumeKind.CLAIM, f"default/{volume}")], **options)
 
@@ -45,12 +49,23 @@ async def test_a_share_is_evicted_once_its_user_has_gone_and_its_mount_too(node,
     longhorn(node, shares=True)
     user(node, "app", "StatefulSet", "shared", exits_after=3, priority=CRITICAL_PRIORITY)
     node.mounts.append(
-        Mount(9, 1, "0:9", "/", f"{KUBELET_ROOT}/pods/app/volumes/kubernetes.io~csi/shared/mount", "nfs")
+        Mount(9, 1, "0:9", "/", f"{KUBELET_ROOT}/pods/app/volumes/kubernetes.io~csi/pv-shared/mount", "nfs")
     )
     later(6, lambda: node.mounts.pop())
     assert "after default/app, which mounts its volume" in (await dry_run_on(machine)).plan.pod_plans["share"].reason
     report = await begin_shutdown(node, machine)
     assert 5.5 < node.when("evict", "share") < 6.5 and report.result is Result.CLEAN
+
+
+@in_virtual_time
+async def test_a_share_whose_volume_stays_mounted_stops_after_our_own_unmount(node, machine):
+    longhorn(node, shares=True)
+    user(node, "app", "StatefulSet", "shared")
+    path = f"{KUBELET_ROOT}/pods/app/volumes/kubernetes.io~csi/pv-shared/mount"
+    node.mounts.append(Mount(9, 1, "0:9", "/", path, "nfs"))
+    await begin_shutdown(node, machine)
+    expected = [("unmount", path), ("signal", "share/main")]
+    assert node.order(*expected, ("evict", "share")) == expected
 
 
 @in_virtual_time
@@ -83,7 +98,8 @@ async def test_a_share_that_nothing_would_replace_stays(node, machine, why):
 @in_virtual_time
 async def test_a_pinned_pod_is_evicted_only_if_that_lets_longhorn_answer(node, machine, has_longhorn, others, action):
     node.other_nodes = others
-    user(node, "app", "StatefulSet", "disk", affinities=ONLY_HERE)
+    user(node, "app", "StatefulSet", "disk", affinities=ONLY_HERE, priority=1000)
+    node.add_pod("shipper", "DaemonSet")
     if has_longhorn:
         longhorn(node)
     assert (await dry_run_on(machine)).plan.pod_plans["app"].action is action
@@ -96,7 +112,7 @@ async def test_a_refusal_that_we_cause_is_neither_waited_for_nor_overridden(node
     node.budgets["engines"] = NEVER
     (finding,) = [each for each in (await dry_run_on(machine)).findings if each.check == "budgets"]
     report = await begin_shutdown(node, machine)
-    assert finding.holds_reboot and "default/app cannot leave" in finding.message
+    assert finding.holds_reboot and "default/app would stop in place" in finding.message
     assert report.result is Result.CLEAN and node.elapsed < 4
     assert "last healthy replica" in report.note("default/engines").detail
 
@@ -120,19 +136,20 @@ async def test_reboot_does_not_go_without_longhorn_s_consent(node, machine, cont
     assert cause in report.note(CALLED_OFF).detail and node.story("engines") == []
 
 
+@pytest.mark.parametrize("affinities", [ONLY_HERE, []], ids=["stays", "moves"])
 @pytest.mark.parametrize("patience", [0, 100], ids=["power-off", "reboot"])
 @in_virtual_time
-async def test_a_primary_is_signalled_only_when_its_switchover_has_ended(node, machine, patience):
+async def test_a_primary_is_signalled_only_when_its_switchover_has_ended(node, machine, patience, affinities):
     def label(role):
         node.update_pod("db", labels={"cnpg.io/instanceRole": role})
 
-    node.add_pod("db", "Cluster", affinities=ONLY_HERE, grace=1800)
+    node.add_pod("db", "Cluster", affinities=affinities, grace=1800)
     node.budgets["db"] = 3
     for at, role in ((0, "primary"), (2.9, "unhealthy"), (8, "replica")):
         later(at, label, role)
     trigger = Trigger.DRAIN if patience else Trigger.LOGIND
     report = await begin_shutdown(node, machine, trigger=trigger, patience=patience)
-    assert 9 < node.when("stop", "k3s") < 11 and report.result is Result.CLEAN
+    assert 9 < node.when("exited", "db/main") - 1 < 11.5 and report.result is Result.CLEAN
 
 
 @pytest.mark.parametrize(("servers", "is_first"), [(THREE_SERVERS, True), (["one"], False), (None, False)])
@@ -147,9 +164,15 @@ async def test_kube_vip_lets_go_before_k3s_only_where_another_server_can_take_ov
     assert report.result is Result.CLEAN and outcomes(report)["vip"] is Outcome.STOPPED
 
 
-@pytest.mark.parametrize(("is_only_server", "result"), [(True, Result.CLEAN), (False, Result.UNCLEAN)])
+@pytest.mark.parametrize(
+    ("driver", "is_only_server", "result"),
+    [(OPENEBS, True, Result.CLEAN), (OPENEBS, False, Result.UNCLEAN), ("driver", True, Result.UNCLEAN)],
+)
 @in_virtual_time
-async def test_a_driver_that_fails_without_the_api_costs_a_note(node, machine, is_only_server, result):
+async def test_a_driver_that_needs_the_api_and_fails_without_it_costs_a_note(
+    node, machine, driver, is_only_server, result
+):
+    node.csi_driver = driver
     node.add_pod("db", None, csi=True)
     node.faults["csi.release"] = fail(CsiError("can't get the volume's object"))
     report = await begin_shutdown(node, as_only_server(node, machine) if is_only_server else machine)
@@ -223,6 +246,22 @@ async def test_while_k3s_runs_on_the_runtime_is_paused_and_a_pod_is_kept_out_of_
     await begin_shutdown(node, as_server(node, machine))
     assert node.when("paused", "containerd") == node.when("stop", "k3s")
     assert [round(at) for at in node.times("unready", "web")] == [0, 2]
+
+
+@in_virtual_time
+async def test_kube_vip_stops_last_when_every_node_is_going(node, machine):
+    node.add_pod("vip", "DaemonSet", container_names=["kube-vip"])
+    node.api_servers = THREE_SERVERS
+    plan = (await dry_run_on(as_server(node, machine), whole_cluster=True)).plan
+    assert plan.pod_plans["vip"].classification.pod_class.value == "infrastructure"
+
+
+@in_virtual_time
+async def test_an_evicted_pod_s_object_goes_while_the_next_tier_stops(node, machine):
+    node.add_pod("db", "StatefulSet")
+    node.add_pod("slow", "StatefulSet", priority=1000, exits_after=10)
+    await begin_shutdown(node, machine)
+    assert 0 < node.when("drop", "db") - node.when("exited", "db/main") <= 1.1
 
 
 @in_virtual_time

@@ -36,7 +36,7 @@ async def test_each_service_that_was_down_is_timed(node, machine):
     report = await begin_shutdown(node, machine)
 
     server.cancel()
-    assert outages(report) == {"db": (8, False), "local": (8, True)} and report.result is Result.CLEAN
+    assert outages(report) == {"db": (5, False), "local": (8, True)} and report.result is Result.CLEAN
 
 
 @in_virtual_time

@@ -1,8 +1,10 @@
 """Removing the objects of the pods that leave this node, once nothing of them can write."""
 
 import asyncio
+from collections.abc import Callable
 from pathlib import Path
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, ApiRefusedError
 from k3s_shutdownd.core.mounts import owner_of
 from k3s_shutdownd.core.pods import Pod
@@ -12,7 +14,7 @@ from k3s_shutdownd.node.interfaces import Mounts, Processes
 from k3s_shutdownd.plan.pod_plan import Action
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.planner import Planner
-from k3s_shutdownd.shutdown.pods.tracker import PodTracker
+from k3s_shutdownd.shutdown.pods.tracker import PodState, PodTracker, TrackedPod
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.traffic.hand_overs import HandOvers
 
@@ -40,10 +42,25 @@ class Deletions:
     def is_held_up(self) -> bool:
         return not self._troubles.keys() <= self._done
 
-    async def complete(self) -> None:
+    async def complete(self, chosen: Callable[[TrackedPod], bool] = lambda _: True) -> None:
         """A StatefulSet starts no replacement while the old object stands."""
         async with self._limit:
-            await all_of(*map(self._complete, await self._due()))
+            await all_of(*map(self._complete, await self._due(chosen)))
+
+    async def complete_evictions(self) -> None:
+        """For while kubelet runs, and could start any pod again that isn't terminating."""
+        await self.complete(lambda each: self._cluster.view.shows_deletion(each.description))
+
+    async def keep_up_with_evictions(self) -> None:
+        """kubelet takes seconds over each, and the API is at its slowest later, when the replacements start."""
+
+        def is_over(each: TrackedPod) -> bool:
+            # Only kubelet can tell a Job's controller the exit codes.
+            return each.state is PodState.RECORDED and each.description.controller != "Job"
+
+        while True:
+            await asyncio.sleep(timeouts.MOMENT)
+            await asyncio.wait([self._cluster.tell(self.complete(is_over))])
 
     def record_the_rest(self) -> bool:
         """Whether there is any. kubelet removes them after boot, if it is let."""
@@ -75,9 +92,9 @@ class Deletions:
             return self._hand_overs.is_replaced(pod)
         return self._planner.plan[pod].action is Action.STOP_THEN_REPLACE and not pod.finished
 
-    async def _due(self) -> list[Pod]:
+    async def _due(self, chosen: Callable[[TrackedPod], bool]) -> list[Pod]:
         tracked, inventory = self._tracker.tracked, self._tracker.inventory
-        stopped = {each.description.uid for each in tracked if not each.running} - self._done
+        stopped = {each.description.uid for each in tracked if chosen(each) and not each.running} - self._done
         ended = (pod for pod in self._cluster.view.pods.items.values() if pod.uid in stopped)
         pods = [pod for pod in ended if self._leaves(pod)]
         if not (pods and self._cluster.is_reachable and inventory.is_complete):

@@ -18,6 +18,7 @@ from k3s_shutdownd.shutdown.budgets import Budgets
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.cluster_shutdown import ClusterShutdown
 from k3s_shutdownd.shutdown.planner import Planner
+from k3s_shutdownd.shutdown.pods.deletions import Deletions
 from k3s_shutdownd.shutdown.pods.eviction import PodMover
 from k3s_shutdownd.shutdown.pods.in_place import exits_on_file
 from k3s_shutdownd.shutdown.pods.schedule import Schedule, StopWindow
@@ -83,6 +84,7 @@ class Evict:
     cluster_shutdown: ClusterShutdown
     budgets: Budgets
     mover: PodMover
+    deletions: Deletions
     recorder: Recorder
     _outage: Outage = field(init=False)
     _untried: set[str] = field(default_factory=set)
@@ -110,6 +112,7 @@ class Evict:
         try:
             watchers.keep_running(self._outage.follow_api)
             watchers.keep_running(self._outage.follow_kubelet)
+            watchers.keep_running(self.deletions.keep_up_with_evictions)
             if await deadline.first_of(self._evict_all(pods, deadline), self._k3s_stays_away()) == 1:
                 self.planner.note_kubelet(runs=False)
                 self.recorder.remark("k3s", "it exited during the evictions; the remaining pods stop in place")
@@ -203,18 +206,22 @@ class Evict:
     async def _move(self, window: StopWindow) -> None:
         pod = window.planned.pod
         await self.cluster_shutdown.outlive_clients(window)
-        if window.planned.exports:
-            await window.wait(lambda allowance: allowance.budget_wait).allows(self._unmounted(window.planned.exports))
+        if (volume := window.planned.exports) and not await self._is_unmounted_in_time(volume, window):
+            self.planner.keep(pod, "its volume is still mounted here")
         await self.mover.move(window, self)
         planned = self.planner.plan.pod_plans[pod.uid]
         if not self._is_leaving(pod) and self.cluster.is_reachable:
             self.planner.keep(pod, "the API won't delete it" if planned.is_evicted else planned.classification.reason)
 
-    async def _unmounted(self, name: str) -> None:
+    async def _is_unmounted_in_time(self, handle: str, window: StopWindow) -> bool:
         """kubelet unmounts a volume some time after its last user has exited, and that needs the volume's server."""
-        volumes = [volume for volume in self.planner.facts.volumes.values() if name in volume.names]
-        while any(volume.is_meant_by(mount.path) for mount in self.mounts.table() for volume in volumes):  # noqa: ASYNC110
-            await asyncio.sleep(timeouts.POLL)
+        volumes = [volume for volume in self.planner.facts.volumes.values() if volume.handle == handle]
+        patience = window.wait(lambda allowance: allowance.unmount_wait)
+        while any(volume.is_meant_by(mount.path) for mount in self.mounts.table() for volume in volumes):
+            if patience.has_passed:
+                return False
+            await patience.within(timeouts.POLL).reached()
+        return True
 
     async def _evict_all(self, pods: Sequence[Pod], deadline: Deadline) -> None:
         schedule = self.schedule

@@ -86,6 +86,7 @@ class Eviction:
         began, patience, objection = now(), self._wait_for_budget(), None
         while True:
             try:
+                await self._budgets.refuse_in_a_switchover(self._pod)
                 version = await self._leave_services(asking=True)
                 answer = self._window.wait(lambda allowance: allowance.answer_wait)
                 if await answer.allows(self._cluster.evict(self._pod, self._grace_from_now, version)):

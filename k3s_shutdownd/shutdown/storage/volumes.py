@@ -14,6 +14,7 @@ from k3s_shutdownd.host.deadline import Deadline, Milestone
 from k3s_shutdownd.host.waiting import all_of, now
 from k3s_shutdownd.node.interfaces import Csi, Mounts, Volumes
 from k3s_shutdownd.plan import timing
+from k3s_shutdownd.plan.infrastructure import DRIVERS_THAT_NEED_THE_API
 from k3s_shutdownd.plan.tiers import storage_reserves
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.runtime.volumes import VOLUME, CsiMount, Volume
@@ -136,8 +137,9 @@ class Drivers:
                 for each in own:
                     await self._call(sockets[each.driver], each, mounts.get(each.path))
             except CsiError as error:
-                # Some, such as OpenEBS's, need the API. Our own unmount follows, and is on the record if it isn't safe.
-                self._fall_back(volume, str(error), Outcome.DEGRADED if self._cluster.is_reachable else Outcome.NOTED)
+                # Our own unmount is all that those would do, and it is on the record if it isn't safe.
+                is_expected = own[0].driver in DRIVERS_THAT_NEED_THE_API and not self._cluster.is_reachable
+                self._fall_back(volume, str(error), Outcome.NOTED if is_expected else Outcome.DEGRADED)
         self._awaited.pop(volume, None)
 
     async def _call(self, socket: Path, each: CsiMount, mount: Mount | None) -> None:
