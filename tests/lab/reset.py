@@ -33,6 +33,7 @@ def clear(lab: Lab, timeout: float = 90) -> None:
     for kind in OTHERS:
         lab.wait(lambda kind=kind: not _delete(lab, kind, keep_storage=False), timeout, f"end of each {kind}")
     lab.api("DELETE", url("leases", namespace="default"))
+    lab.api("DELETE", f"{url('events', namespace='default')}?fieldSelector=involvedObject.kind=Node")
     for node in lab.nodes.values():
         if node.is_on and f" {FUSE_ROOT}/" in (node.proc / "mountinfo").read_text():
             node.sh(f"umount --lazy --no-canonicalize {FUSE_ROOT}/*/fs", check=False)
