@@ -35,6 +35,7 @@ not_empty = _Limit(bool)
 """For `Annotated`."""
 
 _camel_cased: set[type] = set()
+_stored: set[type] = set()
 
 
 def camel_case(kind: type[T]) -> type[T]:
@@ -58,6 +59,7 @@ class Schema(Generic[T]):
 
     def __init__(self, kind: type[T] | Any) -> None:
         self._kind = kind
+        _stored.update(get_args(kind) or [kind])
 
     def load(self, fields: object) -> T:
         try:
@@ -78,6 +80,13 @@ class Schema(Generic[T]):
 
     def render(self, value: T) -> str:
         return json.dumps({"formatVersion": FORMAT_VERSION, **self.dump(value)})
+
+
+def prepare_schemas() -> None:
+    """cattrs writes the code for each dataclass at its first use, which would be as a shutdown begins."""
+    for kind in _stored:
+        _converter.get_structure_hook(kind)
+        _converter.get_unstructure_hook(kind)
 
 
 def _only_from(json_types: tuple[type, ...], read: _Reader) -> _Reader:

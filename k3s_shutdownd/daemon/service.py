@@ -9,6 +9,7 @@ from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.errors import SystemdError
 from k3s_shutdownd.core.report import Trigger
+from k3s_shutdownd.core.schema import prepare_schemas
 from k3s_shutdownd.daemon.inhibitor import Inhibitor
 from k3s_shutdownd.daemon.state import Console, State
 from k3s_shutdownd.daemon.supervisor import Supervisor
@@ -35,6 +36,7 @@ async def serve(paths: Paths) -> None:
     loop.add_signal_handler(signal.SIGTERM, stop.set)
     loop.add_signal_handler(signal.SIGINT, stop.set)
     Checkpoint(paths).set_room_aside()
+    prepare_schemas()
     gc.freeze()  # Or a full collection would walk every imported module in the middle of a shutdown.
     try:
         await systemd.arm_stop_hook()
