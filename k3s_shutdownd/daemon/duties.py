@@ -96,7 +96,7 @@ class Duties:
             changed = pods.changed()
             if self._recovery.installation.is_server and self._proxy:
                 with contextlib.suppress(ApiError):
-                    self._api.servers = await self._proxy.api_servers(self._api.servers) or self._api.servers
+                    self._api.servers = await self._proxy.api_servers(self._api.servers)
             save_last_known(self._paths, pods.items.values(), self._api.servers)
             await within(timeouts.CHORE, changed.wait())
             await asyncio.sleep(timeouts.MOMENT)

@@ -172,7 +172,8 @@ class ProxyApi:
         addresses = sorted(address for part in slices for each in part.endpoints for address in each.addresses)
         listed = [f"https://[{ip}]:{port}" if ":" in ip else f"https://{ip}:{port}" for ip, port in addresses]
         # While our own server is down the list lacks it, and the one that answered would pass for ours.
-        return listed if self._transport.uses_own_server else list(dict.fromkeys([*listed, *known]))
+        is_whole = bool(listed) and self._transport.uses_own_server
+        return listed if is_whole else list(dict.fromkeys([*listed, *known]))
 
     async def services(self, pods: Sequence[Pod]) -> list[Service]:
         """Those that select one of the pods, and the API's own."""

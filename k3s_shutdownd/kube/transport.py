@@ -1,4 +1,4 @@
-"""Requests to whichever API server answers, as plain JSON. The library's typed layers would cost 35 MB and a second."""
+"""Requests to whichever API server answers, as plain JSON. The typed client would cost 26 MB and a second."""
 
 import asyncio
 import base64

@@ -60,6 +60,8 @@ def mark_budgets_held_by_us(pod_plans: Mapping[str, PodPlan], facts: Facts) -> d
     holding = {pod.uid for pod in staying if attached_claim(pod, facts) and not pod.is_a_remnant}
     for share, users in users_of_shares(staying, facts).items():
         holding |= users or {share}  # A share stays for the sake of its users, if it has any that stay.
+    if not holding:
+        return dict(pod_plans)
     holders = sorted({pod_plans[uid].pod.workload for uid in holding})
     doubt = (
         f"Longhorn keeps its budget while {a_few(holders, _PODS_NAMED)} would stop in place, so nothing tells "
@@ -67,7 +69,7 @@ def mark_budgets_held_by_us(pod_plans: Mapping[str, PodPlan], facts: Facts) -> d
     )
 
     def is_held(planned: PodPlan) -> bool:
-        return bool(holders) and is_instance_manager(planned.pod) and planned.budget is not BudgetCheck.NONE
+        return is_instance_manager(planned.pod) and planned.budget is not BudgetCheck.NONE
 
     return {
         uid: replace(planned, budget=BudgetCheck.IN_VAIN, doubt=doubt) if is_held(planned) else planned

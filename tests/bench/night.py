@@ -164,14 +164,9 @@ def _reboot_one_by_one(nodes, peer):
         node.boot()
         if node is nodes[-1] and peer != DRAIN:
             return
-        lab.wait(lambda node=node: _has_reported(node), 180, f"ready {node.name}", 0.25)
+        lab.wait(lambda node=node: node.lab.has_reported(node.name), 180, f"ready {node.name}", 0.25)
         if peer == DRAIN:
             lab.cordon(node.name, False)
-
-
-def _has_reported(node):
-    found = node.lab.node(node.name)
-    return is_ready(found) and found["status"]["nodeInfo"]["bootID"] == node.boot_id
 
 
 def _gaps(requests, name):

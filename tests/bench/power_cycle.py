@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tests.bench.peers import DRAIN, OURS, drain
 from tests.e2e.product import locks, wait_for_pod_list, wait_protected
-from tests.lab import is_ready, now, traffic, wait
+from tests.lab import now, traffic, wait
 from tests.lab.api import url
 from tests.lab.traffic_apps import SOLO, in_service, place
 
@@ -68,14 +68,10 @@ def _wait_in_charge(victim, peer):
 
 
 def _bring_back(victim, uncordon):
-    def has_reported():
-        node = lab.node(victim.name)
-        return is_ready(node) and node["status"]["nodeInfo"]["bootID"] == victim.boot_id
-
     lab, booted = victim.lab, now()
     victim.boot()
     if uncordon:
-        lab.wait(has_reported, 120, f"ready {victim.name}")
+        lab.wait(lambda: lab.has_reported(victim.name), 120, f"ready {victim.name}")
         lab.wait(lambda: lab.api("PATCH", url("node", victim.name), {"spec": {"unschedulable": False}}), 60, "API")
     lab.wait_schedulable(victim.name)
     lab.wait(lambda: in_service(lab, victim, booted), 180, "ready replicas of every workload", 0.25)

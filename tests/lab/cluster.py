@@ -159,6 +159,11 @@ class Lab:
 
         return wait(attempt, timeout, what, every)
 
+    def has_reported(self, name: str) -> bool:
+        """Whether the node's kubelet has said that it is Ready, in this boot."""
+        node = self.node(name)
+        return is_ready(node) and node["status"]["nodeInfo"]["bootID"] == self.nodes[name].boot_id
+
     def wait_schedulable(self, name: str, timeout: float = 120) -> None:
         def schedulable() -> bool:
             node = self.node(name)

@@ -101,9 +101,9 @@ class Attacher:
                 self._attach()
 
     def _attach(self) -> None:
-        ours = self._lab.get("volumeattachments")["items"]
-        taken = [attachment["spec"]["source"] for attachment in ours if attachment["status"]["attached"]]
-        for attachment in ours:
+        attachments = self._lab.get("volumeattachments")["items"]
+        taken = [attachment["spec"]["source"] for attachment in attachments if attachment["status"]["attached"]]
+        for attachment in attachments:
             if attachment["spec"]["source"] not in taken:
                 path = url("volumeattachment", attachment["metadata"]["name"])
                 self._lab.api("PATCH", f"{path}/status", {"status": {"attached": True}})
