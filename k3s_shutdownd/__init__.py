@@ -1,3 +1,3 @@
 """Drains a k3s node when it powers off, and returns it to service after boot."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -33,13 +33,13 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} is up, and no longer has our metrics."
+          summary: "{{ $labels.instance }} is up, and no longer has the metrics of k3s-shutdownd."
       - alert: K3sShutdownMetricsAbsent
         expr: absent(k3s_shutdownd_lock_held)
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "No node has our metrics. See metricsDirectory."
+          summary: "No node has the metrics of k3s-shutdownd. See metricsDirectory."
       - alert: K3sShutdownTimeCapped
         expr: k3s_shutdownd_logind_limit_seconds < k3s_shutdownd_deadline_seconds
         for: 10m

@@ -16,7 +16,7 @@
 #  - priority: 2000000000
 #    shutdownGracePeriodSeconds: 20
 
-# Added to the pods' time, to stop k3s, unmount volumes and sweep up. At least 5s.
+# Added to the pods' time, to stop k3s, unmount volumes and clean up. At least 5s.
 #cleanupGracePeriod: 30s
 
 # The longest wait for a PodDisruptionBudget. After it, the pod is stopped anyway and the report says so.

@@ -89,7 +89,7 @@ before_removal() {
         systemctl stop "$daemon" || warn "could not stop the daemon"
         # Nothing would be left to lift our cordon.
         timeout --kill-after=5 30 "$1" resume --marks-only </dev/null ||
-            warn "could not check for a cordon of ours; if the node stays unschedulable, run 'kubectl uncordon'"
+            warn "could not uncordon the node; if the node stays unschedulable, run 'kubectl uncordon'"
         # Outside a shutdown the hook does nothing.
         systemctl stop "$hook" || warn "could not stop the hook"
     fi

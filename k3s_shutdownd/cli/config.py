@@ -8,6 +8,7 @@ from k3s_shutdownd.cli.output import print_json, say, table, warn
 from k3s_shutdownd.config.files import load_config, validate_all, validate_file, warnings_about
 from k3s_shutdownd.config.settings import describe
 from k3s_shutdownd.core.errors import ConfigError
+from k3s_shutdownd.core.text import in_words
 from k3s_shutdownd.store.paths import Paths
 
 
@@ -38,5 +39,5 @@ def _validate(paths: Paths, file: str | None, arguments: argparse.Namespace) -> 
         print_json("ValidConfig", {"values": describe(valid), "warnings": warnings})
     elif not arguments.quiet:
         verdict = "valid, but see above" if warnings else "valid"
-        say(f"{file or 'The configuration'} is {verdict}. A shutdown may take {valid.total_seconds:g} s.")
+        say(f"{file or 'The configuration'} is {verdict}. A shutdown may take up to {in_words(valid.total_seconds)}.")
     return 0

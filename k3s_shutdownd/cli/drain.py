@@ -10,11 +10,13 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from k3s_shutdownd.cli.output import confirm, print_json, say, warn
-from k3s_shutdownd.cli.progress import LiveProgress, say_waiting_for
+from k3s_shutdownd.cli.progress import Progress, say_waiting_for
 from k3s_shutdownd.config.files import load_config
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import Error, K3sNotFoundError
+from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.report import Outcome, Report, Topic, Trigger
+from k3s_shutdownd.core.text import in_words
 from k3s_shutdownd.host.journal import use_journal
 from k3s_shutdownd.host.waiting import in_thread, now, wait_until_clear, within
 from k3s_shutdownd.node.machine import Machine, find_installation, this_node
@@ -33,14 +35,17 @@ def drain(arguments: argparse.Namespace, paths: Paths) -> int:
         async with this_node(paths) as (machine, view):
             limit = arguments.within or math.inf
             request = Request(Trigger.DRAIN, "drain", now(), limit, rehearses_cluster=arguments.cluster)
-            return await drain_node(machine, view, Observer() if arguments.json else LiveProgress(), request)
+            return await drain_node(
+                machine, view, None if arguments.json else Progress(verbose=arguments.verbose), request
+            )
 
     confirm("Stop every pod on this node, and k3s with them?", yes=arguments.yes)
     report = asyncio.run(run())
     if arguments.json:
         print_json("Report", report.to_json())
     else:
-        say(f"Finished: {report.summary()}. `k3s-shutdownd resume` returns the node to service.")
+        say(f"Finished: {report.summary()}.")
+        say("`k3s-shutdownd resume` returns the node to service.")
     require_nothing_left(report)
     return 0
 
@@ -53,7 +58,7 @@ def _allow_open_files() -> None:
 
 
 async def drain_node(
-    machine: Machine, view: LiveView, observer: Observer, request: Request, mode: Mode = usual
+    machine: Machine, view: LiveView, progress: Progress | None, request: Request, mode: Mode = usual
 ) -> Report:
     use_journal()
     signal.signal(signal.SIGHUP, lambda *_: None)  # The session may run through a pod that we are about to stop.
@@ -62,13 +67,14 @@ async def drain_node(
     loaded = await in_thread(lambda: load_config(machine.paths))
     if loaded.problem:
         warn(loaded.problem)
-    return await run_shutdown(request, machine, loaded.config, view, observer, mode)
+    with progress or contextlib.nullcontext(Observer()) as observer:
+        return await run_shutdown(request, machine, loaded.config, view, observer, mode)
 
 
 def require_nothing_left(report: Report) -> None:
     """Callers go on to delete directories, so anything short of a verified sweep is a failure."""
     if not any((e.subject, e.outcome) == ("sweep", Outcome.DONE) for e in report.about(Topic.PHASE)):
-        raise Error("the sweep didn't finish, so something may still be mounted")
+        raise Error("the clean-up didn't finish, so something may still be mounted")
     if left := [entry.subject for entry in report.entries if entry.outcome in (Outcome.LEFT, Outcome.DETACHED)]:
         raise Error(f"still in use or left behind: {', '.join(left)}")
 
@@ -79,10 +85,8 @@ def resume(arguments: argparse.Namespace, paths: Paths) -> int:
             if arguments.marks_only:
                 return await machine.recovery.uncordon()
             if cause := await machine.recovery.undo_drain(arguments.timeout, say_waiting_for):
-                raise Error(f"still waiting for {cause}")
-            if maintenance := (await machine.api.node()).maintenance:
-                return say(f"k3s runs. The node stays cordoned for maintenance: {maintenance}")
-            return say("Nothing of ours keeps the node out of service. `k3s-shutdownd wait` waits until it is in.")
+                raise _gave_up(arguments.timeout, cause)
+            return say(_after_resume(await machine.api.node()))
 
     use_journal()
     try:
@@ -91,6 +95,18 @@ def resume(arguments: argparse.Namespace, paths: Paths) -> int:
         if not arguments.marks_only:  # Without k3s there is no node, and so no cordon.
             raise
     return 0
+
+
+def _after_resume(node: Node) -> str:
+    if node.maintenance:
+        return f"{node.name} stays cordoned for maintenance: {node.maintenance}"
+    if node.cordoned:
+        return f"{node.name} is still cordoned, by someone else. `kubectl uncordon {node.name}` lifts that."
+    return f"{node.name} is uncordoned."
+
+
+def _gave_up(seconds: float, awaited: str) -> Error:
+    return Error(f"gave up after {in_words(seconds)}, still waiting for {awaited}")
 
 
 def wait(arguments: argparse.Namespace, paths: Paths) -> int:
@@ -109,7 +125,7 @@ def wait(arguments: argparse.Namespace, paths: Paths) -> int:
 
     async def wait_for(obstacle: Callable[[], Awaitable[str | None]], until: float, pause: float) -> None:
         if cause := await wait_until_clear(obstacle, until, pause, say_waiting_for):
-            raise Error(f"still waiting for {cause}")
+            raise _gave_up(arguments.timeout, cause)
 
     async def run() -> None:
         until = now() + arguments.timeout

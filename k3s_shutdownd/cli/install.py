@@ -11,6 +11,7 @@ from pathlib import Path
 import shtab
 
 from k3s_shutdownd.cli.main import build_parser
+from k3s_shutdownd.cli.output import say, warn
 from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.install.system_files import CONFIG, System, system_files
 from k3s_shutdownd.store.paths import Paths
@@ -41,23 +42,23 @@ def set_up(system: System, executable: Path, completion_script: Callable[[str], 
     is_upgrade = system.has_record()
     system.write(files)
     system.run("after_upgrade" if is_upgrade else "after_install")
-    print(f"Installed under {system.root / PREFIX}, to run {executable}. The settings are in {system.root / CONFIG}.")
+    say(f"Installed under {system.root / PREFIX}, to run {executable}. The settings are in {system.root / CONFIG}.")
     if any(path.stat().st_uid != 0 for path in (executable, *executable.parents)):
-        print(f"Warning: root will run {executable}, which another user can change.", file=sys.stderr)
+        warn(f"root will run {executable}, which another user can change.")
 
 
 def take_down(system: System, executable: Path) -> None:
     if system.has_package():
         raise Error("the k3s-shutdownd package is installed; remove it with the package manager")
     if not system.recorded():
-        print("Nothing to uninstall.")
+        say("Nothing to uninstall.")
         return
     system.run("before_removal", str(executable))
     kept = system.remove()
     system.run("after_removal")
     for path in kept:
-        print(f"Kept {path}, which was changed.")
-    print("Uninstalled. Reports are kept. Remove the program itself with pip or pipx.")
+        say(f"Kept {path}, which was changed.")
+    say("Uninstalled. Reports are kept. Remove the program itself with pip or pipx.")
 
 
 def find_executable() -> Path:

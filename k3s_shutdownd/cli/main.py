@@ -7,10 +7,11 @@ import argparse
 import importlib
 import os
 import re
+import shutil
 import sys
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from k3s_shutdownd import __version__
 from k3s_shutdownd.core.errors import Error
@@ -19,6 +20,8 @@ from k3s_shutdownd.store.paths import Paths
 
 PROGRAM = "k3s-shutdownd"
 
+_WIDEST = 100
+_DESCRIPTION = "Drains a k3s node when it powers off, and returns it to service after boot."
 _EPILOG = """\
 examples:
   k3s-shutdownd check                   will my next reboot be safe?
@@ -34,12 +37,28 @@ exit codes:
 FAILURE, USAGE, NEEDS_ROOT, INTERRUPTED = 1, 2, 4, 130
 
 
+def width() -> int:
+    """No line of output is longer than this."""
+    return min(_WIDEST, shutil.get_terminal_size((_WIDEST, 0)).columns)
+
+
+class _Formatter(argparse.RawDescriptionHelpFormatter):
+    def __init__(self, prog: str) -> None:
+        super().__init__(prog, width=width())
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.print_usage(sys.stderr)
+        self.exit(_fail(message, USAGE))
+
+
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog=PROGRAM,
-        description="Drains a k3s node when it powers off, and returns it to service after boot.",
+        description=textwrap.fill(_DESCRIPTION, width()),
         epilog=_EPILOG,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        formatter_class=_Formatter,
     )
     parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
@@ -48,9 +67,9 @@ def build_parser() -> argparse.ArgumentParser:
         command = commands.add_parser(
             handler.partition(":")[2].replace("_", "-"),
             help=summary,
-            description=textwrap.fill(f"{summary[0].upper()}{summary[1:]}.", 80),
+            description=textwrap.fill(f"{summary[0].upper()}{summary[1:]}.", width()),
             epilog="examples:\n" + "\n".join(f"  {PROGRAM} {example}" for example in examples),
-            formatter_class=argparse.RawDescriptionHelpFormatter,
+            formatter_class=_Formatter,
         )
         command.set_defaults(handler=handler, needs_root=root)
         if json:
@@ -60,18 +79,27 @@ def build_parser() -> argparse.ArgumentParser:
     def ask_first(command: argparse.ArgumentParser) -> None:
         command.add_argument("-y", "--yes", action="store_true", help="don't ask for confirmation")
 
-    def rehearse(command: argparse.ArgumentParser) -> None:
-        command.add_argument("--within", type=_duration, metavar="TIME", help="as under `poweroff --within TIME`")
-        command.add_argument("--cluster", action="store_true", help="as under `poweroff --cluster`; no node is told")
+    def verbose(command: argparse.ArgumentParser, shows: str) -> None:
+        command.add_argument("-v", "--verbose", action="store_true", help=f"show {shows}")
 
-    check = add("plan:check", "say whether the next reboot will be safe", "check", "check --wait 10m", json=True)
+    def rehearse(command: argparse.ArgumentParser) -> None:
+        command.add_argument(
+            "--within", type=_duration, metavar="TIME", help="keep to this deadline, as `poweroff` would"
+        )
+        command.add_argument("--cluster", action="store_true", help="as if every node were going down; none is told")
+
+    check = add("check:check", "say whether the next reboot will be safe", "check", "check --wait 10m", json=True)
+    verbose(check, "the checks that pass too")
     check.add_argument("--wait", type=_duration, metavar="TIME", help="wait this long for it to be safe")
     summary = "show what a shutdown would do now, touching nothing"
-    rehearse(add("plan:plan", summary, "plan", "plan --within 60s --cluster", json=True))
+    plan = add("plan:plan", summary, "plan", "plan --within 60s --cluster", json=True)
+    verbose(plan, "each pod with its priority and grace, each Service, and the settings that apply")
+    rehearse(plan)
 
-    summary = "show the lock, the current phase and the last result"
+    summary = "say whether this node is protected, what it is doing, and how its last shutdown went"
     status = add("status:status", summary, "status", "status --all", json=True, root=False)
-    status.add_argument("--all", action="store_true", help="of every node, as each has told the cluster")
+    status.add_argument("--all", action="store_true", help="show every node of the cluster")
+    verbose(status, "the daemon, its lock and the deadline too")
 
     examples = "report", "report 2 --all", "report 3f9a1c07 --check", "report --list"
     report = add("report:report", "show a past shutdown", *examples, json=True, root=False)
@@ -80,26 +108,32 @@ def build_parser() -> argparse.ArgumentParser:
         "which", metavar="WHICH", nargs="?", type=_number_or_id, help="an id, or a number: 1 is the latest"
     )
     which.add_argument("--list", action="store_true", help="list the shutdowns on record")
-    report.add_argument("--all", action="store_true", help="show every entry")
+    report.add_argument("-v", "--verbose", "--all", action="store_true", help="show every phase, mount and note")
     report.add_argument("--check", action="store_true", help="exit with 1 unless the result is clean")
 
-    summary = "run the whole sequence without powering off"
+    summary = "stop the pods and k3s as a shutdown does, without powering off"
     drain = add("drain:drain", summary, "drain", "drain --within 20s", "drain --yes && k3s-uninstall.sh", json=True)
     rehearse(drain)
+    verbose(drain, "every phase, wait and mount")
     ask_first(drain)
 
-    resume = add("drain:resume", "undo a drain: start k3s and lift our cordon", "resume", "resume --timeout 5m")
+    resume = add("drain:resume", "undo a drain: start k3s and uncordon the node", "resume", "resume --timeout 5m")
     resume.add_argument("--timeout", type=_duration, default=120.0, metavar="TIME", help="how long to wait (2m)")
-    resume.add_argument("--marks-only", action="store_true", help="lift our cordon at once, and don't start k3s")
+    resume.add_argument("--marks-only", action="store_true", help="uncordon the node at once, and don't start k3s")
 
-    summary = "wait for this node's turn, then drain and reboot it without overriding anything"
+    summary = "wait for this node's turn, then drain and reboot it, within every PodDisruptionBudget"
     reboot = add("reboot:reboot", summary, "reboot", "reboot --if-required --yes --timeout 4h", "reboot --cancel")
     reboot.add_argument("--timeout", type=_duration, default=3600.0, metavar="TIME", help="give up after this (1h)")
     reboot.add_argument("--if-required", action="store_true", help="only if installed updates ask for a reboot")
     reboot.add_argument(
-        "--drain-timeout", type=_duration, default=900.0, metavar="TIME", help="give way if stuck for this long (15m)"
+        "--drain-timeout",
+        type=_duration,
+        default=900.0,
+        metavar="TIME",
+        help="let other nodes go first if stuck this long (15m)",
     )
     reboot.add_argument("--cancel", action="store_true", help="end this node's reboot, and undo its drain")
+    verbose(reboot, "every phase, wait and mount")
     ask_first(reboot)
 
     wait = add(
@@ -124,7 +158,9 @@ def build_parser() -> argparse.ArgumentParser:
 
     summary = "show the effective settings, or validate them"
     config = add("config:config", summary, "config", "config validate new.yaml", json=True, root=False)
-    validate = config.add_subparsers(dest="action", metavar="ACTION").add_parser("validate", help="check the files")
+    validate = config.add_subparsers(dest="action", metavar="ACTION").add_parser(
+        "validate", help="check the files", formatter_class=_Formatter
+    )
     validate.add_argument("file", metavar="FILE", nargs="?", help="this one alone, instead of those in force together")
     validate.add_argument("-q", "--quiet", action="store_true", help="print only warnings and errors")
     validate.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print its values as JSON")
@@ -187,5 +223,6 @@ def main(argv: Sequence[str] | None = None, paths: Paths = Paths()) -> int:  # n
 
 
 def _fail(message: str, code: int) -> int:
-    print(f"{PROGRAM}: {printable(message)}", file=sys.stderr)
+    text = textwrap.fill(f"{PROGRAM}: {printable(message)}", width(), subsequent_indent="  ", break_on_hyphens=False)
+    print(text, file=sys.stderr)
     return code

@@ -1,34 +1,37 @@
-"""`plan` and `check`, which touch nothing."""
+"""`plan` shows what a shutdown would do now, and touches nothing."""
 
 import argparse
 import asyncio
+import contextlib
 import math
-from collections.abc import Iterable, Sequence
-from contextlib import closing
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from k3s_shutdownd.cli.check import show_concerns
 from k3s_shutdownd.cli.output import Cell, Style, Styled, print_json, say, table
-from k3s_shutdownd.cli.progress import say_waiting
 from k3s_shutdownd.config.files import Loaded, load_config
-from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import Hook
-from k3s_shutdownd.core.errors import K3sNotFoundError, LogindError
+from k3s_shutdownd.core.errors import LogindError, StoreError
+from k3s_shutdownd.core.report import Report, Result, Topic
 from k3s_shutdownd.core.schema import Json
-from k3s_shutdownd.core.text import counted
+from k3s_shutdownd.core.text import a_few, in_words
 from k3s_shutdownd.host.logind import Logind
-from k3s_shutdownd.host.waiting import in_thread, now, wait_until_clear
-from k3s_shutdownd.node.checks import examine, examine_host
 from k3s_shutdownd.node.dry_run import DryRun, dry_run_shutdown
 from k3s_shutdownd.node.machine import this_node
-from k3s_shutdownd.plan.findings import Finding, Level, error
+from k3s_shutdownd.plan.downtime import API_IS_DOWN, downtimes
+from k3s_shutdownd.plan.findings import Finding, Level, note
 from k3s_shutdownd.plan.not_ready import Decision
+from k3s_shutdownd.plan.plan import Plan
 from k3s_shutdownd.plan.pod_plan import Action, PodPlan
 from k3s_shutdownd.store.paths import Paths
+from k3s_shutdownd.store.reports import Reports
 
+_PODS_NAMED = 3
 _FATES = {
     Action.STAY: "stops in place",
     Action.STOP_THEN_REPLACE: "stops, then moves",
-    Action.EVICT: "moves",
+    Action.EVICT: "is evicted",
     Action.REPLACE_AT_BOOT: "is replaced at boot",
 }
 
@@ -42,6 +45,10 @@ class _Row:
     @property
     def cut_short(self) -> bool:
         return self.grace < self.planned.pod.grace
+
+    @property
+    def grace_in_words(self) -> str:
+        return f"{self.grace} of {self.planned.pod.grace} s" if self.cut_short else f"{self.grace} s"
 
 
 def _rows(dry_run: DryRun) -> list[_Row]:
@@ -61,7 +68,7 @@ def _hooks(dry_run: DryRun) -> list[tuple[str, Hook]]:
 
 def _fate(planned: PodPlan) -> str:
     if planned.hand_over:
-        return "hands over, then moves" if planned.is_evicted else "hands over, then stops"
+        return "is replaced first" if planned.hand_over.is_orphaned else "waits for a sibling"
     return _FATES[planned.action]
 
 
@@ -70,14 +77,20 @@ def plan(arguments: argparse.Namespace, paths: Paths) -> int:
     if arguments.json:
         print_json("Plan", _as_json(dry_run))
     else:
-        _show_plan(dry_run)
+        show_plan(dry_run, _last_report(paths), verbose=arguments.verbose)
     return 0
+
+
+def _last_report(paths: Paths) -> Report | None:
+    with contextlib.suppress(StoreError):
+        return Reports(paths).latest()
+    return None
 
 
 async def _plan_now(paths: Paths, loaded: Loaded, within: float, whole_cluster: bool) -> DryRun:
     config, caveats, limit = loaded.config, [loaded.problem] if loaded.problem else [], math.inf
     try:
-        with closing(Logind()) as connection:
+        with contextlib.closing(Logind()) as connection:
             limit = await connection.delay_limit()
     except LogindError as error:
         caveats.append(f"logind's limit is unknown: {error}")
@@ -126,85 +139,96 @@ def _as_json(dry_run: DryRun) -> Json:
     }
 
 
-def _cells(row: _Row) -> tuple[str | Styled, ...]:
+def show_plan(dry_run: DryRun, last: Report | None = None, *, verbose: bool = False) -> None:
+    """It leads with what will be down, what moves and how long that takes."""
+    rows = _rows(dry_run)
+    _show_downtime(dry_run.plan)
+    _show_moves(dry_run.plan)
+    _show_time(dry_run, rows, last)
+    if rows:
+        say()
+        if verbose:
+            table(("ORDER", "POD", "PRIORITY", "GRACE", "WHAT HAPPENS", "WHY"), map(_in_full, rows))
+        else:
+            table(("ORDER", "WORKLOAD", "WHAT HAPPENS", "WHY"), _by_workload(rows))
+    if verbose:
+        _show_details(dry_run)
+    _show_advice(dry_run.plan)
+    concerns = [each for each in dry_run.findings if each.level is not Level.OK and not _is_about_downtime(each)]
+    if concerns or dry_run.caveats:
+        say()
+        show_concerns([*concerns, *(note("plan", caveat) for caveat in dry_run.caveats)])
+
+
+def _is_about_downtime(finding: Finding) -> bool:
+    return finding.check == "room" or finding.message == API_IS_DOWN
+
+
+def _show_downtime(plan: Plan) -> None:
+    names_by_cause: dict[tuple[bool, str], list[str]] = defaultdict(list)
+    for each in downtimes(plan.pod_plans.values(), plan.service_impacts, plan.facts):
+        names_by_cause[each.lasts_until_boot, each.reason].append(each.name)
+    for (lasts_until_boot, reason), names in sorted(names_by_cause.items(), key=lambda each: not each[0][0]):
+        when = "" if lasts_until_boot else " while it moves" if len(names) == 1 else " while they move"
+        say(Styled(f"{', '.join(names)} will be down{when}: {reason}.", Style.DOUBTFUL))
+    if plan.facts.is_only_server:
+        say(Styled("The API will be down during this reboot.", Style.DOUBTFUL))
+    elif not names_by_cause:
+        say(Styled("Nothing will be down.", Style.GOOD))
+
+
+def _show_moves(plan: Plan) -> None:
+    moving = (each.pod for each in plan.pod_plans.values() if each.moves and not each.pod.terminating)
+    names = ", ".join(sorted({pod.workload for pod in moving if not pod.is_a_remnant}))
+    say(f"{names} will move to another node." if names else "No pod will move.")
+
+
+def _show_time(dry_run: DryRun, rows: Sequence[_Row], last: Report | None) -> None:
+    pods = f"The pods may take up to {in_words(dry_run.worst_case)} to stop" if rows else "No pod runs here"
+    has_a_precedent = last and last.result in (Result.CLEAN, Result.UNCLEAN) and last.about(Topic.POD)
+    precedent = f" The last drain took {in_words(last.duration)}." if last and has_a_precedent else ""
+    say(f"{pods}, and the deadline is {in_words(dry_run.plan.timetable.total)}.{precedent}")
+    if cut := [f"{row.planned.pod} ({row.grace_in_words})" for row in rows if row.cut_short]:
+        say(Styled(f"The deadline may cut the grace of {a_few(cut, _PODS_NAMED)}.", Style.DOUBTFUL))
+
+
+def _by_workload(rows: Sequence[_Row]) -> list[tuple[str, ...]]:
+    counts = Counter((row.tier, row.planned.pod.workload, _fate(row.planned), row.planned.reason) for row in rows)
+    return [
+        (str(tier or "-"), workload if count == 1 else f"{workload} ({count} pods)", fate, reason)
+        for (tier, workload, fate, reason), count in counts.items()
+    ]
+
+
+def _in_full(row: _Row) -> tuple[Cell, ...]:
     planned, pod = row.planned, row.planned.pod
-    grace = Styled(f"{row.grace}s of {pod.grace}s", Style.DOUBTFUL) if row.cut_short else f"{row.grace}s"
+    grace = Styled(row.grace_in_words, Style.DOUBTFUL if row.cut_short else Style.PLAIN)
     return str(row.tier or "-"), str(pod), str(pod.priority), grace, _fate(planned), planned.reason
 
 
-def _show_plan(dry_run: DryRun) -> None:
-    rows = _rows(dry_run)
-    if rows:
-        table(("TIER", "POD", "PRIORITY", "GRACE", "FATE", "WHY"), map(_cells, rows))
+def _show_details(dry_run: DryRun) -> None:
+    fates = {True: Styled("stays up", Style.GOOD), False: Styled("goes down", Style.DOUBTFUL)}
+    services = [(each.service, fates[each.stays_up], each.reason) for each in dry_run.plan.service_impacts]
+    hooks = [(hook.name, when, in_words(hook.timeout)) for when, hook in _hooks(dry_run)]
+    settings = [(each.setting, "yes" if each.applies else "no", each.reason) for each in _decisions(dry_run)]
+    tables: list[tuple[Sequence[str], Sequence[Sequence[Cell]]]] = [
+        (("SERVICE", "WHAT HAPPENS", "WHY"), services),
+        (("HOOK", "RUNS AS", "AT MOST"), hooks),
+        (("SETTING", "APPLIES", "WHY"), settings),
+    ]
+    for headings, rows in tables:
+        if rows:
+            say()
+            table(headings, rows)
+
+
+def _show_advice(plan: Plan) -> None:
+    for_pods = {(each.pod.workload, each.advice) for each in plan.pod_plans.values() if each.advice}
+    said = {advice for _, advice in for_pods}
+    lines = [f"To let {workload} move: {advice}" for workload, advice in sorted(for_pods)]
+    for impact in (each for each in plan.service_impacts if each.fix and each.fix not in said):
+        lines.append(f"So that no request to {impact.service} fails: {impact.fix}")
+    if lines:
         say()
-    if advice := sorted({(row.planned.pod.workload, row.planned.advice) for row in rows if row.planned.advice}):
-        for workload, annotation in advice:
-            say(f"To let {workload} move: {annotation}")
-        say()
-    if hooks := _hooks(dry_run):
-        table(("HOOK", "RUNS AS", "AT MOST"), [(hook.name, when, f"{hook.timeout:g}s") for when, hook in hooks])
-        say()
-    if service_impacts := dry_run.plan.service_impacts:
-        fates = {True: Styled("stays up", Style.GOOD), False: Styled("goes down", Style.DOUBTFUL)}
-        table(("SERVICE", "FATE", "WHY"), [(each.service, fates[each.stays_up], str(each)) for each in service_impacts])
-        say()
-    if concerns := [finding for finding in dry_run.findings if finding.level is not Level.OK]:
-        _show_findings(concerns)
-        say()
-    say(f"At worst the pods take {dry_run.worst_case:.0f} s." if rows else "No pod runs here.")
-    say(f"Everything ends within {dry_run.plan.timetable.total:.0f} s.")
-    if cut := sum(row.cut_short for row in rows):
-        say(
-            Styled(f"Cut short at worst: {cut} of {counted(len(rows), 'pod')}.", Style.DOUBTFUL),
-            " Time that a tier doesn't use passes on.",
-        )
-    for decision in _decisions(dry_run):
-        say(f"{decision.setting}: {'yes' if decision.applies else 'no'} ({decision.reason})")
-    for caveat in dry_run.caveats:
-        say(Styled("Note: ", Style.DOUBTFUL), caveat)
-
-
-def check(arguments: argparse.Namespace, paths: Paths) -> int:
-    findings = asyncio.run(_examine_until_safe(paths, arguments.wait or 0))
-    safe = all(finding.level is not Level.ERROR for finding in findings)
-    if arguments.json:
-        print_json("Check", {"safe": safe, "findings": [finding.to_json() for finding in findings]})
-    else:
-        _show_findings(findings)
-        say()
-        say(
-            Styled("The next reboot is safe.", Style.GOOD)
-            if safe
-            else Styled("The next reboot is not safe.", Style.BAD)
-        )
-    return 0 if safe else 1
-
-
-async def _examine_until_safe(paths: Paths, seconds: float) -> list[Finding]:
-    findings: list[Finding] = []
-
-    async def first_error() -> str | None:
-        findings[:] = await _examine(paths, await in_thread(lambda: load_config(paths)))
-        return next((f"{each.check}: {each.message}" for each in findings if each.level is Level.ERROR), None)
-
-    await wait_until_clear(first_error, now() + seconds, timeouts.SETTLE, say_waiting)
-    return findings
-
-
-async def _examine(paths: Paths, loaded: Loaded) -> list[Finding]:
-    try:
-        async with this_node(paths) as (machine, view):
-            return await examine(machine.fact_finder, view, loaded)
-    except K3sNotFoundError as problem:
-        missing = error("k3s", str(problem), "install k3s as a system service; the daemon will find it")
-        return [*await examine_host(paths, loaded), missing]
-
-
-def _show_findings(findings: Iterable[Finding]) -> None:
-    styles = {Level.OK: Style.GOOD, Level.WARNING: Style.DOUBTFUL, Level.ERROR: Style.BAD}
-    rows: list[tuple[Cell, ...]] = []
-    for finding in findings:
-        rows.append((Styled(finding.level.value, styles[finding.level]), finding.check, finding.message))
-        if finding.fix:
-            rows.append(("", "", f"Fix: {finding.fix}"))
-    table((), rows)
+    for line in lines:
+        say(line)

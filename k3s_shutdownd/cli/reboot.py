@@ -12,11 +12,12 @@ from functools import partial
 
 from k3s_shutdownd.cli.drain import drain_node
 from k3s_shutdownd.cli.output import confirm, say
-from k3s_shutdownd.cli.progress import LiveProgress, say_waiting, say_waiting_for
+from k3s_shutdownd.cli.progress import Progress, say_waiting, say_waiting_for
 from k3s_shutdownd.config.files import load_config
 from k3s_shutdownd.core.errors import Error, NotAFailureError
 from k3s_shutdownd.core.messages import RebootRequest
 from k3s_shutdownd.core.report import Trigger
+from k3s_shutdownd.core.text import in_words
 from k3s_shutdownd.host.children import Hooks
 from k3s_shutdownd.host.journal import use_journal
 from k3s_shutdownd.host.logind import Lock, Logind
@@ -52,16 +53,19 @@ def reboot(arguments: argparse.Namespace, paths: Paths) -> int:
             say("No reboot is required.")
             return 0
     confirm("Wait for this node's turn, then drain and reboot it?", yes=arguments.yes)
+    began = time.monotonic()
     try:
         with _failure_on_the_record(paths):
             asyncio.run(_reboot(arguments, paths))
     except NoRebootRequiredError:
         say("No reboot is required any more.")
         return 0
-    except InterruptedRebootError as error:
-        if error.cause == _CANCELLED:
+    except NotAFailureError as error:
+        if isinstance(error, InterruptedRebootError) and error.cause == _CANCELLED:
             _die_as_if_stopped(str(error))
-        raise
+        raise Error(f"not rebooted: {error}") from error
+    except Error as error:
+        raise Error(f"gave up after {in_words(time.monotonic() - began)}; not rebooted: {error}") from error
     with contextlib.suppress(OSError):
         say("Rebooting.")
     return 0
@@ -97,8 +101,13 @@ def _put_together(machine: Machine, view: LiveView, arguments: argparse.Namespac
     )
     request = RebootRequest(machine.boot_id, myself.pid, myself.started)
     lock = RebootLock(name, request, machine.api, machine.proxy, view)
-    drain = partial(drain_node, machine, view, LiveProgress())
-    return Reboot(gates, lock, drain, machine.recovery, say_waiting, arguments.drain_timeout)
+    drain = partial(drain_node, machine, view, Progress(verbose=arguments.verbose))
+    return Reboot(gates, lock, drain, machine.recovery, say_waiting, arguments.drain_timeout, _is_by_timer())
+
+
+def _is_by_timer() -> bool:
+    """The timer's service sets this. systemd itself names a service's trigger only from version 251 on."""
+    return os.environ.get("K3S_SHUTDOWND_STARTED_BY") == "timer"
 
 
 async def _shutdown_inhibitors() -> list[Lock]:
@@ -125,7 +134,8 @@ async def _publish_failure(paths: Paths, began_at: float, cause: str) -> None:
         with contextlib.suppress(Error):  # That may be the very cause.
             machine, _ = await stack.enter_async_context(this_node(paths))
         name = machine.installation.node_name if machine else None
-        report = record_failure(Reports(paths), name or socket.gethostname(), boot_id(), began_at, cause)
+        node = name or socket.gethostname()
+        report = record_failure(Reports(paths), node, boot_id(), began_at, cause, by_timer=_is_by_timer())
         if machine and name:
             await announce_failure(machine.api, cause)
     await notify(Hooks(), load_config(paths).config.reboot_failed, report, cause)

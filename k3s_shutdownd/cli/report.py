@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from k3s_shutdownd.cli.main import width
 from k3s_shutdownd.cli.output import (
     Cell,
     Style,
@@ -17,19 +18,28 @@ from k3s_shutdownd.cli.output import (
     styled_outcome,
     styled_result,
     table,
-    wrapped,
 )
 from k3s_shutdownd.core.errors import Error, StoreError
-from k3s_shutdownd.core.report import EARLIER_DRAIN, ONGOING, OUTAGE, Entry, Outcome, Report, Result, Topic
+from k3s_shutdownd.core.report import (
+    EARLIER_DRAIN,
+    ONGOING,
+    OUTAGE,
+    Entry,
+    Outcome,
+    Report,
+    Result,
+    Topic,
+    action_in_words,
+)
 from k3s_shutdownd.core.schema import Json
-from k3s_shutdownd.core.text import counted, printable
+from k3s_shutdownd.core.text import counted, in_words, printable
 from k3s_shutdownd.plan.way_back import outage_began_at
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports, id_of
 from k3s_shutdownd.store.way_back import load_ready_before
 
-_NAME_WIDTH = 42
-_BAR_WIDTH = 32
+_BESIDE_THE_BAR = 22
+"""A row of the timeline needs this many columns for its indent, the pod's time and how the pod stopped."""
 
 
 def report(arguments: argparse.Namespace, paths: Paths) -> int:
@@ -46,7 +56,7 @@ def report(arguments: argparse.Namespace, paths: Paths) -> int:
             if each is not found:
                 say()
                 say(Styled("The drain before it", Style.BOLD))
-            if arguments.all:
+            if arguments.verbose:
                 show_every_entry(each)
             else:
                 show_report(each, is_awaited=each.id in awaited)
@@ -92,8 +102,8 @@ def _list(reports: Reports, *, as_json: bool) -> None:
             rows.append((str(number), "-", "-", Styled("unreadable", Style.BAD), "-", str(file)))
         else:
             items.append({"number": number, **each.heading()})
-            when = local_time(each.started_at)
-            rows.append((str(number), when, each.action, styled_result(each.result), f"{each.duration:.1f}s", each.id))
+            when, action = local_time(each.started_at), action_in_words(each.action)
+            rows.append((str(number), when, action, styled_result(each.result), in_words(each.duration), each.id))
     if as_json:
         print_json("ReportList", {"items": items})
     elif rows:
@@ -105,16 +115,17 @@ def _list(reports: Reports, *, as_json: bool) -> None:
 def show_report(report: Report, *, is_awaited: bool = False) -> None:
     """`is_awaited` says that the daemon is still waiting for its pods."""
     _heading(report)
-    clean_notes = [note for note in report.about(Topic.NOTE) if note.outcome.is_clean]
+    clean_notes = [note for note in report.about(Topic.NOTE) if note.outcome.is_clean and not note.explains_a_setting]
     outages = [note for note in clean_notes if note.subject.startswith(OUTAGE)]
-    _section("Problems", [(styled_outcome(each.outcome), _sentence(each)) for each in report.problems])
-    _section("Down", [("", _outage(each, report, is_awaited=is_awaited)) for each in outages])
+    _section("Problems", rows=[(styled_outcome(each.outcome), _sentence(each)) for each in report.problems])
+    _section("Down", [_outage(each, report, is_awaited=is_awaited) for each in outages])
     _timeline([pod for pod in report.about(Topic.POD) if pod.duration is not None], report.duration)
-    _section("Pods", [("", _sentence(each)) for each in report.about(Topic.POD) if each.outcome is Outcome.PLANNED])
+    _section("Pods", [_sentence(each) for each in report.about(Topic.POD) if each.outcome is Outcome.PLANNED])
     _section("Volumes", list(_volumes(report)))
-    hooks = [("", str(hook)) for hook in report.about(Topic.HOOK) if hook.outcome.is_clean]
-    caveats = [("", f"{pod.subject}: {pod.facts['caveat']}") for pod in report.entries if "caveat" in pod.facts]
-    _section("Notes", [*caveats, *hooks, *(("", str(note)) for note in clean_notes if note not in outages)])
+    hooks = [str(hook) for hook in report.about(Topic.HOOK) if hook.outcome.is_clean]
+    caveats = [f"{pod.subject}: {pod.facts['caveat']}" for pod in report.entries if "caveat" in pod.facts]
+    notes = [str(note) for note in clean_notes if note not in outages]
+    _section("Notes", [*caveats, *hooks, *notes])
 
 
 def show_every_entry(report: Report) -> None:
@@ -126,65 +137,77 @@ def show_every_entry(report: Report) -> None:
 
 
 def _heading(report: Report) -> None:
+    when = local_time(report.started_at)
+    rows: list[tuple[str, Cell]]
     if report.result is Result.UNDRAINED:
-        rows = [("Noticed:", f"{local_time(report.started_at)}, at the next boot of {report.node}")]
+        rows = [("Result:", styled_result(report.result)), ("Noticed:", f"{when}, at the next boot of {report.node}")]
     else:
-        began = f"{report.action} of {report.node}, at {local_time(report.started_at)}, through {report.trigger.value}"
-        rows = [("Shutdown:", began), ("Took:", f"{report.duration:.1f} s of {report.deadline:.0f} s")]
-    wrapped([("Result:", styled_result(report.result)), *rows, ("Id:", report.id)])
+        took = "" if report.result is Result.UNFINISHED else f", took {in_words(report.duration)}"
+        what = f"{action_in_words(report.action)} of {report.node} at {when}, started by {report.started_by}"
+        rows = [("Result:", styled_result(report.result, took)), ("What:", what)]
+    table((), [*rows, ("Id:", report.id)])
 
 
-def _section(title: str, rows: Sequence[tuple[Cell, str]]) -> None:
-    if rows:
+def _section(title: str, lines: Sequence[str] = (), *, rows: Sequence[Sequence[Cell]] = ()) -> None:
+    if lines or rows:
         say()
         say(Styled(title, Style.BOLD))
-        wrapped(rows, indent="  " if any(label for label, _ in rows) else "")
+        table((), rows, indent=2)
+        for line in lines:
+            say(line, label="  ")
 
 
 def _outage(outage: Entry, report: Report, *, is_awaited: bool) -> str:
     detail = outage.detail
     if is_awaited and ONGOING in outage.facts:
-        detail = (
-            f"still down, for {max(time.time() - outage_began_at(report, outage), outage.duration or 0):.0f} s so far"
-        )
+        seconds = max(time.time() - outage_began_at(report, outage), outage.duration or 0)
+        detail = f"still down, for {in_words(seconds)} so far"
     return f"{outage.subject.removeprefix(OUTAGE)}: {detail}"
 
 
 def _sentence(entry: Entry) -> str:
-    kind = "" if entry.topic in (Topic.NOTE, Topic.POD, Topic.OVERRIDE) else f"{entry.topic.value} "
+    kind = {Topic.NOTE: "", Topic.POD: "", Topic.PHASE: "", Topic.OVERRIDE: "the PDB of "}
     claim = f" of {entry.facts['claim']}" if "claim" in entry.facts else ""
-    return ": ".join(filter(None, (f"{kind}{entry.subject}{claim}", entry.detail)))
+    subject = kind.get(entry.topic, f"{entry.topic.value} ") + entry.title + claim
+    return f"{subject}: {entry.detail}" if entry.detail else subject
 
 
 def _timeline(pods: Sequence[Entry], total: float) -> None:
     """Each bar runs from when the pod was told to stop until it had."""
-    if pods:
-        say()
-        scale = f"0 s{f'{total:.1f} s':>{_BAR_WIDTH - 1}}"
-        table(("Pods", scale, "", ""), [_bar_row(pod, total) for pod in sorted(pods, key=_start)])
+    longest = max((len(printable(pod.subject)) for pod in pods), default=0)
+    name_width = min(longest, width() * 2 // 5)
+    bar_width = max(4, width() - name_width - _BESIDE_THE_BAR - len("||  "))
+    rows = [
+        (
+            _shortened(printable(pod.subject), name_width),
+            _bar(pod, total, bar_width),
+            in_words(pod.duration or 0),
+            str(pod.facts.get("method", "")) if pod.outcome.is_clean else styled_outcome(pod.outcome),
+        )
+        for pod in sorted(pods, key=_start)
+    ]
+    _section(f"Pods, over {in_words(total)}", rows=rows)
 
 
-def _bar_row(pod: Entry, total: float) -> tuple[Cell, ...]:
-    step = max(total, 0.1) / _BAR_WIDTH
-    first = min(int(_start(pod) / step), _BAR_WIDTH - 1)
-    length = max(1, min(math.ceil(pod.at / step), _BAR_WIDTH) - first)
-    bar = f"|{' ' * first + '=' * length:{_BAR_WIDTH}}|"
-    how = str(pod.facts.get("method", "")) if pod.outcome.is_clean else styled_outcome(pod.outcome)
-    return f"  {_shortened(printable(pod.subject), _NAME_WIDTH - 2)}", bar, f"{pod.duration:6.1f} s", how
+def _bar(pod: Entry, total: float, columns: int) -> str:
+    step = max(total, 0.1) / columns
+    first = min(int(_start(pod) / step), columns - 1)
+    length = max(1, min(math.ceil(pod.at / step), columns) - first)
+    return f"|{' ' * first + '=' * length:{columns}}|"
 
 
-def _shortened(name: str, width: int) -> str:
+def _shortened(name: str, columns: int) -> str:
     """The end of a pod's name tells it from its siblings."""
-    return name if len(name) <= width else f"{name[: width - 9]}...{name[-6:]}"
+    return name if len(name) <= columns else f"{name[: max(1, columns - 9)]}...{name[-6:]}"
 
 
-def _volumes(report: Report) -> Iterator[tuple[str, str]]:
+def _volumes(report: Report) -> Iterator[str]:
     entries = [each for each in report.entries if each.topic in (Topic.MOUNT, Topic.VOLUME) and each.outcome.is_clean]
-    named = {str(each.facts.get("claim") or each.subject): each for each in entries if _is_a_volume(each)}
+    named = {each.facts.get("claim", each.subject): each for each in entries if _is_a_volume(each)}
     for name, last in named.items():
-        yield "", f"{name}: {last.detail or last.outcome.value} after {last.at:.1f} s"
+        yield f"{name}: {last.detail or last.outcome.value} after {in_words(last.at)}"
     if others := sum(not _is_a_volume(each) for each in entries):
-        yield "", f"{counted(others, 'other mount' if named else 'mount')} taken down; --all lists every entry"
+        yield f"{counted(others, 'mount' if others == len(entries) else 'other mount')} unmounted; --verbose lists them"
 
 
 def _is_a_volume(entry: Entry) -> bool:
@@ -192,8 +215,8 @@ def _is_a_volume(entry: Entry) -> bool:
 
 
 def _cells(entry: Entry) -> tuple[Cell, ...]:
-    took = "-" if entry.duration is None else f"{entry.duration:.2f}s"
-    return f"{_start(entry):.2f}s", took, entry.subject, styled_outcome(entry.outcome), entry.detail
+    took = "-" if entry.duration is None else f"{entry.duration:.2f} s"
+    return f"{_start(entry):.2f} s", took, entry.title, styled_outcome(entry.outcome), entry.detail
 
 
 def _start(entry: Entry) -> float:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from k3s_shutdownd.cli.drain import drain_node, require_nothing_left
 from k3s_shutdownd.cli.output import confirm, say
-from k3s_shutdownd.cli.progress import LiveProgress
+from k3s_shutdownd.cli.progress import Progress
 from k3s_shutdownd.core.errors import Error, K3sNotFoundError
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.report import Trigger
@@ -53,7 +53,7 @@ async def _retire(arguments: argparse.Namespace, paths: Paths) -> None:
             if os.geteuid() != 0:
                 raise PermissionError
             request = Request(Trigger.DRAIN, "drain", now(), is_retiring=True)
-            require_nothing_left(await drain_node(machine, view, LiveProgress(), request))
+            require_nothing_left(await drain_node(machine, view, Progress(), request))
         else:
             await confirm_dead(admin, name, say)
         await retirable(admin, name, runs_server)  # The cluster may have changed while we waited.

@@ -1,15 +1,10 @@
-"""The two commands that systemd runs."""
+"""systemd runs these two commands. Each imports only what it needs, since every power-off waits for the stop hook."""
 
 import argparse
 import time
 
-from k3s_shutdownd.core import timeouts
-from k3s_shutdownd.core.errors import K3sNotFoundError
-from k3s_shutdownd.core.report import Result, Trigger
-from k3s_shutdownd.host.procfs import boot_id
-from k3s_shutdownd.store.checkpoint import Checkpoint, Step
+from k3s_shutdownd.store.finished import note_stop_if_finished
 from k3s_shutdownd.store.paths import Paths
-from k3s_shutdownd.store.reports import last_boot
 
 
 def run(_arguments: argparse.Namespace, paths: Paths) -> int:
@@ -22,35 +17,9 @@ def run(_arguments: argparse.Namespace, paths: Paths) -> int:
 
 
 def stop_hook(_arguments: argparse.Namespace, paths: Paths) -> int:
-    """Usually the daemon has done the work, so the heavy imports wait until we know that it hasn't."""
-    triggered, checkpoint = time.monotonic(), Checkpoint(paths)
-    is_done = checkpoint.covers_shutdown(triggered) if checkpoint.load() else _has_drained_without_checkpoint(paths)
-    if (is_done or _drain_if_stopping(paths, triggered)) and checkpoint.load():
-        checkpoint.note(Step.SYSTEM_STOPPED, triggered)
+    triggered = time.monotonic()
+    if not note_stop_if_finished(paths, triggered):
+        from k3s_shutdownd.daemon.stop_hook import drain_unless_done
+
+        drain_unless_done(paths, triggered)
     return 0
-
-
-def _has_drained_without_checkpoint(paths: Paths) -> bool:
-    """As when /run is full."""
-    boot = last_boot(paths)
-    drain = boot.drain if boot and boot.id == boot_id() else None
-    if drain is None or drain.trigger is not Trigger.LOGIND or drain.result is Result.UNFINISHED:
-        return False
-    return time.time() < drain.started_at + drain.deadline + timeouts.CLAIM_LIFE
-
-
-def _drain_if_stopping(paths: Paths, triggered: float) -> bool:
-    import asyncio
-
-    from k3s_shutdownd.host.systemd import Systemd
-
-    if not asyncio.run(Systemd().is_stopping()):
-        return False
-    from k3s_shutdownd.config.files import load_config
-    from k3s_shutdownd.daemon.service import drain_while_stopping
-
-    try:
-        asyncio.run(drain_while_stopping(paths, load_config(paths).config, triggered))
-    except K3sNotFoundError as error:
-        print(f"Nothing to drain: {error}")
-    return True

@@ -5,11 +5,12 @@ import asyncio
 import contextlib
 from dataclasses import dataclass
 
-from k3s_shutdownd.cli.output import Cell, Style, Styled, local_time, print_json, table
+from k3s_shutdownd.cli.output import Cell, Style, Styled, local_time, print_json, say, table
 from k3s_shutdownd.core.errors import StoreError, SystemdError
 from k3s_shutdownd.core.messages import RebootWait, WaitReason
-from k3s_shutdownd.core.report import Result, Trigger
+from k3s_shutdownd.core.report import Result, Trigger, phase_title
 from k3s_shutdownd.core.schema import Schema, camel_case
+from k3s_shutdownd.core.text import in_words
 from k3s_shutdownd.host.systemd import REBOOT_TIMER, Systemd
 from k3s_shutdownd.host.updates import has_reboot_flag
 from k3s_shutdownd.store.checkpoint import Checkpoint
@@ -18,7 +19,7 @@ from k3s_shutdownd.store.reports import Reports
 from k3s_shutdownd.store.run_files import DaemonStatus, read_status, read_waiter
 
 NOT_PROTECTED = 3
-_RESUME = "run `k3s-shutdownd resume` to return the node to service"
+_RESUME = "`k3s-shutdownd resume` returns it to service."
 
 
 def status(arguments: argparse.Namespace, paths: Paths) -> int:
@@ -53,27 +54,62 @@ def status(arguments: argparse.Namespace, paths: Paths) -> int:
         }
         print_json("Status", fields)
     else:
-        can_resume = state in ("drained", "drain-interrupted")
+        say(_headline(state, daemon, checkpoint))
         rows: list[tuple[str, Cell | None]] = [
-            ("State", Styled(state, Style.GOOD if state == "protected" else Style.DOUBTFUL)),
-            ("Phase", phase),
-            ("Next", _RESUME if can_resume else None),
-            (
-                "Daemon",
-                f"running (pid {daemon.pid})" if daemon else "not running; see `systemctl status k3s-shutdownd`",
-            ),
-            ("Lock", "held" if locked else Styled("not held", Style.BAD)),
+            ("Waiting", _wait_in_words(daemon, checkpoint)),
+            ("Pods", daemon.not_ready if daemon else None),
+            ("Configuration", daemon.config_problem if daemon else None),
+            ("Warning", _why_unprotected(daemon) if state != "unprotected" and daemon is None else None),
+            *reboots.rows(),
+            ("Last shutdown", last_line),
+            *(_details(daemon) if arguments.verbose else ()),
         ]
-        if daemon:
-            rows += [
-                ("Node", daemon.k3s_problem or daemon.node or "none yet"),
-                ("Deadline", f"{daemon.deadline:g} s (logind allows {daemon.logind_limit or 0:g} s)"),
-                ("Configuration", daemon.config_problem),
-                ("Pods", daemon.not_ready),
-            ]
-        rows += [("Waiting for", waiting_for), *reboots.rows(), ("Last shutdown", last_line)]
+        say()
         table((), [(f"{name}:", value) for name, value in rows if value])
     return 0 if daemon and daemon.protection != "unprotected" else NOT_PROTECTED
+
+
+def _headline(state: str, daemon: DaemonStatus | None, checkpoint: Checkpoint) -> Styled:
+    name = (daemon and daemon.node) or "This node"
+    if state == "protected":
+        return Styled(f"{name} is protected: it will be drained before it powers off.", Style.GOOD)
+    if state == "unprotected":
+        return Styled(f"{name} is not protected: {_why_unprotected(daemon)}.", Style.BAD)
+    phase = f": {phase_title(current)}" if (current := checkpoint.current_phase()) else ""
+    is_rebooting = checkpoint.report is not None and checkpoint.report.is_drain_for_a_reboot
+    sentences = {
+        "observing": "is only observed: with observeOnly, a shutdown records its plan and drains nothing.",
+        "shutting-down": f"is shutting down{phase}.",
+        "draining": f"is draining for its reboot{phase}." if is_rebooting else f"is draining{phase}.",
+        "drained": "is drained, and about to reboot." if is_rebooting else f"is drained. {_RESUME}",
+        "drain-interrupted": f"is partly drained, since its drain was interrupted. {_RESUME}",
+    }
+    return Styled(f"{name} {sentences[state]}", Style.DOUBTFUL)
+
+
+def _why_unprotected(daemon: DaemonStatus | None) -> str:
+    if daemon is None:
+        return "the daemon isn't running; see `systemctl status k3s-shutdownd`"
+    return daemon.k3s_problem or "the daemon holds no delay lock; see `k3s-shutdownd check`"
+
+
+def _details(daemon: DaemonStatus | None) -> list[tuple[str, Cell | None]]:
+    if daemon is None:
+        return [("Daemon", "not running")]
+    return [
+        ("Daemon", f"running (pid {daemon.pid})"),
+        ("Delay lock", "held" if daemon.lock_held else "not held"),
+        ("Deadline", f"{in_words(daemon.deadline)}; logind allows {in_words(daemon.logind_limit or 0)}"),
+    ]
+
+
+def _wait_in_words(daemon: DaemonStatus | None, checkpoint: Checkpoint) -> str | None:
+    """The headline has said already which phase runs, or what a drained node waits for."""
+    if phase := checkpoint.current_phase():
+        cause = checkpoint.current_wait()
+        return cause.removeprefix("waiting ") if cause and cause != phase_title(phase) else None
+    awaited = None if checkpoint.report else _waiting_for(daemon, checkpoint)
+    return awaited and f"for {awaited}"
 
 
 @camel_case
@@ -85,7 +121,7 @@ class _Reboots:
     waiting: RebootWait | None
 
     def rows(self) -> list[tuple[str, Cell | None]]:
-        required = {True: "required", False: "not required", None: "unknown whether required"}[self.required]
+        required = {True: "required", False: "not required", None: "unknown whether one is required"}[self.required]
         timer = {True: "; the timer is on", False: "; the timer is off", None: ""}[self.timer]
         is_draining = self.waiting is not None and self.waiting.reason == WaitReason.DRAIN
         return [

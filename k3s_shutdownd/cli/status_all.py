@@ -1,7 +1,7 @@
 """`status --all`."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from k3s_shutdownd.cli.output import (
@@ -14,17 +14,19 @@ from k3s_shutdownd.cli.output import (
     styled_result,
     table,
     warn,
-    wrapped,
 )
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiUnavailableError, Error
 from k3s_shutdownd.core.messages import LastShutdown, RebootWait
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.schema import Json, Schema
+from k3s_shutdownd.core.text import a_few, counted
 from k3s_shutdownd.host.waiting import now, retry_until
 from k3s_shutdownd.node.machine import this_node
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.run_files import read_status
+
+_NODES_NAMED = 5
 
 
 def show_all(paths: Paths, *, as_json: bool) -> bool:
@@ -35,11 +37,20 @@ def show_all(paths: Paths, *, as_json: bool) -> bool:
     if as_json:
         print_json("ClusterStatus", {"nodes": list(map(_as_json, nodes))})
     else:
-        table(("NODE", "STATE", "VERSION", "PROTECTION", "REBOOT", "LAST SHUTDOWN", "RESULT"), map(_cells, nodes))
+        say(_headline(nodes))
+        say()
+        table(("NODE", "STATE", "VERSION", "PROTECTION", "REBOOT", "LAST SHUTDOWN"), map(_cells, nodes))
         if remarks := [(f"{node.name}:", remark) for node in nodes for remark in _remarks(node)]:
             say()
-            wrapped(remarks)
+            table((), remarks)
     return all(_protection(node) in ("protected", "observing") for node in nodes)
+
+
+def _headline(nodes: Sequence[Node]) -> str:
+    in_service = sum(_node_state(node) in ("in-service", "waiting-to-reboot") for node in nodes)
+    due = [node.name for node in nodes if _reboot_settings(node)[0]]
+    reboots = f" A reboot is required on {a_few(due, _NODES_NAMED)}." if due else ""
+    return f"{in_service} of {counted(len(nodes), 'node')} in service.{reboots}"
 
 
 async def _list_nodes(paths: Paths) -> list[Node]:
@@ -110,6 +121,7 @@ def _as_json(node: Node) -> Json:
     return {
         "node": node.name,
         "state": _node_state(node),
+        "stage": node.stage,
         "version": node.daemon_status and node.daemon_status.version,
         "protection": _protection(node),
         "lastShutdown": last and Schema[LastShutdown](LastShutdown).dump(last),
@@ -127,14 +139,15 @@ def _as_json(node: Node) -> Json:
 
 def _cells(node: Node) -> tuple[Cell, ...]:
     last, protection = node.daemon_status.last if node.daemon_status else None, _protection(node)
-    shutdown: tuple[Cell, Cell] = ("-", "-")
+    shutdown: Cell = "-"
     if _is_result_pending(node):
-        shutdown = "-", "not heard yet"
+        shutdown = "under way" if node.stage == "draining" else "not heard yet"
     elif last:
-        shutdown = f"{last.action}, {local_time(last.started_at)}", styled_result(last.result)
+        shutdown = styled_result(last.result, f", {local_time(last.started_at)}")
     version = node.daemon_status.version if node.daemon_status else "-"
     style = Style.GOOD if protection == "protected" else Style.DOUBTFUL
     required, timer = _reboot_settings(node)
     words = "required" if required else None, {True: "timer on", False: "timer off", None: None}[timer]
     reboot = Styled(", ".join(filter(None, words)) or "-", Style.DOUBTFUL if required else Style.PLAIN)
-    return node.name, _node_state(node), version, Styled(protection, style), reboot, *shutdown
+    state = node.stage if node.stage and not node.maintenance else _node_state(node).replace("-", " ")
+    return node.name, state, version, Styled(protection, style), reboot, shutdown

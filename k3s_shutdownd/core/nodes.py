@@ -15,6 +15,7 @@ from k3s_shutdownd.core.messages import (
     WaitReason,
 )
 from k3s_shutdownd.core.placement import Taint
+from k3s_shutdownd.core.report import Result
 
 EXCLUDE_LABEL = "node.kubernetes.io/exclude-from-external-load-balancers"
 CONTROL_PLANE_LABEL = "node-role.kubernetes.io/control-plane"
@@ -70,6 +71,20 @@ class Node:
         return self.cordon_record is not None and self.cordon_record.boot_id == self.boot_id
 
     @property
+    def stage(self) -> str | None:
+        """Says how far the node has come, if it is going down. Its daemon publishes a drain's result as that ends."""
+        if not (self.cordon_record and self.is_going_down):
+            return None
+        last = self.daemon_status.last if self.daemon_status else None
+        if last is None or last.id != self.cordon_record.shutdown_id:
+            return "off" if self.is_unreachable else "draining"
+        if last.result not in (Result.CLEAN, Result.UNCLEAN):
+            return "partly drained"
+        if last.action == "drain":
+            return "drained"
+        return "rebooting" if last.action == "reboot" and not self.is_unreachable else "off"
+
+    @property
     def holds_reboot_lock(self) -> bool:
         return bool(self.reboot and self.reboot.claim)
 
@@ -85,7 +100,7 @@ class Node:
     def absence(self) -> str | None:
         """Why it isn't in service. A cordon alone is no absence, since an administrator means it."""
         if self.is_going_down:
-            return f"{self.name} is down or going down"
+            return f"{self.name} is {self.stage}"
         if self.cordon_record:
             return f"{self.name} has booted, and isn't back in service"
         if not self.ready:

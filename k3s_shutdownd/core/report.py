@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from enum import Enum
 
 from k3s_shutdownd.core.schema import FORMAT_VERSION, Json, Schema, camel_case
-from k3s_shutdownd.core.text import counted
+from k3s_shutdownd.core.text import counted, in_words
 
 OUTAGE = "Outage of "
 """How the subject of a note begins that says for how long something was down."""
+NODE_OUTAGE = f"{OUTAGE}this node"
 CALLED_OFF = "Called off"
 """The subject of the note that says why."""
 GAVE_UP = "Reboot failed"
@@ -17,6 +18,38 @@ ONGOING = "ongoing"
 """The fact of an outage whose end hasn't been seen."""
 EARLIER_DRAIN = "drain"
 """The fact that holds the id of a drain which this shutdown found standing."""
+
+
+_PHASE_TITLES = {
+    "fence": "cordoning",
+    "before drain": "running the beforeDrain hooks",
+    "hand over": "starting replacements",
+    "await jobs": "waiting for Jobs",
+    "let jobs finish": "letting Jobs finish",
+    "evict": "evicting pods",
+    "release volumes": "releasing volumes",
+    "await replacements": "waiting for replacements",
+    "ask budgets": "asking PodDisruptionBudgets",
+    "mark not ready": "marking the node NotReady",
+    "await fences": "waiting for the other nodes to cordon",
+    "stop k3s": "stopping k3s",
+    "stop residents": "stopping the remaining pods",
+    "unmount volumes": "unmounting volumes",
+    "stop infrastructure": "stopping storage, DNS and network pods",
+    "sweep": "cleaning up",
+    "after drain": "running the afterDrain hooks",
+    "seal": "finalizing",
+    "observe": "recording the plan",
+}
+
+
+def phase_title(name: str) -> str:
+    """A phase's name is released, and stays in JSON and in the journal's fields. People read its title."""
+    return _PHASE_TITLES.get(name, name)
+
+
+def action_in_words(action: str) -> str:
+    return "power-off" if action == "poweroff" else action
 
 
 class Trigger(str, Enum):
@@ -34,6 +67,10 @@ class Result(str, Enum):
     OBSERVED = "observed"
     UNDRAINED = "undrained"
     """A boot ended, and no shutdown had begun."""
+
+    @property
+    def in_words(self) -> str:
+        return self.value.replace("-", " ")
 
     @property
     def is_troubled(self) -> bool:
@@ -89,12 +126,28 @@ class Entry:
     detail: str = ""
     facts: Mapping[str, str | int] = field(default_factory=dict)
 
+    @property
+    def explains_a_setting(self) -> bool:
+        """Such a note is true of most shutdowns, and is shown only to those who ask for everything."""
+        return self.topic is Topic.NOTE and self.subject in ("deferNotReady", "stopInPlace")
+
+    @property
+    def title(self) -> str:
+        """This is the subject as people know it."""
+        return phase_title(self.subject) if self.topic is Topic.PHASE else self.subject
+
     def __str__(self) -> str:
         if self.topic is Topic.NOTE:
             return f"{self.subject}: {self.detail}"
-        took = "" if self.duration is None else f" after {self.duration:.2f} s"
+        is_timed = self.duration is not None and self.outcome is not Outcome.SKIPPED
+        took = f" after {self.duration:.2f} s" if is_timed else ""
         detail = f": {self.detail}" if self.detail else ""
-        return f"{self.topic.value.capitalize()} {self.subject} {self.outcome.value.replace('-', ' ')}{took}{detail}"
+        what = f"{self.topic.value.capitalize()} {self.subject}"
+        if self.topic is Topic.PHASE:
+            what = f"{self.title[:1].upper()}{self.title[1:]}:"
+        elif self.topic is Topic.OVERRIDE:
+            what = f"PDB of {self.subject}"
+        return f"{what} {self.outcome.value.replace('-', ' ')}{took}{detail}"
 
 
 @camel_case
@@ -111,6 +164,20 @@ class Report:
     deadline: float
     result: Result = Result.UNFINISHED
     entries: list[Entry] = field(default_factory=list)
+    by_timer: bool = False
+    """It was the nightly timer's service that ran `reboot`."""
+
+    @property
+    def started_by(self) -> str:
+        if self.trigger is Trigger.DRAIN:
+            return "the timer" if self.by_timer else "a command"
+        return "systemd, without logind" if self.trigger is Trigger.STOP_HOOK else "logind"
+
+    @property
+    def opening(self) -> str:
+        """The journal and the Event begin with this."""
+        purpose = "" if self.action == "drain" else f" for a {action_in_words(self.action)}"
+        return f"Draining the node{purpose}, started by {self.started_by}"
 
     @property
     def duration(self) -> float:
@@ -142,13 +209,15 @@ class Report:
     def summary(self) -> str:
         if self.result is Result.UNDRAINED:
             return "undrained, as after a power cut, a crash or a forced reboot"
+        outcome = f"{action_in_words(self.action)}, {self.result.in_words}"
         if self.result is Result.UNFINISHED:
-            return f"{self.action}, unfinished"
-        if gave_up := self.note(GAVE_UP):
-            return f"{self.action}, {self.result.value} ({gave_up.detail})"
-        kinds = {"pod": self.about(Topic.POD), "mount": self.about(Topic.MOUNT), "problem": self.problems}
-        counts = ", ".join(counted(len(entries), noun) for noun, entries in kinds.items())
-        return f"{self.action}, {self.result.value} in {self.duration:.1f} s ({counts})"
+            return outcome
+        if why := self.note(GAVE_UP) or self.note(CALLED_OFF):
+            return f"{outcome} ({why.detail})"
+        counts = [counted(len(self.about(Topic.POD)), "pod")]
+        if self.problems:
+            counts.append(counted(len(self.problems), "problem"))
+        return f"{outcome}, took {in_words(self.duration)} ({', '.join(counts)})"
 
     def heading(self) -> Json:
         """All but the entries."""

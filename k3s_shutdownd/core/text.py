@@ -25,6 +25,18 @@ def a_few(names: Sequence[str], shown: int) -> str:
     return ", ".join(names[:shown]) + (f" and {len(names) - shown} more" if names[shown:] else "")
 
 
+def in_words(seconds: float) -> str:
+    """Gives a time as every message does: `0.4 s`, `14 s`, `150 s`, `4 min 5 s` or `2 h`."""
+    if 0 < round(seconds, 1) < 1:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 3:
+        return f"{round(seconds)} s"
+    hours, minutes = divmod(minutes, 60)
+    parts = (hours, "h"), (minutes, "min"), (0 if hours else rest, "s")
+    return " ".join(f"{number} {unit}" for number, unit in parts if number)
+
+
 def parse_duration(text: str) -> float:
     """The seconds in `1m30s`, `90s` or `90`. Like `float`, raises ValueError, so it serves as an argparse type."""
     text = text.strip()

@@ -63,7 +63,7 @@ class LockKeeper:
         """Someone else's cordon is no reason, since it may stand for good."""
         status = self.state.status
         if node.cordon_record:
-            return f"it waits for {(status.waiting_for or 'our cordon to be lifted').partition(' (')[0]}"
+            return f"it waits for {(status.waiting_for or 'the uncordon').partition(' (')[0]}"
         if status.not_ready:
             return status.not_ready
         if not node.cordoned and (cause := await self.recovery.why_not_in_service(self.view, self.pods)):

@@ -9,8 +9,8 @@ from dataclasses import replace
 from k3s_shutdownd.config.files import load_config
 from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.errors import StoreError
-from k3s_shutdownd.core.report import Report
-from k3s_shutdownd.core.text import printable
+from k3s_shutdownd.core.report import Report, phase_title
+from k3s_shutdownd.core.text import in_words, printable
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.procfs import identify
 from k3s_shutdownd.host.systemd import Notifier
@@ -23,7 +23,8 @@ from k3s_shutdownd.store.run_files import DaemonStatus, write_status
 
 
 class Console(Observer):
-    def remind(self, text: str) -> None:
+    def remind(self, cause: str, seconds_left: float) -> None:
+        text = f"{cause}; at most {in_words(seconds_left)} more"
         line = f"k3s-shutdownd: draining the node, keep the power on: {printable(text)}\r\n"
         threading.Thread(target=_write, args=(line.encode(),), daemon=True).start()  # A serial line may block.
 
@@ -99,7 +100,7 @@ class State(Console):
                 self.complain("metrics", str(error))
 
     def phase_began(self, name: str) -> None:
-        self.notifier.status(f"Draining the node: {name}")
+        self.notifier.status(f"Draining the node: {phase_title(name)}")
 
     def _summary(self) -> str:
         status = self.status

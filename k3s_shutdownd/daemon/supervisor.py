@@ -29,7 +29,7 @@ from k3s_shutdownd.shutdown.traffic.hand_overs import replacements_listen
 from k3s_shutdownd.shutdown.traffic.orphans import OfferKeeper, OrphanController, retract_offer
 from k3s_shutdownd.store.checkpoint import Checkpoint
 
-_RIVAL = "kubelet's own graceful shutdown is on, and will race ours: remove shutdownGracePeriod* from {file}"
+_RIVAL = "kubelet's own graceful shutdown is on, and would stop the pods too: remove shutdownGracePeriod* from {file}"
 
 
 class Supervisor:

@@ -12,7 +12,7 @@ from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, ApiUnavailableE
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import OUTAGE, Entry, Report, Result
 from k3s_shutdownd.core.services import Service, with_endpoints
-from k3s_shutdownd.core.text import a_few, format_duration
+from k3s_shutdownd.core.text import a_few, in_words
 from k3s_shutdownd.daemon.state import State
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.waiting import first_of, in_thread, now, retry_forever
@@ -136,7 +136,7 @@ class WayBack:
         return []
 
     async def _warn(self, cause: str, ready: ReadyBefore) -> None:
-        message = f"Not recovered {format_duration(timeouts.POD_RECOVERY)} after the node's return: {cause}"
+        message = f"Pods still aren't ready {in_words(timeouts.POD_RECOVERY)} after the node's return: {cause}"
         log.warning(message, message_id=MessageId.NOT_RECOVERED, shutdown_id=ready.shutdown_ids[-1])
         with contextlib.suppress(ApiError):
             await self.recovery.api.post_event("PodsNotRecovered", message, warning=True)

@@ -75,7 +75,9 @@ class System:
                 del new[CONFIG]
             for path in new:
                 if self._checksum_of(path) not in (None, old.get(path), new[path]):
-                    raise Error(f"{self.root / path} is in the way, and isn't as we wrote it; move it and try again")
+                    raise Error(
+                        f"{self.root / path} is in the way, and isn't as `install` wrote it; move it and try again"
+                    )
 
             # New files are on record before they exist, so that an interrupted install can be undone.
             self._write_record(new | old)

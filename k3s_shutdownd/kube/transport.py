@@ -200,7 +200,7 @@ class Transport:
             await self._leave(session, self._choice + 1)
             raise ApiUnavailableError(f"{session.server}: {cause_of(failure, 'no whole answer')}") from failure
         if response.status == 403 and await session.credentials_were_replaced():
-            error = ApiUnavailableError("our credentials have been replaced")
+            error = ApiUnavailableError("the credentials have been replaced")
         # Being busy, or failing to change one object, is no reason to think that another server would do better.
         if isinstance(error, ApiUnavailableError) and (
             response.status in (401, 403, 503) or (method == "GET" and response.status >= 500)

@@ -7,7 +7,7 @@ from k3s_shutdownd.config.files import Loaded, warnings_about
 from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.errors import ApiError, LogindError, SystemdError
 from k3s_shutdownd.core.installation import Installation
-from k3s_shutdownd.core.report import Trigger
+from k3s_shutdownd.core.report import Trigger, action_in_words
 from k3s_shutdownd.core.text import counted
 from k3s_shutdownd.host.files import room_in
 from k3s_shutdownd.host.journal import journal_is_persistent
@@ -53,23 +53,23 @@ async def examine_host(paths: Paths, loaded: Loaded) -> list[Finding]:
 async def _lock(connection: Logind) -> Finding:
     for inhibitor in await connection.shutdown_inhibitors():
         if (inhibitor.who, inhibitor.mode) == (INHIBITOR_NAME, "delay"):
-            return ok("lock", f"held by pid {inhibitor.pid}")
-    return error("lock", "the daemon holds no delay lock", _START)
+            return ok("lock", f"the daemon holds logind's delay lock (pid {inhibitor.pid})")
+    return error("lock", "the daemon holds no delay lock, so a shutdown wouldn't wait for it", _START)
 
 
 async def _limit(connection: Logind, needed: float) -> Finding:
     limit, file = await connection.delay_limit(), await connection.limiting_file()
     if limit >= needed:
-        return ok("logind-limit", f"{limit:g} s covers the deadline of {needed:g} s, set by {file}")
+        return ok("logind-limit", f"logind allows {limit:g} s for the deadline of {needed:g} s, by {file}")
     is_foreign = file.startswith("/") and not file.endswith(DROP_IN)
     fix = f"raise or remove InhibitDelayMaxSec in {file}, then {_RELOAD}" if is_foreign else _RELOAD
-    return error("logind-limit", f"only {limit:g} s of the {needed:g} s configured, set by {file}", fix)
+    return error("logind-limit", f"logind allows only {limit:g} s of the {needed:g} s configured, by {file}", fix)
 
 
 async def _power_key(connection: Logind) -> Finding:
     action = await connection.power_key_action()
     if action in ("poweroff", "reboot", "halt"):
-        return ok("power-key", f"it means {action}")
+        return ok("power-key", f"the power button starts a {action_in_words(action)}")
     message = f"HandlePowerKey is {action}, so the button and a hypervisor's shutdown request start no shutdown"
     return warning("power-key", message, "set HandlePowerKey=poweroff in logind.conf")
 
@@ -77,12 +77,11 @@ async def _power_key(connection: Logind) -> Finding:
 async def _stop_hook() -> Finding:
     try:
         if (await Systemd().unit_state(HOOK_UNIT)).active:
-            return ok("stop-hook", "active")
+            return ok("stop-hook", "the stop hook is active")
     except SystemdError as problem:
         return error("stop-hook", str(problem), "run this on a node that was booted with systemd")
-    return error(
-        "stop-hook", "not active, so a shutdown that skips logind is unprotected", f"systemctl start {HOOK_UNIT}"
-    )
+    message = "the stop hook isn't active, so a shutdown that skips logind is unprotected"
+    return error("stop-hook", message, f"systemctl start {HOOK_UNIT}")
 
 
 def _config(loaded: Loaded, daemon: DaemonStatus | None) -> Finding:
@@ -91,17 +90,18 @@ def _config(loaded: Loaded, daemon: DaemonStatus | None) -> Finding:
     if loaded.config.observe_only or (daemon and daemon.observe_only):
         return error("config", "observeOnly is on, so a shutdown drains nothing", f"remove it, then {_RELOAD}")
     if daemon and daemon.config_digest != loaded.config.digest:
-        return warning("config", "the files have changed since the daemon read them", _RELOAD)
-    return ok("config", "valid")
+        return warning("config", "the configuration has changed since the daemon read it", _RELOAD)
+    return ok("config", "the configuration is valid")
 
 
 def _mount_namespace(daemon: DaemonStatus | None) -> list[Finding]:
     if daemon is None:
         return []
     if shares_mounts_with_init(daemon.pid):
-        return [ok("mount-namespace", "the daemon shares PID 1's")]
+        return [ok("mount-namespace", "the daemon sees the host's mounts")]
     fix = "remove Protect*=, Private*= and *Paths= settings; see `systemctl cat k3s-shutdownd`"
-    return [error("mount-namespace", "the daemon has its own, where unmounting changes nothing on the host", fix)]
+    message = "the daemon has a mount namespace of its own, where unmounting changes nothing on the host"
+    return [error("mount-namespace", message, fix)]
 
 
 def _room(paths: Paths) -> Finding:
@@ -113,16 +113,17 @@ def _room(paths: Paths) -> Finding:
 
 def _journal() -> Finding:
     if journal_is_persistent():
-        return ok("journal", "persistent")
+        return ok("journal", "the journal is kept on disk")
     fix = "set Storage=persistent in journald.conf, then systemctl restart systemd-journald && journalctl --flush"
-    return warning("journal", "volatile, so only the report outlives a shutdown", fix)
+    return warning("journal", "the journal is volatile, so only the report outlives a shutdown", fix)
 
 
 async def examine_k3s(finder: FactFinder, view: LiveView, config: Config) -> list[Finding]:
     found = finder.installation
     look = f"see `systemctl status {found.unit}`"
     if not found.has_agent:
-        unknown = warning("quorum", "unknown, since this server has no Node", "see that the other servers are up")
+        message = "etcd's quorum is unknown, since this server has no Node"
+        unknown = warning("quorum", message, "see that the other servers are up")
         return [ok("k3s", f"{found.unit} runs no agent, so there are no pods to drain"), unknown]
     dry_run = await dry_run_shutdown(finder, view, config)
     inventory = dry_run.inventory
@@ -132,9 +133,9 @@ async def examine_k3s(finder: FactFinder, view: LiveView, config: Config) -> lis
         *(error("set-up", reason, "see `Limits` in the README for what is supported") for reason in found.unsupported),
         *await _stop_order(found.unit),
         await _rival(found),
-        error("cri", inventory.cri_problem, look)
+        error("cri", f"the container runtime doesn't answer: {inventory.cri_problem}", look)
         if inventory.cri_problem
-        else ok("cri", f"it runs {counted(len(inventory.running), 'pod')}"),
+        else ok("cri", f"the container runtime runs {counted(len(inventory.running), 'pod')}"),
     ]
     if not dry_run.plan.facts.api_answers:
         problem = view.pods.problem or ("no answer" if found.node_name else "k3s hasn't joined a cluster")
@@ -159,7 +160,8 @@ async def _stop_order(unit: str) -> list[Finding]:
             return []
     except SystemdError:
         return []  # The check of the hook itself has said so.
-    return [error("stop-hook", f"not ordered after {unit}", f"systemctl edit {HOOK_UNIT}, and add After={unit}")]
+    fix = f"systemctl edit {HOOK_UNIT}, and add After={unit}"
+    return [error("stop-hook", f"the stop hook isn't ordered after {unit}", fix)]
 
 
 async def _rival(found: Installation) -> Finding:
@@ -171,8 +173,8 @@ async def _rival(found: Installation) -> Finding:
         holds_lock = False
     if source or holds_lock:
         fix = f"remove shutdownGracePeriod* from {source or 'the kubelet configuration'}, then restart {found.unit}"
-        return error("kubelet", "its own graceful shutdown is on, and will race ours", fix)
-    return ok("kubelet", "its own graceful shutdown is off")
+        return error("kubelet", "kubelet's own graceful shutdown is on, and would stop the pods at the same time", fix)
+    return ok("kubelet", "kubelet's own graceful shutdown is off")
 
 
 async def _owners(kubeconfig: Path | None, name: str) -> list[Finding]:
@@ -191,7 +193,7 @@ async def _owners(kubeconfig: Path | None, name: str) -> list[Finding]:
         )
         for pod, owner in broken.items()
     ]
-    return owners or [ok("owners", "every pod's owner chain is whole")]
+    return owners or [ok("owners", "every pod's owners exist")]
 
 
 async def examine(finder: FactFinder, view: LiveView, loaded: Loaded) -> list[Finding]:

@@ -13,8 +13,8 @@ from k3s_shutdownd.core.messages import CordonRecord
 from k3s_shutdownd.core.nodes import MAINTENANCE_ANNOTATION, Node
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.processes import Process
-from k3s_shutdownd.core.report import OUTAGE, Entry, Outcome, Report, Result, Topic, Trigger
-from k3s_shutdownd.core.text import format_duration
+from k3s_shutdownd.core.report import NODE_OUTAGE, Entry, Outcome, Report, Result, Topic, Trigger
+from k3s_shutdownd.core.text import in_words
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.waiting import in_thread, now, retry_until, wait_until_clear, within
 from k3s_shutdownd.kube.nodes import DAEMON_STATUS, cordon_patch, reboot_request_patch, uncordon_patch
@@ -195,12 +195,15 @@ class Recovery:
                 if node.cordon_record:
                     await self.api.patch_node(uncordon_patch(node, node.cordon_record))
                 if node.ready and checkpoint.load() and await self._k3s_runs():
-                    log.info("The drain is over, since k3s runs and our cordon has gone")
+                    log.info("The drain is over, since k3s runs and the node is uncordoned")
                     await self.restore_k3s(checkpoint)
                     return None
             finally:
                 checkpoint.unlock()
-        return "the drain to end" if checkpoint.current_phase() else "`k3s-shutdownd resume`"
+        if checkpoint.current_phase():
+            return "the drain to end"
+        is_for_a_reboot = checkpoint.report and checkpoint.report.is_drain_for_a_reboot
+        return "the reboot" if is_for_a_reboot else "`k3s-shutdownd resume`"
 
     async def _has_booted_since(self, node: Node, record: CordonRecord) -> bool:
         """A soft reboot keeps the boot id. Then it shows by a shutdown that is over, and wasn't called off."""
@@ -214,25 +217,23 @@ class Recovery:
 
     async def _publish(self, node: Node, record: CordonRecord) -> None:
         if not record.shutdown_id:  # It was for a maintenance, or someone has removed the record.
-            log.info("Lifted what we had set on the Node", message_id=MessageId.RETURNED)
+            log.info("The node is uncordoned", message_id=MessageId.RETURNED)
             return
         report = await self._report_of(node, record)
-        await self._note_time_out_of_service(report)
-        kept = node.cordoned and not record.cordon
-        state = (
-            "Our marks are lifted; the cordon is someone else's and stays" if kept else "The node is back in service"
-        )
+        stays_cordoned = node.cordoned and not record.cordon
+        await self._note_time_out_of_service(report, stays_cordoned=stays_cordoned)
+        state = "The node is back" + (", and still cordoned by someone else" if stays_cordoned else " in service")
         message = f"{state}. Last shutdown: {report.summary()}"
         log.info(message, message_id=MessageId.RETURNED, shutdown_id=report.id, outcome=report.result)
         with contextlib.suppress(ApiError):
             await self.api.post_event("ReturnedToService", message, warning=report.result.is_troubled)
 
-    async def _note_time_out_of_service(self, report: Report) -> None:
+    async def _note_time_out_of_service(self, report: Report, *, stays_cordoned: bool) -> None:
         """Only the wall clock spans a boot. One that has gone back tells nothing."""
         seconds = time.time() - report.started_at
         if report.result in (Result.CLEAN, Result.UNCLEAN) and seconds > report.duration:
-            detail = f"{format_duration(round(seconds))}, from the trigger until our cordon was lifted"
-            outage = Entry(Topic.NOTE, f"{OUTAGE}this node", Outcome.NOTED, at=report.duration, detail=detail)
+            detail = f"back after {in_words(seconds)}" + ("; still cordoned" if stays_cordoned else "")
+            outage = Entry(Topic.NOTE, NODE_OUTAGE, Outcome.NOTED, at=report.duration, detail=detail)
             await amend_report(self.reports, report.id, lambda stored: stored.entries.append(outage))
 
     async def _report_of(self, node: Node, record: CordonRecord) -> Report:
@@ -278,9 +279,7 @@ def _cordon_of(node: Node) -> str:
     if not node.cordoned:
         return "the control plane to lift its taints"
     is_ours = node.cordon_record and node.cordon_record.cordon
-    return (
-        "our cordon to be lifted" if is_ours else f"someone else's cordon to be lifted (kubectl uncordon {node.name})"
-    )
+    return "the uncordon" if is_ours else f"someone else's cordon to be lifted (kubectl uncordon {node.name})"
 
 
 def _is_stale(pod: Pod) -> bool:

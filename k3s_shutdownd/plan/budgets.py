@@ -74,7 +74,7 @@ def why_budgets_may_be_overdrawn(pod_plans: Sequence[PodPlan], facts: Facts) -> 
     several = sorted(workload for workload, count in counts.items() if count > 1)
     if facts.budgets is not None or not several:
         return None
-    return f"several pods of {several[0]} would stop together, and no server's daemon says whether a budget allows that"
+    return f"several pods of {several[0]} would stop together, and no server's daemon says whether a PDB allows that"
 
 
 def _down_together(pod_plans: Sequence[PodPlan], facts: Facts) -> list[Pod]:
@@ -95,7 +95,7 @@ def explain_refusal(pod: Pod, refusal: ApiError, namespace: Sequence[Pod]) -> st
     broken = [each for each in namespace if each.workload == pod.workload and each.trouble and not each.terminating]
     sentences = [str(refusal).rstrip("."), *(each.unreadiness for each in broken[:_PODS_NAMED] if not each.finished)]
     if any(each.uid == pod.uid for each in broken):
-        sentences.append("unhealthyPodEvictionPolicy: AlwaysAllow in the budget would let a pod go that is never ready")
+        sentences.append("unhealthyPodEvictionPolicy: AlwaysAllow in the PDB would let a pod go that is never ready")
     return "; ".join(sentences)
 
 

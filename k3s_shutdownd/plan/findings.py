@@ -10,11 +10,13 @@ from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.text import a_few
 from k3s_shutdownd.plan.budgets import is_met_by_hand_over, who_waits_for_a_drain, why_budgets_may_be_overdrawn
+from k3s_shutdownd.plan.downtime import API_IS_DOWN, name_of
 from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.pod_plan import BudgetCheck, PodClass, PodPlan
 
 _NAMES_SHOWN = 5
 
+_SEE_THE_API = "see that the API answers; `k3s-shutdownd plan` shows the error"
 _REMOVE_IT = "remove that annotation, which its daemon writes anew"
 _LET_IT_FINISH = "wait for it, or set jobCompletionTimeout"
 
@@ -33,6 +35,8 @@ class Finding:
     fix: str | None = None
     holds_reboot: bool = False
     """For a warning. `reboot` waits at every error."""
+    is_worth_a_note: bool = False
+    """Nothing is wrong, but it shouldn't come as a surprise."""
 
     def to_json(self) -> Json:
         return {"check": self.check, "level": self.level.value, "message": self.message, "fix": self.fix}
@@ -40,6 +44,10 @@ class Finding:
 
 def ok(check: str, message: str) -> Finding:
     return Finding(check, Level.OK, message)
+
+
+def note(check: str, message: str) -> Finding:
+    return Finding(check, Level.OK, message, is_worth_a_note=True)
 
 
 def warning(check: str, message: str, fix: str) -> Finding:
@@ -58,7 +66,7 @@ def examine_budgets(pod_plans: Sequence[PodPlan], facts: Facts, refusals: Mappin
     if doubt := why_budgets_may_be_overdrawn(pod_plans, facts):
         fix = "install or upgrade k3s-shutdownd on a server; `reboot` waits for that"
         budgets.append(Finding("budgets", Level.WARNING, doubt, fix, holds_reboot=True))
-    return list(filter(None, budgets)) or [ok("budgets", "none would be overridden")]
+    return list(filter(None, budgets)) or [ok("budgets", "no PodDisruptionBudget would be overridden")]
 
 
 def examine_nodes(
@@ -67,32 +75,34 @@ def examine_nodes(
     """`servers` is how many serve the API. Without the means to list the nodes, no retry would ever be safe."""
     if node is None or (others := facts.other_nodes) is None:
         finding = error if may_list else warning
-        return [finding("cluster", "the other nodes can't be listed", "see the notes of `plan`")]
+        return [finding("cluster", "the other nodes can't be listed", _SEE_THE_API)]
     malformed = [warning("nodes", each.complaint, _REMOVE_IT) for each in others if each.complaint]
     quorum = examine_quorum([node, *others], node.name, servers)
     if facts.is_server and not facts.are_servers_known and quorum.level is not Level.ERROR:
-        quorum = warning("quorum", "unknown, since the API servers can't be listed", "see the notes of `plan`")
-    return [*_nodes(others), *malformed, quorum, _room(pod_plans, facts)]
+        quorum = warning("quorum", "the API servers can't be listed, so the API may go down", _SEE_THE_API)
+    elif facts.is_only_server and quorum.level is Level.OK:
+        quorum = note("quorum", API_IS_DOWN)
+    return [*_nodes(others), *malformed, quorum, *_room(pod_plans, facts)]
 
 
 def _budget(planned: PodPlan, refusal: ApiError, facts: Facts) -> Finding | None:
-    pod, look = planned.pod, f"see `kubectl -n {planned.pod.namespace} get poddisruptionbudgets`"
+    pod, look = planned.pod, f"see `kubectl -n {planned.pod.namespace} get pdb`"
     is_left_alone = not (planned.is_evicted or pod.containers)
     if is_left_alone or is_met_by_hand_over(planned, refusal):
         return None
     if planned.budget is BudgetCheck.NONE:
         cause = "every node is going down" if facts.is_cluster_going_down else "there is no other node"
-        return warning("budgets", f"{pod} stops regardless, since {cause}: {refusal}", look)
+        return warning("budgets", f"{pod} stops whatever its PDB says, since {cause}: {refusal}", look)
     if planned.budget is BudgetCheck.IN_VAIN:
-        fix = "see in `plan` why they do, or make sure that the volumes are healthy and run `systemctl reboot`"
+        fix = "let those pods move, or make sure that the volumes are healthy and run `systemctl reboot`"
         return Finding("budgets", Level.WARNING, f"{pod}: {planned.doubt}", fix, holds_reboot=True)
     if who := who_waits_for_a_drain(pod, refusal):
-        message = f"{who} answers for {pod} only once the drain has begun"
+        message = f"{who} says whether {pod} may stop only once the drain has begun"
         return warning("budgets", message, "use `k3s-shutdownd reboot`, which waits for its consent")
     if not isinstance(refusal, DisruptionBudgetError):
-        return error("budgets", f"the eviction of {pod} can't be rehearsed: {refusal}", "mend that, or try again")
+        return error("budgets", f"the eviction of {pod} fails in a dry run: {refusal}", "fix that, or try again")
     fix = f"wait for its other replicas, as `check --wait` does, or {look}"
-    return error("budgets", f"{pod} would be stopped against its budget: {refusal}", fix)
+    return error("budgets", f"{pod} would be stopped against its PodDisruptionBudget: {refusal}", fix)
 
 
 def _nodes(others: Sequence[Node]) -> Iterator[Finding]:
@@ -100,11 +110,11 @@ def _nodes(others: Sequence[Node]) -> Iterator[Finding]:
         fix = f"wait for it; if it is to stay away, retire it, or annotate it with {MAINTENANCE_ANNOTATION}"
         yield from (error("nodes", sentence, fix) for sentence in absent)
     elif away := [node.name for node in others if node.maintenance]:
-        message = f"under maintenance: {a_few(away, _NAMES_SHOWN)}"
-        yield warning("nodes", message, f"remove {MAINTENANCE_ANNOTATION} from what is ready for pods again")
+        message = f"nodes under maintenance: {a_few(away, _NAMES_SHOWN)}"
+        yield warning("nodes", message, f"remove {MAINTENANCE_ANNOTATION} from each that is ready for pods again")
     elif cordoned := [node.name for node in others if node.cordoned]:
-        message = f"cordoned by someone else: {a_few(cordoned, _NAMES_SHOWN)}"
-        yield warning("nodes", message, "uncordon what may take pods")
+        message = f"nodes that someone else has cordoned: {a_few(cordoned, _NAMES_SHOWN)}"
+        yield warning("nodes", message, "uncordon those that may take pods")
     else:
         yield ok("nodes", "every other node is in service" if others else "this is the only node")
 
@@ -112,29 +122,31 @@ def _nodes(others: Sequence[Node]) -> Iterator[Finding]:
 def examine_quorum(nodes: Sequence[Node], name: str, servers: int) -> Finding:
     etcd = etcd_without(nodes, name)
     if not any(node.name == name and node.is_etcd_member for node in nodes):
-        return ok("quorum", "this node is no etcd member")
+        return ok("quorum", "the API stays up without this node")
     if servers > sum(CONTROL_PLANE_LABEL in node.labels for node in nodes):
-        return warning("quorum", "unknown, since a server that runs no agent has no Node", "see that the others are up")
+        message = "etcd's quorum is unknown, since a server that runs no agent has no Node"
+        return warning("quorum", message, "see that the other servers are up")
     if etcd.has_quorum:
         return ok("quorum", f"{etcd.ready} of {etcd.members} etcd members stay up")
     if etcd.members == 1:
-        return warning("quorum", "this is the only etcd member, so the API goes down with it", "run three servers")
+        return warning("quorum", API_IS_DOWN, "run three servers, if it must stay up")
     message = f"only {etcd.ready} of {etcd.members} etcd members would stay up, and the cluster would lose its quorum"
     return error("quorum", message, "bring the other servers back first, or add one")
 
 
-def _room(pod_plans: Sequence[PodPlan], facts: Facts) -> Finding:
+def _room(pod_plans: Sequence[PodPlan], facts: Facts) -> list[Finding]:
     if not facts.other_nodes:
-        return ok("room", "the pods start again here after boot")
-    movable = (
-        planned
+        return [note("room", "every pod will be down until this node is back, since there is no other")]
+    stuck = [
+        warning(
+            "room",
+            f"{name_of(planned.pod, facts)} will be down: {planned.classification.reason}",
+            planned.advice or "reboot at a time when that does no harm",
+        )
         for planned in pod_plans
-        if planned.classification.pod_class is PodClass.MOVABLE and not planned.pod.terminating
-    )
-    if stuck := sorted({planned.pod.workload for planned in movable if not planned.moves}):
-        message = f"down until this node is back: {a_few(stuck, _NAMES_SHOWN)}"
-        return warning("room", message, "`plan` says why each of them stays")
-    return ok("room", "another node admits every pod that can move")
+        if planned.classification.pod_class is PodClass.MOVABLE and not (planned.pod.terminating or planned.moves)
+    ]
+    return list(dict.fromkeys(stuck)) or [ok("room", "another node admits every pod that can move")]
 
 
 def examine_pods(running: Iterable[Pod], last_tries: Iterable[Pod]) -> list[Finding]:

@@ -64,7 +64,7 @@ def mark_budgets_held_by_us(pod_plans: Mapping[str, PodPlan], facts: Facts) -> d
         return dict(pod_plans)
     holders = sorted({pod_plans[uid].pod.workload for uid in holding})
     doubt = (
-        f"Longhorn keeps its budget while {a_few(holders, _PODS_NAMED)} would stop in place, so nothing tells "
+        f"Longhorn keeps its PDB while {a_few(holders, _PODS_NAMED)} would stop in place, so nothing tells "
         "whether it holds the last healthy replica of a volume"
     )
 

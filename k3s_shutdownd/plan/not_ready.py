@@ -40,7 +40,7 @@ def _harm_of_not_ready(pod_plans: Sequence[PodPlan], facts: Facts, config: Confi
         return f"the last backend of {webhook} stays here"
     for pod in (planned.pod for planned in pod_plans if not (planned.pod.terminating or planned.pod.finished)):
         if (patience := _patience(pod)) < config.total_seconds:
-            return f"{pod.workload} tolerates it for only {patience} s"
+            return f"{pod.workload} tolerates NotReady for only {patience} s"
     # A plain reboot starts that clock only once the node has gone, so ours must not start any sooner.
     for pod in (pod for pod in staying if _patience(pod) < math.inf and not (pod.terminating or pod.finished)):
         if harm := _harm_of_deletion(pod, facts, config):

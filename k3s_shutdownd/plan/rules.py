@@ -163,11 +163,11 @@ def _not_replaced_elsewhere(case: Case) -> str | None:
     pod = case.pod
     causes = (
         (pod.controller is None, "no controller would replace it"),
-        (pod.controller == "DaemonSet", "owned by a DaemonSet"),
+        (pod.controller == "DaemonSet", "it is owned by a DaemonSet"),
         # An evicted pod that exits with 0 completes its Job, with the work undone.
-        (pod.controller == "Job", "owned by a Job"),
+        (pod.controller == "Job", "it is owned by a Job"),
         (pod.names_node, "its template names this node"),
-        (pod.tolerates_cordon, "tolerates the cordon"),
+        (pod.tolerates_cordon, "it tolerates the cordon"),
     )
     return None if case.is_annotated_movable else next((reason for applies, reason in causes if applies), None)
 
@@ -188,7 +188,7 @@ def _volume_here(case: Case) -> str | None:
 
 def _data_here(case: Case) -> str | None:
     data = [each.description for each in data_left_behind(case.pod, case.facts)]
-    return f"it would lose {' and '.join(data)}" if data else None
+    return f"moving it would lose {' and '.join(data)}" if data else None
 
 
 def _address_here(case: Case) -> str | None:
@@ -210,7 +210,7 @@ def _image_here(case: Case) -> str | None:
 def _idle_and_guarded(case: Case) -> str | None:
     """There is nothing to stop, so nothing would be gained by overriding its budget."""
     is_refused = case.pod.uid in case.facts.refused_by_budget | case.facts.held_by_budget
-    return "nothing runs in it, and its budget refuses an eviction" if is_refused and not case.pod.containers else None
+    return "nothing runs in it, and its PDB refuses an eviction" if is_refused and not case.pod.containers else None
 
 
 def _may_be_replaced_at_boot(case: Case) -> bool:
@@ -330,7 +330,7 @@ RULES = (
         "idle and guarded",
         _idle_and_guarded,
         Action.STAY,
-        "has no running container, and a budget that refuses its eviction",
+        "has no running container, and a PDB that refuses its eviction",
     ),
     PodRule(
         "needs the API",
@@ -359,7 +359,7 @@ RULES = (
         "hand-over",
         _hand_over,
         Action.HAND_OVER,
-        "is a Deployment's and ready, unless another node has a ready pod of it and no budget refuses its eviction",
+        "is a Deployment's and ready, unless another node has a ready pod of it and no PDB refuses its eviction",
     ),
     PodRule("any other", _movable, Action.EVICT, "is any other, or has no hand-over on offer"),
 )

@@ -28,7 +28,7 @@ class ServiceImpact:
     """The uid of the pod here that keeps it up until another serves."""
 
     def __str__(self) -> str:
-        return f"{self.reason}. To keep it up, {self.fix}" if self.fix else self.reason
+        return f"{self.reason}. Fix: {self.fix}" if self.fix else self.reason
 
 
 def plan_hand_overs(
@@ -169,11 +169,11 @@ def _why_down(last: PodPlan, case: Case) -> tuple[str, str]:
     """With the fix, if there is a safe one."""
     workload = last.pod.workload
     if not last.could_move or last.action is Action.STAY:
-        return f"{workload} stays here ({last.classification.reason})", last.advice
+        return f"{workload} stays here: {last.classification.reason}", last.advice
     if case.alone:
         return f"{workload} stops before its replacement starts: {case.alone}", ""
     if not last.pod.is_of_a_deployment:
-        return f"{workload} is no Deployment, so no second pod of it may start", ""
+        return f"{workload} isn't a Deployment, so its replacement can't start first", ""
     return why_no_hand_over(case) or (f"{workload} is evicted before it is replaced", "")
 
 

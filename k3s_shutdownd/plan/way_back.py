@@ -8,6 +8,7 @@ from typing import Annotated
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import ONGOING, Entry, Report
 from k3s_shutdownd.core.schema import Timestamp, camel_case, not_empty
+from k3s_shutdownd.core.text import in_words
 
 
 @dataclass(frozen=True)
@@ -75,5 +76,5 @@ def end_outage(report: Report, subject: str, wall_clock: float, until: str) -> N
         if entry.subject == subject and ONGOING in entry.facts:
             report.entries[index] = replace(entry, facts={})
             if seconds >= (entry.duration or 0):
-                detail = f"{seconds:.1f} s, until {until}"
+                detail = f"{in_words(seconds)}, until {until}"
                 report.entries[index] = replace(entry, duration=seconds, detail=detail, facts={})

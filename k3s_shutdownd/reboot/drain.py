@@ -14,7 +14,7 @@ from k3s_shutdownd.core.errors import ApiError, DisruptionBudgetError
 from k3s_shutdownd.core.nodes import absences
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import CALLED_OFF, Result, Topic
-from k3s_shutdownd.core.text import format_duration
+from k3s_shutdownd.core.text import in_words
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import first_of, forever, now, within
 from k3s_shutdownd.node.facts import FactFinder
@@ -68,7 +68,7 @@ class StrictBudgets(Budgets):
             return await super().describe(pod, refusal)
         text, at = self._explained.get(pod.uid, ("", -math.inf))
         if now() >= at + timeouts.CALL:
-            text = f"the budget of {pod} doesn't yield: {await self._finder.explain(pod, refusal)}"
+            text = f"the PDB of {pod} refuses: {await self._finder.explain(pod, refusal)}"
             self._explained[pod.uid] = text, now()
         return text
 
@@ -145,9 +145,7 @@ class StrictDrain:
                     progressed_at = max(progressed_at, busy_until)
             if now() >= progressed_at + self.stuck_after:
                 cause = current_wait(steps.tracker, steps.recorder)
-                await budgets.refuse(
-                    f"the drain was stuck for {format_duration(self.stuck_after)}: {cause}", for_now=True
-                )
+                await budgets.refuse(f"the drain was stuck for {in_words(self.stuck_after)}: {cause}", for_now=True)
             await timeout.within(timeouts.PAUSE).reached()
         await budgets.refuse(f"time ran out in the drain: {current_wait(steps.tracker, steps.recorder)}")
 
@@ -198,7 +196,7 @@ class _LastLook:
         pod, budgets = planned.pod, self._budgets
         try:
             if not await within(timeouts.SLOW_CALL, budgets.rehearse(planned)):
-                await budgets.refuse(f"the budget of {pod} can't be asked (no answer in time)")
+                await budgets.refuse(f"the PDB of {pod} can't be asked (no answer in time)")
         except DisruptionBudgetError as refusal:
             self._refused[pod.uid] = pod
             if planned.budget is BudgetCheck.IN_VAIN:
@@ -208,7 +206,7 @@ class _LastLook:
             return await budgets.describe(pod, refusal)
         except ApiError as error:
             if not budgets.may_pass(error):
-                await budgets.refuse(f"the budget of {pod} can't be asked ({error})")
+                await budgets.refuse(f"the PDB of {pod} can't be asked ({error})")
             return await budgets.describe(pod, error)
         return None
 
@@ -217,7 +215,7 @@ class _LastLook:
         steps = self._steps
         storage = [pod for pod in steps.tracker.running if steps.planner.plan[pod].holds_data]
         for pod in filter(steps.cluster.view.shows_deletion, [*self._refused.values(), *storage]):
-            await self._budgets.refuse(f"{pod} was deleted before its budget had agreed", for_now=True)
+            await self._budgets.refuse(f"{pod} was deleted before its PDB had agreed", for_now=True)
 
 
 async def _let_jobs_finish(steps: Steps, timeout: Deadline, deadline: Deadline) -> None:

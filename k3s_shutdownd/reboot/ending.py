@@ -23,7 +23,9 @@ from k3s_shutdownd.store.run_files import Waiter
 CANCEL = signal.SIGUSR1
 
 
-def record_failure(reports: Reports, node: str, boot_id: str, began_at: float, cause: str) -> Report:
+def record_failure(
+    reports: Reports, node: str, boot_id: str, began_at: float, cause: str, *, by_timer: bool = False
+) -> Report:
     """In the report of its last drain, or in a new one if it never had its turn. `began_at` is by the wall clock."""
     report, waited = None, max(0.0, round(time.time() - began_at, 3))
     with contextlib.suppress(StoreError):
@@ -33,6 +35,7 @@ def record_failure(reports: Reports, node: str, boot_id: str, began_at: float, c
         waited = report.duration
     else:
         report = Report(uuid.uuid4().hex, node, boot_id, Trigger.DRAIN, "reboot", began_at, waited, Result.CALLED_OFF)
+        report.by_timer = by_timer
     report.entries.append(Entry(Topic.NOTE, GAVE_UP, Outcome.FAILED, at=waited, detail=cause))
     message = f"Gave up on the reboot: {cause}"
     log.warning(message, message_id=MessageId.REBOOT_FAILED, shutdown_id=report.id, outcome=report.result)

@@ -76,7 +76,7 @@ class Gates:
             # With observeOnly, a reboot that drains nothing is what was asked for.
             is_intended = finding.check == "config" and not loaded.problem
             if finding.holds_reboot or (finding.level is Level.ERROR and not is_intended):
-                return RebootWait.of(WaitReason.CHECK, f"{finding.check}: {finding.message}")
+                return RebootWait.of(WaitReason.CHECK, finding.message)
         blocker = await self.who_blocks()
         return RebootWait.of(WaitReason.CHECK, blocker) if blocker else None
 

@@ -39,6 +39,7 @@ class Reboot:
     recovery: Recovery
     on_wait: Callable[[str], None]
     drain_timeout: float
+    is_by_timer: bool = False
     _waiting: RebootWait | None = None
     _gave_way_since: str = ""
 
@@ -91,15 +92,18 @@ class Reboot:
         if await within(max(0.0, until - now()) + timeouts.SETTLE, waiting):
             cause = waiting.result()
         else:
-            cause = self._waiting.detail if self._waiting else "the checks and the gates haven't answered"
+            cause = self._waiting.detail if self._waiting else "the checks and the beforeReboot hooks haven't answered"
         if cause:
             earlier = f"; before that it gave way: {self._gave_way_since}" if self._gave_way_since else ""
-            raise Error(f"still waiting: {cause}{earlier}")
+            raise Error(cause + earlier)
 
     async def _drain(self, until: float, interruption: "asyncio.Future[str]") -> DrainRefusal | None:
         strict, telling = StrictDrain(self.drain_timeout, self.gates.who_blocks), Tasks()
         delay = max(timeouts.MOMENT, until - now())
-        request = Request(Trigger.DRAIN, "reboot", now(), delay=delay, why_interrupted=partial(_cause_of, interruption))
+        why = partial(_cause_of, interruption)
+        request = Request(
+            Trigger.DRAIN, "reboot", now(), delay=delay, is_by_timer=self.is_by_timer, why_interrupted=why
+        )
         telling.keep_running(self._keep_telling)
         try:
             await self.drain(request, strict.then_usual)
@@ -112,7 +116,9 @@ class Reboot:
         checkpoint = Checkpoint(self.gates.paths)
         while True:
             checkpoint.load()
-            self._note(waiting := RebootWait.of(WaitReason.DRAIN, checkpoint.current_wait() or "it has just begun"))
+            self._note(
+                waiting := RebootWait.of(WaitReason.DRAIN, checkpoint.current_wait() or "the drain has just begun")
+            )
             with contextlib.suppress(ApiError):
                 await self.lock.tell(waiting)
             await asyncio.sleep(timeouts.SETTLE)

@@ -20,7 +20,7 @@ from k3s_shutdownd.kube.nodes import reboot_request_patch
 from k3s_shutdownd.node.interfaces import OwnNode, Proxy
 from k3s_shutdownd.node.view import LiveView
 
-_ITS_TURN = RebootWait.of(WaitReason.QUEUE, "its turn")
+_ITS_TURN = RebootWait.of(WaitReason.QUEUE, "another node goes first")
 """All that a waiter tells the others of the queue, or every turn would make every waiter write to its Node."""
 
 
@@ -61,7 +61,7 @@ class RebootQueue:
         rivals = self._rivals(nodes, now)
         if absent := absences(self._others(nodes)):
             return absent[0]
-        return f"{min(rivals)} has the turn" if rivals else None
+        return f"{min(rivals)} has the reboot lock" if rivals else None
 
     def must_give_way(self, nodes: Sequence[Node], now: float) -> bool:
         """Of several who claim at once, the first by name keeps its claim and waits for the others to give way."""

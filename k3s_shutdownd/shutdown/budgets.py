@@ -40,7 +40,7 @@ class Budgets:
     async def override(self, pod: Pod, refusal: DisruptionBudgetError, waited: float) -> None:
         if not self._recorder.has(Topic.OVERRIDE, str(pod)):
             self._recorder.record(Topic.OVERRIDE, str(pod), Outcome.OVERRIDDEN, str(refusal), waited)
-            message = f"Stopping {pod} against its disruption budget after {waited:.0f} s: {refusal}"
+            message = f"Stopping {pod} against its PodDisruptionBudget after {waited:.0f} s: {refusal}"
             self._cluster.post_event("DisruptionBudgetOverridden", message, warning=True)
 
     async def go_on_unasked(self, problem: str) -> None:
@@ -96,7 +96,7 @@ class Budgets:
 
     async def _do_without(self, pod: Pod, cause: str, outcome: Outcome) -> None:
         if self._cluster.is_reachable:  # Else its loss is on the record already.
-            self._recorder.remark(str(pod), f"its budget can't be asked ({cause})", outcome)
+            self._recorder.remark(str(pod), f"its PDB can't be asked ({cause})", outcome)
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class AskBudgets:
     _settled: set[str] = field(default_factory=set)
 
     async def none_is_due(self) -> str | None:
-        return None if self._due(BudgetCheck.BEFORE_K3S_STOPS) else "no budget is to be asked now"
+        return None if self._due(BudgetCheck.BEFORE_K3S_STOPS) else "no PDB is to be asked now"
 
     async def before_k3s_stops(self, deadline: Deadline) -> None:
         patience = self.schedule.spare(deadline.timetable.config.disruption_budget_timeout).until(Timetable.api_end)

@@ -96,7 +96,7 @@ class Cordon:
             await first()
         if self.planner.plan.leaves_load_balancers:
             await cluster.exclude_from_load_balancers()
-        cluster.post_event("ShutdownStarted", f"Draining for {report.action}; shutdown {report.id}")
+        cluster.post_event("ShutdownStarted", f"{report.opening}; report {report.id}")
 
     async def _hold_not_ready(self) -> None:
         if not self.planner.plan.defer_not_ready.applies:

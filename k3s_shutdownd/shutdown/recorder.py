@@ -9,6 +9,7 @@ from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.core.placement import ClaimedVolume
 from k3s_shutdownd.core.report import Entry, Outcome, Result, Topic
+from k3s_shutdownd.core.text import in_words
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.journal import MessageId, log, log_entry
 from k3s_shutdownd.host.waiting import in_thread, now
@@ -24,7 +25,11 @@ class Observer:
 
     def waits(self, cause: str, seconds: float) -> None: ...
 
-    def remind(self, text: str) -> None: ...
+    def goes_on(self, cause: str) -> None:
+        """This is called every second, with what the shutdown waits for or else with the title of its phase."""
+
+    def remind(self, cause: str, seconds_left: float) -> None:
+        """This is called with the same cause, but only now and then."""
 
     def recorded(self, entry: Entry) -> None: ...
 
@@ -87,7 +92,7 @@ class Recorder:
         self._waits[str(about)] = _Wait(cause, self.phase, deadline)
         if cause not in self._said:
             self._said.add(cause)
-            log.info(f"Waiting up to {deadline.left:.0f} s: {cause}", shutdown_id=self.report.id, phase=self.phase)
+            log.info(f"Waiting up to {in_words(deadline.left)}: {cause}", shutdown_id=self.report.id, phase=self.phase)
             self.observer.waits(cause, deadline.left)
 
     def stop_waiting(self, about: object = "") -> None:
@@ -100,6 +105,7 @@ class Recorder:
 
     def note_wait(self, cause: str) -> None:
         """For `status`."""
+        self.observer.goes_on(cause)
         if cause != self._checkpoint.values(Step.WAITING).get(""):
             self._checkpoint.note(Step.WAITING, now(), value=cause)
 

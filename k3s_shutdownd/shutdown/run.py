@@ -15,7 +15,16 @@ from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.errors import Error, StoreError
 from k3s_shutdownd.core.processes import Process
-from k3s_shutdownd.core.report import CALLED_OFF, EARLIER_DRAIN, Outcome, Report, Result, Topic, Trigger
+from k3s_shutdownd.core.report import (
+    CALLED_OFF,
+    EARLIER_DRAIN,
+    Outcome,
+    Report,
+    Result,
+    Topic,
+    Trigger,
+)
+from k3s_shutdownd.core.text import in_words
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.tasks import Tasks
@@ -48,6 +57,7 @@ class Request:
     """As if every node were going down, which the others aren't told."""
     is_retiring: bool = False
     """The node won't come back, and whoever asks has agreed to lose the data on it."""
+    is_by_timer: bool = False
     why_interrupted: Callable[[], str] = lambda: "it was interrupted"
     """For the report of a drain whose task is cancelled."""
 
@@ -79,7 +89,8 @@ async def run_shutdown(
             if request.trigger is Trigger.DRAIN:
                 raise Error("the node is shutting down already")
             recorder = Recorder(checkpoint, machine.reports, observer)
-            recorder.remark("Resumed", f"the first process died; this one was triggered by {request.trigger.value}")
+            successor = "the stop hook" if request.trigger is Trigger.STOP_HOOK else "the restarted daemon"
+            recorder.remark("Resumed", f"the process that began this shutdown has died, and {successor} goes on")
         else:
             _begin(request, machine.installation.node_name or "", machine.boot_id, config, checkpoint)
             recorder = Recorder(checkpoint, machine.reports, observer)
@@ -133,7 +144,7 @@ def _kill_suspended_command(holder: Process, checkpoint: Checkpoint, processes: 
     standing = checkpoint.load()
     is_a_command = standing is None or standing.trigger is Trigger.DRAIN
     if is_a_command and holder.pid != os.getpid() and processes.is_alive(holder):
-        log.warning(f"Killing our command with pid {holder.pid}, which has stopped in mid-drain")
+        log.warning(f"Killing the k3s-shutdownd command with pid {holder.pid}, which is suspended in mid-drain")
         processes.signal(holder, signal.SIGKILL)
 
 
@@ -143,7 +154,7 @@ async def _note_earlier_drain(drain: Report, age: float, recorder: Recorder, rep
         drain.call_off("its process was suspended or had died, and another took over", age)
         await within(timeouts.GLANCE, in_thread(lambda: _save_if_possible(drain, reports)))
     is_tainted = drain.problems and recorder.report.trigger is not Trigger.DRAIN
-    detail = f"this shutdown found a drain standing: {drain.summary()}"
+    detail = f"the node had been drained already: {drain.summary()}"
     outcome = Outcome.DEGRADED if is_tainted else Outcome.NOTED
     recorder.record(Topic.NOTE, "Earlier drain", outcome, detail, None, **{EARLIER_DRAIN: drain.id})
 
@@ -156,9 +167,10 @@ def _save_if_possible(report: Report, reports: Reports) -> None:
 def _begin(request: Request, node: str, boot_id: str, config: Config, checkpoint: Checkpoint) -> None:
     seconds = request.delay + Timetable(config, request.limit).total
     report = Report(uuid.uuid4().hex, node, boot_id, request.trigger, request.action, time.time(), seconds)
+    report.by_timer = request.is_by_timer
     checkpoint.begin(report, request.at, request.limit)
     log.info(
-        f"Draining the node for {request.action} within {seconds:.0f} s (trigger: {request.trigger.value})",
+        f"{report.opening}. It ends within {in_words(seconds)}",
         message_id=MessageId.STARTED,
         shutdown_id=report.id,
         trigger=request.trigger,
@@ -187,7 +199,7 @@ class _DeadlineListener:
             steps.is_hurried.set()
             scope = ", and the whole cluster is going down" if override.cluster else ""
             total = steps.recorder.note_deadline(steps.deadline)
-            steps.recorder.remark("Deadline", f"now {total:.0f} s after the trigger{scope}")
+            steps.recorder.remark("Deadline", f"shortened to {in_words(total)}{scope}")
         if self.heeds_announcements and (announcer := standing_announcer(self.paths, now())):
             steps.cluster.expect_every_node_to_go(told_by=announcer)
 

@@ -69,7 +69,7 @@ class Sweep:
             recorder.record(Topic.MOUNT, path, Outcome.DETACHED, UNANSWERED)
         if not self.mounts.are_the_hosts():
             detail = (
-                "we run in one of our own, so the host's mounts are untouched; remove Protect*= and Private*= settings"
+                "the daemon has its own, so the host's mounts are untouched; remove Protect*= and Private*= settings"
             )
             recorder.remark("Mount namespace", detail, Outcome.LEFT)
 

@@ -21,6 +21,7 @@ from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.core.report import Entry, Report, Result, Trigger
 from k3s_shutdownd.core.schema import Json, Schema
 from k3s_shutdownd.host.procfs import identify, is_alive
+from k3s_shutdownd.store.finished import CHECKPOINT
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.run_files import DEADLINE_OVERRIDE, DeadlineOverride
 
@@ -123,7 +124,7 @@ class Checkpoint:
 
     def __init__(self, paths: Paths) -> None:
         self._paths = paths
-        self._file = paths.runtime / "progress.jsonl"
+        self._file = paths.runtime / CHECKPOINT
         self._reserve = paths.runtime / "reserve"
         self._lock_file = paths.runtime / "progress.lock"
         self._lock: int | None = None

@@ -2,7 +2,7 @@
 
 import sys
 
-from tests.e2e.product import cli, come_back, install, second_lock, wait_for_pod_list
+from tests.e2e.product import come_back, install, printed, second_lock, wait_for_pod_list
 from tests.lab import Lab, now, preflight, shop, stock
 
 
@@ -12,7 +12,7 @@ def step(text):
 
 def show(node, arguments):
     step(f"{node.name}# k3s-shutdownd {arguments}")
-    print(cli(node, arguments)[1])
+    print(printed(node, arguments)[1])
 
 
 def show_cluster(lab):

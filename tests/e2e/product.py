@@ -66,11 +66,23 @@ def wait_for_pod_list(node, count):
     wait(lambda: len(json.loads(node.read("/run/k3s-shutdownd/pods.json"))["pods"]) >= count, 10, "saved pod list")
 
 
-def cli(node, arguments, user="root"):
-    """The exit code, and all that was printed."""
+def unwrapped(text):
+    """With each indented line joined to the one above, so that a test can look for a whole sentence."""
+    return re.sub(r"\n {2,}(?=\S)", " ", text)
+
+
+def printed(node, arguments, user="root"):
+    """The exit code, and all that was printed. Whatever a command says in any test must fit 100 columns."""
     become = "" if user == "root" else f"setpriv --reuid={user} --regid=nogroup --clear-groups"
     *lines, code = node.sh(f"{become} k3s-shutdownd {arguments} 2>&1 </dev/null; echo $?").splitlines()
+    if "--json" not in arguments:
+        assert [line for line in lines if len(line) > 100 or re.search(r"\b(fence|seal|sweep)", line)] == []
     return int(code), "\n".join(lines)
+
+
+def cli(node, arguments, user="root"):
+    code, output = printed(node, arguments, user)
+    return code, unwrapped(output)
 
 
 def cli_json(node, arguments):

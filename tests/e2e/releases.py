@@ -13,7 +13,6 @@ from tests.e2e.product import (
     PYTHONS,
     ROOT,
     STATE,
-    cli,
     cli_json,
     configure,
     only_on,
@@ -106,7 +105,7 @@ def tour(lab, node):
     copy("metrics.prom", f"{RUN}/k3s-shutdownd.prom")
     seen["marks.json"] = lab.node(node.name)["metadata"]["annotations"][MARKS]
     resumed = now()
-    assert cli(node, "resume")[0] == 0
+    node.sh("k3s-shutdownd resume")
 
     wait(lambda: any(what == "start" for *_, what in node.evidence(resumed)), 60, "pod to observe")
     configure(node, observeOnly=True)

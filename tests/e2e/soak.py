@@ -8,25 +8,36 @@ import time
 import traceback
 from collections import Counter
 
-from tests.e2e import orphans, scenes
-from tests.e2e.product import GRACEFUL, Shutdown, come_back, install, only_on, place, reports, said, wait_for_pod_list
-from tests.e2e.soak_faults import EXCLUSIVE, FAULTS, Cycle
+from tests.e2e import scenes
+from tests.e2e.product import (
+    GRACEFUL,
+    Shutdown,
+    come_back,
+    install,
+    only_on,
+    place,
+    reports,
+    said,
+    wait_for_offer,
+    wait_for_pod_list,
+)
+from tests.e2e.soak_faults import FAULTS, Cycle, can_combine
+from tests.e2e.soak_scenes import SCENES
 from tests.e2e.verdicts import assert_report_is_true, pod_names
 from tests.lab import Lab, now, preflight, wait
 from tests.lab.reset import drop_workloads
 from tests.lab.workloads import pod_spec, priority_class, workload
 
-HAND_OVER = "a hand-over is interrupted"
 TIERS = ("web", "db", "net")
 
 
 def draw(number, dice):
     """Two faults in every fourth cycle."""
     if number % 4:
-        return [dice.choice([*FAULTS, HAND_OVER])]
+        return [dice.choice([*FAULTS, *SCENES])]
     while True:
         pair = set(dice.sample(list(FAULTS), 2))
-        if not any(pair <= each for each in EXCLUSIVE):
+        if can_combine(pair):
             return [fault for fault in FAULTS if fault in pair]
 
 
@@ -90,12 +101,7 @@ def run_cycle(node, faults, dice):
     """Whatever the faults, the node must return to service by itself. Returns None for a failure."""
     began = now()
     try:
-        if faults != [HAND_OVER]:
-            return power_cycle(node, faults, dice)
-        orphans.interrupt_a_hand_over(node, dice.choice(orphans.MISHAPS), dice.uniform(0, 5))
-        come_back(node.lab)
-        orphans.assert_owned(node.lab)
-        return "no orphan"
+        return SCENES[faults[0]](node, dice) if faults[0] in SCENES else power_cycle(node, faults, dice)
     except (AssertionError, RuntimeError, TimeoutError, ValueError):
         traceback.print_exc()
         print(*said(node, began, "-p", "info"), *node.evidence(began), sep="\n")
@@ -121,6 +127,7 @@ def main():
         agent = lab.add("agent")
         lab.start()
         install(*lab.nodes.values())
+        wait_for_offer(lab)
         for number in arguments.only or range(1, arguments.cycles + 1):
             dice, began = random.Random(f"{arguments.seed} {number}"), now()
             faults = draw(number, dice)
@@ -131,7 +138,7 @@ def main():
             print(f"{number:3} {now() - began:3.0f} s  {result or 'FAILED':10} {'; '.join(faults)}", flush=True)
 
     print("\n| fault | cycles | failed |\n| --- | --- | --- |")
-    for fault in (*FAULTS, HAND_OVER):
+    for fault in (*FAULTS, *SCENES):
         print(f"| {fault} | {tried[fault]} | {failed[fault]} |")
     print(f"\n{dict(results)}")
     sys.exit(1 if failed.total() else 0)

@@ -9,6 +9,9 @@ from tests.e2e.product import wait_protected
 from tests.lab.webhook import hang_deletions
 from tests.lab.workloads import pod_spec, workload
 
+AS_THE_TIMER_DOES = "touch /run/reboot-required; systemctl start k3s-shutdownd-reboot"
+REBOOT = "`reboot`, as the timer runs it"
+
 
 @dataclass
 class Cycle:
@@ -63,6 +66,10 @@ def _skip_logind(cycle, _dice):
     cycle.command = cycle.command and "systemctl start --no-block poweroff.target"
 
 
+def _reboot_in_turn(cycle, _dice):
+    cycle.command = AS_THE_TIMER_DOES
+
+
 def _fill_run(cycle, _dice):
     cycle.before.append(scenes.fill_run)
     cycle.may_lose_hooks = True
@@ -84,6 +91,7 @@ FAULTS = {
     "a dead webhook guards deletions": lambda cycle, _: cycle.before.append(lambda node: hang_deletions(node.lab, 1)),
     "API fails from the start": lambda cycle, dice: cycle.before.append(_api_fault(dice)),
     "API fails midway": lambda cycle, dice: cycle.midway.append(_api_fault(dice)),
+    REBOOT: _reboot_in_turn,
     "logind skipped": _skip_logind,
     "daemon killed": _kill_daemon,
     "power cut midway": _cut_power,
@@ -98,3 +106,11 @@ EXCLUSIVE = (
     {"API fails from the start", "API fails midway"},
     {"logind skipped", "daemon killed", "power cut midway", "power cut with no shutdown"},
 )
+# With any other fault, `reboot` rightly waits or gives up.
+BESIDE_REBOOT = {"a pod ignores its signal", "D-Bus and logind restarted", "k3s's unit would kill the pods"}
+
+
+def can_combine(pair):
+    if REBOOT in pair:
+        return pair - {REBOOT} <= BESIDE_REBOOT
+    return not any(pair <= each for each in EXCLUSIVE)

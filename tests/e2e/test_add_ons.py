@@ -51,7 +51,7 @@ def test_longhorn_s_share_moves_after_its_users_and_its_budget_yields(lab, serve
 
     shutdown = Shutdown(agent, now())
     agent.sh(command, check=False)
-    wait(lambda: not agent.is_on or "called-off" in cli(agent, "status")[1], 70, "end", 1)
+    wait(lambda: not agent.is_on or "called off" in cli(agent, "status")[1], 70, "end", 1)
 
     assert shutdown.report.problems == [] and shutdown.report["result"] == "clean"
     assert shutdown.times("csi", "unstage")[0] <= shutdown.times(SHARE_MANAGER, "signal")[0]
@@ -83,7 +83,7 @@ def test_longhorn_s_last_healthy_replica_stops_a_reboot(lab, agent):
 
     code, output = cli(agent, "reboot --yes --timeout 15s")
 
-    assert code == 1 and f"the budget of default/{INSTANCE_MANAGER} doesn't yield" in output.splitlines()[-1]
+    assert code == 1 and f"the PDB of default/{INSTANCE_MANAGER} refuses" in output.splitlines()[-1]
     assert INSTANCE_MANAGER not in stories(agent, began)
 
 

@@ -18,6 +18,7 @@ from tests.e2e.product import (
     shutting_down,
     stories,
     times,
+    unwrapped,
     wait_for_offer,
 )
 from tests.lab import now, wait
@@ -54,7 +55,7 @@ def test_check_and_the_report_name_the_same_pinned_pod(lab, agent):
     place(
         lab, agent, 1, workload("StatefulSet", "db", pod_spec(0.2) | only_on(agent)), budget("db", "db", minAvailable=1)
     )
-    wait(lambda: "default/db-0 would be stopped against its budget" in cli(agent, "check")[1], 15, "error")
+    wait(lambda: "default/db-0 would be stopped against its PodDisruptionBudget" in cli(agent, "check")[1], 15, "error")
     shutdown = shut_down(agent)
     assert shutdown.report.problems == [("override", "default/db-0", "overridden")]
     assert list(shutdown.stories.values()) == [GRACEFUL]
@@ -83,7 +84,7 @@ def test_a_pod_whose_twin_fails_in_mid_drain_is_handed_over(lab, server, agent):
         finally:
             server.sh("pkill -CONT -x kubelet")
     assert shutdown.times("web", "signal")[0] > replaced
-    assert any("handed over" in note["detail"] for note in shutdown.report.about("note").values())
+    assert any("its replacement is ready" in note["detail"] for note in shutdown.report.about("note").values())
 
 
 @pytest.mark.parametrize("change", ["uncordon", "another node goes down"])
@@ -99,7 +100,7 @@ def test_reboot_is_called_off_in_mid_drain(lab, agent, change):
     agent.sh(f"touch {EVIDENCE}/go")
 
     cause = "uncordoned" if change == "uncordon" else "spare is down"
-    assert waiter.returncode == 1 and cause in output.splitlines()[-1]
+    assert waiter.returncode == 1 and cause in unwrapped(output).splitlines()[-1]
     assert [report["result"] for report in reports(agent)] == ["called-off"]
     lab.wait_schedulable("agent", 15)
     assert not [who for who in stories(agent, began) if who.startswith("web")]
@@ -136,5 +137,5 @@ def test_a_malformed_annotation_on_another_node_is_named_and_ignored(lab, server
     finally:
         cleared = {"annotations": dict.fromkeys(malformed), "labels": dict.fromkeys(labels)}
         lab.api("PATCH", "/api/v1/nodes/spare", {"metadata": cleared})
-    assert any("handed over" in note["detail"] for note in shutdown.report.about("note").values())
+    assert any("its replacement is ready" in note["detail"] for note in shutdown.report.about("note").values())
     assert sum("spare has a malformed" in line for line in said(server)) == 1

@@ -200,7 +200,7 @@ def test_the_exclusion_label_and_ready_false_wait_while_they_would_do_harm(lab, 
     (old,) = [at for at, who, what in agent.evidence(began) if who.startswith("edge") and what == "clean"]
     (told,) = [at for at, *event in agent.evidence(began) if event == ["impatient", "prestop"]]
     assert old < told and stories(agent, began)["impatient"] == GRACEFUL
-    assert any("tolerates it for only 1 s" in line for line in said(agent, began))
+    assert any("tolerates NotReady for only 1 s" in line for line in said(agent, began))
 
 
 @pytest.mark.variant

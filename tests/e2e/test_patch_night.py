@@ -21,6 +21,7 @@ from tests.e2e.product import (
     shut_down,
     stories,
     times,
+    unwrapped,
     wait_for_offer,
     wait_protected,
     wait_status,
@@ -247,12 +248,12 @@ def test_the_deletion_of_a_storage_pod_is_no_consent(lab, agent):
     db = workload("StatefulSet", "db", pod_spec(**only_on(agent)))
     place(lab, agent, 2, storage, db, budget("storage", "storage", minAvailable=1))
     began, waiter = now(), agent.spawn("exec k3s-shutdownd reboot --yes --timeout 50s")
-    wait_status(agent, "the budget of default/storage doesn't yield")
+    wait_status(agent, "the PDB of default/storage refuses")
     assert is_ready(lab.node("agent"))
 
     lab.api("DELETE", url("pod", "storage"))
 
-    assert "default/storage was deleted before its budget had agreed" in waiter.communicate(timeout=20)[0]
+    assert "default/storage was deleted before its PDB had agreed" in unwrapped(waiter.communicate(timeout=20)[0])
     assert waiter.returncode == 1 and "db-0" not in stories(agent, began)
 
 
@@ -277,7 +278,7 @@ def test_if_required_tells_an_error_from_a_no_and_asks_again_at_its_turn(lab, ag
     command = "PATH=/run/bin:$PATH LANG=pl_PL.UTF-8 exec k3s-shutdownd reboot --yes --if-required"
     answer("echo 'Error: rpmdb open failed' >&2; exit 1")
     failed = agent.spawn(command)
-    assert "rpmdb open failed" in failed.communicate(timeout=30)[0] and failed.returncode == 1
+    assert "rpmdb open failed" in unwrapped(failed.communicate(timeout=30)[0]) and failed.returncode == 1
 
     lab.kubectl("annotate", "node", "agent", "k3s-shutdownd/hold=not yet")
     answer("[ $LC_ALL = C ] && echo 'Reboot is required.' || echo 'Wymagany restart.'; exit 1")
@@ -375,7 +376,7 @@ def test_the_report_tells_of_the_drain_before_a_power_off(lab, agent):
     shut_down(agent)
     come_back(lab)
     output = cli(agent, "report")[1]
-    assert "poweroff of agent" in output and "default/db-0" in output.partition("The drain before it")[2]
+    assert "power-off of agent" in output and "default/db-0" in output.partition("The drain before it")[2]
 
 
 @pytest.mark.variant
@@ -403,7 +404,7 @@ def test_moving_from_kured_to_a_timer_with_days_and_hours(lab, agent):
     assert agent.sh(f"systemctl show --value -p NextElapseUSecRealtime {UNIT}.timer").split()[0] in ("Sat", "Sun")
     begin_as_the_timer_does(agent)
     agent.wait_off(60)
-    assert [(each["action"], each["result"]) for each in reports(agent)] == [("reboot", "clean")]
+    assert [(each["action"], each["result"], each["byTimer"]) for each in reports(agent)] == [("reboot", "clean", True)]
 
 
 @pytest.mark.variant
@@ -417,7 +418,7 @@ def test_a_consent_that_no_longer_holds_and_a_late_block_lock_keep_the_pods_runn
     agent.sh(f"systemd-run --unit apt systemd-inhibit --what=shutdown --who=apt sleep inf; touch {EVIDENCE}/go")
     wait_status(agent, "apt blocks shutdowns")
     lab.apply(budget("db", "db", minAvailable=1))
-    wait_status(agent, "the budget of default/db-0 doesn't yield")
+    wait_status(agent, "the PDB of default/db-0 refuses")
     agent.sh("systemctl stop apt")
     time.sleep(3)
     assert "db-0" not in stories(agent, began) and is_ready(lab.node("agent"))

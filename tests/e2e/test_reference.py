@@ -84,6 +84,6 @@ def test_after_boot_the_node_serves_again_and_no_pod_object_is_dead(run):
     assert len(lab.pods()) == 22
     events = lab.kubectl("describe", "node", "agent")
     assert "ShutdownStarted" in events and "ReturnedToService" in events
-    assert 'Phase "evict" ended: done' in run.agent.sh("journalctl -x -t k3s-shutdownd")
+    assert "A phase of the shutdown has ended: done" in run.agent.sh("journalctl -x -t k3s-shutdownd")
     metrics = run.agent.read("/run/k3s-shutdownd/k3s-shutdownd.prom")
     assert 'k3s_shutdownd_last_shutdown_result{result="clean"} 1.0' in metrics

@@ -19,6 +19,7 @@ from tests.e2e.product import (
     reports,
     shut_down,
     stories,
+    unwrapped,
     wait_for_pod_list,
     wait_protected,
     wait_status,
@@ -244,7 +245,7 @@ def test_a_node_under_maintenance_that_goes_down_in_mid_drain_counts_for_the_quo
     try:
         wait_status(one, "still running: default/job")
         power_off(three)
-        output = waiter.communicate(timeout=30)[0]
+        output = unwrapped(waiter.communicate(timeout=30)[0])
     finally:
         lab.kubectl("annotate", "node", "three", "k3s-shutdownd/maintenance-")
 

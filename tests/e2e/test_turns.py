@@ -72,7 +72,7 @@ def test_reboot_waits_until_the_other_replica_is_ready_and_wait_until_the_node_i
         ("reboot", "called-off"),
         ("reboot", "clean"),
     ]
-    assert "agent is down" in cli(server, "check")[1] and everyone(server)["agent"]["state"] == "going-down"
+    assert "agent is rebooting" in cli(server, "check")[1] and everyone(server)["agent"]["state"] == "going-down"
 
     agent.boot()
     assert cli(agent, "wait --pods")[0] == 0
@@ -93,7 +93,7 @@ def test_reboot_undoes_its_drain_if_a_budget_doesn_t_yield(lab, agent):
 
     code, output = cli(agent, "reboot --yes --timeout 6s")
 
-    assert code == 1 and "the budget of default/primary-0 doesn't yield" in output.splitlines()[-1]
+    assert code == 1 and "the PDB of default/primary-0 refuses" in output.splitlines()[-1]
     assert [report["result"] for report in reports(agent)] == ["called-off"]
     lab.wait_schedulable("agent", 15)
     assert stories(agent, began) == {} and our_annotations(agent) == {"status"}

@@ -34,6 +34,12 @@ def machine(node: SimulatedNode, paths: Paths) -> Machine:
 
 
 @pytest.fixture(autouse=True)
+def _wide_terminal(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Otherwise a command's lines would break by the terminal in which the tests run."""
+    monkeypatch.setenv("COLUMNS", "100")
+
+
+@pytest.fixture(autouse=True)
 def _silent_log() -> Iterator[None]:
     """structlog's default renderer spends most of a second on each traceback."""
     structlog.configure(processors=[], logger_factory=structlog.ReturnLoggerFactory())

@@ -126,7 +126,7 @@ async def test_the_sandbox_of_a_share_that_has_gone_holds_nothing(node, machine)
     assert (await dry_run_on(machine)).plan.pod_plans["engines"].doubt == ""
 
 
-@pytest.mark.parametrize(("controller", "cause"), [("DaemonSet", "nothing tells"), ("StatefulSet", "doesn't yield")])
+@pytest.mark.parametrize(("controller", "cause"), [("DaemonSet", "nothing tells"), ("StatefulSet", "refuses")])
 @in_virtual_time
 async def test_reboot_does_not_go_without_longhorn_s_consent(node, machine, controller, cause):
     longhorn(node)

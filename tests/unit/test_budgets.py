@@ -172,7 +172,7 @@ async def test_reboot_waits_for_a_replacement_no_longer_than_the_hand_over_timeo
 async def test_reboot_is_called_off_if_another_node_has_fenced_itself_too(node, machine):
     node.add_pod("web")
     node.other_nodes = [GOING]
-    assert cause(await reboot(node, machine, 100)) == "spare is down or going down" and node.story("web") == []
+    assert cause(await reboot(node, machine, 100)) == "spare is draining" and node.story("web") == []
 
 
 @in_virtual_time

@@ -4,6 +4,7 @@ import pytest
 
 from k3s_shutdownd.core.report import Entry, Outcome, Result, Topic, Trigger
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
+from k3s_shutdownd.store.finished import note_stop_if_finished
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.run_files import DeadlineOverride
 from tests.unit.samples import HOSTILE, report_numbered
@@ -82,3 +83,22 @@ def test_stale_urgency(paths: Paths) -> None:
     Checkpoint(paths).override_deadline(DeadlineOverride(1, cluster=True))
     Checkpoint(paths).override_deadline(DeadlineOverride(1e12))
     assert Checkpoint(paths).deadline_override() == DeadlineOverride(1e12)
+
+
+@pytest.mark.parametrize("result", Result)
+@pytest.mark.parametrize("trigger", Trigger)
+@pytest.mark.parametrize("follows_a_drain", [False, True])
+def test_the_stop_hook_s_shortcut_agrees_with_the_checkpoint(paths, trigger, result, follows_a_drain):
+    assert not note_stop_if_finished(paths, 200)
+    if follows_a_drain:
+        begun(paths, Trigger.DRAIN).end(Result.CLEAN)
+    writer, reader = begun(paths, trigger), Checkpoint(paths)
+    assert not note_stop_if_finished(paths, 200)
+    writer.end(result)
+
+    is_done = note_stop_if_finished(paths, 200)
+
+    reader.load()
+    assert is_done is (trigger is Trigger.LOGIND and result in (Result.CLEAN, Result.UNCLEAN))
+    assert reader.time_of(Step.SYSTEM_STOPPED) == (200 if is_done else None)
+    assert reader.covers_shutdown(200) or not is_done

@@ -15,18 +15,13 @@ from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.report import Entry, Outcome, Result, Topic, Trigger
 from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.host.procfs import identify
-from k3s_shutdownd.store.checkpoint import Checkpoint
+from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports
 from k3s_shutdownd.store.run_files import DaemonStatus, write_status
-from tests.unit.samples import HOSTILE, report_numbered
+from tests.unit.samples import HOSTILE, Terminal, report_numbered
 
 Run = Callable[..., tuple[int, str, str]]
-
-
-class Terminal(io.StringIO):
-    def isatty(self) -> bool:
-        return True
 
 
 @pytest.fixture
@@ -59,7 +54,7 @@ def test_help(run: Run, command: str) -> None:
 def test_wrong_usage(run: Run, argv: str) -> None:
     """Wrong usage exits with 2 and shows the right one."""
     code, out, err = run(*argv.split())
-    assert code == 2 and "usage:" in out + err
+    assert code == 2 and "usage:" in out + err and max(map(len, (out + err).splitlines())) <= 100
 
 
 @pytest.mark.parametrize(
@@ -75,8 +70,21 @@ def test_wrong_usage(run: Run, argv: str) -> None:
 def test_status(run: Run, paths: Paths, changes: Json, state: str, code: int) -> None:
     """The node is protected only while a live daemon holds the lock."""
     write_status(paths, replace(DaemonStatus(os.getpid(), identify(os.getpid()).started, lock_held=True), **changes))
-    assert run("status")[0] == code and run("status")[1].split()[:2] == ["State:", state]
+    words = {"protected": "is protected", "observing": "is only observed", "unprotected": "is not protected"}
+    assert run("status")[0] == code and run("status")[1].startswith(f"This node {words[state]}")
     assert json.loads(run("status", "--json")[1])["state"] == state
+
+
+def test_status_in_mid_reboot_names_the_pod_and_never_resume(run, paths):
+    myself = identify(os.getpid())
+    write_status(paths, DaemonStatus(myself.pid, myself.started, lock_held=True, waiting_for="`k3s-shutdownd resume`"))
+    checkpoint = Checkpoint(paths)
+    checkpoint.begin(replace(report_numbered(1, trigger=Trigger.DRAIN), result=Result.UNFINISHED), 0, 30)
+    checkpoint.enter_phase("evict", 1)
+    checkpoint.note(Step.WAITING, 2, value="waiting for default/db-0 to exit")
+    during = run("status")[1]
+    checkpoint.end(Result.CLEAN)
+    assert "for default/db-0 to exit" in during and "resume" not in during + run("status")[1]
 
 
 def test_status_during_a_drain(run: Run, paths: Paths) -> None:
@@ -84,6 +92,7 @@ def test_status_during_a_drain(run: Run, paths: Paths) -> None:
     checkpoint = Checkpoint(paths)
     checkpoint.begin(replace(report_numbered(1, trigger=Trigger.DRAIN), result=Result.UNFINISHED), 0, 30)
     checkpoint.enter_phase("evict", 1)
+    assert run("status")[1].startswith("This node is draining for its reboot: evicting pods.")
     assert {"state": "draining", "phase": "evict"}.items() <= json.loads(run("status", "--json")[1]).items()
 
 
@@ -114,7 +123,7 @@ def test_history(run: Run, paths: Paths) -> None:
         Reports(paths).save(report_numbered(number))
     Reports(paths).files()[0].write_text("{")
     assert [run("report", number)[0] for number in "123"] == [1, 0, 1]
-    heading, corrupt, whole = run("report", "--list")[1].splitlines()
+    heading, corrupt, *_, whole = run("report", "--list")[1].splitlines()
     assert heading.index("RESULT") == corrupt.index("unreadable") == whole.index("clean")
 
 
@@ -135,17 +144,16 @@ def test_config(run: Run, paths: Paths) -> None:
         "shutdownGracePeriod: 90\nhooks:\n  beforeDrain:\n  - {name: a, command: [/bin/a, s3cret]}\n"
     )
     code, out, _ = run("config")
-    assert code == 0 and ["shutdownGracePeriod", f"{paths.config}:1", "1m30s"] in [
-        line.split() for line in out.splitlines()
-    ]
+    assert code == 0 and re.search(r"^shutdownGracePeriod +/.* 1m30s$", out, re.MULTILINE)
+    assert json.loads(run("config", "--json")[1])["origins"]["shutdownGracePeriod"] == f"{paths.config}:1"
     assert "s3cret" not in out + run("config", "--json")[1] + run("config", "validate", str(paths.config), "--json")[1]
 
 
 def test_broken_config(run: Run, paths: Paths) -> None:
-    """A mistake gives exit code 1 and one line with the place and the nearest key."""
+    """A mistake gives exit code 1 and one sentence with the place and the nearest key."""
     paths.config.write_text("\nstayCordonned: true\n")
     for code, _, err in (run("config"), run("config", "validate", str(paths.config))):
-        assert code == 1 and err.count("\n") == 1 and f"{paths.config}:2" in err and "stayCordoned" in err
+        assert code == 1 and err.count("k3s-shutdownd:") == 1 and f"{paths.config}:2" in err and "stayCordoned" in err
 
 
 @pytest.mark.parametrize("name", ["absent.yaml", "run"])
@@ -176,7 +184,7 @@ def busy_report():
 def test_a_report_fits_100_columns_and_leads_with_what_matters(run, paths):
     Reports(paths).save(replace(busy_report(), result=Result.UNCLEAN))
     text = run("report")[1]
-    marks = ["unclean", "killed", "default/db: 3.0 s", "|========  ", "  ================|", "default/data", "40 other"]
+    marks = ["unclean", "killed", "default/db: 3.0 s", "|========  ", "=|", "default/data", "40 other"]
     assert sorted(marks, key=text.index) == marks and max(map(len, text.splitlines())) <= 100
     assert "sandbox7" not in text and "sandbox7" in run("report", "--all")[1]
 
@@ -192,7 +200,7 @@ def test_a_report_is_found_by_its_id_and_can_be_checked(run, paths):
 
 
 def test_one_of_a_thing_is_singular():
-    assert "(1 pod, 0 mounts, 1 problem)" in report_numbered(1, Entry(Topic.POD, "a", Outcome.KILLED)).summary()
+    assert "(1 pod, 1 problem)" in report_numbered(1, Entry(Topic.POD, "a", Outcome.KILLED)).summary()
 
 
 def test_validate_without_a_file_checks_the_files_together(run, paths):
@@ -206,5 +214,11 @@ def test_validate_without_a_file_checks_the_files_together(run, paths):
 def test_the_man_page_has_every_command_option_and_key():
     page = (Path(__file__).parents[2] / "packaging/k3s-shutdownd.8").read_text().replace("\\-", "-")
     commands = build_parser()._subparsers._group_actions[0].choices
-    options = {name for each in commands.values() for action in each._actions for name in action.option_strings[-1:]}
+    options = {
+        name
+        for each in commands.values()
+        for action in each._actions
+        for name in action.option_strings[-2:]
+        if name.startswith("--")
+    }
     assert [word for word in (*commands, *options, *describe(Config())) if word not in page] == []

@@ -186,7 +186,7 @@ async def test_no_budget_holds_the_only_node_even_if_its_pods_are_evicted(node, 
     node.budgets["db"], machine, config = NEVER, as_only_server(node, machine), Config(stop_in_place=Switch.NEVER)
     ((level, message),) = findings_on_budgets(await dry_run_on(machine, config))
     report = await begin_shutdown(node, machine, config, patience=patience)
-    assert level == "warning" and "stops regardless" in message
+    assert level == "warning" and "stops whatever its PDB says" in message
     assert report.result is Result.CLEAN and node.when("delete", "db") < 1
 
 

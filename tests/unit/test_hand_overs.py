@@ -74,7 +74,7 @@ async def test_one_of_several_is_kept_back_with_no_help(node, machine):
 @pytest.mark.parametrize(
     ("app", "config", "cause"),
     [
-        ({"controller": "StatefulSet"}, {}, "no Deployment"),
+        ({"controller": "StatefulSet"}, {}, "isn't a Deployment"),
         ({"surge": False}, {}, "allows no surge"),
         ({"volumes": [NFS]}, {}, "two of it can write"),
         ({"volumes": [PodVolume("data", VolumeKind.DISK)]}, {}, "attaches to one node"),

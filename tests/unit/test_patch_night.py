@@ -305,7 +305,7 @@ async def test_a_hold_or_a_gate_keeps_one_node_back_and_no_other(tmp_path, where
 async def test_a_gate_that_hangs_does_not_outlast_the_timeout(tmp_path):
     cluster = await started(tmp_path, before_reboot=(Hook("slow", ("slow", "500"), 600),))
     began = now()
-    with pytest.raises(Error, match="still waiting"):
+    with pytest.raises(Error, match="haven't answered"):
         await cluster["a"].run_reboot(timeout=25)
     assert now() - began < 28 and not cluster["a"].object.reboot
 
@@ -382,10 +382,10 @@ async def test_a_cancelled_drain_is_called_off_with_its_cause_and_its_duration(t
 
 
 def test_a_reboot_that_never_had_its_turn_leaves_a_report(paths):
-    record_failure(Reports(paths), "a", "boot", time.time() - 25, "still waiting: b is down")
+    record_failure(Reports(paths), "a", "boot", time.time() - 25, "b is down")
     report = Reports(paths).latest()
     assert (report.action, report.result, round(report.duration)) == ("reboot", Result.CALLED_OFF, 25)
-    assert report.note(GAVE_UP).detail == "still waiting: b is down"
+    assert report.note(GAVE_UP).detail == "b is down"
 
 
 @in_virtual_time

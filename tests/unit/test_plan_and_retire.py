@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from k3s_shutdownd.cli.plan import _as_json, _show_plan
+from k3s_shutdownd.cli.plan import _as_json, show_plan
 from k3s_shutdownd.node.retire import data_to_be_lost
 from tests.unit.fakes import as_only_server, dry_run_on, start_server_daemon
 from tests.unit.manifests import (
@@ -37,17 +37,17 @@ async def outlook_of_an_agent(node, machine):
 
 @in_virtual_time
 async def test_plan_gives_each_pod_s_fate_and_each_workload_s_advice_once(node, machine, capsys):
-    _show_plan(await outlook_of_an_agent(node, machine))
-    lines = capsys.readouterr().out.splitlines()
-    pods = {cells[1]: cells[4:] for line in lines if (cells := re.split(r"\s{2,}", line))[0].isdecimal()}
-    assert {name.removeprefix("default/"): fate for name, (fate, _) in pods.items()} == {
-        "web": "hands over, then moves",
-        "queue": "moves",
-        "db": "stops, then moves",
-        **dict.fromkeys(("broker", "files", "files2"), "stops in place"),
+    show_plan(await outlook_of_an_agent(node, machine))
+    _, pods, advice = capsys.readouterr().out.split("\n\n")
+    fates = {cells[1]: cells[2] for line in pods.splitlines() if (cells := re.split(r"\s{2,}", line))[0].isdecimal()}
+    assert fates == {
+        "default/web": "is replaced first",
+        "default/queue": "is evicted",
+        "default/db": "stops, then moves",
+        **dict.fromkeys(("default/broker", "default/files (2 pods)"), "stops in place"),
     }
-    assert "the hostPath /srv/files" in pods["default/files"][1] and "must run alone" in pods["default/db"][1]
-    broker, files = (line for line in lines if line.startswith("To let "))
+    assert "the hostPath /srv/files" in pods and "must run alone" in pods
+    broker, files = (" ".join(each.split()) for each in re.split(r"\n(?=To let )", advice))
     assert re.fullmatch("To let default/broker move: if .*, annotate it with k3s-shutdownd/class: movable", broker)
     assert re.fullmatch('To let default/files move: if .*/safe-to-evict-local-volumes: "data"', files)
 

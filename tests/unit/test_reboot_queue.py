@@ -108,7 +108,7 @@ def test_a_node_that_never_comes_back_stops_the_queue_and_is_named(seed):
     waiters, nodes, _ = run_queue(8, seed, crashes=0, lost="002")
     left = [each for each in waiters if each.state == "waiting"]
     obstacles = {each.queue.obstacle_to_claiming(list(nodes.values()), 1e9) for each in left}
-    assert obstacles == {"002 is down or going down"}
+    assert obstacles == {"002 is draining"}
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -82,12 +82,12 @@ async def test_a_long_shutdown_says_what_it_waits_for_and_how_long_at_most(node,
     node.budgets["db"] = NEVER
     node.start()
     observer, said = Observer(), []
-    observer.remind = said.append
+    observer.remind = lambda cause, left: said.append((cause, round(left)))
 
     await run_shutdown(Request(Trigger.LOGIND, "reboot", now()), machine, Config(), machine.live_view(), observer)
 
-    assert [line.rpartition("; ")[2] for line in said] == [f"at most {left} s more" for left in (144, 134, 124)]
-    assert "default/db may not stop yet" in said[0] and "waiting for default/db to exit" in said[2]
+    assert [left for _, left in said] == [144, 134, 124]
+    assert "default/db may not stop yet" in said[0][0] and "waiting for default/db to exit" in said[2][0]
 
 
 @in_virtual_time

@@ -216,7 +216,8 @@ def test_metrics(release: Release, drained: Paths) -> None:
     restore(release, "config.yaml", drained.config)
     drained.config.write_text(drained.config.read_text().replace("/run/k3s-shutdownd", str(drained.runtime)))
     write_metrics(drained, load_config(drained).config, read_status(drained), Reports(drained).latest())
-    new = parse("metrics.prom", (drained.runtime / "k3s-shutdownd.prom").read_text())
+    text = (drained.runtime / "k3s-shutdownd.prom").read_text()
+    new = parse("metrics.prom", text.replace(f'"{k3s_shutdownd.__version__}"', f'"{release.version}"'))
     assert [each for each in release.sample("metrics.prom") if each not in new] == []
 
 

@@ -14,7 +14,7 @@ from tests.unit.samples import HOSTILE, report_numbered
 def test_format_version_1(paths: Paths) -> None:
     """A report that the first release wrote opens with nothing lost."""
     file = Path(__file__).parent / "data/report-v1.json"
-    assert Reports(paths).read(file).to_json() == json.loads(file.read_text())
+    assert Reports(paths).read(file).to_json() == json.loads(file.read_text()) | {"byTimer": False}
 
 
 def test_saving_again(paths: Paths) -> None:

@@ -98,7 +98,7 @@ class Sandboxes:
                 self._is_broken = True  # A broken CNI would make each of the others wait as long.
                 # Some, such as Calico, need the API. Without it, this is the usual course.
                 outcome = Outcome.DEGRADED if self._cluster.is_reachable else Outcome.NOTED
-                self._recorder.remark(str(pod), f"its sandbox is left to the sweep ({error})", outcome)
+                self._recorder.remark(str(pod), f"its sandbox is left to the clean-up ({error})", outcome)
 
 
 async def exits_on_file(cri: Cri, containers: Iterable[Container]) -> bool:

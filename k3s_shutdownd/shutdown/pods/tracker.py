@@ -10,7 +10,7 @@ from enum import Enum, auto
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CriError
 from k3s_shutdownd.core.pods import Container, Pod
-from k3s_shutdownd.core.report import Entry, Outcome, Topic
+from k3s_shutdownd.core.report import Entry, Outcome, Topic, phase_title
 from k3s_shutdownd.core.text import a_few
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.tasks import Tasks
@@ -369,7 +369,7 @@ class PodTracker:
 def current_wait(tracker: PodTracker, recorder: Recorder) -> str:
     stopping = sorted(str(pod) for pod in tracker.running if tracker.stop_requested_at(pod))
     causes = [*([f"waiting for {a_few(stopping, 2)} to exit"] if stopping else []), *recorder.waits]
-    return "; ".join(causes[:_WAITS_NAMED]) or f"in the phase {recorder.phase}"
+    return "; ".join(causes[:_WAITS_NAMED]) or phase_title(recorder.phase)
 
 
 async def keep_reminding(tracker: PodTracker, recorder: Recorder, deadline: Deadline) -> None:
@@ -379,4 +379,4 @@ async def keep_reminding(tracker: PodTracker, recorder: Recorder, deadline: Dead
         recorder.note_wait(cause := current_wait(tracker, recorder))
         if now() + timeouts.TICK >= remind_at:
             remind_at = now() + timeouts.IDLE
-            recorder.observer.remind(f"{cause}; at most {deadline.left:.0f} s more")
+            recorder.observer.remind(cause, deadline.left)

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import ONGOING, OUTAGE, Outcome, Topic
+from k3s_shutdownd.core.text import in_words
 from k3s_shutdownd.host.waiting import all_of, first_of, forever, now, within
 from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan.traffic import has_a_stand_in
@@ -135,10 +136,10 @@ class Outages:
             told = max((each.stop_request.at for each in own if each.stop_request), default=math.inf)
             seconds = sum(max(0.0, min(end, now()) - max(start, told)) for start, end in gaps)
             if seconds > 0 and not self._recorder.has(Topic.NOTE, subject):
-                detail = f"{seconds:.1f} s, until a replacement was ready"
+                detail = f"{in_words(seconds)}, until a replacement was ready"
                 facts = {ONGOING: 1} if gaps[-1][1] == math.inf else {}
                 if facts:
-                    detail = f"at least {seconds:.1f} s; no replacement was seen before the shutdown ended"
+                    detail = f"at least {in_words(seconds)}; it wasn't back before the shutdown ended"
                 self._recorder.record(Topic.NOTE, subject, Outcome.NOTED, detail, seconds, **facts)
 
     def _look(self) -> None:

@@ -155,7 +155,9 @@ class HandOvers:
             self._recorder.remark(str(pod), "it was deleted during its hand-over, so nothing waits for a replacement")
         elif self._is_relieved(pod):
             services = ", ".join(self._planned[pod.uid].services)
-            self._recorder.remark(str(pod), f"handed over {services or 'its work'} to a replacement")
+            self._recorder.remark(
+                str(pod), "its replacement is ready" + (f", and serves {services}" if services else "")
+            )
         elif self._cluster.is_going_down:
             self._planner.keep(pod, "the whole cluster is going down")
         else:

@@ -138,7 +138,7 @@ class OrphanController:
         try:
             deployment = await self._admin.deployment_of(pod) if pod.is_of_a_deployment else None
             if deployment is None:
-                return Refusal(f"{pod.workload} is no Deployment, so no second pod of it may start")
+                return Refusal(f"{pod.workload} isn't a Deployment, so its replacement can't start first")
             volumes = {claim: await self._admin.claimed_volume(claim) for claim in pod.claims}
             if reason := why_it_runs_alone(pod, volumes, deployment.rollout):
                 return Refusal(f"it must run alone, since {reason}")
