@@ -1,4 +1,4 @@
-"""The .deb."""
+"""This module builds the .deb."""
 
 import hashlib
 from email.utils import formatdate

@@ -1,4 +1,7 @@
-"""The locked dependencies, prepared once for each target. Their compiled parts are there for every Python."""
+"""This module prepares the locked dependencies once for each target.
+
+Their compiled parts are there for every Python.
+"""
 
 import hashlib
 import shutil
@@ -46,7 +49,7 @@ def prepared(target: Target) -> Path:
             try:
                 draft.rename(cached)
             except OSError:
-                if not cached.exists():  # otherwise a build beside this one was faster
+                if not cached.exists():  # Otherwise a build beside this one was faster.
                     raise
     return cached
 
@@ -57,7 +60,7 @@ def _download(target: Target, python: str, directory: Path) -> None:
         *(uv, "pip", "install", "--quiet", "--link-mode=copy", f"--python={sys.executable}", f"--target={directory}"),
         *("--require-hashes", "--no-deps", "--only-binary=:all:", f"--requirements={LOCK}"),
         f"--python-version={python}",
-        f"--python-platform={target.machine}-manylinux_2_34",  # RHEL 9 has the oldest glibc that we support
+        f"--python-platform={target.machine}-manylinux_2_34",  # RHEL 9 has the oldest glibc that we support.
     )
 
 

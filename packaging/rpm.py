@@ -1,4 +1,4 @@
-"""The .rpm."""
+"""This module builds the .rpm."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,7 +31,7 @@ def _file_list(tree: Path) -> Iterator[str]:
     for path in sorted(tree.rglob("*")):
         name = path.relative_to(tree)
         if name.is_relative_to(LIBRARY):
-            continue  # the spec names it as a whole
+            continue  # The spec names it as a whole.
         if name == CONFIG:
             yield f"%config(noreplace) /{name}"
         elif path.is_file():

@@ -1,4 +1,4 @@
-"""What a package is built for, and the little that every step of the build shares."""
+"""This module says what a package is built for, and has the little that every step of the build shares."""
 
 import re
 import subprocess
@@ -28,7 +28,7 @@ class Target:
         return MACHINES[self.arch]
 
     def render(self, template: str, **values: str) -> str:
-        """A file of this directory, with each @name@ filled in."""
+        """Returns a file of this directory, with each @name@ filled in."""
         minors = {"oldest": PYTHON_MINORS[0], "newest": PYTHON_MINORS[-1], "too_new": PYTHON_MINORS[-1] + 1}
         values |= {"arch": self.arch, "maintainer": MAINTAINER} | {name: str(each) for name, each in minors.items()}
         return re.sub(r"@(\w+)@", lambda match: values[match[1]], (PACKAGING / template).read_text())
@@ -39,7 +39,7 @@ class Target:
 
 
 def compile_bytecode(directory: Path, installed_as: Path) -> None:
-    """For the Python that builds. A node with another one compiles its own."""
+    """Compiles for the Python that builds. A node with another one compiles its own."""
     # Checked by hash, since not every way of installing keeps modification times.
     options = ["-q", "--invalidation-mode", "checked-hash", "-d", f"/{installed_as}"]
     run(sys.executable, "-IBS", "-W", "ignore", "-m", "compileall", *options, directory)

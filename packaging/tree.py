@@ -1,4 +1,4 @@
-"""The files of a package, laid out as they will be on a node."""
+"""This module lays out the files of a package as they will be on a node."""
 
 import gzip
 import os

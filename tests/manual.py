@@ -6,22 +6,22 @@ from pathlib import Path
 from k3s_shutdownd.plan.pod_plan import Action
 from k3s_shutdownd.plan.rules import RULES
 
-PAGE = Path(__file__).parents[1] / "docs/classes.md"
+PAGE = Path(__file__).parents[1] / "docs/pods.md"
 TABLE = re.compile(r"(?<=<!-- `make manual` writes this table from plan/rules.py. -->\n)(?:\|.*\n)*")
 FATES = {
     Action.STAY: "stays",
     Action.STOP_THEN_REPLACE: "stops, then moves",
-    Action.HAND_OVER: "is [handed over](traffic.md#hand-overs): replaced, then evicted",
+    Action.HAND_OVER: "[is replaced first](#hand-overs)",
     Action.EVICT: "is evicted",
     Action.REPLACE_AT_BOOT: "is evicted, and replaced at boot",
 }
 
 
 def table():
-    rows = [("rule", "a pod that", "does this", "class"), ("---",) * 4]
+    rows = [("a pod that", "does this"), ("---",) * 2]
     for rule in RULES:
         fate = FATES[rule.action] + (", except under `retire`" if rule.loss else "")
-        rows.append((rule.name, rule.description, fate, f"`{rule.pod_class.value}`"))
+        rows.append((rule.description, fate))
     return "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

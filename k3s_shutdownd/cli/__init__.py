@@ -1,1 +1,1 @@
-"""The command line."""
+"""This package is the command line. Each module reads its arguments, calls the work and prints the answer."""

@@ -1,4 +1,4 @@
-"""`config` and `config validate`."""
+"""`config` shows the settings in force, and `config validate` checks the files."""
 
 import argparse
 import json

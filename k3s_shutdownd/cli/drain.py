@@ -1,4 +1,4 @@
-"""`drain`, `resume` and `wait`."""
+"""`drain` stops the pods without powering off, `resume` undoes that, and `wait` waits until the node is back."""
 
 import argparse
 import asyncio
@@ -51,7 +51,7 @@ def drain(arguments: argparse.Namespace, paths: Paths) -> int:
 
 
 def _allow_open_files() -> None:
-    """As many as the units have. Each container takes two descriptors, and a shell allows 1,024."""
+    """Raises the limit to that of the units. Each container takes two descriptors, and a shell allows 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
@@ -72,7 +72,7 @@ async def drain_node(
 
 
 def require_nothing_left(report: Report) -> None:
-    """Callers go on to delete directories, so anything short of a verified sweep is a failure."""
+    """Callers go on to delete directories, so anything short of a verified clean-up is a failure."""
     if not any((e.subject, e.outcome) == ("sweep", Outcome.DONE) for e in report.about(Topic.PHASE)):
         raise Error("the clean-up didn't finish, so something may still be mounted")
     if left := [entry.subject for entry in report.entries if entry.outcome in (Outcome.LEFT, Outcome.DETACHED)]:

@@ -1,4 +1,4 @@
-"""`install`, `uninstall` and `completion`: what the packages do, for a copy that came from pip or pipx."""
+"""`install`, `uninstall` and `completion` do what the packages do, for a copy that came from pip or pipx."""
 
 import argparse
 import os
@@ -21,7 +21,7 @@ PACKAGED_EXECUTABLE = "/usr/bin/k3s-shutdownd"
 
 
 def install(_arguments: argparse.Namespace, _paths: Paths) -> int:
-    os.umask(0o022)  # the directories that we make are for every user's shell and man
+    os.umask(0o022)  # The directories that we make are for every user's shell and man.
     set_up(System(), find_executable(), completion_script)
     return 0
 
@@ -62,7 +62,7 @@ def take_down(system: System, executable: Path) -> None:
 
 
 def find_executable() -> Path:
-    """The script that started us or, under `python -m`, the one that pip wrote for this Python."""
+    """Returns the script that started us or, under `python -m`, the one that pip wrote for this Python."""
     for path in (Path(sys.argv[0]), Path(sysconfig.get_path("scripts"), "k3s-shutdownd")):
         if path.name == "k3s-shutdownd" and path.is_file():
             return path.resolve()

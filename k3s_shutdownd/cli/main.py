@@ -1,4 +1,4 @@
-"""The entry point: the commands and their options, and turning an error into a sentence and an exit code.
+"""The entry point parses the command line, and turns an error into a sentence and an exit code.
 
 It imports nothing heavy, so that `--help` is instant.
 """
@@ -204,7 +204,7 @@ def main(argv: Sequence[str] | None = None, paths: Paths = Paths()) -> int:  # n
     try:
         if arguments.needs_root and os.geteuid() != 0:
             raise PermissionError
-        # Only now, so that no command pays for another's libraries.
+        # It is imported only now, so that no command pays for another's libraries.
         module, _, function = arguments.handler.partition(":")
         code: int = getattr(importlib.import_module(f"k3s_shutdownd.cli.{module}"), function)(arguments, paths)
         sys.stdout.flush()
@@ -218,7 +218,7 @@ def main(argv: Sequence[str] | None = None, paths: Paths = Paths()) -> int:  # n
     except KeyboardInterrupt:
         return _fail("interrupted", INTERRUPTED)
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit would fail too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # The flush at exit would fail too.
         return FAILURE
 
 

@@ -1,4 +1,4 @@
-"""`poweroff`."""
+"""`poweroff` powers the node off within a shorter deadline, or hurries a shutdown that is under way."""
 
 import argparse
 import asyncio

@@ -16,7 +16,7 @@ _ERASE_LINE = "\r\x1b[K"
 
 
 class Progress(Observer):
-    """Prints a line for each thing that happens in a drain. On a terminal, the last line shows what goes on now.
+    """This prints a line for each thing that happens in a drain. On a terminal, the last line shows what goes on now.
 
     A lost terminal is no reason to stop halfway, so a line that can't be written is dropped.
     """

@@ -1,4 +1,4 @@
-"""`reboot`."""
+"""`reboot` waits for this node's turn, drains it and reboots it."""
 
 import argparse
 import asyncio

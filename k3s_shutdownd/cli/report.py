@@ -1,4 +1,4 @@
-"""`report`: what matters first, within 100 columns."""
+"""`report` shows a past shutdown, and what matters most comes first."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""`retire`."""
+"""`retire` removes a node from the cluster for good."""
 
 import argparse
 import asyncio
@@ -60,7 +60,7 @@ async def _retire(arguments: argparse.Namespace, paths: Paths) -> None:
         await ask(lambda: admin.delete_node(node))
         if machine and name == own_name:
             await machine.systemd.disable(machine.installation.unit)
-            Checkpoint(paths).discard()  # Or `resume` would start k3s again.
+            Checkpoint(paths).discard()  # Otherwise `resume` would start k3s again.
         await await_deletion(admin, node, arguments.timeout)
         say(_farewell(replace(node, is_server=node.is_server or runs_server), is_this_node=name == own_name))
 

@@ -1,4 +1,4 @@
-"""`status`. For this node it asks only our files and systemd, so it works whatever else is down."""
+"""`status` asks only our own files and systemd, so it works whatever else is down."""
 
 import argparse
 import asyncio

@@ -1,4 +1,4 @@
-"""`status --all`."""
+"""`status --all` shows what each node's daemon has published on its Node."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
@@ -91,7 +91,10 @@ def _protection(node: Node) -> str:
 
 
 def _reboot_settings(node: Node) -> tuple[bool | None, bool | None]:
-    """Whether one is required, and whether the timer is on. What a daemon said in an earlier boot no longer holds."""
+    """Returns whether one is required, and whether the timer is on.
+
+    What a daemon said in an earlier boot no longer holds.
+    """
     status = node.daemon_status
     return (status.reboot_required, status.reboot_timer) if status and status.boot_id == node.boot_id else (None, None)
 

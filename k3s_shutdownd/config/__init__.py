@@ -1,1 +1,1 @@
-"""Reading and checking the settings."""
+"""This package reads the settings and checks them."""

@@ -1,4 +1,4 @@
-"""Our configuration files, the last good values that stand in while they are broken, and settings that can't work."""
+"""This module loads our configuration, falls back on the last good values, and warns of settings that can't work."""
 
 import contextlib
 import json
@@ -31,9 +31,9 @@ _SHELL_OPERATORS = {"|", "&&", "||", ">", ">>", "2>&1"}
 class Loaded:
     config: Config
     origins: dict[str, str]
-    """For each key, `file:line` or `default`. A list that several files add to names them all."""
+    """This gives `file:line` or `default` for each key. A list that several files add to names them all."""
     problem: str | None = None
-    """Why the files weren't used, and what is in force instead."""
+    """This says why the files weren't used, and what is in force instead."""
 
 
 def load_config(paths: Paths, *, remember: bool = False, collectors: Sequence[Path] = TEXTFILE_COLLECTORS) -> Loaded:
@@ -129,7 +129,10 @@ def _about_rule(rule: InfrastructureRule) -> Iterator[str]:
 
 
 def _is_a_command(argument: str) -> bool:
-    """As in `[sync, sleep 5]`. A program that takes a command is given it after an option."""
+    """Spots a list of whole commands, as in `[sync, sleep 5]`.
+
+    A program that takes a command is given it after an option.
+    """
     return " " in argument.strip() and _is_installed(argument.split()[0])
 
 
@@ -138,6 +141,6 @@ def _is_installed(program: str) -> bool:
 
 
 def _is_known_to_the_shell(word: str) -> bool:
-    """It may be a keyword or a builtin. This runs nothing of the hook."""
+    """A program may be a keyword or a builtin. This runs nothing of the hook."""
     argv = ["/bin/sh", "-c", 'command -v -- "$0"', word]
     return subprocess.run(argv, env={"PATH": SYSTEMD_PATH}, cwd="/", capture_output=True, check=False).returncode == 0

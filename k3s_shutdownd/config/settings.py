@@ -1,4 +1,4 @@
-"""The keys of our configuration files: from documents to a Config, and back."""
+"""This module knows the keys of our configuration files, and turns documents into a Config and back."""
 
 import re
 import shlex
@@ -116,7 +116,7 @@ def _program_name(script: str) -> str:
 
 
 def first_program(script: str) -> str | None:
-    """None if only a shell could tell."""
+    """Returns the program that the command begins with, or None if only a shell could tell."""
     try:
         words = shlex.split(script, comments=True)
     except ValueError:
@@ -179,7 +179,10 @@ def build_config(documents: Iterable[YamlNode]) -> tuple[Config, dict[str, str]]
 
 
 def describe(config: Config, *, with_commands: bool = False) -> dict[str, Any]:
-    """Every key with its effective value, None where it has none. With commands, it reads back as the same Config."""
+    """Returns every key with its effective value, or None where it has none.
+
+    With commands, it reads back as the same Config.
+    """
 
     def hook(hook: Hook) -> dict[str, Any]:
         shown = {"name": hook.name, "timeout": format_duration(hook.timeout)}
@@ -220,10 +223,10 @@ def describe(config: Config, *, with_commands: bool = False) -> dict[str, Any]:
 
 
 def _assignments(document: YamlNode) -> Iterator[tuple[str, YamlNode, bool]]:
-    """Each setting in a document: its key, its value, and whether it appends."""
+    """Yields each setting in a document: its key, its value, and whether it appends."""
     entries = document.mapping()
     from_kubelet = "kind" in entries and entries["kind"].value == "KubeletConfiguration"
-    if list(entries) == ["kubeletconfig"]:  # as kubelet's /configz endpoint wraps it
+    if list(entries) == ["kubeletconfig"]:  # kubelet's /configz endpoint wraps it so.
         entries, from_kubelet = entries["kubeletconfig"].mapping(), True
     for written, node in entries.items():
         key = written.removesuffix("+")
@@ -255,7 +258,7 @@ def _hook_assignments(hooks: YamlNode, *, appends: bool) -> Iterator[tuple[str, 
 
 
 def _check_periods(config: Config, places: dict[str, list[str]]) -> None:
-    """kubelet's rules for its three keys."""
+    """Applies kubelet's rules for its three keys."""
     total, critical, groups = (f"shutdownGracePeriod{suffix}" for suffix in ("", "CriticalPods", "ByPodPriority"))
     if config.priority_groups and (total in places or config.critical_grace_period):
         other = total if total in places else critical

@@ -1,1 +1,1 @@
-"""The values that everything else shares."""
+"""This package has the values that all the others share."""

@@ -1,4 +1,4 @@
-"""The effective settings. Times are in seconds."""
+"""These are the effective settings. Times are in seconds."""
 
 import zlib
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class Role(str, Enum):
 
 @dataclass(frozen=True)
 class InfrastructureRule:
-    """Matches a pod that has everything the rule gives: all its labels, its container and its namespace."""
+    """A rule matches a pod that has everything the rule gives: all its labels, its container and its namespace."""
 
     name: str
     role: Role = Role.STORAGE
@@ -46,7 +46,7 @@ class Switch(str, Enum):
 
 @dataclass(frozen=True)
 class PriorityGroup:
-    """One entry of kubelet's `shutdownGracePeriodByPodPriority`."""
+    """This is one entry of kubelet's `shutdownGracePeriodByPodPriority`."""
 
     priority: int
     seconds: float
@@ -54,7 +54,7 @@ class PriorityGroup:
 
 @dataclass(frozen=True)
 class Hook:
-    """An operator's command. Only its name is ever shown, because its arguments may hold secrets."""
+    """A hook is an operator's command. Only its name is ever shown, because its arguments may hold secrets."""
 
     name: str
     argv: tuple[str, ...]
@@ -92,12 +92,12 @@ class Config:
 
     @property
     def pod_seconds(self) -> float:
-        """The time for all pods together. As in kubelet, a list of groups replaces the single period."""
+        """Returns the time for all pods together. As in kubelet, a list of groups replaces the single period."""
         return sum(group.seconds for group in self.priority_groups) if self.priority_groups else self.grace_period
 
     @property
     def groups(self) -> list[PriorityGroup]:
-        """kubelet's, lowest first."""
+        """Returns kubelet's priority groups, lowest first."""
         if self.priority_groups:
             return sorted(self.priority_groups, key=lambda group: group.priority)
         if critical := self.critical_grace_period:
@@ -105,12 +105,12 @@ class Config:
         return [PriorityGroup(0, self.grace_period)]
 
     def group_of(self, priority: int) -> PriorityGroup:
-        """The highest group not above the priority, or the first if all are."""
+        """Returns the highest group not above the priority, or the first if all are."""
         groups = self.groups
         return next((group for group in reversed(groups) if group.priority <= priority), groups[0])
 
     def with_periods(self, seconds_of: Callable[[PriorityGroup], float]) -> "Config":
-        """The same groups, with other times."""
+        """Returns the same groups, with other times."""
         groups = [replace(group, seconds=seconds_of(group)) for group in self.groups]
         if self.priority_groups:
             return replace(self, priority_groups=tuple(groups))

@@ -1,8 +1,8 @@
-"""The project's own errors. Each message names the cause, in words fit for an operator."""
+"""These are the project's own errors. Each message names the cause, in words fit for an operator."""
 
 
 class Error(Exception):
-    """A failure that we expect and can explain."""
+    """This is a failure that we expect and can explain."""
 
 
 class ConfigError(Error):
@@ -61,7 +61,7 @@ class ApiError(Error):
     """A request to the Kubernetes API failed."""
 
     retry_after = 0.0
-    """The seconds for which the server asked to be left alone."""
+    """The server has asked to be left alone for this many seconds."""
 
     @property
     def is_by_webhook(self) -> bool:
@@ -69,7 +69,7 @@ class ApiError(Error):
 
 
 class ApiUnavailableError(ApiError):
-    """No server answered, or it asked us to come back later. Worth another try."""
+    """No server answered, or it asked us to come back later. The request is worth another try."""
 
 
 class ApiRefusedError(ApiError):

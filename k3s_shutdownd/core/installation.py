@@ -1,4 +1,4 @@
-"""How k3s is set up on this node."""
+"""These values say how k3s is set up on this node."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,14 +8,17 @@ EMBEDDED_CRI_SOCKET = "/run/k3s/containerd/containerd.sock"
 
 @dataclass(frozen=True)
 class Location:
-    """Where k3s is, as it was seen running or as our settings say. Either beats what its unit seems to say."""
+    """This says where k3s is, as it was seen running or as our settings say.
+
+    Either beats what its unit seems to say.
+    """
 
     unit: str | None = None
     is_server: bool | None = None
     data_dir: str | None = None
     kubelet_root: str | None = None
     binaries: str | None = None
-    """Of the release that runs."""
+    """This is the directory with the programs of the release that runs."""
 
     def filled_from(self, other: "Location") -> "Location":
         if self.unit and other.unit not in (None, self.unit):
@@ -25,15 +28,15 @@ class Location:
 
 @dataclass(frozen=True)
 class ContainerdSettings:
-    """What k3s's unit and flags decide about its embedded containerd."""
+    """This holds what k3s's unit and flags decide about its embedded containerd."""
 
     environment: tuple[tuple[str, str], ...] = field(default=(), repr=False)
-    """k3s's, without its own variables. It may hold a proxy's password."""
+    """This is k3s's environment, without k3s's own variables. It may hold a proxy's password."""
     unpack_dir: Path | None = None
     """k3s unpacks its binaries under K3S_DATA_DIR, even if a flag moves its data."""
     prefers_bundled: bool = False
     binaries: Path | None = None
-    """Where it was seen running from. After a rollback, `data/current` names another release."""
+    """containerd was seen running from here. After a rollback, `data/current` names another release."""
 
 
 @dataclass(frozen=True)
@@ -42,21 +45,21 @@ class Installation:
     is_server: bool
     data_dir: Path
     kubelet_root: Path
-    """With symlinks resolved, as mountinfo spells it."""
+    """Its symlinks are resolved, as mountinfo spells it."""
     node_name: str | None
-    """None until k3s has joined its cluster for the first time."""
+    """It is None until k3s has joined its cluster for the first time."""
     cri_socket: Path = field(default_factory=lambda: Path(EMBEDDED_CRI_SOCKET))
     admin_kubeconfig: Path | None = None
     proxy_kubeconfig: Path | None = None
     kubelet_shutdown_source: str | None = None
-    """The file that turns on kubelet's own graceful shutdown, if one does."""
+    """This is the file that turns on kubelet's own graceful shutdown, if one does."""
     unsupported: tuple[str, ...] = ()
-    """Why this set-up can't be drained fully, a sentence each."""
+    """Each sentence gives a reason why this set-up can't be drained fully."""
     has_agent: bool = True
     """Without one a server has no Node, no runtime and no pods."""
     is_etcd_only: bool = False
     killing_lines: tuple[str, ...] = ()
-    """Those of its unit by which stopping it may kill every container, each with its place."""
+    """By these lines of its unit, stopping k3s may kill every container. Each comes with its place."""
     containerd: ContainerdSettings = field(default=ContainerdSettings(), repr=False)
 
     @property

@@ -1,4 +1,4 @@
-"""What nodes tell each other. Each message is a JSON object in an annotation of the sender's own Node."""
+"""Nodes tell each other these messages. Each message is a JSON object in an annotation of the sender's own Node."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from k3s_shutdownd.core.services import Webhooks
 @camel_case
 @dataclass(frozen=True)
 class CordonRecord:
-    """What a shutdown really changed, so that we undo nothing else."""
+    """A cordon record lists what a shutdown really changed, so that we undo nothing else."""
 
     shutdown_id: str
     boot_id: str
@@ -27,14 +27,14 @@ class CordonRecord:
 
 @dataclass(frozen=True)
 class Rollout:
-    """The defaults are those that Kubernetes fills in."""
+    """A Deployment may be rolled out like this. The defaults are those that Kubernetes fills in."""
 
     allows_surge: bool = True
     has_several_replicas: bool = False
 
 
 Rollouts = Mapping[str, Rollout]
-"""By the Deployment's `namespace/name`. One that has the defaults may be left out."""
+"""The keys are the Deployments' `namespace/name`. One that has the defaults may be left out."""
 
 
 @camel_case
@@ -54,16 +54,16 @@ class LastShutdown:
 @camel_case
 @dataclass(frozen=True)
 class PublishedStatus:
-    """What each daemon says of itself, for `status --all`."""
+    """Each daemon says this of itself, for `status --all`."""
 
     version: str
     boot_id: str
     protection: str
-    """`protected`, `observing` or `unprotected`. It holds only for that boot."""
+    """It is `protected`, `observing` or `unprotected`. It holds only for that boot."""
     last: Annotated[LastShutdown | None, key("lastShutdown")] = None
     reboot_required: bool | None = None
     reboot_timer: bool | None = None
-    """Whether it is on. Each of the two is None if that isn't known."""
+    """This says whether the timer is on. Each of the two is None if that isn't known."""
 
 
 class WaitReason(str, Enum):
@@ -78,10 +78,10 @@ class WaitReason(str, Enum):
 
 @dataclass(frozen=True)
 class RebootWait:
-    """What a `reboot` waits for."""
+    """This says what a `reboot` waits for."""
 
     reason: str
-    """A `WaitReason`, or one that a later release has added."""
+    """It is a `WaitReason`, or one that a later release has added."""
     detail: str
 
     @classmethod
@@ -98,9 +98,12 @@ class RebootRequest:
     pid: Counter
     started: Counter
     claim: Counter = 0
-    """0 while it waits. Each claim to the lock has a new number, so that nobody takes it for one that has lapsed."""
+    """It is 0 while `reboot` waits.
+
+    Each claim to the lock has a new number, so that nobody takes it for one that has lapsed.
+    """
     ticket: Counter = 0
-    """Higher than that of every node that was waiting when this one began to."""
+    """It is higher than that of every node that was waiting when this one began to."""
     waiting: RebootWait | None = None
 
     @property
@@ -122,15 +125,15 @@ class HandOverRequest:
     seconds: Seconds
     """It lapses after that long, by the clock of whoever reads it."""
     orphans: Sequence[str] = ()
-    """The uids of the pods to take out of their ReplicaSets."""
+    """These are the uids of the pods to take out of their ReplicaSets."""
     watched: Sequence[str] = ()
-    """The uids of those that only want to hear if no replacement can come."""
+    """These pods stay in their ReplicaSets, and their node only wants to hear if no replacement can come."""
 
 
 @camel_case
 @dataclass(frozen=True)
 class Refusal:
-    """Why a hand-over has ended early."""
+    """A refusal says why a hand-over has ended early."""
 
     reason: str
     has_failed: Annotated[bool, key("failed")] = False
@@ -142,7 +145,7 @@ class Refusal:
 @camel_case
 @dataclass(frozen=True)
 class _Deployments:
-    """The rollouts as an offer lists them."""
+    """These are the rollouts as an offer lists them."""
 
     no_surge: Sequence[str]
     several_replicas: Sequence[str]
@@ -165,13 +168,13 @@ def _write_rollouts(rollouts: Rollouts | None) -> Json:
 
 @dataclass(frozen=True)
 class Budget:
-    """A PodDisruptionBudget."""
+    """This is what a node needs to know of a PodDisruptionBudget."""
 
     namespace: str
     name: str
     selector: tuple[Requirement, ...]
     allowed: Counter
-    """How many of its pods may go now."""
+    """This many of its pods may go now."""
 
     def selects(self, pod: Pod) -> bool:
         return pod.namespace == self.namespace and all(each.holds(pod.name, pod.labels) for each in self.selector)
@@ -186,13 +189,16 @@ class Offer:
     """It is void after that boot."""
     webhooks: Webhooks
     rollouts: Annotated[Rollouts | None, converted("deployments", _read_rollouts, _write_rollouts)] = None
-    """None in the offer of a release that would start a second pod without asking whether it must run alone."""
+    """It is None in the offer of a release that would start a second pod without asking whether it must run alone."""
     refusals: Mapping[str, Refusal] = field(default_factory=dict)
-    """By `answer_key`, for as long as the request stands."""
+    """The keys come from `answer_key`. A refusal is listed for as long as its request stands."""
     replaced: frozenset[str] = frozenset()
-    """The `answer_key` of each orphan whose replacement is ready now."""
+    """This holds the `answer_key` of each orphan whose replacement is ready now."""
     budgets: tuple[Budget, ...] | None = None
-    """Those that wouldn't let all of their pods go at once. None in the offer of a release that doesn't list them."""
+    """These PDBs wouldn't let all of their pods go at once.
+
+    It is None in the offer of a release that doesn't list them.
+    """
 
 
 def answer_key(shutdown_id: str, uid: str) -> str:
@@ -205,14 +211,17 @@ class ClusterShutdownStatus:
     """A node tells the others this when the whole cluster goes down, once it has cordoned itself."""
 
     announced_at: Timestamp | None = None
-    """By its wall clock, if it was told `--cluster` itself. Those that only follow don't prolong it."""
+    """The node was given `--cluster` at this time, by its wall clock. Those that only follow don't prolong it."""
     ranks: Mapping[str, tuple[int, int]] = field(default_factory=dict)
-    """Each pod's layer and priority, by its address."""
+    """This gives each pod's layer and priority, by its address."""
     pairs: Sequence[tuple[str, str]] = ()
-    """The addresses of each client, wherever it runs, and of its server here."""
+    """Each pair is the address of a client, wherever it runs, and that of the pod here that it is connected to."""
 
     def announces_for(self, wall_clock: float) -> float:
-        """The seconds for which other nodes' power-offs still count as part of it. A clock far off gives none."""
+        """Returns the seconds for which other nodes' power-offs still count as part of it.
+
+        A clock far off gives none.
+        """
         if self.announced_at is None or abs(wall_clock - self.announced_at) >= timeouts.ANNOUNCEMENT_LIFE:
             return 0
         return timeouts.ANNOUNCEMENT_LIFE - max(0.0, wall_clock - self.announced_at)

@@ -1,4 +1,4 @@
-"""The kernel's mount table, as proc_pid_mountinfo(5) gives it, and which of its mounts are the pods'."""
+"""This module parses the kernel's mount table (see proc_pid_mountinfo(5)), and picks out the pods' mounts."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -22,7 +22,7 @@ class Mount:
     parent: int
     device: str
     root: str
-    """The directory of the file system that is mounted here."""
+    """This directory of the file system is what is mounted here."""
     path: str
     fstype: str
     peer_group: int | None = None
@@ -59,12 +59,12 @@ def _unescape(text: str) -> str:
 
 
 def is_below(path: str, directory: str) -> bool:
-    """By whole components, and strictly: a directory isn't below itself."""
+    """Compares whole components, and strictly: a directory isn't below itself."""
     return path != directory and path.startswith(directory.rstrip("/") + "/")
 
 
 def owner_of(mount: Mount, kubelet_root: Path) -> str | None:
-    """The uid of the pod in whose directory the mount lies."""
+    """Returns the uid of the pod in whose directory the mount lies."""
     pods = f"{kubelet_root}/pods"
     return mount.path[len(pods) + 1 :].partition("/")[0] if is_below(mount.path, pods) else None
 
@@ -78,7 +78,7 @@ def is_csi_mount(mount: Mount) -> bool:
 
 
 def volume_mounts(table: Sequence[Mount], kubelet_root: Path, running: Collection[str] = ()) -> list[Mount]:
-    """Volumes, subpaths, staging mounts and raw block binds, except those that the `running` pods need."""
+    """Returns volumes, subpaths, staging mounts and raw block binds, except those that the `running` pods need."""
     owners = {mount: owner_of(mount, kubelet_root) for mount in table}
     needed = [mount for mount in table if owners[mount] in running]
     # A published volume is a bind of its staging mount, and a raw block bind is named after its pod.
@@ -96,7 +96,10 @@ def subpath_mounts(table: Sequence[Mount], kubelet_root: Path, pods: Collection[
 
 
 def runtime_mounts(table: Sequence[Mount], state_directory: Path, foreign_networks: Collection[str]) -> list[Mount]:
-    """Root file systems and network namespaces. Every runtime names the latter alike, so we go by who is in them."""
+    """Returns root file systems and network namespaces.
+
+    Every runtime names the latter alike, so we go by who is in them.
+    """
     directories = [f"{state_directory}/{name}" for name in _CONTAINERD_DIRECTORIES]
     return [
         mount

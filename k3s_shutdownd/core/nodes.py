@@ -1,4 +1,4 @@
-"""The nodes of the cluster, and which of them are down or going down."""
+"""These values describe the nodes of the cluster, and tell which of them are down or going down."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -35,7 +35,7 @@ class Node:
     excluded: bool = False
     cordon_record: CordonRecord | None = None
     unrecorded: CordonRecord | None = None
-    """What the API says that we have set, if someone has removed our record of it."""
+    """The API says that we have set this, although someone has removed our cordon record."""
     hold: str | None = None
     maintenance: str | None = None
     """Each of the two is the reason that its annotation gives."""
@@ -51,14 +51,14 @@ class Node:
     cluster_shutdown: ClusterShutdownStatus | None = None
     daemon_status: PublishedStatus | None = None
     networks: Sequence[str] = ()
-    """Its own addresses, and the ranges of its pods'."""
+    """These are the node's own addresses, and the ranges of its pods' addresses."""
     images: frozenset[str] = frozenset()
-    """Every name of those that kubelet lists, which by default are the 50 largest."""
+    """These are all the names of the images that kubelet lists, which by default are the 50 largest."""
     kubelet_version: str = ""
     is_unreachable: bool = False
     """The control plane has stopped hearing from it."""
     unreadable: Sequence[str] = ()
-    """Those of our annotations on it that are malformed. They count as absent."""
+    """These annotations of ours are malformed. They count as absent."""
 
     @property
     def complaint(self) -> str | None:
@@ -67,7 +67,7 @@ class Node:
 
     @property
     def is_going_down(self) -> bool:
-        """Or has gone, and hasn't booted since."""
+        """It is also true of a node that has gone down, until that boots again."""
         return self.cordon_record is not None and self.cordon_record.boot_id == self.boot_id
 
     @property
@@ -98,7 +98,7 @@ class Node:
 
     @property
     def absence(self) -> str | None:
-        """Why it isn't in service. A cordon alone is no absence, since an administrator means it."""
+        """Says why it isn't in service. A cordon alone is no absence, since an administrator means it."""
         if self.is_going_down:
             return f"{self.name} is {self.stage}"
         if self.cordon_record:
@@ -121,7 +121,7 @@ class Node:
 
     @property
     def has_outdated_taints(self) -> bool:
-        """Of those that the control plane derives from the cordon and from readiness."""
+        """Looks at the taints that the control plane derives from the cordon and from readiness."""
         causes = {"node.kubernetes.io/unschedulable": self.cordoned, "node.kubernetes.io/not-ready": not self.ready}
         return not all(causes.get(taint.key, True) for taint in self.taints)
 
@@ -137,7 +137,7 @@ def offered_rollouts(nodes: Iterable[Node]) -> list[Rollouts]:
 
 
 def offered_budgets(nodes: Iterable[Node], own_name: str | None) -> tuple[Budget, ...] | None:
-    """None if no server lists them. This node's own offer holds even after we have marked it NotReady."""
+    """Returns None if no server lists the PDBs. This node's own offer holds even after we have marked it NotReady."""
     offers = (replace(node, ready=True) if node.name == own_name else node for node in nodes if node.offer)
     lists = [offer.budgets for node in offers if (offer := node.standing_offer) and offer.budgets is not None]
     return tuple(dict.fromkeys(budget for listed in lists for budget in listed)) if lists else None
@@ -154,7 +154,7 @@ class Etcd:
 
 
 def etcd_without(nodes: Sequence[Node], name: str) -> Etcd:
-    """While that node is down, and still a member."""
+    """Returns how etcd stands while that node is down, and still a member."""
     members = [node for node in nodes if node.is_etcd_member]
     return Etcd(len(members), sum(node.ready and not node.is_going_down and node.name != name for node in members))
 
@@ -170,12 +170,12 @@ def objection_to_retiring(node: Node, nodes: Sequence[Node]) -> str | None:
 
 
 def absences(nodes: Iterable[Node]) -> list[str]:
-    """A sentence for each. Nobody waits for a node that is under maintenance."""
+    """Returns a sentence for each node that is out of service. Nobody waits for a node that is under maintenance."""
     return sorted(node.absence for node in nodes if node.absence and not node.maintenance)
 
 
 def longest_announcement(nodes: Iterable[Node], wall_clock: float) -> tuple[float, str | None]:
-    """For how many more seconds the whole cluster counts as going down, and which node says so."""
+    """Returns for how many more seconds the whole cluster counts as going down, and which node says so."""
     statuses = {node.name: node.cluster_shutdown for node in nodes if node.cluster_shutdown}
     seconds, name = max(((each.announces_for(wall_clock), name) for name, each in statuses.items()), default=(0, ""))
     return seconds, name if seconds else None

@@ -1,4 +1,4 @@
-"""The scheduler's rules for where a pod may run, as far as they go by a node's own labels and taints."""
+"""These are the scheduler's rules for where a pod may run, as far as they go by a node's own labels and taints."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class Toleration:
     key: str = ""
     effect: str = ""
     value: str | None = ""
-    """None for any."""
+    """None matches any value."""
     seconds: int | None = None
 
     def covers(self, taint: Taint) -> bool:
@@ -26,7 +26,7 @@ class Toleration:
 @dataclass(frozen=True)
 class Requirement:
     key: str | None
-    """A label's. None stands for the node's name."""
+    """This is a label's key. None stands for the node's name."""
     operator: str
     values: tuple[str, ...] = ()
 
@@ -60,12 +60,12 @@ class ClaimedVolume:
     attaches_to_one_node: bool = False
     """Kubernetes lets no pod on another node use it until this node has let go. An access mode alone doesn't."""
     host_path: str | None = None
-    """Of a `hostPath` or `local` volume."""
+    """This is the path of a `hostPath` or `local` volume."""
     driver: str | None = None
     handle: str | None = None
-    """Its CSI driver's name, and that driver's name for it."""
+    """These two are the name of its CSI driver, and that driver's name for it."""
     names: frozenset[str] = frozenset()
-    """By which kubelet knows it: in `volumesInUse`, or as a part of a mount's path."""
+    """kubelet knows it by these names, in `volumesInUse` or as a part of a mount's path."""
 
     def is_meant_by(self, name_or_path: str) -> bool:
         return name_or_path in self.names or not self.names.isdisjoint(name_or_path.split("/")[-2:])

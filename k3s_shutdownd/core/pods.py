@@ -1,4 +1,4 @@
-"""A pod, reduced to what a shutdown needs to know."""
+"""A pod is reduced here to what a shutdown needs to know."""
 
 import posixpath
 import re
@@ -20,7 +20,10 @@ SAFE_TO_EVICT_ANNOTATION = "cluster-autoscaler.kubernetes.io/safe-to-evict"
 EXPENDABLE_VOLUMES_ANNOTATION = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes"
 TEMPLATE_HASH_LABEL = "pod-template-hash"
 ORPHAN_LABEL = "pod-template-hash.k3s-shutdownd"
-"""Holds the hash while the pod is out of its ReplicaSet. Cilium leaves a key that begins so out of identities."""
+"""This label holds the hash while the pod is out of its ReplicaSet.
+
+Cilium leaves a key that begins so out of identities.
+"""
 ORPHAN_LABELS = (ORPHAN_LABEL, "k3s-shutdownd/pod-template-hash")
 """Earlier releases stored the second on pods, which have to be given back too."""
 OWNER_ANNOTATION = "k3s-shutdownd/owner"
@@ -33,9 +36,9 @@ DEFAULT_GRACE = 30
 @dataclass(frozen=True)
 class Image:
     name: str
-    """In full, as the runtime gives it, once the container has been created."""
+    """Once the container has been created, this is the full name that the runtime gives."""
     reference: str = ""
-    """The status's `imageID`."""
+    """This is the status's `imageID`."""
     is_never_pulled: bool = False
 
     def is_among(self, names: Collection[str]) -> bool:
@@ -51,16 +54,16 @@ class Image:
 class VolumeKind(str, Enum):
     HOST_PATH = "host-path"
     EMPTY_DIR = "empty-dir"
-    """On disk. One in memory is lost in any reboot."""
+    """This kind is on disk. One in memory is lost in any reboot."""
     EPHEMERAL = "ephemeral"
-    """A claim that is deleted with the pod."""
+    """This is a claim that is deleted with the pod."""
     INLINE_CSI = "inline-csi"
     """Its driver may delete it with the pod, or give the same files to every pod."""
     CLAIM = "claim"
     NETWORK = "network"
-    """A file system that the spec names without a claim, such as an NFS export."""
+    """This is a file system that the spec names without a claim, such as an NFS export."""
     DISK = "disk"
-    """A block device that the spec names without a claim, such as an iSCSI target."""
+    """This is a block device that the spec names without a claim, such as an iSCSI target."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class PodVolume:
     name: str
     kind: VolumeKind
     source: str = ""
-    """The path of a hostPath, or the `namespace/name` of a claim."""
+    """This is the path of a hostPath, or the `namespace/name` of a claim."""
     mount_paths: Sequence[str] = ()
     is_writable: bool = True
 
@@ -84,7 +87,7 @@ def _normalized(path: str) -> PurePosixPath:
 
 @dataclass(frozen=True)
 class Container:
-    """A container that runs now."""
+    """This is a container that runs now."""
 
     id: str
     name: str
@@ -92,44 +95,47 @@ class Container:
     pre_stop: Json | None = None
     named_ports: Mapping[str, int] = field(default_factory=dict)
     processes: Sequence[Process] = ()
-    """Empty under a runtime that hides them, such as a virtual machine."""
+    """It is empty under a runtime that hides them, such as a virtual machine."""
     shim: Process | None = None
-    """The parent of its main process, if that is runc's shim. Other runtimes' processes only stand in for it."""
+    """This is the parent of its main process, if that is runc's shim.
+
+    Other runtimes' processes only stand in for it.
+    """
 
 
 @dataclass(frozen=True)
 class Pod:
     uid: str
-    """As the runtime knows it. For a static pod, that isn't its mirror's uid."""
+    """The runtime knows the pod by this. For a static pod, that isn't its mirror's uid."""
     namespace: str
     name: str
     object_uid: str | None = None
-    """None if the API doesn't know the pod."""
+    """It is None if the API doesn't know the pod."""
     priority: int = 0
     grace: int = DEFAULT_GRACE
     controller: str | None = None
-    """Its kind."""
+    """This is its controller's kind."""
     owner: Json | None = None
-    """The reference to its controller. An orphan counts as still having that."""
+    """This is the reference to its controller. An orphan counts as still having that."""
     other_owners: Sequence[Json] = ()
-    """The references to the owners that don't control it."""
+    """These are the references to the owners that don't control it."""
     replaced_by: int = 1
     """An orphan is replaced once its ReplicaSet has so many ready pods on other nodes."""
     name_prefix: str = ""
-    """What its controller begins the names of all its pods with."""
+    """Its controller begins the names of all its pods with this."""
     workload_name: str = ""
-    """Its controller's, or that of the controller's Deployment."""
+    """This is the name of its controller, or of the controller's Deployment."""
     labels: Mapping[str, str] = field(default_factory=dict)
     requested_class: str | None = None
     stop_before: Sequence[str] = ()
     hand_over: bool | None = None
-    """Its annotation: whether it may run beside its replacement."""
+    """Its annotation says whether it may run beside its replacement."""
     safe_to_evict: bool | None = None
     do_not_disrupt: bool = False
     hold: str | None = None
-    """The reason for which its annotation keeps its node from beginning a `reboot`."""
+    """For this reason, its annotation keeps its node from beginning a `reboot`."""
     expendable_volumes: Sequence[str] = ()
-    """The names of the local volumes that it is annotated to do without."""
+    """It is annotated to do without the local volumes of these names."""
     static: bool = False
     runs_to_completion: bool = False
     """If it exits with 0, nobody starts it again."""
@@ -149,32 +155,32 @@ class Pod:
     """It has a token, and not that of the default service account."""
     shares_mounts: bool = False
     sidecar_mounts: Sequence[str] = ()
-    """Host paths at which one of its containers mounts something for another."""
+    """At these host paths, one of its containers mounts something for another."""
     has_external_volumes: bool = False
     volumes: Sequence[PodVolume] = ()
     host_paths: Sequence[str] = ()
     ports: Sequence[int] = ()
     container_names: Sequence[str] = ()
     sidecars: Sequence[str] = ()
-    """In the order in which they start."""
+    """They are listed in the order in which they start."""
     node: str = ""
     version: str = ""
     address: str = ""
     created: float = 0
-    """By the API server's wall clock."""
+    """This time is by the API server's wall clock."""
     ready: bool = False
     ready_since: float = 0
-    """By its node's wall clock."""
+    """This time is by its node's wall clock."""
     trouble: str = ""
-    """Why it isn't ready, as far as its status tells."""
+    """This says why it isn't ready, as far as its status tells."""
     terminating: bool = False
     grace_ends: float = 0
-    """If it is terminating, by the API server's wall clock."""
+    """A pod that is terminating is killed at this time, by the API server's wall clock."""
     finished: bool = False
     was_refused: bool = False
-    """By kubelet, for lack of a device."""
+    """kubelet has refused it for lack of a device."""
     reported: Sequence[str] | None = None
-    """The ids of the containers in kubelet's last status, if we have seen that."""
+    """These are the ids of the containers in kubelet's last status, if we have seen that."""
     containers: Sequence[Container] = ()
     sandboxes: Sequence[str] = ()
     dead_sandboxes: Sequence[str] = ()
@@ -236,5 +242,5 @@ def template_hash_among(labels: Mapping[str, str]) -> str | None:
 
 
 def names_in(annotation: str, namespace: str) -> list[str]:
-    """Each as `namespace/name`. People separate them by commas or spaces, or write a list."""
+    """Returns each name as `namespace/name`. People separate them by commas or spaces, or write a list."""
     return [name if "/" in name else f"{namespace}/{name}" for name in re.findall(r"\w[\w./-]*", annotation.lower())]

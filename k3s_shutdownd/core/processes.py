@@ -1,4 +1,4 @@
-"""Processes and their sockets, and what their cgroups say of them."""
+"""These values describe processes and their sockets, and what their cgroups say of them."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -11,18 +11,18 @@ _POD_UID = re.compile(r"pod([0-9a-f][0-9a-f_-]{31,35})")
 Address = tuple[str, int]
 
 HOST = "host"
-"""In place of a pod's uid: all the sockets on the host's network, the kernel's own among them."""
+"""In place of a pod's uid, this stands for all the sockets on the host's network, the kernel's own among them."""
 
 
 @dataclass(frozen=True)
 class Process:
     pid: int
     started: int
-    """In clock ticks since boot. With the pid it names one process, even after pids are reused."""
+    """It is counted in clock ticks since boot. With the pid it names one process, even after pids are reused."""
     name: str = ""
     parent: int = 0
     owners: frozenset[str] = frozenset()
-    """The container ids and pod uids in its cgroup path."""
+    """These are the container ids and pod uids in its cgroup path."""
 
     def __str__(self) -> str:
         return f"{self.name}[{self.pid}]"
@@ -41,7 +41,7 @@ def owners_in(cgroup: str) -> frozenset[str]:
 
 
 def leaders(processes: Iterable[Process]) -> tuple[Process, ...]:
-    """Those of a container's processes that were started from outside it. The first is its main process."""
+    """Returns those of a container's processes that were started from outside it. The first is its main process."""
     by_pid = {process.pid: process for process in processes}
     return tuple(sorted((p for p in by_pid.values() if p.parent not in by_pid), key=lambda p: (p.started, p.pid)))
 
@@ -60,7 +60,7 @@ def k3s_and_runtimes(main: Process, processes: Sequence[Process]) -> tuple[list[
 
 @dataclass(frozen=True)
 class Socket:
-    """One end of an established connection."""
+    """This is one end of an established connection."""
 
     local: Address
     peer: Address

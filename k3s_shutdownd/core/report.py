@@ -1,4 +1,4 @@
-"""The record of one shutdown."""
+"""A report is the record of one shutdown."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -8,16 +8,16 @@ from k3s_shutdownd.core.schema import FORMAT_VERSION, Json, Schema, camel_case
 from k3s_shutdownd.core.text import counted, in_words
 
 OUTAGE = "Outage of "
-"""How the subject of a note begins that says for how long something was down."""
+"""The subject of a note begins with this if the note says for how long something was down."""
 NODE_OUTAGE = f"{OUTAGE}this node"
 CALLED_OFF = "Called off"
-"""The subject of the note that says why."""
+"""The note with this subject says why a drain was called off."""
 GAVE_UP = "Reboot failed"
-"""The subject of the note that says why `reboot` gave up."""
+"""The note with this subject says why `reboot` gave up."""
 ONGOING = "ongoing"
-"""The fact of an outage whose end hasn't been seen."""
+"""An outage has this fact while its end hasn't been seen."""
 EARLIER_DRAIN = "drain"
-"""The fact that holds the id of a drain which this shutdown found standing."""
+"""This fact holds the id of a drain that was standing when the shutdown began."""
 
 
 _PHASE_TITLES = {
@@ -114,14 +114,14 @@ class Outcome(str, Enum):
 @camel_case
 @dataclass(frozen=True)
 class Entry:
-    """One thing that happened."""
+    """An entry is one thing that happened."""
 
     topic: Topic
     subject: str
     outcome: Outcome
     phase: str = ""
     at: float = 0
-    """When it ended, in seconds after the trigger."""
+    """It ended this many seconds after the trigger."""
     duration: float | None = None
     detail: str = ""
     facts: Mapping[str, str | int] = field(default_factory=dict)
@@ -158,9 +158,9 @@ class Report:
     boot_id: str
     trigger: Trigger
     action: str
-    """`poweroff`, `reboot`, `halt` and so on, as systemd names them, or `drain`."""
+    """It is `poweroff`, `reboot`, `halt` and so on, as systemd names them, or `drain`."""
     started_at: float
-    """By the node's wall clock, which may be wrong. Nothing is ordered or timed by it."""
+    """This time is by the node's wall clock, which may be wrong. Nothing is ordered or timed by it."""
     deadline: float
     result: Result = Result.UNFINISHED
     entries: list[Entry] = field(default_factory=list)
@@ -193,7 +193,7 @@ class Report:
 
     @property
     def is_drain_for_a_reboot(self) -> bool:
-        """That of our own command, and not a `systemctl reboot`."""
+        """It is true for our own `reboot` command, and not for `systemctl reboot`."""
         return (self.trigger, self.action) == (Trigger.DRAIN, "reboot")
 
     def about(self, topic: Topic) -> list[Entry]:
@@ -220,7 +220,7 @@ class Report:
         return f"{outcome}, took {in_words(self.duration)} ({', '.join(counts)})"
 
     def heading(self) -> Json:
-        """All but the entries."""
+        """Returns all the fields but the entries."""
         fields = REPORT.dump(replace(self, entries=[]))
         del fields["entries"]
         return {**fields, "duration": self.duration}

@@ -1,4 +1,7 @@
-"""The JSON of our own files and annotations. A dataclass is its schema, and cattrs validates against that."""
+"""This module reads and writes the JSON of our own files and annotations.
+
+A dataclass is its schema, and cattrs validates against that.
+"""
 
 import json
 import math
@@ -29,28 +32,28 @@ class _Limit:
 LARGEST_COUNTER = 2**63 - 1
 Seconds = Annotated[float, _Limit(lambda value: 0 <= value < math.inf)]
 Timestamp = Annotated[float, _Limit(lambda value: 0 <= value < 2**35)]
-"""Unix time, within what every platform can show as a date."""
+"""This is Unix time, within what every platform can show as a date."""
 Counter = Annotated[int, _Limit(lambda value: 0 <= value <= LARGEST_COUNTER)]
 not_empty = _Limit(bool)
-"""For `Annotated`."""
+"""In `Annotated`, this refuses an empty value."""
 
 _camel_cased: set[type] = set()
 _stored: set[type] = set()
 
 
 def camel_case(kind: type[T]) -> type[T]:
-    """For a dataclass whose keys are spelled like Kubernetes' own. Those of any other are its fields' names."""
+    """Marks a dataclass whose keys are spelled like Kubernetes' own. Those of any other are its fields' names."""
     _camel_cased.add(kind)
     return kind
 
 
 def key(name: str) -> Any:
-    """For `Annotated`, where a field's released key isn't its name."""
+    """In `Annotated`, this gives a field a released key that isn't its name."""
     return cattrs.override(rename=name)
 
 
 def converted(name: str, read: Callable[[Any], Any], write: Callable[[Any], Any]) -> Any:
-    """Like `key`, where the field's released shape isn't the one that we work with either."""
+    """This is like `key`, for a field whose released shape isn't the one that we work with either."""
     return cattrs.override(rename=name, struct_hook=lambda value, _: read(value), unstruct_hook=write)
 
 

@@ -1,4 +1,4 @@
-"""A Service, and where its traffic goes."""
+"""These values describe a Service, and where its traffic goes."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -14,7 +14,7 @@ _WEBHOOK_POD_PORTS = frozenset({443, 8443, 9443})
 _WEBHOOK_WORDS = ("webhook", "admission")
 
 Webhooks = Mapping[str, bool]
-"""The Services that the API server calls, and for each whether a request fails when it doesn't answer."""
+"""This maps each Service that the API server calls to whether a request fails when it doesn't answer."""
 
 WEBHOOK_KINDS = ("mutatingwebhookconfigurations", "validatingwebhookconfigurations")
 
@@ -22,12 +22,12 @@ WEBHOOK_KINDS = ("mutatingwebhookconfigurations", "validatingwebhookconfiguratio
 @dataclass(frozen=True)
 class Endpoint:
     pod: str
-    """Its object's uid."""
+    """This is the uid of the pod's object."""
     node: str
     ready: bool = True
     addresses: frozenset[Address] = frozenset()
     name: str = ""
-    """Its pod's."""
+    """This is the pod's name."""
     metrics_ports: frozenset[int] = frozenset()
 
 
@@ -43,10 +43,10 @@ class Service:
     name: str
     selector: Mapping[str, str] = field(default_factory=dict)
     addresses: frozenset[Address] = frozenset()
-    """What its clients connect to."""
+    """Its clients connect to these."""
     endpoints: Sequence[Endpoint] = ()
     is_exposed: bool = False
-    """To clients outside the cluster."""
+    """Clients outside the cluster can reach it."""
     is_headless: bool = False
     """Its pods have names of their own, which resolve only while they are ready."""
     is_node_local: bool = False
@@ -63,7 +63,7 @@ class Service:
         return any(each.ready and each.node in nodes for each in self.endpoints)
 
     def names_port(self, pod: Pod, port: int) -> bool:
-        """Whether a client that connects to the pod's own address may have been led there by this Service."""
+        """Says whether a client that connects to the pod's own address may have been led there by this Service."""
         if not (self.is_headless and self.selects(pod)):
             return False
         ports = {number for each in self.endpoints for _, number in each.addresses}

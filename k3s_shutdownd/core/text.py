@@ -1,4 +1,4 @@
-"""Text for people: making it safe to show and fit to read, and lengths of time as kubelet spells them."""
+"""These functions make text safe to show and fit to read, and read and write lengths of time."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ import durationpy
 
 from k3s_shutdownd.core import timeouts
 
-# No leading zero: YAML 1.1, and so kubelet, reads 010 as eight.
+# A leading zero is refused, since YAML 1.1, and so kubelet, reads 010 as eight.
 _PLAIN_SECONDS = re.compile(r"[+-]?(0|[1-9][0-9]*)(\.[0-9]+)?")
 
 
@@ -38,7 +38,7 @@ def in_words(seconds: float) -> str:
 
 
 def parse_duration(text: str) -> float:
-    """The seconds in `1m30s`, `90s` or `90`. Like `float`, raises ValueError, so it serves as an argparse type."""
+    """Returns the seconds in `1m30s`, `90s` or `90`. Like `float`, it raises ValueError."""
     text = text.strip()
     try:
         seconds: float = durationpy.from_str(f"{text}s" if _PLAIN_SECONDS.fullmatch(text) else text).total_seconds()
@@ -50,6 +50,6 @@ def parse_duration(text: str) -> float:
 
 
 def format_duration(seconds: float) -> str:
-    """`1m30s`, to the millisecond."""
+    """Spells a time as the settings do, such as `1m30s`, to the millisecond."""
     rounded = timedelta(milliseconds=round(seconds * 1000))
     return str(durationpy.to_str(rounded)) if rounded else "0s"

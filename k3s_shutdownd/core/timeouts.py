@@ -1,50 +1,59 @@
-"""Every fixed length of time, in seconds. `plan/timing.py` says how the time of one shutdown is divided."""
+"""This module has every fixed length of time, in seconds.
 
-# How long to pause before looking again.
+`plan/timing.py` says how the time of one shutdown is divided.
+"""
+
+# These say how long to pause before looking again.
 TICK = 0.02
-"""For a process or the runtime, whose change is due at any instant."""
+"""Use it for a process or the runtime, whose change is due at any instant."""
 GLANCE = 0.1
-"""For something in memory or in one small file."""
+"""Use it for something in memory or in one small file."""
 POLL = 0.25
-"""For something that costs this machine a scan or a connection."""
+"""Use it for something that costs this machine a scan or a connection."""
 PAUSE = 0.5
-"""For something that costs the API a request."""
+"""Use it for something that costs the API a request."""
 IDLE = 10.0
-"""For something that nobody is waiting for."""
+"""Use it for something that nobody is waiting for."""
 RECHECK = 30.0
-"""For something that is known, and seldom changes."""
+"""Use it for something that is known, and seldom changes."""
 SELDOM = 3600.0
-"""For something that costs seconds of a processor, such as asking the package manager."""
+"""Use it for something that costs seconds of a processor, such as asking the package manager."""
 
-# How long to wait for an answer.
+# These say how long to wait for an answer.
 MOMENT = 1.0
-"""For something that takes no time unless it is broken, or that is only nice to have."""
+"""Use it for something that takes no time unless it is broken, or that is only nice to have."""
 SETTLE = 2.0
-"""For a state that may be about to pass, such as a killed process or the scheduler's first try."""
+"""Use it for a state that may be about to pass, such as a killed process or the scheduler's first try."""
 LOOKUP = 3.0
-"""For something that we can do without, such as the list of the other nodes."""
+"""Use it for something that we can do without, such as the list of the other nodes."""
 CALL = 5.0
-"""For a program that we need an answer from: systemd, the runtime, k3s as it exits, or a server's daemon."""
+"""Use it for a program that we need an answer from: systemd, the runtime, k3s as it exits, or a server's daemon."""
 SLOW_CALL = 20.0
-"""For one that first has work to do, such as a daemon-reload, a CNI's teardown, or another node's cordon."""
+"""Use it for a program that first has work to do: a daemon-reload, a CNI's teardown, or another node's cordon."""
 CHORE = 120.0
-"""For work outside a shutdown, or under a deadline of its own, that only must not hang for good."""
+"""Use it for work outside a shutdown, or under a deadline of its own, that only must not hang for good."""
 
-# When the API counts as lost.
+# These say when the API counts as lost.
 API_SILENCE = 7.0
 """An API that doesn't even take a connection for this long is dead."""
 API_PATIENCE = 15.0
-"""For one that takes connections and serves nothing. Under k3s, an etcd election begins after 5 to 10 s."""
+"""An API that takes connections and serves nothing gets this long.
+
+Under k3s, an etcd election begins after 5 to 10 s.
+"""
 ANNOUNCED_SILENCE = 1.5
-"""For one that is known to be going, or while another server could be asked."""
+"""An API server gets only this long if it is known to be going, or while another could be asked."""
 API_READ = 10.0
-"""For one request that reads."""
+"""One request that reads may take this long."""
 API_WRITE = 35.0
-"""For one that writes. It is more than a webhook may take, since a timeout fails our other requests too."""
+"""One request that writes may take this long.
+
+It is more than a webhook may take, since a timeout fails our other requests too.
+"""
 LONGEST_RETRY_AFTER = 60.0
 """A server that asks to be left alone for longer is asked again after this."""
 
-# What Kubernetes, k3s and logind take.
+# Kubernetes, k3s and logind take these times.
 KUBELET_EXTENSION = 2.0
 """kubelet adds this to a grace that a hook has used up."""
 KUBELET_CYCLE = 10.0
@@ -68,18 +77,18 @@ POD_RECOVERY = 120.0
 LOGIND_DEFAULT_LIMIT = 5.0
 """logind lets a lock delay a shutdown for this long, unless it is configured."""
 
-# What the order of the pods is worth.
+# These say what the order of the pods is worth.
 HEAD_START = 8.0
 """A tier has this to itself before a later one's grace may cost the order."""
 STAGGER = 10.0
 """Tiers that all start beside one that overstays are this far apart, so that each has its head start."""
 
-# When a word that nobody has taken back lapses.
+# A word that nobody has taken back lapses after these times.
 CLAIM_LIFE = 60.0
-"""For a process that may have died since: its claim to the reboot lock, or its request for a shorter deadline."""
+"""A process may have died since it claimed the reboot lock or asked for a shorter deadline, so those lapse."""
 ANNOUNCEMENT_LIFE = 300.0
-"""For a node's word that the whole cluster is going down."""
+"""A node's word that the whole cluster is going down holds for this long."""
 REBOOT_DELAY = 600.0
-"""For the reboot that `reboot` has asked for after its drain, which others' delay locks may hold up."""
+"""Others' delay locks may hold up the reboot that `reboot` has asked for after its drain, for this long."""
 LONGEST = 24 * 3600
 """No setting or request may name a longer time."""

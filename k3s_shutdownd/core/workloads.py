@@ -1,4 +1,4 @@
-"""What a server can read of a pod's controller: how a Deployment may be rolled out, and how its replacements fare."""
+"""A server can read this of a pod's controller: how a Deployment may be rolled out, and how its replacements fare."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,16 +30,16 @@ class Deployment:
 
 @dataclass(frozen=True)
 class Replacements:
-    """The other pods of a pod's controller. Those on its own node are counted apart."""
+    """This counts the other pods of a pod's controller. Those on its own node are counted apart."""
 
     ready: int = 0
-    """For at least the controller's `minReadySeconds`."""
+    """These have been ready for at least the controller's `minReadySeconds`."""
     starting: int = 0
     obstacle: Refusal | None = None
     wanted: int = 1
-    """The controller's replicas. It is 0 if the controller has gone."""
+    """This is the controller's number of replicas. It is 0 if the controller has gone."""
     ready_here: int = 0
-    """On the pod's own node. They count only once that is back."""
+    """These are ready on the pod's own node. They count only once that is back."""
 
     @property
     def refusal(self) -> Refusal | None:

@@ -1,1 +1,1 @@
-"""The long-running service, and the stop hook that stands in for it."""
+"""This package has the long-running service, and the stop hook that stands in for it."""

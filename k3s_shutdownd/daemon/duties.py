@@ -1,4 +1,4 @@
-"""What the daemon sees to between shutdowns: its word on its own Node, the other nodes' word, and the end of a boot."""
+"""Between shutdowns, the daemon publishes its status, listens to other nodes, and notices how the last boot ended."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ _DETAIL = "it ended without a drain, as after a power cut, a crash or a forced r
 
 
 class Duties:
-    """For a node that has joined its cluster."""
+    """These tasks run once the node has joined its cluster."""
 
     def __init__(
         self, api: Api, proxy: Proxy | None, view: LiveView, recovery: Recovery, state: State, undrained: list[Report]

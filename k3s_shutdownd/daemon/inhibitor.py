@@ -1,4 +1,4 @@
-"""The daemon's side toward logind: holding the lock, and draining the node when logind asks."""
+"""The inhibitor holds logind's delay lock, and drains the node when logind asks."""
 
 import asyncio
 import contextlib
@@ -88,7 +88,10 @@ class Inhibitor:
                 log.error(f"Can't drain the node: {error}")
 
     async def _called_off(self) -> None:
-        """No signal tells of it. Nor does a silent logind prove it: late in a shutdown, logind is stopped."""
+        """Returns once the shutdown is called off.
+
+        No signal tells of that, and logind's silence doesn't prove it, since logind is stopped late in a shutdown.
+        """
         while True:
             await asyncio.sleep(timeouts.PAUSE)
             with contextlib.suppress(Error):
@@ -96,7 +99,7 @@ class Inhibitor:
                     return
 
     async def _undo_abandoned_shutdown(self) -> None:
-        """Or clears away one that ended in a soft reboot."""
+        """Undoes a shutdown that was called off, or clears away one that ended in a soft reboot."""
         checkpoint = Checkpoint(self._state.paths)
         standing = checkpoint.load()
         is_by_hand = standing and standing.trigger is Trigger.DRAIN and not checkpoint.has(Step.SYSTEM_STOPPED)

@@ -1,4 +1,4 @@
-"""The daemon's part in `reboot`: keeping the lock until the node is back, and knowing how reboots stand."""
+"""The daemon keeps the reboot lock until the node is back, and knows how reboots stand."""
 
 import asyncio
 import contextlib

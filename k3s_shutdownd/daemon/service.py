@@ -1,4 +1,4 @@
-"""`k3s-shutdownd run`, and the stop hook, which covers a shutdown that skips logind and a daemon that died midway."""
+"""This module puts the daemon together, and drains the node on behalf of the stop hook."""
 
 import asyncio
 import gc
@@ -25,7 +25,7 @@ from k3s_shutdownd.store.paths import Paths
 
 
 async def serve(paths: Paths) -> None:
-    """Until TERM, which never drains: it is as likely to come from an upgrade as from a shutdown."""
+    """Runs until TERM, which never drains: it is as likely to come from an upgrade as from a shutdown."""
     use_journal()
     state = State(paths, Notifier())
     await state.load_config()
@@ -37,7 +37,7 @@ async def serve(paths: Paths) -> None:
     loop.add_signal_handler(signal.SIGINT, stop.set)
     Checkpoint(paths).set_room_aside()
     prepare_schemas()
-    gc.freeze()  # Or a full collection would walk every imported module in the middle of a shutdown.
+    gc.freeze()  # Otherwise a full collection would walk every imported module in mid-shutdown.
     try:
         await systemd.arm_stop_hook()
     except SystemdError as error:
@@ -55,7 +55,7 @@ async def serve(paths: Paths) -> None:
         logind.release_lock()
         state.status.lock_held = False
         state.publish()
-        await within(timeouts.SETTLE, state.write_metrics())  # After any write under way, which says "held".
+        await within(timeouts.SETTLE, state.write_metrics())  # This follows any write that still says "held".
         metrics.cancel()
         await supervisor.leave()
 

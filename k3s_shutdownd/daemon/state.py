@@ -1,4 +1,4 @@
-"""The daemon's settings and condition, and the places where it shows them."""
+"""This module holds the daemon's settings and status, and shows that status to systemd, the console and Prometheus."""
 
 import asyncio
 import contextlib
@@ -89,7 +89,7 @@ class State(Console):
             await self.write_metrics()
 
     async def write_metrics(self) -> None:
-        """They may be on a disk, and a disk may stall."""
+        """The metrics may be on a disk, and a disk may stall."""
         async with self._writing_metrics:
             self._metrics_are_stale.clear()
             last, config, status = await self.last_report(), self.config, replace(self.status)

@@ -1,4 +1,4 @@
-"""The daemon's side toward k3s: finding it, following the node, and returning the node to service."""
+"""The supervisor finds k3s, follows the node, and returns the node to service."""
 
 import asyncio
 import contextlib
@@ -95,7 +95,7 @@ class Supervisor:
             await self.node[0].close()
 
     async def _begin_boot(self) -> None:
-        """Once there is a node, since only then can a boot end without a drain."""
+        """This waits until there is a node, since only then can a boot end without a drain."""
         if self.node and not self._has_begun and (name := self.node[0].installation.node_name):
             machine, self._has_begun = self.node[0], True
             if report := await in_thread(lambda: begin_boot(machine.paths, name, machine.boot_id)):

@@ -1,4 +1,4 @@
-"""Following the pods after a shutdown, until those that were ready before it, or their replacements, are again."""
+"""After a shutdown, the daemon waits until the pods that were ready before it, or their replacements, are again."""
 
 import asyncio
 import contextlib
@@ -99,7 +99,10 @@ class WayBack:
         return stragglers
 
     async def _pods_in(self, namespaces: set[str]) -> dict[str | None, Pod]:
-        """By their objects' uids, with all of this node's. Where we may not look, those have to do."""
+        """Returns the pods of these namespaces and all of this node's, by their objects' uids.
+
+        Where we may not look, those have to do.
+        """
         pods = list(self.view.pods.items.values())
         for namespace in sorted(namespaces):
             try:

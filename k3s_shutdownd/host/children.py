@@ -1,4 +1,4 @@
-"""Running what others wrote: a child process, an operator's command, and a pod's HTTP hook."""
+"""This module runs what others wrote: a child process, an operator's command, and a pod's HTTP hook."""
 
 import contextlib
 import io
@@ -23,7 +23,7 @@ _LONGEST_QUOTE = 200
 
 
 class Child:
-    """In a session of its own, so that it can be killed with all that it has started."""
+    """A child runs in a session of its own, so that it can be killed with all that it has started."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class Child:
         return await in_thread(self._start)
 
     def kill(self) -> None:
-        """Also if it hasn't finished starting. It may not be able to die yet, so nobody waits for it."""
+        """Kills it, even if it hasn't finished starting. It may not be able to die yet, so nobody waits for it."""
         self._is_unwanted.set()
         if self._process and self._process.poll() is None:
             with contextlib.suppress(ProcessLookupError):
@@ -101,7 +101,7 @@ class Hooks:
         await self._run(Child(argv, {**os.environ, **environment}))
 
     async def ask(self, argv: Sequence[str], environment: Mapping[str, str]) -> None:
-        """For a command that is run again and again. Of all that it prints, its failure has the last line."""
+        """Runs a command that is asked again and again. Of all that it prints, its failure has the last line."""
         with tempfile.TemporaryFile() as output:
             try:
                 await self._run(Child(argv, {**os.environ, **environment}, output=output))

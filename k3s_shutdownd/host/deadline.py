@@ -1,4 +1,4 @@
-"""Deadlines, as values that nest. Shortening the shutdown's moves all that were derived from it, even in mid-wait."""
+"""Deadlines are values that nest. Shortening the shutdown's moves all that were derived from it, even in mid-wait."""
 
 import asyncio
 import math
@@ -16,7 +16,7 @@ Milestone = Callable[[Timetable], float]
 class _Shared:
     timetable: Timetable
     configured: Config
-    """The timetable's own, unless that has been stretched."""
+    """These are the timetable's own settings, unless that has been stretched."""
     moved: "asyncio.Future[None]" = field(default_factory=asyncio.Future)
 
 
@@ -27,7 +27,7 @@ class Deadline:
 
     @classmethod
     def of(cls, timetable: Timetable) -> "Deadline":
-        """The shutdown's own."""
+        """Returns the deadline of the shutdown itself."""
         elapsed = max(0.0, now() - timetable.trigger)
         return cls(_Shared(replace(timetable, elapsed=elapsed), timetable.config), Timetable.end)
 
@@ -55,7 +55,7 @@ class Deadline:
         return self.portion(lambda _: seconds)
 
     def portion(self, share: Callable[[float], float]) -> "Deadline":
-        """A part of the time that is left from now."""
+        """Returns a part of the time that is left from now."""
         began = now()
         return self.until(lambda timetable: began + share(max(0.0, self._milestone(timetable) - began)))
 
@@ -75,7 +75,7 @@ class Deadline:
             self._redraw(replace(timetable, limit=to - timetable.trigger, elapsed=now() - timetable.trigger))
 
     def stretch(self, config: Config) -> None:
-        """To the periods of these settings."""
+        """Moves the deadline out to the periods of these settings."""
         self._redraw(replace(self.timetable, config=config))
 
     def begin_anew(self) -> None:
@@ -90,12 +90,12 @@ class Deadline:
             await asyncio.wait([self._shared.moved], timeout=self.left)
 
     async def first_of(self, *awaitables: Awaitable[object]) -> int | None:
-        """The index of the one that ends first, or None when time is up. Cancels the others."""
+        """Returns the index of the one that ends first, or None when time is up. It cancels the others."""
         index = await first_of(*awaitables, self.reached())
         return None if index == len(awaitables) else index
 
     async def allows(self, awaitable: Awaitable[object]) -> bool:
-        """Whether it ended in time."""
+        """Returns whether the work ended in time."""
         return await self.first_of(awaitable) is not None
 
     def _redraw(self, timetable: Timetable) -> None:

@@ -1,4 +1,4 @@
-"""Writing a file so that a power cut leaves the old content or the new, and reading small files that people edit."""
+"""This module writes files so that a power cut leaves the old content or the new, and reads files that people edit."""
 
 import contextlib
 import math
@@ -38,7 +38,7 @@ def replace_file(path: Path, text: str, *, mode: int = 0o600, durable: bool = Fa
 
 
 def room_in(directory: Path) -> float:
-    """In bytes. Infinite if that can't be told."""
+    """Returns the free bytes, or infinity if that can't be told."""
     with contextlib.suppress(OSError):
         usage = os.statvfs(directory)
         return 0 if usage.f_files and not usage.f_favail else usage.f_bavail * usage.f_frsize
@@ -54,9 +54,9 @@ def _sync_directory(path: Path) -> None:
 
 
 def read_text_or_nothing(path: Path) -> str:
-    """For a file that may be missing or damaged, where whatever can be read is better than an error."""
+    """Use it for a file that may be missing or damaged, where whatever can be read is better than an error."""
     try:
-        return read_bytes(path).decode(errors="replace").replace("\0", "")  # a power cut can leave runs of NULs
+        return read_bytes(path).decode(errors="replace").replace("\0", "")  # A power cut can leave runs of NULs.
     except ConfigError:
         return ""
 
@@ -67,7 +67,7 @@ def real_path(path: Path) -> Path:
 
 
 def list_directory(path: Path) -> list[Path]:
-    """Its entries by name, or none if it doesn't exist."""
+    """Returns its entries by name, or none if it doesn't exist."""
     try:
         return sorted(path.iterdir())
     except (FileNotFoundError, NotADirectoryError):

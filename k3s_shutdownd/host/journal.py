@@ -1,4 +1,4 @@
-"""The audit trail: structlog in front, journald's native protocol behind."""
+"""The audit trail goes through structlog to journald's native protocol."""
 
 import socket
 import struct

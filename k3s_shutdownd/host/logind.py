@@ -1,4 +1,4 @@
-"""logind: the system bus, and our drop-in among its configuration files."""
+"""This module speaks to logind over the system bus, and keeps our drop-in among its configuration files."""
 
 import asyncio
 import contextlib
@@ -49,11 +49,11 @@ class Lock:
 
 
 class Logind:
-    """Connects when it is first used, and again after the bus has gone away."""
+    """It connects when it is first used, and again after the bus has gone away."""
 
     def __init__(self) -> None:
         self.news = asyncio.Event()
-        """Set when there is reason to ask logind again. A signal alone proves nothing: anyone can send one."""
+        """It is set when there is reason to ask logind again. A signal alone proves nothing: anyone can send one."""
         self._bus: MessageBus | None = None
         self._disconnection: asyncio.Future[None] | None = None
         self._owner: str | None = None
@@ -173,7 +173,7 @@ class DelaySetting:
 
 
 def delay_settings() -> list[DelaySetting]:
-    """Every file that sets the limit, in the order in which logind reads them. The last one wins."""
+    """Returns every file that sets the limit, in the order in which logind reads them. The last one wins."""
     main = [file for directory in _DIRECTORIES if (file := Path(directory, "logind.conf")).exists()][-1:]
     drop_ins = {file.name: file for d in _DIRECTORIES for file in Path(d, "logind.conf.d").glob("*.conf")}
     settings = []

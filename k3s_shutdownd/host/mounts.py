@@ -1,4 +1,4 @@
-"""The mount table, and changes to it. No mount is ever touched from this process."""
+"""This module reads the mount table, and has a child change it. No mount is ever touched from this process."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from k3s_shutdownd.host.tasks import log_failure
 
 MountAction = Literal["sync", "isolate", "unmount", "force", "detach"]
 
-# Read now: by the time of a shutdown, an upgrade may have replaced the file.
+# It is read now, since an upgrade may have replaced the file by the time of a shutdown.
 _CHILD_PROGRAM = inspect.getsource(unmounter)
 
 
@@ -44,7 +44,7 @@ class Mounts:
             await self._running_child()
 
     async def perform(self, action: MountAction, path: str) -> None:
-        """May never return. Cancelling it leaves the call blocked in the child."""
+        """The call may never return. Cancelling it leaves the call blocked in the child."""
         requests = await self._running_child()
         number = next(self._numbers)
         self._answers[number] = asyncio.get_running_loop().create_future()

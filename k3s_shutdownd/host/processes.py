@@ -1,4 +1,4 @@
-"""Finding processes, waiting for them and signalling them, always by identity and never by pid alone."""
+"""This module finds processes, waits for them and signals them, always by identity and never by pid alone."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ from k3s_shutdownd.host.procfs import (
 )
 from k3s_shutdownd.host.waiting import in_thread
 
-# From linux/pidfd.h: the request, and the first and last fields of `struct pidfd_info`.
+# linux/pidfd.h defines these: the request, and the first and last fields of `struct pidfd_info`.
 _PIDFD_GET_INFO = 0xC040FF0B
 _PIDFD_INFO_EXIT = 1 << 3
 _INFO = struct.Struct("Q52xi")
@@ -58,11 +58,11 @@ class Processes:
         return time.clock_gettime(time.CLOCK_BOOTTIME) - process.started / os.sysconf("SC_CLK_TCK")
 
     def is_connected(self, address: str, port: int) -> bool:
-        """Whether a process on the host's network has a TCP connection open to there."""
+        """Says whether a process on the host's network has a TCP connection open to there."""
         return any(each.peer == (str(ip_address(address)), port) for each in sockets_here().values())
 
     async def accepts(self, address: str, port: int) -> bool:
-        """Whether a process listens there, on this machine or another."""
+        """Says whether a process listens there, on this machine or another."""
         try:
             _, writer = await asyncio.wait_for(asyncio.open_connection(address, port), timeouts.MOMENT)
         except (OSError, asyncio.TimeoutError):
@@ -71,7 +71,7 @@ class Processes:
         return True
 
     async def sockets(self, pods: Collection[str]) -> dict[str, list[Socket]]:
-        """The TCP connections of the pods with these uids."""
+        """Returns the TCP connections of the pods with these uids."""
         return await in_thread(lambda: sockets_of_pods(pods))
 
     def runs_runc(self, shim: Process) -> bool:
@@ -98,7 +98,10 @@ class Processes:
                 signal.pidfd_send_signal(pidfd, number)
 
     def set_niceness(self, leader: Process, niceness: int) -> int | None:
-        """For every thread of the process group that it leads. Returns what it was, or None if nothing changed."""
+        """Sets it for every thread of the process group that it leads.
+
+        Returns what it was, or None if nothing changed.
+        """
         with contextlib.suppress(OSError):
             if is_alive(leader) and os.getpgid(leader.pid) == leader.pid:
                 before = os.getpriority(os.PRIO_PROCESS, leader.pid)
@@ -116,7 +119,10 @@ class Processes:
                     await asyncio.sleep(timeouts.TICK)
 
     async def exit_code(self, process: Process) -> int | None:
-        """Spelled as a shell would. The kernel tells only those who began to wait while it ran, or else None."""
+        """Returns it as a shell would spell it, or None.
+
+        The kernel tells only those who began to wait while the process ran.
+        """
         with contextlib.suppress(OSError), open_pidfd(process) as pidfd:
             if pidfd is not None:
                 wait_status(pidfd)  # An old kernel refuses at once.
@@ -158,13 +164,13 @@ async def await_exit(pidfd: int) -> None:
 
 
 def wait_status(pidfd: int) -> int | None:
-    """None until its parent has reaped it. Raises OSError instead on a kernel before 6.15."""
+    """Returns None until its parent has reaped it. On a kernel before 6.15, it raises OSError instead."""
     known, status = _INFO.unpack(fcntl.ioctl(pidfd, _PIDFD_GET_INFO, _INFO.pack(_PIDFD_INFO_EXIT, 0)))
     return int(status) if known & _PIDFD_INFO_EXIT else None
 
 
 def sockets_of_pods(uids: Collection[str]) -> dict[str, list[Socket]]:
-    """From sock_diag, which is ten times as fast as /proc/net/tcp.
+    """They come from sock_diag, which is ten times as fast as /proc/net/tcp.
 
     Call it in a thread that ends afterwards, since it leaves that in some pod's network namespace.
     """
@@ -184,7 +190,7 @@ def sockets_of_pods(uids: Collection[str]) -> dict[str, list[Socket]]:
 
 
 def sockets_here() -> dict[int, Socket]:
-    """The established connections in this thread's network namespace, by inode."""
+    """Returns the established connections in this thread's network namespace, by inode."""
     try:
         rows = list(_dump())
     except OSError as error:

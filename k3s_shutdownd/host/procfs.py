@@ -1,4 +1,4 @@
-"""Reading /proc. Nothing here touches a file system that a process uses, so no frozen mount can stall it."""
+"""This module reads /proc. Nothing here touches a file system that a process uses, so no frozen mount can stall it."""
 
 import contextlib
 import itertools
@@ -17,12 +17,12 @@ def boot_id() -> str:
 
 
 def boot_time() -> int:
-    """By the wall clock as it is set now."""
+    """Returns the time of the boot, by the wall clock as it is set now."""
     return next(int(line.split()[1]) for line in _read("/proc/stat").splitlines() if line.startswith("btime "))
 
 
 def identify(pid: int) -> Process | None:
-    """None if the process has exited, or is a kernel thread."""
+    """Returns None if the process has exited, or is a kernel thread."""
     try:
         stat = _read(f"/proc/{pid}/stat")
         cgroup = _read(f"/proc/{pid}/cgroup")
@@ -49,7 +49,10 @@ def all_processes() -> Iterator[Process]:
 
 
 def is_shim_of(shim: Process, address: Path) -> bool:
-    """Whether it serves a Kubernetes container of that containerd. Its path says nothing: that changes with k3s."""
+    """Says whether it serves a Kubernetes container of that containerd.
+
+    Its path says nothing: that changes with k3s.
+    """
     if shim.name != "containerd-shim":
         return False
     with contextlib.suppress(OSError):
@@ -78,17 +81,17 @@ def holds(process: Process, path: str) -> bool:
 
 
 def working_directories(pod_uid: str, processes: Iterable[Process]) -> set[str]:
-    """Of the pod's processes, each as its own container sees it."""
+    """Returns those of the pod's processes, each as its own container sees it."""
     return {_link(f"/proc/{process.pid}/cwd") for process in processes if pod_uid in process.owners}
 
 
 def network_of(process: Process) -> str:
-    """Its network namespace, spelled as in mountinfo."""
+    """Returns its network namespace, spelled as in mountinfo."""
     return _link(f"/proc/{process.pid}/ns/net")
 
 
 def tcp_connection_count(pid: int) -> int:
-    """In its network namespace, over IPv4 and IPv6."""
+    """Counts them in its network namespace, over IPv4 and IPv6."""
     names, values = (line.split() for line in _read(f"/proc/{pid}/net/snmp").splitlines() if line.startswith("Tcp:"))
     return int(values[names.index("CurrEstab")])
 

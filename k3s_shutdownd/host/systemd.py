@@ -1,4 +1,4 @@
-"""PID 1, through systemctl, which reaches it even while D-Bus is down."""
+"""This module speaks to PID 1 through systemctl, which reaches it even while D-Bus is down."""
 
 import contextlib
 import math
@@ -42,7 +42,7 @@ _ESCAPES = dict(zip("abfnrtv", "\a\b\f\n\r\t\v", strict=True))
 
 @dataclass(frozen=True)
 class ServiceUnit:
-    """As `systemctl show` prints it: drop-ins merged and specifiers expanded, but not variables."""
+    """This is a unit as `systemctl show` prints it: drop-ins are merged and specifiers expanded, but not variables."""
 
     name: str
     load_state: str
@@ -51,22 +51,25 @@ class ServiceUnit:
     is_oneshot: bool
     program: str
     arguments: str = field(repr=False)
-    """Joined by spaces, with no quotes to tell where each ends. Like the environment, they may hold secrets."""
+    """They are joined by spaces, with no quotes to tell where each ends.
+
+    Like the environment, they may hold secrets.
+    """
     expands_variables: bool
     environment: dict[str, str] = field(repr=False)
-    """Without what the files add."""
+    """It lacks what the environment files add."""
     environment_files: list[str]
     working_directory: str
     unset: list[str] = field(repr=False)
-    """Names, or whole assignments, that are taken out of the environment last."""
+    """These names, or whole assignments, are taken out of the environment last."""
     stop_settings: list[str]
-    """The names of those that make stopping it do more than end its main process."""
+    """These settings make stopping the unit do more than end its main process."""
     files: list[str]
-    """The unit's own and its drop-ins, in the order in which they apply."""
+    """These are the unit's own file and its drop-ins, in the order in which they apply."""
 
 
 def parse_services(output: str) -> list[ServiceUnit]:
-    """Each once, though systemctl prints a unit for every name and pattern that leads to it."""
+    """Returns each service once, though systemctl prints a unit for every name and pattern that leads to it."""
     services = [_parse_service(block) for block in re.split(rf"\n\n{_NEXT_PROPERTY}", output.strip("\n")) if block]
     return list({service.name: service for service in services}.values())
 
@@ -99,7 +102,7 @@ def _parse_service(block: str) -> ServiceUnit:
         expands_variables="no-env-expand" not in flags,
         environment=_environment(values["Environment"]),
         environment_files=files,
-        working_directory=values["WorkingDirectory"].removeprefix("!") or "/",  # "!" says that it may be missing
+        working_directory=values["WorkingDirectory"].removeprefix("!") or "/",  # "!" says that it may be missing.
         unset=_split_words(values["UnsetEnvironment"]),
         stop_settings=stop_settings_among(values),
         files=[values["FragmentPath"], *_split_words(values["DropInPaths"])],
@@ -131,7 +134,7 @@ class UnitState:
 
     @property
     def wanted(self) -> bool:
-        """Running, starting, or between two crashes."""
+        """The unit is running, starting, or between two crashes."""
         return self.state in ("active", "activating", "reloading")
 
 
@@ -200,7 +203,7 @@ class Systemd:
         return {key: value for key, _, value in (line.partition("=") for line in lines)}
 
     async def _run(self, *arguments: str, timeout: float = timeouts.CALL) -> str:
-        # In a thread, since starting a program reads a disk.
+        # It runs in a thread, since starting a program reads a disk.
         argv = ["systemctl", "--no-pager", *arguments]
         run = in_thread(lambda: subprocess.run(argv, capture_output=True, timeout=timeout, check=False))
         silence = SystemdError(f"systemctl {arguments[0]} didn't answer within {timeout:g} s")

@@ -1,4 +1,7 @@
-"""Work in the background. What is meant to go on for good is guarded, so that it can't end in silence."""
+"""This module runs work in the background.
+
+What is meant to go on for good is guarded, so that it can't end in silence.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
@@ -35,7 +38,7 @@ async def guarded(work: Work, on_failure: OnFailure = log_failure) -> NoReturn:
 
 
 class Tasks:
-    """Work in the background, which ends when its owner does."""
+    """These tasks run in the background, and end when their owner does."""
 
     def __init__(self, on_failure: OnFailure = log_failure) -> None:
         self._running: set[asyncio.Task[Any]] = set()
@@ -48,7 +51,7 @@ class Tasks:
         return task
 
     def keep_running(self, work: Work) -> None:
-        """For work that ends only by being cancelled."""
+        """Use it for work that ends only by being cancelled."""
         self.start(guarded(work, self._on_failure))
 
     async def finish(self) -> None:

@@ -1,4 +1,4 @@
-"""The child process that makes the system calls which a dead file server can block for good.
+"""This child process makes the system calls that a dead file server can block for good.
 
 It reads one JSON request a line and answers each from a thread of its own, so one mount never waits for another.
 """

@@ -1,4 +1,4 @@
-"""Whether installed updates ask for a reboot."""
+"""This module tells whether installed updates ask for a reboot."""
 
 import os
 import shutil
@@ -10,7 +10,7 @@ from k3s_shutdownd.core.errors import Error
 from k3s_shutdownd.host.files import cause_of
 
 _FLAGS = ("/run/reboot-required", "/run/reboot-needed")
-"""Debian's, and SUSE's."""
+"""The first is Debian's, and the second SUSE's."""
 _UNKNOWN = "can't tell whether a reboot is required"
 
 

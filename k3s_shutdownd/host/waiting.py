@@ -1,4 +1,7 @@
-"""Waiting and trying again. Every wait ends on time, even if what it waits for ignores cancellation or blocks."""
+"""This module waits, and tries again.
+
+Every wait ends on time, even if what it waits for ignores cancellation or blocks.
+"""
 
 import asyncio
 import concurrent.futures
@@ -16,12 +19,15 @@ T = TypeVar("T")
 
 
 def now() -> float:
-    """The monotonic clock, which every process of one boot shares. Tests replace it by replacing the loop."""
+    """Reads the monotonic clock, which every process of one boot shares. Tests replace it by replacing the loop."""
     return asyncio.get_running_loop().time()
 
 
 async def first_of(*awaitables: Awaitable[object], timeout: float = math.inf) -> int | None:
-    """The index of the one that ends first, or None when time is up. Cancels the others without waiting for them."""
+    """Returns the index of the one that ends first, or None when time is up.
+
+    It cancels the others without waiting for them.
+    """
     tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
     try:
         limit = None if timeout == math.inf else max(0.0, timeout)
@@ -40,7 +46,7 @@ async def first_of(*awaitables: Awaitable[object], timeout: float = math.inf) ->
 
 
 async def within(timeout: float, awaitable: Awaitable[object]) -> bool:
-    """Whether it ended in time."""
+    """Returns whether the work ended in time."""
     return await first_of(awaitable, timeout=timeout) is not None
 
 
@@ -63,7 +69,7 @@ async def all_of(*awaitables: Awaitable[object]) -> None:
 
 
 async def in_thread(function: Callable[[], T]) -> T:
-    """Like asyncio.to_thread(), but a call that never returns uses up no pool, and isn't joined at exit."""
+    """This is like asyncio.to_thread(), but a call that never returns uses up no pool, and isn't joined at exit."""
     future: concurrent.futures.Future[T] = concurrent.futures.Future()
 
     def run() -> None:
@@ -83,7 +89,7 @@ def _forget(task: "asyncio.Future[Any]") -> None:
 
 
 class _RetryAfter(wait_base):
-    """As long as the server has asked for."""
+    """It pauses for as long as the server has asked for."""
 
     def __call__(self, retry_state: RetryCallState) -> float:
         error = retry_state.outcome and retry_state.outcome.exception()
@@ -91,7 +97,10 @@ class _RetryAfter(wait_base):
 
 
 async def retry_until(deadline: float, call: Callable[[], Awaitable[T]], on: type[Error]) -> T:
-    """Quickly, for a shutdown. Raises the last error once the next try would begin after the deadline."""
+    """Tries again quickly, as a shutdown must.
+
+    Raises the last error once the next try would begin after the deadline.
+    """
     retrying = AsyncRetrying(
         retry=retry_if_exception_type(on),
         wait=wait_exponential(multiplier=0.02, max=0.5) + _RetryAfter(),

@@ -1,4 +1,4 @@
-"""Reading YAML, ours and k3s's.
+"""This module reads YAML, both ours and k3s's.
 
 Errors are ConfigErrors that give file and line but no content, since k3s keeps its token in these files.
 A PermissionError passes through: the file is fine, and the caller needs root.
@@ -36,14 +36,14 @@ _Choice = TypeVar("_Choice", bound=Enum)
 
 @dataclass(frozen=True)
 class Pairs:
-    """A mapping's entries in order. A key may repeat, which k3s allows in its own files."""
+    """These are a mapping's entries in order. A key may repeat, which k3s allows in its own files."""
 
     entries: tuple[YamlNode, ...]
 
 
 @dataclass(frozen=True)
 class YamlNode:
-    """A value that knows where it stands. No message quotes it, since it may be a secret.
+    """This is a value that knows where it stands. No message quotes it, since it may be a secret.
 
     Scalars stay as they were typed, and the reader says which type it wants. Otherwise YAML 1.1 would make ninety of
     `1:30` and a boolean of a hook's argument `no`.
@@ -51,9 +51,9 @@ class YamlNode:
 
     value: str | tuple[YamlNode, ...] | Pairs | None = field(repr=False)
     origin: str
-    """`file:line`"""
+    """It reads `file:line`."""
     key: str = ""
-    """The key that this is the value of, or an item of."""
+    """This node is the value of that key, or an item of it."""
 
     def error(self, complaint: str) -> ConfigError:
         subject = self.key if _looks_like_a_key(self.key) else "this"
@@ -81,7 +81,7 @@ class YamlNode:
         return found
 
     def record(self, required: Collection[str], optional: Collection[str] = ()) -> dict[str, YamlNode]:
-        """A mapping with fixed keys. One without a value counts as absent."""
+        """Reads a mapping with fixed keys. One without a value counts as absent."""
         known = [*required, *optional]
         for entry in self.pairs():
             if entry.key not in known:
@@ -138,17 +138,17 @@ class YamlNode:
 
     @property
     def keyword(self) -> str:
-        """A scalar in lower case, for comparing. Empty for anything else."""
+        """Returns a scalar in lower case, for comparing. It returns an empty string for anything else."""
         return self.value.strip().lower() if isinstance(self.value, str) else ""
 
 
 def read_documents(path: Path) -> list[YamlNode]:
-    """The file's documents, without the empty ones."""
+    """Returns the file's documents, without the empty ones."""
     return _parse(path, read_bytes(path))
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    """The file's first document as plain values of YAML's usual types."""
+    """Returns the file's first document as plain values of YAML's usual types."""
     content = read_bytes(path)
     documents = _parse(path, content)
     if not documents or not documents[0].pairs():
@@ -160,7 +160,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def with_drop_ins(path: Path) -> list[Path]:
-    """Those that exist of a file and its `.d` directory's YAML files, in the order in which they apply."""
+    """Returns a file and the YAML files of its `.d` directory, if they exist, in the order in which they apply."""
     drop_ins = [file for file in list_directory(Path(f"{path}.d")) if file.suffix.lower() in (".yaml", ".yml")]
     main = [file for file in list_directory(path.parent) if file.name == path.name]
     # Emacs locks the file that it edits with a dangling link, .#NAME.
@@ -191,7 +191,7 @@ def _advice(content: bytes) -> str:
 
 
 class _TreeBuilder:
-    """Builds from the parser's events, because PyYAML's own composer has no limit on depth or on aliases."""
+    """It builds from the parser's events, because PyYAML's own composer has no limit on depth or on aliases."""
 
     def __init__(self, path: Path, events: Iterator[yaml.Event]) -> None:
         self._path = path
@@ -225,7 +225,7 @@ class _TreeBuilder:
 
     def _value(self, event: yaml.NodeEvent, key: str, depth: int) -> str | tuple[YamlNode, ...] | Pairs | None:
         if isinstance(event, yaml.ScalarEvent):
-            self._size += len(event.value) // 100  # or many aliases of one long text would pass
+            self._size += len(event.value) // 100  # Otherwise many aliases of one long text would pass.
             return None if event.implicit[0] and event.value in _NULLS else str(event.value)
         if isinstance(event, yaml.SequenceStartEvent):
             return tuple(self._node(item, key, depth + 1) for item in self._children())

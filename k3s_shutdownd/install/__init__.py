@@ -1,1 +1,1 @@
-"""Making the program part of a system."""
+"""This package makes the program part of a system."""

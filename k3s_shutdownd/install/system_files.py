@@ -1,4 +1,4 @@
-"""The files that make the program part of a system: one list, for the packages and for `k3s-shutdownd install`."""
+"""One list of files makes the program part of a system, both for the packages and for `k3s-shutdownd install`."""
 
 import contextlib
 import hashlib
@@ -26,19 +26,19 @@ SOURCE = _PACKAGE / "data" if (_PACKAGE / "data").is_dir() else _PACKAGE.parent
 def system_files(
     prefix: Path, completion_script: Callable[[str], str], zsh_directory: str = "site-functions"
 ) -> dict[Path, str]:
-    """The text of each file, by its destination."""
+    """Returns the text of each file, by its destination."""
     sources = {
         CONFIG: SOURCE / "packaging/config.yaml",
         prefix / "share/man/man8/k3s-shutdownd.8": SOURCE / "packaging/k3s-shutdownd.8",
         prefix / "share/doc/k3s-shutdownd/examples/alerts.yaml": SOURCE / "packaging/alerts.yaml",
         prefix / "lib/systemd/catalog/k3s-shutdownd.catalog": SOURCE / "systemd/k3s-shutdownd.catalog",
     }
-    for page in (SOURCE / "README.md", *sorted(SOURCE.glob("docs/*.md"))):
+    for page in (SOURCE / "README.md", *sorted(SOURCE.glob("docs/**/*.md"))):
         sources[prefix / "share/doc/k3s-shutdownd" / page.relative_to(SOURCE)] = page
     for source in sorted(
         [*SOURCE.glob("systemd/*.service"), *SOURCE.glob("systemd/*.timer"), *SOURCE.glob("systemd/*.d/*.conf")]
     ):
-        # Never /etc/systemd/system: k3s's scripts take every k3s*.service there for a k3s.
+        # No unit goes to /etc/systemd/system, since k3s's scripts take every k3s*.service there for a k3s.
         directory = "lib/systemd" if source.parent.name == "logind.conf.d" else "lib/systemd/system"
         sources[prefix / directory / source.relative_to(SOURCE / "systemd")] = source
     with _explained():
@@ -50,13 +50,13 @@ def system_files(
 
 
 def is_own_directory(path: Path) -> bool:
-    """Whether the directory goes when we do. The others belong to the system."""
+    """Says whether the directory goes when we do. The others belong to the system."""
     return "k3s-shutdownd" in path.parts or path.name.endswith((".service.d", ".scope.d"))
 
 
 @dataclass(frozen=True)
 class System:
-    """A system without our package. A record of checksums tells which of its files we wrote."""
+    """This is a system without our package. A record of checksums tells which of its files we wrote."""
 
     root: Path = Path("/")
 
@@ -95,7 +95,7 @@ class System:
     def remove(self) -> list[Path]:
         """Returns the files that stay because someone has changed them."""
         with _explained():
-            with contextlib.suppress(OSError):  # not empty
+            with contextlib.suppress(OSError):  # It isn't empty.
                 (self.root / CONFIG_DROP_INS).rmdir()
             kept = [self.root / path for path, known in self._read_record().items() if not self._remove(path, known)]
             self._remove(RECORD, self._checksum_of(RECORD))
@@ -113,14 +113,14 @@ class System:
             return False
         (self.root / path).unlink(missing_ok=True)
         for directory in filter(is_own_directory, path.parents):
-            with contextlib.suppress(OSError):  # not empty
+            with contextlib.suppress(OSError):  # It isn't empty.
                 (self.root / directory).rmdir()
         return True
 
     def _checksum_of(self, path: Path) -> str | None:
         file = self.root / path
         if file.is_symlink():
-            return "link"  # we write none
+            return "link"  # We write none.
         return _checksum(file.read_bytes()) if file.exists() else None
 
     def _read_record(self) -> dict[Path, str]:

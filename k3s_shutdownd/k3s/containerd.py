@@ -1,4 +1,4 @@
-"""containerd without k3s: starting it alone as k3s would, and reading its state when it won't start."""
+"""This module starts containerd alone as k3s would, and reads its state when it won't start."""
 
 import contextlib
 import json
@@ -31,12 +31,15 @@ _ROOM_FOR_A_HOOK = 16 * 1024
 class Command:
     argv: list[str]
     env: dict[str, str] = field(repr=False)
-    """The whole environment. It may hold a proxy's password."""
+    """This is the whole environment. It may hold a proxy's password."""
     log: Path
 
 
 def containerd_settings(settings: Settings, binaries: str | None) -> ContainerdSettings:
-    """Taken when k3s is found, so that a shutdown needn't ask systemd again. containerd has no use for the token."""
+    """They are taken when k3s is found, so that a shutdown needn't ask systemd again.
+
+    containerd has no use for the token.
+    """
     environment = settings.unit.environment
     unpack_dir = environment.get("K3S_DATA_DIR")
     return ContainerdSettings(
@@ -73,7 +76,7 @@ def containerd_command(installation: Installation) -> Command:
 
 
 def _bundled_binaries(seen: Path | None, data_dirs: list[Path]) -> Path:
-    """Never the host's containerd: another version could migrate k3s's database beyond return."""
+    """We never use the host's containerd, since another version could migrate k3s's database beyond return."""
     stores = [real_path(data_dir / "data") for data_dir in data_dirs]
     current = [*([seen] if seen else []), *(store / "current/bin" for store in stores)]
     unpacked = [path for store in stores for path in store.glob("*/bin") if not path.parent.name.endswith("-tmp")]
@@ -86,7 +89,7 @@ def _bundled_binaries(seen: Path | None, data_dirs: list[Path]) -> Path:
 
 
 def _containerd_environment(k3s_environment: dict[str, str]) -> dict[str, str]:
-    """k3s's own, in which CONTAINERD_X overrides X."""
+    """Returns k3s's own environment, in which CONTAINERD_X overrides X."""
     inherited, overrides = {}, {}
     for name, value in k3s_environment.items():
         if name in ("NOTIFY_SOCKET", "CONTAINERD_LOG_LEVEL"):
@@ -106,14 +109,17 @@ class Containerd:
         return await in_thread(self._start)
 
     async def pods_on_file(self) -> list[Pod]:
-        """The pods whose containers have an OCI bundle, which each keeps for as long as its shim lives."""
+        """Returns the pods whose containers have an OCI bundle, which each keeps for as long as its shim lives."""
         return await in_thread(self._read_bundles)
 
     async def has_bundles(self) -> bool:
         return await in_thread(lambda: any(self._bundles()))
 
     def has_room(self) -> bool:
-        """For the few small files that it takes to run a hook. The directory is in memory."""
+        """Says whether there is room for the few small files that it takes to run a hook.
+
+        The directory is in memory.
+        """
         return room_in(self._installation.runtime_state) >= _ROOM_FOR_A_HOOK
 
     def _bundles(self) -> Iterator[Path]:

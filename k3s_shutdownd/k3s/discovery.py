@@ -1,4 +1,4 @@
-"""Finding k3s with no configuration of ours: by what runs, by its unit, and by its files."""
+"""This module finds k3s with no configuration of ours: by what runs, by its unit, and by its files."""
 
 import contextlib
 import json
@@ -32,7 +32,7 @@ _UNSUPPORTED_FLAGS = {
 }
 
 _PREFIX = "system:node:"
-_COMMON_NAME = bytes([0x55, 0x04, 0x03])  # the object identifier 2.5.4.3
+_COMMON_NAME = bytes([0x55, 0x04, 0x03])  # This is the object identifier 2.5.4.3.
 _SEQUENCE = 0x30
 
 _SYSTEM_SERVICE = re.compile(r"^\d+:(?:name=systemd)?:(?:/(?!user)[^/]+\.slice)+/([^/]+\.service)$", re.MULTILINE)
@@ -45,7 +45,7 @@ _LOAD_BALANCER_FILES = ("k3s-api-server-agent-load-balancer.json", "k3s-agent-lo
 
 
 async def locate_k3s(configured: Location, last_seen: Location) -> Location:
-    """As it runs now, or else as it last ran."""
+    """Finds k3s as it runs now, or else as it last ran."""
     seen = await _from_disk(lambda: probe_k3s(configured.unit))
     return seen.filled_from(last_seen)
 
@@ -134,7 +134,7 @@ def _admin_kubeconfig(settings: Settings, data_dir: Path) -> Path | None:
 
 
 def node_name(certificate_chain: Path) -> str | None:
-    """None if the file is missing or half written."""
+    """Returns None if the file is missing or half written."""
     for pem in re.findall(f"{ssl.PEM_HEADER}[^-]*{ssl.PEM_FOOTER}", read_text_or_nothing(certificate_chain)):
         try:
             name = _subject_common_name(ssl.PEM_cert_to_DER_cert(pem))
@@ -155,11 +155,11 @@ def _subject_common_name(der: bytes) -> str:
 
 
 def _contents(der: bytes, only_tag: int | None = None) -> list[bytes]:
-    """The content of each element in a run of DER's tag, length and content."""
+    """Yields the content of each element in a run of DER's tag, length and content."""
     contents = []
     while der:
         tag, length, start = der[0], der[1], 2
-        if length & 0x80:  # the long form: this many bytes hold the length
+        if length & 0x80:  # In the long form, this many bytes hold the length.
             start += length & 0x7F
             length = int.from_bytes(der[2:start], "big")
         if start + length > len(der):
@@ -171,7 +171,10 @@ def _contents(der: bytes, only_tag: int | None = None) -> list[bytes]:
 
 
 def probe_k3s(unit: str | None = None) -> Location:
-    """Empty unless it runs as a system service. Of several, the one that has come as far as starting containerd."""
+    """Finds a k3s that runs as a system service.
+
+    Of several, it takes the one that has come as far as starting containerd.
+    """
     members: dict[str, dict[str, Path]] = defaultdict(dict)
     for own_unit, name, process in _k3s_processes():
         members[own_unit][name] = process
@@ -190,7 +193,7 @@ def probe_k3s(unit: str | None = None) -> Location:
 
 
 def _k3s_processes() -> Iterator[tuple[str, str, Path]]:
-    """The unit, name and directory of each that matters. A k3s inside a container is in no service."""
+    """Yields the unit, name and directory of each process that matters. A k3s inside a container is in no service."""
     with contextlib.suppress(FileNotFoundError):
         for entry in (entry for entry in os.scandir("/proc") if entry.name.isdigit()):
             with contextlib.suppress(OSError), open(f"{entry.path}/comm", "rb", buffering=0) as file:  # noqa: PTH123
@@ -219,7 +222,7 @@ def _read_proc(path: Path) -> str:
 
 
 def api_servers(installation: Installation) -> list[str]:
-    """The servers behind the agent's local proxy, then the address that it joined by. Some may be stale."""
+    """Returns the servers behind the agent's local proxy, then the address that it joined by. Some may be stale."""
     for name in _LOAD_BALANCER_FILES:
         if urls := _listed_servers(installation.data_dir / "agent/etc" / name):
             return urls

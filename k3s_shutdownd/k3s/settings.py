@@ -1,4 +1,4 @@
-"""k3s's effective flags. It wipes its command line, so they are worked out from its unit and its config files."""
+"""This module works out k3s's effective flags from its unit and its config files, since k3s wipes its command line."""
 
 import contextlib
 from collections.abc import Iterator
@@ -21,9 +21,9 @@ _GATE = "GracefulNodeShutdown"
 class Settings:
     unit: Unit
     flags: list[tuple[str, str]] = field(repr=False)
-    """In rising order of precedence: environment, config files, command line."""
+    """They come in rising order of precedence: environment, config files, command line."""
     problems: list[str]
-    """What is wrong with each config file that was left out."""
+    """This says what is wrong with each config file that was left out."""
 
     def values(self, name: str) -> list[str]:
         return [value for flag, value in self.flags if flag == name]
@@ -48,7 +48,7 @@ class Settings:
         return (self.kubelet_values(name) or [""])[-1]
 
     def path(self, value: str) -> Path:
-        """Where a path that k3s was given really leads."""
+        """Returns where a path that k3s was given really leads."""
         return real_path(Path("/", self.unit.working_directory, value))
 
 
@@ -103,7 +103,7 @@ def _texts(node: YamlNode) -> list[str]:
 
 
 def graceful_shutdown_source(settings: Settings, data_dir: Path) -> Path | None:
-    """The file to edit in order to turn it off, or None if it is off."""
+    """Returns the file to edit in order to turn it off, or None if it is off."""
     sources: dict[str, Path | None] = {}
     gate_open = True
     for file, original in _config_files(settings, data_dir):
@@ -128,7 +128,7 @@ def _has_time(group: YamlNode) -> bool:
 
 
 def _config_files(settings: Settings, data_dir: Path) -> list[tuple[Path, Path]]:
-    """Each file that kubelet reads, in order, with the file that it was copied from.
+    """Lists each file that kubelet reads, in order, with the file that it was copied from.
 
     At each start, k3s copies `config=` and `config-dir=` into its own drop-in directory. Older releases
     pass both to kubelet instead, which applies them in the same order.

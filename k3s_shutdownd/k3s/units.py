@@ -1,4 +1,4 @@
-"""Which of systemd's services runs k3s, and with what command line and environment."""
+"""This module finds out which of systemd's services runs k3s, and with what command line and environment."""
 
 import itertools
 import re
@@ -36,13 +36,13 @@ class Invocation:
     subcommand: str
     arguments: list[str]
     assignments: dict[str, str]
-    """The variables that `env` or a shell sets for it."""
+    """`env` or a shell sets these variables for k3s."""
 
 
 def k3s_invocation(
     service: ServiceUnit, environment: Mapping[str, str], exists: Callable[[str], bool]
 ) -> Invocation | None:
-    """Of `k3s [flags] server|agent [flags]`, also behind `env`, `nice` or `sh -c`."""
+    """Recognises `k3s [flags] server|agent [flags]`, also behind `env`, `nice` or `sh -c`."""
     pieces = [service.program, *service.arguments.split(" ")]
     variables = environment if service.expands_variables else None
     shell = next((index for index, piece in enumerate(pieces) if PurePath(piece).name in _SHELLS), len(pieces))
@@ -92,7 +92,7 @@ def _words_in_path(start: str, following: list[str], exists: Callable[[str], boo
 
 
 def _expand(words: list[str], variables: Mapping[str, str] | None) -> list[str]:
-    """As in systemd.service(5): `$NAME` alone becomes any number of words, and `${NAME}` part of one."""
+    """Expands as systemd.service(5) says: `$NAME` alone becomes any number of words, and `${NAME}` part of one."""
     expanded = []
     for word in words:
         if variables is not None and re.fullmatch(r"\$\w+", word):
@@ -113,7 +113,7 @@ def _split(text: str, operators: str = "") -> list[str]:
     words.whitespace_split, words.commenters = True, ""
     try:
         return list(words)
-    except ValueError:  # an unclosed quote, which systemd lets pass in a variable
+    except ValueError:  # systemd lets an unclosed quote pass in a variable.
         return [word.strip("\"'") for word in text.split()]
 
 
@@ -123,14 +123,14 @@ class Unit:
     is_server: bool
     is_active: bool
     arguments: list[str] = field(repr=False)
-    """k3s's flags, without the subcommand. Like the environment, they may hold its token."""
+    """These are k3s's flags, without the subcommand. Like the environment, they may hold its token."""
     environment: dict[str, str] = field(repr=False)
     working_directory: str
     killing_lines: tuple[str, ...]
 
 
 def unit_patterns(known: Location) -> list[str]:
-    """What to ask systemd for. It forgets a unit that is disabled and stopped, so the likely ones are named."""
+    """Returns what to ask systemd for. It forgets a unit that is disabled and stopped, so the likely ones are named."""
     installed = {file.name for file in Path(_INSTALLER_DIRECTORY).glob("k3s*.service")}
     names = [name for name in installed if not name.startswith(_OURS) and not name.endswith("@.service")]
     likely = {*(names or ("k3s.service", "k3s-agent.service")), *([known.unit] if known.unit else ())}
@@ -138,7 +138,7 @@ def unit_patterns(known: Location) -> list[str]:
 
 
 def choose_unit(services: list[ServiceUnit], known: Location) -> Unit:
-    """The known one, or else one that runs, or else an enabled one."""
+    """Chooses the known unit, or else one that runs, or else an enabled one."""
     others = [service for service in services if not service.name.startswith(_OURS)]
     for service in sorted(others, key=lambda each: (each.name != known.unit, _rank(each))):
         is_known = service.name == known.unit and service.load_state == "loaded"
@@ -181,7 +181,7 @@ def _unit(service: ServiceUnit, known: Location | None) -> Unit | None:
 
 
 def _place_of(setting: str, service: ServiceUnit) -> str:
-    """Without the value, since a command may hold a secret."""
+    """Leaves the value out, since a command may hold a secret."""
     for file in reversed(service.files):
         lines = read_text_or_nothing(Path(file)).splitlines()
         if numbers := [number for number, line in enumerate(lines, 1) if re.match(rf"\s*{setting}\s*=", line)]:

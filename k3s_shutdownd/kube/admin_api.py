@@ -1,4 +1,4 @@
-"""What only an administrator may ask of the API. A shutdown can do without it."""
+"""This module asks what only an administrator may ask of the API. A shutdown can do without it."""
 
 import socket
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -48,7 +48,7 @@ class Lease:
     seconds: float
 
     def age(self) -> float:
-        """Right only as far as the node's clock agrees with ours."""
+        """The age is right only as far as the node's clock agrees with ours."""
         renewed = datetime.fromisoformat(self.renewed[:19]).replace(tzinfo=timezone.utc)
         return (datetime.now(timezone.utc) - renewed).total_seconds()
 
@@ -72,7 +72,7 @@ class AdminApi:
         return follow(self._transport, f"{_ADMISSION}/{kind}", webhooks_from_api)
 
     async def leads_controllers(self) -> bool:
-        """Whether this machine runs the controller manager or the scheduler that is in charge."""
+        """Says whether this machine runs the controller manager or the scheduler that is in charge."""
         leases = [
             await get_if_present(self._transport, f"{_LEASES}/kube-system/leases/kube-{name}") for name in _LEADERS
         ]
@@ -135,7 +135,7 @@ class AdminApi:
                 raise
 
     async def broken_owner_chains(self, node: str) -> dict[str, str]:
-        """For each pod of the node that has one, the first owner in its chain that no longer exists."""
+        """Returns, for each pod of the node that has one, the first owner in its chain that no longer exists."""
         pods = await self._transport.request("GET", f"/api/v1/pods?fieldSelector=spec.nodeName={node}")
         seen: dict[str, Json | None] = {}
         broken = {}
@@ -154,7 +154,7 @@ class AdminApi:
         await self._transport.close()
 
     async def _owner(self, namespace: str, reference: Json | None) -> Json | None:
-        """None if it is gone, or of a kind that we don't know."""
+        """Returns None if it is gone, or of a kind that we don't know."""
         if reference is None or reference["kind"] not in _RESOURCES:
             return None
         group = f"/apis/{reference['apiVersion']}" if "/" in reference["apiVersion"] else "/api/v1"

@@ -1,4 +1,4 @@
-"""Listing objects, and keeping a live copy of them that holds the last word when the API goes."""
+"""An informer lists objects and keeps a live copy of them, which holds the last word when the API goes."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -40,13 +40,13 @@ class Informer(Generic[T]):
             self._task = None
 
     def forget(self) -> None:
-        """For objects that matter only for a while."""
+        """Use it for objects that matter only for a while."""
         self.stop()
         self.items = {}
         self._announce()
 
     def changed(self) -> "asyncio.Event":
-        """Set at the next change. Take it before looking, and no change can slip by."""
+        """Returns an event that is set at the next change. Take it before looking, and no change can slip by."""
         return self._change
 
     async def until(self, condition: Callable[[], object]) -> None:

@@ -1,4 +1,4 @@
-"""What every node may ask of the API: with kubelet's identity to act, and with k3s's others to look around."""
+"""Every node may ask this of the API: with kubelet's identity to act, and with k3s's others to look around."""
 
 import asyncio
 import re
@@ -22,7 +22,7 @@ from k3s_shutdownd.kube.objects import claimed_volume, service_from_api, slice_f
 from k3s_shutdownd.kube.pods import pod_from_api
 from k3s_shutdownd.kube.transport import Transport
 
-# How the server says that the name now belongs to another pod: in a deletion, a patch, and on another node.
+# The server says so if the name now belongs to another pod: in a deletion, a patch, and on another node.
 _SUCCESSOR = re.compile(r"UID in (the )?precondition|metadata\.uid|with spec\.nodeName set to itself")
 _REASON = "NodeShutdown"
 _MESSAGE = "k3s-shutdownd is draining the node"
@@ -39,7 +39,7 @@ class NodeApi:
         self._node_path = f"/api/v1/nodes/{self._name}"
         self._transport = Transport(installation.node_kubeconfig, self.other_servers)
         self.servers: list[str] = []
-        """Every API server of the cluster, as last heard. On a server, this one is among them."""
+        """This lists every API server of the cluster, as last heard. On a server, this one is among them."""
 
     @property
     def heard_at(self) -> float:
@@ -61,7 +61,7 @@ class NodeApi:
         await self._transport.request("PATCH", f"{self._node_path}/status", {"status": {"conditions": [condition]}})
 
     async def touch_node(self) -> None:
-        """A change of no meaning, which makes the controllers look at the node again."""
+        """Makes a change of no meaning, which makes the controllers look at the node again."""
         condition = {"type": "Ready", "lastHeartbeatTime": _timestamp()}
         await self._transport.request("PATCH", f"{self._node_path}/status", {"status": {"conditions": [condition]}})
 
@@ -137,7 +137,7 @@ class NodeApi:
                 return
             if "ResourceVersion in the precondition" in str(error) and "resourceVersion" in str(body):
                 raise PodChangedError(str(error)) from error
-            if error.status == 409 and "webhook" not in str(error):  # As when evictions compete for one budget.
+            if error.status == 409 and "webhook" not in str(error):  # This happens when evictions compete for one PDB.
                 raise ApiUnavailableError(str(error)) from error
             raise
 
@@ -176,7 +176,7 @@ class ProxyApi:
         return listed if is_whole else list(dict.fromkeys([*listed, *known]))
 
     async def services(self, pods: Sequence[Pod]) -> list[Service]:
-        """Those that select one of the pods, and the API's own."""
+        """Returns the Services that select one of the pods, and the API's own."""
         limit = asyncio.Semaphore(_NAMESPACES_AT_ONCE)
 
         async def of(namespace: str) -> list[Service]:
@@ -187,7 +187,7 @@ class ProxyApi:
         return [service for found in await asyncio.gather(*map(of, namespaces)) for service in found]
 
     async def slices(self, services: Sequence[Service]) -> list[Slice]:
-        """Also those of their namesakes in other namespaces."""
+        """Returns the slices of these Services, and of their namesakes in other namespaces."""
         return await list_of(self._transport, f"{_DISCOVERY}/endpointslices", slice_from_api, **_slices_of(services))
 
     async def pods_in(self, namespace: str) -> list[Pod]:
@@ -205,7 +205,7 @@ class ProxyApi:
         return follow(self._transport, "/api/v1/nodes", node_from_api, labelSelector=CLUSTER_SHUTDOWN.label)
 
     def follow_slices(self, services: Sequence[Service]) -> AsyncIterator[dict[str, Slice]]:
-        """Also those of their namesakes in other namespaces."""
+        """Follows the slices of these Services, and of their namesakes in other namespaces."""
         return follow(self._transport, f"{_DISCOVERY}/endpointslices", slice_from_api, **_slices_of(services))
 
     async def close(self) -> None:

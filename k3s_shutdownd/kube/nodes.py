@@ -1,4 +1,4 @@
-"""Reading a Node, and writing our cordon and our messages on it."""
+"""This module reads a Node, and writes our cordon and our messages on it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -27,7 +27,7 @@ _SERVER_LABELS = (_ETCD_LABEL, CONTROL_PLANE_LABEL, "node-role.kubernetes.io/mas
 
 @dataclass(frozen=True)
 class Annotation(Generic[T]):
-    """One kind of message."""
+    """An annotation carries one kind of message."""
 
     key: str
     schema: Schema[T]
@@ -58,7 +58,10 @@ _NOTHING_IS_OURS = CordonRecord("", "", cordon=False, label=False)
 
 @dataclass
 class _Messages:
-    """Those on one Node. Whatever another node wrote is untrusted, so one that is malformed counts as absent."""
+    """These are the messages on one Node.
+
+    Whatever another node wrote is untrusted, so one that is malformed counts as absent.
+    """
 
     annotations: Mapping[str, str]
     unreadable: list[str] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Reading Services, endpoints, webhooks, claims and Deployments, and the two patches of a hand-over."""
+"""This module reads Services, endpoints, webhooks, claims and Deployments, and builds a hand-over's two patches."""
 
 import hashlib
 import json
@@ -120,7 +120,7 @@ def deployment_from_api(thing: Json) -> Deployment:
 
 
 def budget_from_api(thing: Json) -> Budget | None:
-    """None for one that selects no pod, or that would let all of its pods go."""
+    """Returns None for a PDB that selects no pod, or that would let all of its pods go."""
     metadata, selector, status = thing["metadata"], thing["spec"].get("selector"), thing.get("status", {})
     allowed = max(0, status.get("disruptionsAllowed", 0))
     if selector is None or allowed >= status.get("currentHealthy", 0):

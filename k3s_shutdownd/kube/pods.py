@@ -1,4 +1,4 @@
-"""Reading a pod from its API object."""
+"""This module reads a pod from its API object."""
 
 import contextlib
 import json
@@ -143,7 +143,7 @@ def _seconds(timestamp: str | None) -> float:
 
 
 def reason_in(annotations: Mapping[str, str], key: str) -> str | None:
-    """For an annotation that counts whatever its value, which says why it was set."""
+    """Reads an annotation that counts whatever its value is, and whose value says why it was set."""
     return (annotations[key].strip()[:_LONGEST_REASON] or "no reason is given") if key in annotations else None
 
 
@@ -167,7 +167,7 @@ def _trouble(thing: Json, statuses: Sequence[Json]) -> str:
 
 
 def _main_container(spec: Json, annotations: Json) -> Json:
-    """As kubectl picks it. A service mesh that puts its proxy first sets the annotation."""
+    """Picks it as kubectl does. A service mesh that puts its proxy first sets the annotation."""
     named = (c for c in spec["containers"] if c["name"] == annotations.get("kubectl.kubernetes.io/default-container"))
     return next(chain(named, spec["containers"]), {})
 
@@ -186,7 +186,7 @@ def _former_owner(thing: Json) -> Json:
 def _bidirectional_volumes(
     containers: Sequence[Json], volumes: Sequence[Json], controller: str | None
 ) -> tuple[set[str], set[str]]:
-    """Those in which it mounts something for the host, and those in which it does so for itself."""
+    """Returns the volumes in which the pod mounts something for the host, and those in which it does so for itself."""
     mounts = [container.get("volumeMounts", ()) for container in containers]
     names = {mount["name"] for own in mounts for mount in own if mount.get("mountPropagation") == "Bidirectional"}
     names -= {volume["name"] for volume in volumes if "emptyDir" in volume}
@@ -196,7 +196,7 @@ def _bidirectional_volumes(
 
 
 def _holds_a_token(volume: Json) -> bool:
-    """One with an audience is for another service than the API."""
+    """A token with an audience is for another service than the API."""
     sources = volume.get("projected", {}).get("sources") or ()
     return any("audience" not in each["serviceAccountToken"] for each in sources if "serviceAccountToken" in each)
 
@@ -269,7 +269,7 @@ def affinity_from_api(selector: Mapping[str, Any]) -> Affinity:
 
 
 def affinities_of_pod(spec: Mapping[str, Any]) -> Sequence[Affinity]:
-    """Its node selector and its required node affinity."""
+    """Returns its node selector and its required node affinity."""
     labels = tuple(Requirement(key, "In", (value,)) for key, value in spec.get("nodeSelector", {}).items())
     required = spec.get("affinity", {}).get("nodeAffinity", {}).get("requiredDuringSchedulingIgnoredDuringExecution")
     return (*([Affinity((labels,))] if labels else ()), *([affinity_from_api(required)] if required else ()))

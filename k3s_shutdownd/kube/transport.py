@@ -1,4 +1,4 @@
-"""Requests to whichever API server answers, as plain JSON. The typed client would cost 26 MB and a second."""
+"""Requests go to whichever API server answers, as plain JSON. The typed client would cost 26 MB and a second."""
 
 import asyncio
 import base64
@@ -32,7 +32,7 @@ _OPEN_FILES = "/proc/self/fd"
 _USER_AGENT = f"k3s-shutdownd/{__version__}"
 _NETWORK_ERRORS = (aiohttp.ClientError, asyncio.TimeoutError, OSError, ValueError)
 _CLOSED_MEANWHILE = (RuntimeError, AssertionError)
-"""What aiohttp raises in a request whose session another request's failure has closed."""
+"""aiohttp raises these in a request whose session another request's failure has closed."""
 
 
 class Session:
@@ -61,7 +61,7 @@ class Session:
         return await in_thread(lambda: last_written(self._kubeconfig, self._client)) != self._credentials_written
 
     async def live_server(self) -> str:
-        """The first to complete a handshake. Never returns if none does."""
+        """Returns the first server to complete a handshake. It never returns if none does."""
         return self.servers[await first_of(*map(self._shake_hands, self.servers)) or 0]
 
     async def close(self) -> None:
@@ -99,7 +99,7 @@ def open_client(kubeconfig: Path) -> RESTClientObject:
         ):
             settings = Configuration(cluster["server"], ssl_ca_cert=authority, cert_file=certificate, key_file=key)
             settings.connection_pool_maxsize = 0
-            settings.client_session_kwargs = {"trust_env": False}  # Never through a proxy.
+            settings.client_session_kwargs = {"trust_env": False}  # No request goes through a proxy.
             settings.disable_strict_ssl_verification = True  # Python 3.13 asks for extensions that Go doesn't.
             return RESTClientObject(settings)
     except ConfigError as error:
@@ -112,7 +112,7 @@ def open_client(kubeconfig: Path) -> RESTClientObject:
 
 
 def last_written(kubeconfig: Path, client: RESTClientObject) -> int:
-    """Changes when the client's certificate is replaced, whether it has a file of its own or is embedded."""
+    """It changes when the client's certificate is replaced, whether that has a file of its own or is embedded."""
     certificate = Path(client.configuration.cert_file)
     with contextlib.suppress(OSError):
         return (kubeconfig if certificate.is_relative_to(_OPEN_FILES) else certificate).stat().st_mtime_ns
@@ -141,13 +141,13 @@ def _file_in_memory(name: str) -> IO[bytes]:
 
 
 class Transport:
-    """Tries the kubeconfig's server first. When a server fails it moves on to the next, with fresh credentials."""
+    """It tries the kubeconfig's server first. When a server fails it moves on to the next, with fresh credentials."""
 
     def __init__(self, kubeconfig: Path, other_servers: Callable[[], Sequence[str]] = tuple) -> None:
         self.heard_at = -math.inf
-        """When a server last gave a sign of life, be it only a handshake."""
+        """A server last gave a sign of life at this time, be it only a handshake."""
         self.date: str | None = None
-        """The header of a server's last answer, with the time by its clock."""
+        """This is the Date header of a server's last answer, with the time by its clock."""
         self._kubeconfig, self._other_servers = kubeconfig, other_servers
         self._choice = 0
         self._session: Session | None = None

@@ -1,4 +1,4 @@
-"""What `check` examines on the node itself: our units, logind, the journal and k3s."""
+"""`check` examines this on the node itself: our units, logind, the journal and k3s."""
 
 from contextlib import AsyncExitStack, closing
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What a shutdown would do now, and whether the cluster can spare the node. It touches nothing."""
+"""A dry run says what a shutdown would do now, and whether the cluster can spare the node. It touches nothing."""
 
 import asyncio
 import math
@@ -32,7 +32,7 @@ class DryRun:
 
     @property
     def worst_case(self) -> float:
-        """For the pods alone, with no wait for a disruption budget or a hand-over."""
+        """Counts the pods alone, with no wait for a PDB or a hand-over."""
         return round(max((slot.end for slot in self.plan.slots), default=0), 3)
 
 
@@ -91,7 +91,7 @@ async def _list_pods(view: LiveView, deadline: Deadline) -> bool:
 
 
 async def _in_full(finder: FactFinder, plan: Plan, refusals: Mapping[str, ApiError]) -> dict[str, ApiError]:
-    """With their causes, and with those that a dry run for one pod can't show."""
+    """Returns the refusals with their causes, and adds those that a dry run for one pod can't show."""
     excess = {uid: each.overdraws for uid, each in plan.pod_plans.items() if each.overdraws}
     excess |= {uid: SWITCHING_OVER for uid, each in plan.pod_plans.items() if is_switching_over(each.pod)}
     found: dict[str, ApiError] = {uid: DisruptionBudgetError(text, permanent=False) for uid, text in excess.items()}
@@ -118,7 +118,7 @@ async def _examine_cluster(
 
 
 async def _last_tries(admin: Admin | None, pods: Sequence[Pod], questions: Questions) -> list[Pod]:
-    """Those whose Job has no retry left. Only a server can tell."""
+    """Returns the pods whose Job has no retry left. Only a server can tell."""
     if admin is None:
         return []
     jobs = [pod for pod in pods if pod.controller == "Job"]

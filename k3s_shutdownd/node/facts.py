@@ -1,4 +1,4 @@
-"""Gathering the facts. `plan`, `check`, `observeOnly` and a shutdown all do it with `FactFinder.gather`."""
+"""This module gathers the facts. `plan`, `check`, `observeOnly` and a shutdown all do it with `FactFinder.gather`."""
 
 import asyncio
 import time
@@ -47,13 +47,13 @@ _AT_ONCE = 4
 
 @dataclass(frozen=True)
 class Questions:
-    """Each may go unanswered without spoiling the others."""
+    """Each question may go unanswered without spoiling the others."""
 
     deadline: Deadline
     unknowns: list[str] = field(default_factory=list)
 
     def briefly(self) -> "Questions":
-        """For a question to this machine, where a stuck disk or runtime mustn't use up the API's time."""
+        """Use it for a question to this machine, where a stuck disk or runtime mustn't use up the API's time."""
         return replace(self, deadline=self.deadline.within(timeouts.LOOKUP))
 
     async def ask(self, about: str, question: Callable[[], Awaitable[T]]) -> T | None:
@@ -69,11 +69,11 @@ class Questions:
 
 @dataclass(frozen=True)
 class Occasion:
-    """What is being planned."""
+    """This says what kind of shutdown is being planned."""
 
     is_cluster_going_down: bool = False
     is_a_power_off: bool = True
-    """Otherwise it is a drain, which another node's word that all are going down doesn't cover."""
+    """If it isn't, it is a drain, which another node's word that all are going down doesn't cover."""
     is_retiring: bool = False
 
 
@@ -90,7 +90,7 @@ class FactFinder:
     systemd: Systemd
 
     def at_hand(self, occasion: Occasion) -> Facts:
-        """What is known without asking anyone."""
+        """Returns what is known without asking anyone."""
         found = self.installation
         announcer = standing_announcer(self.paths, now()) if occasion.is_a_power_off else None
         return Facts(
@@ -141,7 +141,7 @@ class FactFinder:
             facts,
             connections=connections,
             pinned_images=images,
-            # A budget that hasn't answered may refuse, and the plan for a refusal does no harm.
+            # A PDB that hasn't answered may refuse, and the plan for a refusal does no harm.
             refused_by_budget=frozenset(refusals),
             unknowns=[*to_api.unknowns, *complaints],
         )
@@ -168,7 +168,7 @@ class FactFinder:
         return found
 
     async def explain(self, pod: Pod, refusal: ApiError) -> str:
-        """Why its budget refuses, as far as the other pods of its workload show that."""
+        """Says why the pod's PDB refuses, as far as the other pods of its workload show that."""
         questions = Questions(Deadline.of(Timetable(Config(), trigger=now()))).briefly()
         listed = await questions.ask("siblings", partial(self.proxy.pods_in, pod.namespace)) if self.proxy else None
         return explain_refusal(pod, refusal, listed or [pod])
@@ -281,7 +281,7 @@ class FactFinder:
         return Connections(are_known=False) if sockets is None else connections_among(pods, sockets, services)
 
     async def _pinned_images(self, questions: Questions, facts: Facts) -> frozenset[str] | None:
-        """They matter only to a pod that might start on another node."""
+        """The imported images matter only to a pod that might start on another node."""
         if not facts.other_nodes:
             return frozenset()
         return await questions.ask("the imported images", self.pods.cri.pinned_images)

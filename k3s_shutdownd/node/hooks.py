@@ -1,4 +1,4 @@
-"""The operator's commands that run outside a shutdown: gates before a reboot, and notifications."""
+"""These operator's commands run outside a shutdown: the gates before a reboot, and the notifications."""
 
 from collections.abc import Awaitable, Mapping, Sequence
 
@@ -12,7 +12,7 @@ from k3s_shutdownd.node.interfaces import Hooks
 
 
 async def closed_gate(runner: Hooks, hooks: Sequence[Hook], environment: Mapping[str, str]) -> str | None:
-    """What the first one says that doesn't exit with 0."""
+    """Returns the failure of the first hook that doesn't exit with 0."""
     for hook in hooks:
         if failure := await _failure_of(hook, runner.ask(hook.argv, environment)):
             return failure

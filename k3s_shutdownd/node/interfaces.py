@@ -1,4 +1,7 @@
-"""What a shutdown needs of each outside system. mypy holds the adapters to this, and a test holds the fakes."""
+"""These interfaces say what a shutdown needs of each outside system.
+
+mypy holds the adapters to this, and a test holds the fakes.
+"""
 
 from collections.abc import AsyncIterator, Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -21,25 +24,25 @@ from k3s_shutdownd.runtime.volumes import CsiMount, Volume
 
 
 class Servers(Protocol):
-    """The way to the API."""
+    """This is the way to the API."""
 
     servers: list[str]
-    """Every API server of the cluster, as last heard."""
+    """This lists every API server of the cluster, as last heard."""
 
     @property
     def heard_at(self) -> float:
-        """When a server last gave a sign of life, be it only a handshake."""
+        """Returns when a server last gave a sign of life, be it only a handshake."""
 
     @property
     def wall_clock(self) -> float:
-        """A server's own, as of its last answer."""
+        """Returns a server's own time, as of its last answer."""
 
     def other_servers(self) -> list[str]: ...
     async def close(self) -> None: ...
 
 
 class OwnNode(Protocol):
-    """This node's Node object, its lease and its Events."""
+    """These calls concern this node's Node object, its lease and its Events."""
 
     async def node(self) -> Node: ...
     def follow_node(self) -> AsyncIterator[dict[str, Node]]: ...
@@ -51,7 +54,7 @@ class OwnNode(Protocol):
 
 
 class OwnPods(Protocol):
-    """The pods that are bound to this node. A change to one that has gone counts as made."""
+    """These calls concern the pods that are bound to this node. A change to one that has gone counts as made."""
 
     async def pods(self) -> list[Pod]: ...
     def follow_pods(self) -> AsyncIterator[dict[str, Pod]]: ...
@@ -64,11 +67,11 @@ class OwnPods(Protocol):
 
 
 class Api(Servers, OwnNode, OwnPods, Protocol):
-    """All that kubelet's identity may ask. Each call raises an ApiError if it fails."""
+    """This is all that kubelet's identity may ask. Each call raises an ApiError if it fails."""
 
 
 class Admin(Protocol):
-    """What only a server's admin identity may ask. A shutdown can do without it."""
+    """Only a server's admin identity may ask this. A shutdown can do without it."""
 
     async def webhooks(self) -> Webhooks: ...
     def follow_webhooks(self, kind: str) -> AsyncIterator[dict[str, Webhooks]]: ...
@@ -89,7 +92,7 @@ class Admin(Protocol):
 
 
 class Proxy(Protocol):
-    """What every node may read of the cluster, as kube-proxy or as k3s's controller of network policies."""
+    """Every node may read this of the cluster, as kube-proxy or as k3s's controller of network policies."""
 
     async def nodes(self) -> list[Node]: ...
     async def api_servers(self, known: Sequence[str]) -> list[str]: ...
@@ -104,7 +107,7 @@ class Proxy(Protocol):
 
 
 class Cri(Protocol):
-    """The container runtime, while it answers. Each call raises a CriError if it doesn't."""
+    """This is the container runtime, while it answers. Each call raises a CriError if it doesn't."""
 
     async def ping(self) -> None: ...
     async def pods(self, known: Collection[str]) -> list[Pod]: ...
@@ -120,14 +123,14 @@ class Cri(Protocol):
 
 
 class Csi(Protocol):
-    """The CSI drivers that have registered with kubelet."""
+    """These are the CSI drivers that have registered with kubelet."""
 
     async def drivers(self) -> dict[str, Path]: ...
     async def release(self, socket: Path, mount: CsiMount) -> None: ...
 
 
 class Containerd(Protocol):
-    """k3s's containerd without k3s: starting it alone, and its files."""
+    """This starts k3s's containerd without k3s, and reads its files."""
 
     async def start(self) -> Process: ...
     async def pods_on_file(self) -> list[Pod]: ...
@@ -136,7 +139,7 @@ class Containerd(Protocol):
 
 
 class Hooks(Protocol):
-    """A pod's HTTP hook and an operator's command. The caller bounds each call."""
+    """This runs a pod's HTTP hook, or an operator's command. The caller bounds each call."""
 
     async def http_get(self, url: str, headers: Sequence[tuple[str, str]]) -> None: ...
     async def run(self, argv: Sequence[str], environment: Mapping[str, str]) -> None: ...
@@ -144,7 +147,7 @@ class Hooks(Protocol):
 
 
 class Mounts(Protocol):
-    """The mount table, and changes to it, any of which may never return."""
+    """This reads the mount table and changes it. Any change may never return."""
 
     def table(self) -> list[Mount]: ...
     def are_the_hosts(self) -> bool: ...
@@ -154,7 +157,7 @@ class Mounts(Protocol):
 
 
 class Processes(Protocol):
-    """The processes of this machine. Each is known by its pid and its start time."""
+    """These are the processes of this machine. Each is known by its pid and its start time."""
 
     def find(self, pid: int) -> Process | None: ...
     def is_alive(self, process: Process) -> bool: ...
@@ -174,7 +177,7 @@ class Processes(Protocol):
 
 
 class Reports(Protocol):
-    """The reports on disk. These calls block, so they are for a thread."""
+    """These are the reports on disk. These calls block, so they are for a thread."""
 
     def save(self, report: Report) -> None: ...
     def find(self, shutdown_id: str) -> Report | None: ...
@@ -182,7 +185,7 @@ class Reports(Protocol):
 
 
 class Systemd(Protocol):
-    """PID 1."""
+    """This is PID 1."""
 
     async def is_stopping(self) -> bool: ...
     async def unit_state(self, unit: str) -> UnitState: ...
@@ -195,7 +198,7 @@ class Systemd(Protocol):
 
 
 class Volumes(Protocol):
-    """What kubelet keeps on disk of the pods' volumes."""
+    """This reads what kubelet keeps on disk of the pods' volumes."""
 
     async def of_pods(self, uids: Collection[str]) -> list[Volume]: ...
     async def empty_dirs_without_files(self, pods: Sequence[Pod]) -> frozenset[tuple[str, str]]: ...

@@ -1,4 +1,4 @@
-"""What really runs on the node: the runtime's list, the processes in /proc, and what the API adds to them."""
+"""The inventory says what really runs on the node: by the runtime's list, by /proc, and by what the API adds to them."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -15,9 +15,9 @@ class Inventory:
     pods: Sequence[Pod] = ()
     cri_problem: str | None = None
     is_complete: bool = False
-    """Whether every container that runs is accounted for."""
+    """Every container that runs is accounted for."""
     under_runc: Collection[str] = ()
-    """The ids of the sandboxes and containers whose processes are children of runc's shim."""
+    """These are the ids of the sandboxes and containers whose processes are children of runc's shim."""
 
     @property
     def running(self) -> list[Pod]:
@@ -66,5 +66,5 @@ class PodFinder:
 
 
 def identifiers(pods: Iterable[Pod]) -> set[str]:
-    """What the cgroup of one of their processes can be recognised by."""
+    """Returns the ids by which the cgroup of one of their processes can be recognised."""
     return {id_ for pod in pods for id_ in (pod.uid, *pod.sandboxes, *(container.id for container in pod.containers))}

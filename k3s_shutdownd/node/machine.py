@@ -1,4 +1,4 @@
-"""The adapters for one node in one place, and opening them for a command."""
+"""This module holds the adapters for one node in one place, and opens them for a command."""
 
 import contextlib
 from collections.abc import AsyncIterator, Callable

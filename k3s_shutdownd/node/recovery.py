@@ -1,4 +1,4 @@
-"""The way back into service, after a boot, a drain or a shutdown that was called off."""
+"""This module brings the node back into service, after a boot, a drain or a shutdown that was called off."""
 
 import contextlib
 import signal
@@ -28,12 +28,12 @@ from k3s_shutdownd.store.run_files import read_status
 
 
 def our_containerd(checkpoint: Checkpoint) -> list[Process]:
-    """Each that we have started. At most one is alive."""
+    """Returns each containerd that we have started. At most one is alive."""
     return [Process(int(pid), started) for pid, started in checkpoint.values(Step.CONTAINERD).items()]
 
 
 def stop_our_containerd(processes: Processes, checkpoint: Checkpoint) -> list[Process]:
-    """KILL, as k3s does it: containerd keeps nothing in memory that it needs."""
+    """Sends KILL, as k3s does: containerd keeps nothing in memory that it needs."""
     ours = our_containerd(checkpoint)
     for process in ours:
         processes.signal(process, signal.SIGKILL)
@@ -69,7 +69,7 @@ class Recovery:
         await within(timeouts.SETTLE, in_thread(lambda: note_in_service(self.paths, self.boot_id)))
 
     async def undo_abandoned_reboot(self) -> None:
-        """For a `reboot` that has died after it began to drain. Nobody else would end that drain, or free its lock."""
+        """Ends the drain of a `reboot` that has died. Nobody else would end that drain, or free its lock."""
         checkpoint = Checkpoint(self.paths)
         if await self.systemd.is_stopping() or not checkpoint.try_lock():
             return
@@ -81,7 +81,7 @@ class Recovery:
             checkpoint.unlock()
 
     async def return_to_service(self, node: Node, *, stay_cordoned: bool = False) -> str | None:
-        """Lifts our cordon if the time has come. If not, says what we are waiting for."""
+        """Lifts our cordon if the time has come. If not, it says what we are waiting for."""
         checkpoint = Checkpoint(self.paths)
         if standing := checkpoint.load():
             if standing.trigger is Trigger.DRAIN:
@@ -125,7 +125,7 @@ class Recovery:
         return await wait_until_clear(self._try_to_return, now() + timeout, timeouts.POLL, on_wait)
 
     async def uncordon(self) -> None:
-        """At once, whatever the state of the node."""
+        """Lifts our cordon at once, whatever the state of the node."""
 
         async def lift() -> None:
             node = await self.api.node()
@@ -159,7 +159,7 @@ class Recovery:
             return f"the API ({view.own_node.problem})" if view.own_node.problem else "the API"
         if not node.ready or node.boot_id != self.boot_id:
             return "kubelet to report Ready from this boot"
-        # Until then, budgets count pods as healthy that the reboot has ended.
+        # Until then, PDBs count pods as healthy that the reboot has ended.
         if any(map(_is_stale, (await pods.take_inventory(view.pods.items.values())).pods)):
             return "kubelet to report on its pods"
         return None
@@ -173,7 +173,7 @@ class Recovery:
             return f"the API ({error})"
 
     async def _rest_of_the_drain(self) -> str | None:
-        """What to wait for if the node hasn't booted since it was cordoned."""
+        """Says what to wait for if the node hasn't booted since it was cordoned."""
         # Ready may be left over from before a drain that never got to clear it.
         if not await self._k3s_runs():
             return f"{self.installation.unit} to start"
@@ -265,7 +265,7 @@ async def amend_report(reports: Reports, shutdown_id: str, change: Callable[[Rep
 
 
 def _why_called_off(report: Report, cause: str) -> str | None:
-    """None for a drain that has run its course, and for one that has said why already."""
+    """Returns None for a drain that has run its course, and for one that has said why already."""
     if report.trigger is not Trigger.DRAIN:
         return "the shutdown was called off"
     if report.result is Result.CALLED_OFF or (report.action != "reboot" and report.result is not Result.UNFINISHED):

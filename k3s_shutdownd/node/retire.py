@@ -1,4 +1,7 @@
-"""Removing a node from the cluster for good: whether that is allowed, what is lost, and seeing it through."""
+"""Before a node is removed for good, this module says whether that is allowed and what is lost.
+
+It then sees the removal through.
+"""
 
 import asyncio
 import contextlib
@@ -35,7 +38,7 @@ async def retirable(admin: AdminApi, name: str, runs_server: bool) -> Node:
 
 
 async def data_to_be_lost(admin: AdminApi, name: str, here: Volumes | None) -> list[str]:
-    """A sentence for each pod. Only on the node itself can we see that an emptyDir holds no files."""
+    """Returns a sentence for each pod. Only on the node itself can we see that an emptyDir holds no files."""
     on_node = await ask(lambda: admin.pods_on(name))
     pods = [pod for pod in on_node if not (pod.finished or pod.static or pod.controller == "DaemonSet")]
     namespaces = {pod.namespace for pod in pods if pod.is_of_a_deployment}

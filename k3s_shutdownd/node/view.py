@@ -1,4 +1,4 @@
-"""The one live view of the API: this node and its pods at all times, and the rest of the cluster while that matters."""
+"""One live view follows the API: this node and its pods at all times, and the rest of the cluster while it matters."""
 
 import functools
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
@@ -38,7 +38,7 @@ class LiveView:
 
     @property
     def other_nodes(self) -> list[Node] | None:
-        """None until they have been listed."""
+        """Returns None until they have been listed."""
         nodes = self.nodes.items.values()
         return [node for node in nodes if node.name != self._name] if nodes else None
 
@@ -64,7 +64,7 @@ class LiveView:
         self.own_node.restart()
 
     def follow_cluster(self, services: Sequence[Service] = ()) -> None:
-        """Every node, and the endpoints of these Services. What was known of them before may be out of date."""
+        """Follows every node, and the endpoints of these Services. What was known of them before may be out of date."""
         self.leave_cluster()
         self._services = services
         if self._proxy:
@@ -73,7 +73,7 @@ class LiveView:
                 self.slices.restart()
 
     def list_again(self) -> None:
-        """After an outage, when the watches would go on backing off for a while."""
+        """Use it after an outage, when the watches would go on backing off for a while."""
         for informer in self._informers:
             if informer.is_running:
                 informer.restart()
@@ -100,7 +100,7 @@ class LiveView:
 
 
 def complain_once(nodes: Iterable[Node]) -> None:
-    """For the daemon, which sees a malformed annotation again at every change of that Node."""
+    """The daemon sees a malformed annotation again at every change of that Node, and one warning is enough."""
     for complaint in filter(None, (node.complaint for node in nodes)):
         _warn_once(complaint)
 

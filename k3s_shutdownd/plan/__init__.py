@@ -1,1 +1,1 @@
-"""From facts to one plan. Nothing here does any I/O."""
+"""This package turns facts into one plan. Nothing here does any I/O."""

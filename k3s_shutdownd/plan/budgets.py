@@ -1,4 +1,4 @@
-"""Whose disruption budgets count, and what a refusal means."""
+"""This module decides whose PodDisruptionBudgets count, and what a refusal means."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -25,7 +25,7 @@ _YIELD_ONLY_TO_A_DRAIN = (
 
 
 def is_budgeted(pod: Pod) -> bool:
-    """Whether `kubectl drain` would ask for it, or its annotation has us evict it all the same."""
+    """Says whether `kubectl drain` would ask the pod's PDB, or its annotation has us evict it all the same."""
     is_leaving = pod.terminating or pod.finished
     is_left_alone = pod.controller == "DaemonSet" and requested_class(pod) is not PodClass.MOVABLE
     return pod.object_uid is not None and not (is_leaving or pod.static or is_left_alone)
@@ -42,7 +42,10 @@ def refused_by_budget(refusals: Mapping[str, ApiError]) -> frozenset[str]:
 
 
 def budget_checks(pod_plans: Sequence[PodPlan], facts: Facts) -> dict[str, BudgetCheck]:
-    """By the pod's uid. Every budget that could be met is asked, however its pod stops."""
+    """Says how each pod's PDB is asked, by the pod's uid.
+
+    Every PDB that could be met is asked, however its pod stops.
+    """
     staying = (each for each in pod_plans if each.layer is Layer.WORKLOAD and not each.is_evicted)
     has_storage_users = any(each.pod.containers and each.pod.has_external_volumes for each in staying)
 
@@ -58,7 +61,7 @@ def budget_checks(pod_plans: Sequence[PodPlan], facts: Facts) -> dict[str, Budge
 
 
 def overdrawn(pod_plans: Sequence[PodPlan], facts: Facts) -> dict[str, str]:
-    """By the uid of each pod that is one too many for its budget, what that would say."""
+    """Returns what the PDB would say of each pod that is one too many for it, by that pod's uid."""
     found: dict[str, str] = {}
     together = _down_together(pod_plans, facts)
     for budget in facts.budgets or ():
@@ -69,7 +72,7 @@ def overdrawn(pod_plans: Sequence[PodPlan], facts: Facts) -> dict[str, str]:
 
 
 def why_budgets_may_be_overdrawn(pod_plans: Sequence[PodPlan], facts: Facts) -> str | None:
-    """Only a server may read how many pods a budget lets go."""
+    """Only a server may read how many pods a PDB lets go."""
     counts = Counter(pod.workload for pod in _down_together(pod_plans, facts))
     several = sorted(workload for workload, count in counts.items() if count > 1)
     if facts.budgets is not None or not several:
@@ -78,11 +81,11 @@ def why_budgets_may_be_overdrawn(pod_plans: Sequence[PodPlan], facts: Facts) -> 
 
 
 def _down_together(pod_plans: Sequence[PodPlan], facts: Facts) -> list[Pod]:
-    """The healthy pods that stop before anything has replaced them."""
+    """Returns the healthy pods that stop before anything has replaced them."""
 
     def counts(planned: PodPlan) -> bool:
         is_replaced_first = planned.hand_over and planned.hand_over.is_orphaned
-        # Once a hand-over has begun, its replacement is in the budget's count, so the old pod must be in ours.
+        # Once a hand-over has begun, its replacement is in the PDB's count, so the old pod must be in ours.
         is_made_up_for = is_replaced_first and not facts.is_handed_over(planned.pod)
         return not ((planned.is_evicted and planned.action.moves) or is_made_up_for)
 
@@ -91,7 +94,7 @@ def _down_together(pod_plans: Sequence[PodPlan], facts: Facts) -> list[Pod]:
 
 
 def explain_refusal(pod: Pod, refusal: ApiError, namespace: Sequence[Pod]) -> str:
-    """With the pods of its workload that the budget is short of."""
+    """Adds the pods of its workload that the PDB is short of."""
     broken = [each for each in namespace if each.workload == pod.workload and each.trouble and not each.terminating]
     sentences = [str(refusal).rstrip("."), *(each.unreadiness for each in broken[:_PODS_NAMED] if not each.finished)]
     if any(each.uid == pod.uid for each in broken):
@@ -100,7 +103,7 @@ def explain_refusal(pod: Pod, refusal: ApiError, namespace: Sequence[Pod]) -> st
 
 
 def budget_may_change_the_action(pod: Pod, facts: Facts) -> bool:
-    """Only these are asked as the facts are gathered, since each question costs a shutdown a request."""
+    """Only these pods' PDBs are asked as the facts are gathered, since each question costs a shutdown a request."""
     if not (is_budgeted(pod) and budgets_can_be_met(facts)):
         return False
     could_be_spared = facts.can_orphan and pod.is_of_a_deployment and facts.has_a_ready_twin(pod)
@@ -108,9 +111,9 @@ def budget_may_change_the_action(pod: Pod, facts: Facts) -> bool:
 
 
 def outage_wait(pod_plans: Sequence[PodPlan], facts: Facts, config: Config) -> float:
-    """For how long the evictions wait for an API or a kubelet that has gone away.
+    """Returns for how long the evictions wait for an API or a kubelet that has gone away.
 
-    Stopping in place costs little, unless a hand-over is under way, or it would take down together what a budget
+    Stopping in place costs little, unless a hand-over is under way, or it would take down together what a PDB
     lets go only one by one.
     """
     due = [each for each in pod_plans if each.is_evicted and not each.pod.terminating]
@@ -129,7 +132,7 @@ def who_waits_for_a_drain(pod: Pod, refusal: ApiError) -> str | None:
 
 
 def is_switching_over(pod: Pod) -> bool:
-    """CloudNativePG takes its old primary out of the budget as a switchover begins, and says so until that ends."""
+    """CloudNativePG takes its old primary out of the PDB as a switchover begins, and says so until that ends."""
     return pod.labels.get("cnpg.io/instanceRole") == "unhealthy"
 
 

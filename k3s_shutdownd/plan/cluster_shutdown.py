@@ -1,4 +1,4 @@
-"""Which clients on other nodes a pod outlives, when the whole cluster goes down."""
+"""When the whole cluster goes down, this module says which clients on other nodes a pod outlives."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -18,7 +18,10 @@ Sockets = Mapping[str, Sequence[Socket]]
 
 
 def peers_of(pod: Pod, sockets: Sockets) -> set[str]:
-    """The addresses of its clients. On the host's network the kernel may serve its ports, as it does for NFS."""
+    """Returns the addresses of its clients.
+
+    On the host's network the kernel may serve its ports, as it does for NFS.
+    """
     of_the_kernel = [each for each in sockets.get(HOST, ()) if pod.host_network and each.local[1] in pod.ports]
     accepted = [each for each in (*sockets.get(pod.uid, ()), *of_the_kernel) if each.was_accepted]
     return {each.peer[0] for each in accepted if each.peer[0] != each.local[0]}
@@ -31,13 +34,16 @@ def status_of(pod_plans: Sequence[PodPlan], sockets: Sockets, announced_at: floa
 
 
 def _rank(planned: PodPlan) -> tuple[int, int]:
-    """As the nodes publish it. Format 1 numbers the layers with one for both backends and file servers."""
+    """Returns the rank as the nodes publish it.
+
+    Format 1 numbers the layers with one for both backends and file servers.
+    """
     return (planned.layer - 1 if planned.layer > Layer.BACKEND else int(planned.layer)), planned.priority
 
 
 @dataclass(frozen=True)
 class OtherNodes:
-    """What is known of the other nodes."""
+    """This is what is known of the other nodes."""
 
     nodes: Sequence[Node] | None
     own: ClusterShutdownStatus
@@ -76,7 +82,7 @@ class OtherNodes:
 
     @cached_property
     def _clients(self) -> dict[str, set[str]]:
-        """Of each pod, those of its own rank."""
+        """Returns, for each pod, the clients of its own rank."""
         clients = defaultdict(set)
         for client, server in (pair for each in self._statuses for pair in each.pairs):
             if self._ranks.get(client) == self._ranks.get(server):

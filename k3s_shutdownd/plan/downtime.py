@@ -16,7 +16,7 @@ class Downtime:
     name: str
     reason: str
     lasts_until_boot: bool
-    """Otherwise it ends once the pod has moved."""
+    """If it doesn't, it ends once the pod has moved."""
 
 
 def downtimes(pod_plans: Iterable[PodPlan], impacts: Sequence[ServiceImpact], facts: Facts) -> list[Downtime]:

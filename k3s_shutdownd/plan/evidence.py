@@ -1,4 +1,4 @@
-"""The evidence that the rules go by: a pod's data here, whether two of it may run, and where else it could go."""
+"""The rules go by this evidence: a pod's data here, whether two of it may run, and where else it could go."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -27,18 +27,18 @@ _WAIT_FOR_THE_EXIT = ("StatefulSet", "VirtualMachineInstance")
 """KubeVirt never runs a machine twice, and only an eviction makes it migrate one."""
 
 _Filter = tuple[Callable[[Node], bool], str]
-"""A test of a node, and what to say if no node passes it."""
+"""A filter is a test of a node, and what to say if no node passes it."""
 
 
 @dataclass(frozen=True)
 class LocalData:
     volume: str
-    """Its name in the pod's spec."""
+    """This is its name in the pod's spec."""
     description: str
 
 
 def data_left_behind(pod: Pod, facts: Facts) -> list[LocalData]:
-    """Without the volumes that its annotations say it can do without."""
+    """Leaves out the volumes that the pod's annotations say it can do without."""
     if pod.safe_to_evict:
         return []
     needed = (volume for volume in pod.volumes if volume.name not in pod.expendable_volumes)
@@ -46,7 +46,7 @@ def data_left_behind(pod: Pod, facts: Facts) -> list[LocalData]:
 
 
 def counts_on_empty_dirs(pod: Pod, facts: Facts) -> bool:
-    """Whether a first file in one of its emptyDirs would be data."""
+    """Says whether a first file in one of its emptyDirs would be data."""
     with_files = replace(facts, empty_dirs_without_files=frozenset())
     return data_left_behind(pod, with_files) != data_left_behind(pod, facts)
 
@@ -57,7 +57,7 @@ def node_bound_claims(pod: Pod, facts: Facts) -> Iterator[str]:
 
 
 def all_data_here(pod: Pod, facts: Facts) -> list[str]:
-    """What it loses if this node never comes back."""
+    """Returns what the pod loses if this node never comes back."""
     bound = [f"the volume {claim}" for claim in node_bound_claims(pod, facts)]
     return [*bound, *(each.description for each in data_left_behind(pod, facts))]
 
@@ -152,7 +152,7 @@ def why_nowhere_to_go(pod: Pod, facts: Facts) -> str | None:
 
 
 def image_out_of_reach(pod: Pod, facts: Facts) -> Image | None:
-    """One that can't be pulled, for all we know, and that some node which could get the pod doesn't have."""
+    """Returns an image that can't be pulled, for all we know, and that a node which could get the pod doesn't have."""
     pinned = facts.pinned_images
     local = (i for i in pod.images if i.is_never_pulled or i.was_imported or pinned is None or i.is_among(pinned))
     if facts.other_nodes is None:

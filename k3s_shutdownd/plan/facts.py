@@ -1,4 +1,7 @@
-"""All that the plan goes by, apart from the pods and the settings. What couldn't be learnt is None or empty."""
+"""The facts are all that the plan goes by, apart from the pods and the settings.
+
+What couldn't be learnt is None or empty.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,14 +18,14 @@ from k3s_shutdownd.plan.timing import Timetable
 
 @dataclass(frozen=True)
 class Connections:
-    """By the pods' uids."""
+    """Pods are named here by their uids."""
 
     pairs: frozenset[tuple[str, str]] = frozenset()
-    """A client and its server."""
+    """Each pair is a client and the pod that it is connected to."""
     api_clients: frozenset[str] = frozenset()
     are_known: bool = True
     needs: frozenset[tuple[str, str]] = frozenset()
-    """Those of the pairs that a Service has brought together. A scraper, for one, goes to each pod's own address."""
+    """A Service has brought these pairs together. A scraper, for one, goes to each pod's own address."""
 
     def __or__(self, other: "Connections") -> "Connections":
         pairs, api_clients = self.pairs | other.pairs, self.api_clients | other.api_clients
@@ -31,33 +34,33 @@ class Connections:
 
 @dataclass(frozen=True)
 class Facts:
-    # What stops with k3s on this node. kubelet always does.
+    # These say what stops with k3s on this node. kubelet always does.
     is_only_server: bool = False
-    """The API stops with it, be it as the only server or as the member without which etcd has no quorum."""
+    """The API stops with k3s here, be it as the only server or as the member without which etcd has no quorum."""
     leads_controllers: bool = False
-    """Endpoints stand still afterwards: for an election, or for good."""
+    """The controllers stop with k3s here. Endpoints then stand still, for an election or for good."""
     is_server: bool = False
     has_embedded_runtime: bool = True
     proxy_stops_with_k3s: bool = True
-    """Its rules then stand still, so pods here go on reaching a pod that is marked not ready afterwards."""
+    """The proxy's rules then stand still, so pods here go on reaching a pod that is marked not ready afterwards."""
     has_tunnel: bool = False
     """The API server reaches a webhook on this node through k3s."""
     k3s_runs_on: bool = False
     """After its TERM, flannel and kubelet last until the datastore has stopped."""
 
-    # What kind of shutdown it is.
+    # These say what kind of shutdown it is.
     is_cluster_going_down: bool = False
     announced_by: str | None = None
-    """The other node that has said so."""
+    """This other node has said so."""
     is_retiring: bool = False
     """The node leaves the cluster for good."""
     timetable: Timetable | None = None
     now: float = 0
-    """On the timetable's clock."""
+    """This time is on the timetable's clock."""
 
-    # What an eviction needs.
+    # An eviction needs these.
     api_answers: bool = True
-    """It did when the facts were gathered. Without it, most of those about the cluster are missing."""
+    """The API did answer when the facts were gathered. Without it, most of those about the cluster are missing."""
     kubelet_runs: bool = True
     is_cordoned: bool = True
     runtime_lists_all: bool = True
@@ -65,50 +68,53 @@ class Facts:
     can_orphan: bool = False
     """This node, or a server that offers it, may take a pod out of its ReplicaSet."""
 
-    # The cluster.
+    # These describe the cluster.
     other_nodes: Sequence[Node] | None = None
     are_servers_known: bool = True
-    """If not, they are counted by their Nodes, which misses one that runs no agent."""
+    """If they aren't, they are counted by their Nodes, which misses one that runs no agent."""
     services: Sequence[Service] = ()
-    """Those of this node's pods, and the API's."""
+    """These are the Services of this node's pods, and the API's."""
     are_services_known: bool = True
     webhooks: Webhooks | None = None
     volumes: Mapping[str, ClaimedVolume] = field(default_factory=dict)
-    """By the claim's `namespace/name`."""
+    """The keys are the claims' `namespace/name`."""
     rollouts: Rollouts | None = None
     budgets: Sequence[Budget] | None = None
-    """Those that wouldn't let all of their pods go at once."""
+    """These PDBs wouldn't let all of their pods go at once."""
     refused_by_budget: frozenset[str] = frozenset()
-    """The uids of the pods whose eviction a dry run has shown to be refused, or hasn't shown to be allowed."""
+    """A dry run has shown the eviction of the pods with these uids to be refused, or hasn't shown it to be allowed."""
 
-    # This machine.
+    # These describe this machine.
     empty_dirs_without_files: frozenset[tuple[str, str]] = frozenset()
-    """Each as a pod's uid and a volume's name."""
+    """Each is given as a pod's uid and a volume's name."""
     shared_mounts: Sequence[str] = ()
-    """Where this node has mounted file systems that other nodes may have mounted too."""
+    """At these paths, this node has mounted file systems that other nodes may have mounted too."""
     pinned_images: frozenset[str] | None = frozenset()
-    """Every name of those that k3s has imported from its images directory. None if the runtime didn't say."""
+    """These are all the names of the images that k3s has imported from its images directory.
+
+    It is None if the runtime didn't say.
+    """
     connections: Connections = field(default_factory=Connections)
 
     unknowns: Sequence[str] = ()
-    """A sentence for each thing that couldn't be found out, with the cause."""
+    """Each sentence names a thing that couldn't be found out, and the cause."""
 
-    # What has happened since the shutdown began. Pods are named by their uids.
+    # These say what has happened since the shutdown began. Pods are named by their uids.
     services_at_start: Sequence[Service] = ()
     evicted: Mapping[str, PodPlan] = field(default_factory=dict)
-    """The entries of the pods that we have evicted, which they keep."""
+    """The pods that we have evicted keep these plans."""
     handed_over: frozenset[str] = frozenset()
-    """The pods whose hand-over we have asked for."""
+    """We have asked for these pods' hand-overs."""
     held_by_budget: frozenset[str] = frozenset()
-    """The pods whose eviction has been tried, and refused."""
+    """These pods' evictions have been tried, and refused."""
     kept: Mapping[str, str] = field(default_factory=dict)
-    """Why a pod that was to be evicted has to stay."""
+    """This says why a pod that was to be evicted has to stay."""
     obstacle: str | None = None
-    """Why the evictions have ended."""
+    """This says why the evictions have ended."""
 
     @cached_property
     def nodes_up(self) -> frozenset[str]:
-        """The others that are ready, even if cordoned."""
+        """Returns the other nodes that are ready, even if they are cordoned."""
         return frozenset(node.name for node in self.other_nodes or () if node.ready)
 
     @cached_property
@@ -117,7 +123,7 @@ class Facts:
         return {node.name: node for node in others if node.ready and not node.cordoned}
 
     def with_news(self, news: "Facts") -> "Facts":
-        """For facts that were gathered again. Where that found out nothing, what was known stands."""
+        """Takes in facts that were gathered again. Where that found out nothing, what was known stands."""
         here = replace(
             self,
             kubelet_runs=news.kubelet_runs,
@@ -158,11 +164,14 @@ class Facts:
         return self.rollouts.get(pod.workload, Rollout())
 
     def is_handed_over(self, pod: Pod) -> bool:
-        """Or is being. An earlier process may have begun it."""
+        """It is also true while the hand-over is under way. An earlier process may have begun it."""
         return pod.is_orphan or pod.uid in self.handed_over
 
     def has_a_ready_twin(self, pod: Pod) -> bool:
-        """On another node. A node may not list other nodes' pods, so this goes by the endpoints of its Services."""
+        """Says whether another node has a ready pod of the same workload.
+
+        A node may not list other nodes' pods, so this goes by the endpoints of its Services.
+        """
 
         def has_one(service: Service) -> bool:
             elsewhere = (each for each in service.endpoints if each.ready and each.node in self.nodes_in_service)

@@ -1,4 +1,4 @@
-"""What `check` finds in a plan: whether the cluster can spare this node now, and which pods are at risk."""
+"""`check` finds this in a plan: whether the cluster can spare this node now, and which pods are at risk."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,7 +34,7 @@ class Finding:
     message: str
     fix: str | None = None
     holds_reboot: bool = False
-    """For a warning. `reboot` waits at every error."""
+    """`reboot` waits at a warning that has this, as it does at every error. `reboot` waits at every error."""
     is_worth_a_note: bool = False
     """Nothing is wrong, but it shouldn't come as a surprise."""
 

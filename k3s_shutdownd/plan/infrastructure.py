@@ -1,4 +1,4 @@
-"""Pods that others need in order to stop."""
+"""Infrastructure is the pods that others need in order to stop."""
 
 from collections.abc import Iterable, Sequence
 from enum import IntEnum, auto
@@ -13,7 +13,10 @@ _SERVICE_LB_LABEL = "svccontroller.k3s.cattle.io/svcname"
 
 
 class Layer(IntEnum):
-    """In the order in which they stop. What is on the host's network may be serving what is on the pods'."""
+    """The layers are listed in the order in which they stop.
+
+    What is on the host's network may be serving what is on the pods'.
+    """
 
     WORKLOAD = 0
     BACKEND = auto()
@@ -43,7 +46,7 @@ DRIVERS_THAT_NEED_THE_API = ("local.csi.openebs.io", "zfs.csi.openebs.io")
 """OpenEBS's LVM and ZFS drivers look a volume up there before they unmount it."""
 KUBE_VIP = InfrastructureRule("kube-vip", Role.NETWORK, container="kube-vip")
 
-# docs/classes.md names the manifest that each entry was checked against.
+# docs/dev/infrastructure.md names the manifest that each entry was checked against.
 KNOWN = (
     *LONGHORN,
     *_labelled("Rook-Ceph", Role.STORAGE, "app", "rook-ceph-osd", "rook-ceph-mon", "rook-ceph-mgr"),
@@ -71,7 +74,7 @@ KNOWN = (
 def recognise(
     pod: Pod, extra: Iterable[InfrastructureRule] = (), neighbours: Sequence[Pod] = ()
 ) -> tuple[Role, str] | None:
-    """The pod's role and the reason for it, or None if it isn't infrastructure."""
+    """Returns the pod's role and the reason for it, or None if it isn't infrastructure."""
     for rule in (*extra, *KNOWN):
         if rule.matches(pod):
             return rule.role, f"part of {rule.name}"
@@ -99,12 +102,12 @@ def may_proxy_services(pod: Pod) -> bool:
 
 
 def is_service_lb(pod: Pod) -> bool:
-    """k3s's svclb. It declares its Service's ports as its own, and only forwards them."""
+    """Recognises k3s's svclb. It declares its Service's ports as its own, and only forwards them."""
     return _SERVICE_LB_LABEL in pod.labels
 
 
 def layer_of(pod: Pod, role: Role | None) -> Layer:
-    """Of a pod that is infrastructure."""
+    """Returns the layer of a pod that is infrastructure."""
     if role is Role.FILE_SERVER or pod.has_external_volumes:
         return Layer.ON_OTHER_STORAGE
     if role is Role.DNS:
@@ -115,7 +118,7 @@ def layer_of(pod: Pod, role: Role | None) -> Layer:
 
 
 def _is_csi_controller(pod: Pod) -> bool:
-    """It mounts a share only to make a directory in it. One on every node may be a node plugin as well."""
+    """A controller mounts a share only to make a directory in it. One on every node may be a node plugin as well."""
     if pod.controller == "DaemonSet":
         return False
     in_kubelets_directory = any(PurePosixPath(path).match("kubelet/pods") for path in pod.host_paths)

@@ -1,4 +1,4 @@
-"""Longhorn keeps its instance manager's budget for as long as any volume is attached to the node.
+"""Longhorn keeps its instance manager's PDB for as long as any volume is attached to the node.
 
 A pod that stops in place keeps its volume attached, and so does a share manager, which exports one over NFS.
 """
@@ -26,13 +26,19 @@ def is_instance_manager(pod: Pod) -> bool:
 
 
 def attached_claim(pod: Pod, facts: Facts) -> str | None:
-    """A claim of the pod's that keeps a Longhorn volume attached to this node. A shared one is attached elsewhere."""
+    """Returns a claim of the pod's that keeps a Longhorn volume attached to this node.
+
+    A shared one is attached elsewhere.
+    """
     known = ((claim, facts.volumes[claim]) for claim in pod.claims if claim in facts.volumes)
     return next((claim for claim, volume in known if volume.driver == _DRIVER and volume.attaches_to_one_node), None)
 
 
 def users_of_shares(pods: Iterable[Pod], facts: Facts) -> dict[str, set[str]]:
-    """By each share manager's uid, the pods here that mount its volume. A claim that is unknown may be that one."""
+    """Returns the pods here that mount each share manager's volume, by its uid.
+
+    A claim that is unknown may be that one.
+    """
     pods = [pod for pod in pods if not pod.is_a_remnant]
 
     def mounts(pod: Pod, volume: str) -> bool:
@@ -55,7 +61,7 @@ def move_shares(
 
 
 def mark_budgets_held_by_us(pod_plans: Mapping[str, PodPlan], facts: Facts) -> dict[str, PodPlan]:
-    """Such a budget refuses in the same words as one that guards the last healthy replica of a volume."""
+    """Such a PDB refuses in the same words as one that guards the last healthy replica of a volume."""
     staying = [each.pod for each in pod_plans.values() if not (each.is_evicted or each.pod.terminating)]
     holding = {pod.uid for pod in staying if attached_claim(pod, facts) and not pod.is_a_remnant}
     for share, users in users_of_shares(staying, facts).items():

@@ -1,4 +1,4 @@
-"""When the node is marked NotReady: at the cordon, unless a pod would suffer from that."""
+"""The node is marked NotReady at the cordon, unless a pod would suffer from that."""
 
 import math
 from collections.abc import Sequence
@@ -58,7 +58,7 @@ def _harm_of_deletion(pod: Pod, facts: Facts, config: Config) -> str | None:
 
 
 def _patience(pod: Pod) -> float:
-    """For how many seconds of Ready=False Kubernetes leaves the pod alone."""
+    """Returns for how many seconds of Ready=False Kubernetes leaves the pod alone."""
     limits = (each.seconds for each in pod.tolerations if each.covers(_NOT_READY) and each.seconds is not None)
     return min(limits, default=math.inf)
 

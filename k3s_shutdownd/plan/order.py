@@ -1,4 +1,4 @@
-"""The order of the pods: who is connected to whom, and seeing that what a pod needs in order to stop outlives it."""
+"""This module orders the pods by who is connected to whom, so that what a pod needs in order to stop outlives it."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from k3s_shutdownd.plan.pod_plan import Action, Classification, PodClass, PodPla
 _API_PORTS_ON_THE_HOST = (6443, 6444)
 
 Graph = Mapping[str, Collection[str]]
-"""Each pod's clients, by uid."""
+"""A graph gives each pod's clients, by uid."""
 
 
 def connections_among(
@@ -62,12 +62,15 @@ def _masqueraded_to(service: Service, pods: Sequence[Pod]) -> list[Pod]:
 
 
 def clients_of(pods: Sequence[Pod], facts: Facts) -> dict[str, set[str]]:
-    """By their connections and by their annotations."""
+    """Finds each pod's clients, by their connections and by their annotations."""
     return _graph(facts.connections.pairs, pods, facts)
 
 
 def dependants_of(pods: Sequence[Pod], facts: Facts) -> dict[str, set[str]]:
-    """Those of the clients that need their server. Without the Services, we can't tell that one doesn't."""
+    """Returns only the clients that need the pod that they are connected to.
+
+    Without the Services, we can't tell that one doesn't.
+    """
     connections = facts.connections
     return _graph(connections.needs if facts.are_services_known else connections.pairs, pods, facts)
 
@@ -88,7 +91,7 @@ def named(name: str, pods: Sequence[Pod], facts: Facts) -> list[Pod]:
 
 
 def without_cycles(clients: Graph) -> dict[str, frozenset[str]]:
-    """All that stop before each pod: its clients, theirs and so on, but not those in a cycle with it."""
+    """Returns all that stop before each pod: its clients, theirs and so on, but not those in a cycle with it."""
     reached = {server: _reachable(server, clients) for server in clients}
     return {
         server: frozenset(client for client in found if server not in reached.get(client, ()))
@@ -97,7 +100,7 @@ def without_cycles(clients: Graph) -> dict[str, frozenset[str]]:
 
 
 def depths(earlier: Graph, present: Collection[str]) -> dict[str, int]:
-    """How many steps each pod must wait for. `earlier` comes from `without_cycles`."""
+    """Returns how many steps each pod must wait for. `earlier` comes from `without_cycles`."""
     found: dict[str, int] = {}
     for uid in sorted(present, key=lambda each: len(earlier.get(each, ()))):
         found[uid] = max((found[client] + 1 for client in earlier.get(uid, ()) if client in found), default=0)
@@ -105,7 +108,7 @@ def depths(earlier: Graph, present: Collection[str]) -> dict[str, int]:
 
 
 def idle_annotations(pods: Sequence[Pod], facts: Facts, earlier: Graph) -> Iterator[str]:
-    """A sentence for each name that changes nothing, since it may be a mistake."""
+    """Yields a sentence for each name that changes nothing, since it may be a mistake."""
     for pod in pods:
         for name in pod.stop_before:
             servers = named(name, pods, facts)
@@ -150,7 +153,7 @@ def put_last(pod_plans: Mapping[str, PodPlan], clients: Graph, dependants: Graph
 
 
 def order_peers(pod_plans: Mapping[str, PodPlan], clients: Graph, facts: Facts) -> tuple[dict[str, PodPlan], Graph]:
-    """Within a rank, clients stop first. Also returns, for each pod, those of its clients that do stop before it."""
+    """Within a rank, clients stop first. It also returns, for each pod, those of its clients that do stop before it."""
     found = dict(pod_plans)
     peers = {uid: [each for each in own if found[each].rank == found[uid].rank] for uid, own in clients.items()}
     for uid, earlier in without_cycles(peers).items():
@@ -189,7 +192,7 @@ def _dns_last(planned: PodPlan) -> PodPlan:
 
 
 def _outliving(planned: PodPlan, client: PodPlan, facts: Facts) -> PodPlan | None:
-    """None unless that client is infrastructure, and the pod has to stop later for its sake."""
+    """Returns None unless that client is infrastructure, and the pod has to stop later for its sake."""
     if client.layer is Layer.WORKLOAD or not client.pod.containers or is_cluster_dns(planned.pod):
         return None
     layer, reason = client.layer, f"{client.pod.workload}, which is infrastructure, is connected to it"

@@ -1,4 +1,4 @@
-"""The one plan. It holds every decision of a shutdown, which only carries it out, and `plan` only shows it."""
+"""The plan holds every decision of a shutdown. The shutdown only carries it out, and `plan` only shows it."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -42,16 +42,16 @@ class Plan:
     facts: Facts
     timetable: Timetable
     pod_plans: Mapping[str, PodPlan]
-    """By the pod's uid."""
+    """The keys are the pods' uids."""
     obstacle: str | None
-    """Why no pod is evicted."""
+    """This says why no pod is evicted."""
     stop_in_place: Decision
     defer_not_ready: Decision
     caveats: Sequence[str]
     _impacts: Sequence[ServiceImpact]
 
     def __getitem__(self, pod: Pod) -> PodPlan:
-        """With the pod as it is now."""
+        """Returns the pod's plan, with the pod as it is now."""
         return replace(self.pod_plans[pod.uid], pod=pod)
 
     @property
@@ -64,7 +64,10 @@ class Plan:
 
     @cached_property
     def leaves_load_balancers(self) -> bool:
-        """Now. Otherwise it does once its Services are announced elsewhere, or as k3s stops."""
+        """Says whether the node leaves them now.
+
+        Otherwise it does once its Services are announced elsewhere, or as k3s stops.
+        """
         return not announced_only_here(self.facts)
 
     @property
@@ -87,12 +90,15 @@ class Plan:
 
     @cached_property
     def slots(self) -> list[Slot]:
-        """The tiers' places in time, if every pod uses up its grace."""
+        """Returns the tiers' places in time, if every pod uses up its grace."""
         return worst_case(order(each for each in self.pod_plans.values() if each.pod.containers), self.timetable)
 
     @cached_property
     def seconds(self) -> dict[str, PodSeconds]:
-        """By uid, in the order in which the pods go. A pod that has gone or finished has none."""
+        """Returns each pod's seconds by its uid, in the order in which the pods go.
+
+        A pod that has gone or finished has none.
+        """
         idle = [each for each in self.pod_plans.values() if not (each.pod.containers or each.pod.is_a_remnant)]
         running = seconds_of_pods(self.slots, self.facts, self.timetable)
         return {**{each.pod.uid: PodSeconds(0, each.grace) for each in idle}, **running}
@@ -114,25 +120,25 @@ def make_plan(pods: Iterable[Pod], facts: Facts, config: Config) -> Plan:
         facts = replace(facts, connections=replace(facts.connections, pairs=frozenset(), needs=frozenset()))
     clients, dependants = clients_of(pods, facts), dependants_of(pods, facts)
 
-    # What becomes of each pod: on its own, for the others' sake, and as far as there can be evictions at all.
+    # First we decide what becomes of each pod: on its own, for the others' sake, and as far as evictions can be had.
     pod_plans = {pod.uid: _unless_kept(_by_the_rules(Case(pod, facts, config, pods)), facts) for pod in pods}
     pod_plans = keep_for_clients(pod_plans, dependants)
     pod_plans = {uid: _unless_obstructed(planned, obstacle, facts) for uid, planned in pod_plans.items()}
 
-    # In which order they stop.
+    # Then we put the pods in order.
     pod_plans, users = put_last(pod_plans, clients, dependants, facts), users_of_shares(pods, facts)
     pod_plans = move_shares(pod_plans, users, facts, config, may_evict=obstacle is None)
     clients |= {uid: own | clients.get(uid, set()) for uid, own in users.items()}
     pod_plans, clients_before = order_peers(pod_plans, clients, facts)
 
-    # What each waits for first.
+    # Then we work out what each waits for before it stops.
     hand_overs, impacts = plan_hand_overs(list(pod_plans.values()), facts, config)
     pod_plans = {uid: replace(planned, hand_over=hand_overs.get(uid)) for uid, planned in pod_plans.items()}
     pod_plans = _with_dependencies(pod_plans, clients_before, facts)
     budgets = budget_checks(list(pod_plans.values()), facts)
     pod_plans = {uid: _with_its_waits(planned, budgets[uid], facts, config) for uid, planned in pod_plans.items()}
 
-    # Where a dry run doesn't tell what a budget means.
+    # Last, we mark the PDBs whose answer to a dry run would mislead.
     pod_plans = mark_budgets_held_by_us(pod_plans, facts)
     excess = overdrawn(list(pod_plans.values()), facts)
     pod_plans |= {uid: replace(pod_plans[uid], overdraws=refusal) for uid, refusal in excess.items()}

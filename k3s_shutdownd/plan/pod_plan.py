@@ -1,4 +1,4 @@
-"""What the plan says of one pod."""
+"""A pod plan is what the plan says of one pod."""
 
 import math
 from collections.abc import Sequence
@@ -50,21 +50,27 @@ class Method(str, Enum):
 
 
 class BudgetCheck(Enum):
-    """How a pod's PodDisruptionBudget is asked. One that refuses is waited for, and then overridden on the record."""
+    """This says how a pod's PodDisruptionBudget is asked.
+
+    One that refuses is waited for, and then overridden on the record.
+    """
 
     NONE = auto()
-    """No budget counts the pod, or no wait could meet one."""
+    """No PDB counts the pod, or no wait could meet one."""
     BY_EVICTION = auto()
     BEFORE_K3S_STOPS = auto()
-    """By a dry run, while every pod that stops in place still runs."""
+    """It is asked by a dry run, while every pod that stops in place still runs."""
     AFTER_ITS_CLIENTS = auto()
-    """By a dry run. Storage may let itself be stopped only once nothing here uses it."""
+    """It is asked by a dry run, after the pod's clients have stopped.
+
+    Storage may let itself be stopped only once nothing here uses it.
+    """
     IN_VAIN = auto()
     """It would refuse because of pods that we keep here. A shutdown doesn't ask it, and `reboot` can't go without."""
 
 
 class ServiceExit(Flag):
-    """The moments at which a pod is marked not ready. kubelet may undo an earlier one. What is left follows last."""
+    """At these moments, a pod is marked not ready. kubelet may undo an earlier one. What is left follows last."""
 
     LAST = 0
     AT_THE_CORDON = auto()
@@ -90,36 +96,36 @@ class PodPlan:
     action: Action
     group: PriorityGroup
     priority: int
-    """Its group's, where groups are configured."""
+    """Where groups are configured, this is its group's priority."""
     layer: Layer = Layer.WORKLOAD
     could_move: bool = False
     """Another node could run it, even if it stays for some other reason."""
     hand_over: HandOver | None = None
     """A pod that stops in place for the sake of the order can have one too."""
     advice: str = ""
-    """How to let it move."""
+    """This says how to let it move."""
     has_clients: bool = False
-    """Here, that stop before it."""
+    """It has clients here, which stop before it."""
     has_dependencies: bool = False
-    """Here, that stop after it."""
+    """It has dependencies here, which stop after it."""
     dependencies_stay_up: bool = False
     """Once those have stopped, their Services lead it to pods on other nodes."""
     earlier: frozenset[str] = frozenset()
-    """The uids of the pods of its own rank that stop before it."""
+    """The pods with these uids have its own rank, and stop before it."""
     why_after: str = ""
     gives_up: Sequence[str] = ()
     budget: BudgetCheck = BudgetCheck.NONE
     overdraws: str = ""
-    """Why its budget refuses, although a dry run, which asks for one pod at a time, may say yes."""
+    """This says why its PDB refuses, although a dry run, which asks for one pod at a time, may say yes."""
     doubt: str = ""
-    """What stays unknown, if its budget would be asked in vain."""
+    """This says what stays unknown, if its PDB would be asked in vain."""
     exports: str = ""
-    """The handle of a volume that it serves. It is evicted only once this node has unmounted that."""
+    """It serves the volume with this handle. It is evicted only once this node has unmounted that."""
     leaves_services: ServiceExit = ServiceExit.LAST
     may_finish: bool = False
     """It runs to completion, and is given time for that before any pod stops."""
     outlives_remote_clients: bool = False
-    """Their nodes are going down too."""
+    """Its clients' nodes are going down too."""
 
     @property
     def is_evicted(self) -> bool:
@@ -136,7 +142,7 @@ class PodPlan:
 
     @property
     def grace(self) -> int:
-        """The pod's own, within its group's period. The deadline may still cut it short."""
+        """Returns the pod's own grace, within its group's period. The deadline may still cut it short."""
         return grace_within(self.pod.grace, self.group.seconds)
 
     @property
@@ -158,5 +164,5 @@ class PodPlan:
 
 
 def grace_within(asked: int, seconds: float) -> int:
-    """Never 0, which would drop the pod's object while its containers still run."""
+    """Never returns 0, which would drop the pod's object while its containers still run."""
     return max(1, min(asked, math.floor(seconds + timeouts.GLANCE)))

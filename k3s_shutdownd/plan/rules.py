@@ -1,4 +1,7 @@
-"""Which pods move, and how. A pod moves only on evidence that moving is safe, and the first rule that fits decides."""
+"""These rules say which pods move, and how.
+
+A pod moves only on evidence that moving is safe, and the first rule that fits decides.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -28,7 +31,7 @@ from k3s_shutdownd.plan.pod_plan import Action, Classification, PodClass
 
 
 def requested_class(pod: Pod) -> PodClass | None:
-    """None also if its annotation names no class."""
+    """Also returns None if the annotation names no class."""
     return next((each for each in PodClass if each.value == (pod.requested_class or "").strip().lower()), None)
 
 
@@ -39,7 +42,7 @@ def is_annotated_to_stay(pod: Pod) -> bool:
 
 
 def is_left_to_finish(pod: Pod) -> bool:
-    """By `reboot`. It is a Job's, or it asks not to be disturbed and will end by itself."""
+    """`reboot` waits for a pod that is a Job's, or that asks not to be disturbed and will end by itself."""
     asks = pod.safe_to_evict is False or pod.do_not_disrupt
     return pod.controller == "Job" or (asks and (pod.runs_to_completion or pod.has_deadline))
 
@@ -47,7 +50,7 @@ def is_left_to_finish(pod: Pod) -> bool:
 def as_infrastructure(
     pod: Pod, rules: Iterable[InfrastructureRule], neighbours: Sequence[Pod]
 ) -> tuple[Role, str] | None:
-    """Its role, and how we know. The annotation overrules what we would recognise."""
+    """Returns its role, and how we know. The annotation overrules what we would recognise."""
     requested = requested_class(pod)
     if requested is None:
         return recognise(pod, rules, neighbours)
@@ -57,7 +60,7 @@ def as_infrastructure(
 
 
 def needs_api(pod: Pod, facts: Facts) -> bool:
-    """Elsewhere than on the only server, a pod that stops in place still has it."""
+    """Elsewhere than on the only server, a pod that stops in place still has the API."""
     return facts.is_only_server and (pod.has_own_account or pod.uid in facts.connections.api_clients)
 
 
@@ -79,7 +82,7 @@ def webhook_that_depends_on(pod: Pod, facts: Facts, *, even_if_optional: bool = 
 
 @dataclass(frozen=True)
 class Case:
-    """One pod, with the facts about it that several rules share."""
+    """A case is one pod, with the facts about it that several rules share."""
 
     pod: Pod
     facts: Facts
@@ -92,14 +95,14 @@ class Case:
 
     @cached_property
     def nowhere(self) -> str | None:
-        """Why no other node would run it."""
+        """Says why no other node would run it."""
         if self.facts.is_cluster_going_down:
             return "the whole cluster is going down"
         return None if self.config.stop_in_place is Switch.NEVER else why_nowhere_to_go(self.pod, self.facts)
 
     @cached_property
     def alone(self) -> str | None:
-        """Why it must not run beside its replacement."""
+        """Says why it must not run beside its replacement."""
         pod, facts = self.pod, self.facts
         reason = why_it_runs_alone(pod, facts.volumes, facts.rollout_of(pod), facts.shared_mounts)
         return reason and f"it must run alone, since {reason}"
@@ -111,18 +114,21 @@ class Case:
 
 @dataclass(frozen=True)
 class PodRule:
-    """One row of the manual's table, which `make manual` writes from these."""
+    """A rule is one row of the manual's table, which `make manual` writes from these."""
 
     name: str
     test: Callable[[Case], str | None]
     """Gives the reason if the rule fits."""
     action: Action
     description: str
-    """In Markdown. It completes "a pod that"."""
+    """It is Markdown. It completes "a pod that"."""
     pod_class: PodClass = PodClass.MOVABLE
     """`check` warns of a `movable` pod that stays."""
     loss: str = ""
-    """Why the pod must not be deleted, after its name. With one, Ready=False waits, and `retire` skips the rule."""
+    """This follows the pod's name, and says why it must not be deleted.
+
+    With one, Ready=False waits, and `retire` skips the rule.
+    """
     stops_with_the_api: bool = False
     yields_to_priority: bool = False
     """`Classification` explains these two."""
@@ -208,7 +214,7 @@ def _image_here(case: Case) -> str | None:
 
 
 def _idle_and_guarded(case: Case) -> str | None:
-    """There is nothing to stop, so nothing would be gained by overriding its budget."""
+    """There is nothing to stop, so nothing would be gained by overriding its PDB."""
     is_refused = case.pod.uid in case.facts.refused_by_budget | case.facts.held_by_budget
     return "nothing runs in it, and its PDB refuses an eviction" if is_refused and not case.pod.containers else None
 
@@ -228,7 +234,7 @@ def _needs_the_api(case: Case) -> str | None:
 
 
 def _holds_up_longhorn(case: Case) -> str | None:
-    """Only once the volume is detached can Longhorn's budget tell whether the node may go."""
+    """Only once the volume is detached can Longhorn's PDB tell whether the node may go."""
     claim = attached_claim(case.pod, case.facts)
     can_yield = claim and case.facts.nodes_in_service and any(map(is_instance_manager, case.neighbours))
     return f"Longhorn has to detach its volume {claim}" if can_yield and _may_be_replaced_at_boot(case) else None
@@ -281,7 +287,7 @@ RULES = (
         "infrastructure",
         _infrastructure,
         Action.STAY,
-        "is [infrastructure](#infrastructure-by-what-it-does)",
+        "is [infrastructure](#the-order)",
         PodClass.INFRASTRUCTURE,
     ),
     PodRule("terminating", _terminating, Action.EVICT, "is terminating already"),
@@ -289,7 +295,7 @@ RULES = (
         "annotated to stay",
         _annotated_to_stay,
         Action.STAY,
-        "is [annotated](#consent) to stay",
+        "is [annotated](#annotations) to stay",
         PodClass.RESIDENT,
         loss="is annotated to stay",
     ),
@@ -323,7 +329,7 @@ RULES = (
         "image here",
         _image_here,
         Action.STAY,
-        "has [an image that another node may lack](#where-a-pod-could-go), and wouldn't be handed over",
+        "has [an image that another node may lack](dev/rules.md#where-a-pod-could-go), and wouldn't be handed over",
         loss="could lose its image if it were deleted",
     ),
     PodRule(
@@ -336,7 +342,7 @@ RULES = (
         "needs the API",
         _needs_the_api,
         Action.REPLACE_AT_BOOT,
-        "fits no other node, and [needs the only server's API](#pods-that-need-the-api)",
+        "fits no other node, and [needs the only server's API](dev/rules.md#pods-that-need-the-api)",
         yields_to_priority=True,
     ),
     PodRule(
@@ -345,7 +351,7 @@ RULES = (
         Action.REPLACE_AT_BOOT,
         "fits no other node, and keeps a [Longhorn](#longhorn) volume attached",
     ),
-    PodRule("no node fits", _no_node_fits, Action.STAY, "[fits no other node](#where-a-pod-could-go)"),
+    PodRule("no node fits", _no_node_fits, Action.STAY, "[fits no other node](dev/rules.md#where-a-pod-could-go)"),
     PodRule(
         "alone when evicted",
         _alone_when_evicted,
@@ -361,12 +367,12 @@ RULES = (
         Action.HAND_OVER,
         "is a Deployment's and ready, unless another node has a ready pod of it and no PDB refuses its eviction",
     ),
-    PodRule("any other", _movable, Action.EVICT, "is any other, or has no hand-over on offer"),
+    PodRule("any other", _movable, Action.EVICT, "is any other, or can't be handed over"),
 )
 
 
 def decide(case: Case) -> tuple[Action, Classification]:
-    """For the pod on its own. The order of the pods may yet keep it here."""
+    """Decides for the pod on its own. The order of the pods may yet keep it here."""
     rules = (rule for rule in RULES if not (rule.loss and case.facts.is_retiring))
     rule, reason = next((rule, reason) for rule in rules if (reason := rule.test(case)))
     if case.pod.requested_class is not None and requested_class(case.pod) is None:
@@ -376,12 +382,12 @@ def decide(case: Case) -> tuple[Action, Classification]:
 
 
 def loss_by_deletion(case: Case) -> str | None:
-    """Whichever rule has decided, since a pod may have several reasons to stay."""
+    """Goes through every rule, whichever has decided, since a pod may have several reasons to stay."""
     return next((rule.loss for rule in RULES if rule.loss and rule.test(case)), None)
 
 
 def why_no_hand_over(case: Case) -> tuple[str, str] | None:
-    """For a Deployment's pod that may run beside its replacement: what stands in the way, and the fix."""
+    """Returns what keeps a Deployment's pod that may run beside its replacement from being handed over, and the fix."""
     facts = case.facts
     if not case.config.hand_over_timeout:
         return "handOverTimeout is 0s", "raise that"
@@ -397,7 +403,7 @@ def why_no_hand_over(case: Case) -> tuple[str, str] | None:
 
 
 def advice_for(case: Case) -> str:
-    """The one annotation that would let a pod that stays move, with what its owner must know to be true."""
+    """Names the one annotation that would let a pod that stays move, with what its owner must know to be true."""
     pod = case.pod
     if data := data_left_behind(pod, case.facts):
         volumes = [*pod.expendable_volumes, *(each.volume for each in data)]

@@ -1,4 +1,4 @@
-"""When each tier of pods starts, and each pod's seconds. Order gives way before grace does.
+"""This module works out when each tier of pods starts, and each pod's seconds. Order gives way before grace does.
 
 Every optional wait is the smaller of its setting and the pod's slack. The plan works them out for the worst case, and
 a shutdown works them out in the same way with the time that is really left as the pod's turn comes.
@@ -20,17 +20,17 @@ from k3s_shutdownd.plan.timing import Timetable, fair_share
 
 @dataclass(frozen=True)
 class Demand:
-    """What a tier asks of the time."""
+    """A demand is what a tier asks of the time."""
 
     seconds: float
     group: PriorityGroup
     layer: int = 0
-    """0 for workloads. Each layer of infrastructure serves those below it."""
+    """It is 0 for workloads. Each layer of infrastructure serves those below it."""
     holds_storage: bool = False
     """It is storage, or storage comes after it."""
 
     def waits_for(self, earlier: "Demand") -> bool:
-        """Whether it may never run beside that tier."""
+        """Says whether it may never run beside that tier."""
         return self.group.priority > earlier.group.priority or self.serves(earlier)
 
     def serves(self, earlier: "Demand") -> bool:
@@ -38,7 +38,7 @@ class Demand:
 
 
 def _kept_back(tier: Demand, later: Sequence[Demand], timetable: Timetable) -> float:
-    """The seconds that a tier must leave for those that wait for it."""
+    """Returns the seconds that a tier must leave for those that wait for it."""
 
     def periods(demands: Sequence[Demand]) -> float:
         asked: dict[PriorityGroup, float] = defaultdict(float)
@@ -52,7 +52,7 @@ def _kept_back(tier: Demand, later: Sequence[Demand], timetable: Timetable) -> f
 
 
 def own_end(tier: Demand, since: float, later: Sequence[Demand], end: float, timetable: Timetable) -> float:
-    """When a tier's pods are killed, whatever their grace. One that starts late is still sure of a reserve."""
+    """Returns when a tier's pods are killed, whatever their grace. One that starts late is still sure of a reserve."""
     share = fair_share(min(tier.seconds, timetable.reserve), [each.seconds for each in later], max(0.0, end - since))
     return max(end - _kept_back(tier, later, timetable), since + share)
 
@@ -65,7 +65,7 @@ def storage_reserves(storage: Sequence[Demand], timetable: Timetable) -> float:
 
 
 def latest_start(running: Demand, since: float, queue: Sequence[Demand], end: float, timetable: Timetable) -> float:
-    """When the first of the queue starts beside a tier that overstays.
+    """Returns when the first of the queue starts beside a tier that overstays.
 
     That is the last moment that gives every tier of the queue its own grace. If that would leave the running tier
     no head start, they all ask for more than there is, and it keeps its fair share instead.
@@ -85,7 +85,7 @@ def latest_start(running: Demand, since: float, queue: Sequence[Demand], end: fl
 
 @dataclass(frozen=True)
 class Tier:
-    """Pods that stop together."""
+    """A tier is the pods that stop together."""
 
     pod_plans: tuple[PodPlan, ...]
     demand: Demand
@@ -95,13 +95,13 @@ class Tier:
         return self.demand.layer != Layer.WORKLOAD
 
     def follows(self, planned: PodPlan) -> bool:
-        """Whether that pod should be gone before this tier begins."""
+        """Says whether that pod should be gone before this tier begins."""
         return planned.rank < self.pod_plans[0].rank or any(planned.pod.uid in own.earlier for own in self.pod_plans)
 
 
 @dataclass(frozen=True)
 class Slot:
-    """A tier's place in time, in seconds after the trigger."""
+    """A slot is a tier's place in time, in seconds after the trigger."""
 
     tier: Tier
     start: float
@@ -112,7 +112,10 @@ class Slot:
 
 
 def order(pod_plans: Iterable[PodPlan], begun: Iterable[str] = ()) -> list[Tier]:
-    """`begun` are the uids of further pods, which are stopping. A server moves up as soon as its clients are gone."""
+    """`begun` are the uids of further pods, which are stopping.
+
+    A dependency moves up as soon as its clients are gone.
+    """
     pod_plans = sorted(pod_plans, key=lambda planned: str(planned.pod))
     earlier = {planned.pod.uid: planned.earlier for planned in pod_plans}
     depth, members = depths(earlier, {*earlier, *begun}), defaultdict(list)
@@ -145,7 +148,7 @@ def worst_case(tiers: Sequence[Tier], timetable: Timetable) -> list[Slot]:
 
 
 def with_whole_graces(config: Config, tiers: Sequence[Tier], spare: float) -> Config:
-    """The settings under which each of the tiers has all that it asks for, as far as `spare` more seconds allow."""
+    """Returns the settings under which each tier has all that it asks for, as far as `spare` more seconds allow."""
 
     def shortfall(group: PriorityGroup) -> float:
         asked = sum(tier.demand.seconds for tier in tiers if tier.demand.group.priority == group.priority)
@@ -165,7 +168,7 @@ class Allowance:
     planned: PodPlan
     timetable: Timetable
     left: float
-    """Until the pod is killed, whatever its grace."""
+    """This many seconds are left until the pod is killed, whatever its grace."""
     until_next_tier: float
 
     @property
@@ -174,7 +177,7 @@ class Allowance:
 
     @property
     def traffic_wait(self) -> float:
-        """For its replacement, and again for its requests to go elsewhere."""
+        """The pod waits this long for its replacement, and again for its requests to go elsewhere."""
         lag = self.timetable.kubelet_lag if self.planned.is_evicted else 0
         return min(self.timetable.config.hand_over_timeout, self._slack(lag))
 
@@ -184,17 +187,17 @@ class Allowance:
 
     @property
     def unmount_wait(self) -> float:
-        """For kubelet to unmount the volume that the pod serves."""
+        """The pod waits this long for kubelet to unmount the volume that the pod serves."""
         return min(self.timetable.config.cleanup_grace_period, self._slack())
 
     @property
     def outage_wait(self) -> float:
-        """For an API or a kubelet that has gone away. The plan has the setting."""
+        """The pod waits this long for an API or a kubelet that has gone away. The plan has the setting."""
         return self._slack()
 
     @property
     def answer_wait(self) -> float:
-        """An answer to its eviction is worth waiting for even when its budget isn't."""
+        """An answer to its eviction is worth waiting for even when its PDB isn't."""
         return timing.for_an_answer(self.left, self.until_next_tier, self.timetable.kubelet_lag)
 
     @property
@@ -218,17 +221,17 @@ class Allowance:
 
 @dataclass(frozen=True)
 class PodSeconds:
-    """What a pod can count on."""
+    """A pod can count on these."""
 
     tier: int
-    """From 1. It is 0 for a pod in which nothing runs, since that waits for no turn."""
+    """Tiers count from 1. It is 0 for a pod in which nothing runs, since that waits for no turn."""
     grace: int
     hand_over_wait: float = 0
-    """For how long it serves if its replacement is late."""
+    """The pod serves for this long if its replacement is late."""
 
 
 def seconds_of_pods(slots: Sequence[Slot], facts: Facts, timetable: Timetable) -> dict[str, PodSeconds]:
-    """By the pod's uid."""
+    """The keys are the pods' uids."""
     demands, found = [slot.tier.demand for slot in slots], {}
     staying = [slot.tier for slot in slots if not slot.tier.pod_plans[0].is_evicted]
     wait_in_place = _hand_over_wait_in_place(staying, facts.now, timetable)
@@ -249,7 +252,7 @@ def seconds_of_pods(slots: Sequence[Slot], facts: Facts, timetable: Timetable) -
 
 
 def replacement_wait(staying: Iterable[PodPlan], left: float, timetable: Timetable) -> float:
-    """For how long k3s may be kept up for a replacement, at the expense of the pods that stop in place."""
+    """Returns for how long k3s may be kept up for a replacement, at the expense of the pods that stop in place."""
     slacks = (
         min(timing.slack(left, each.grace, each.pod.grace), timing.before_the_next_tier(left, each.grace))
         for each in staying
@@ -258,13 +261,13 @@ def replacement_wait(staying: Iterable[PodPlan], left: float, timetable: Timetab
 
 
 def _room(tier: Demand, start: float, later: Sequence[Demand], timetable: Timetable) -> tuple[float, float]:
-    """The seconds from an evicted tier's start until its end, and until the next is due."""
+    """Returns the seconds from an evicted tier's start until its end, and until the next is due."""
     end = own_end(tier, start, later, timetable.pods_end(), timetable)
     return end - start, latest_start(tier, start, later, timetable.pods_end_with_k3s(), timetable) - start
 
 
 def _after_its_waits(allowance: Allowance, facts: Facts) -> Allowance:
-    """They cost only a grace that is being cut anyway."""
+    """The waits cost only a grace that is being cut anyway."""
     planned = allowance.planned
     if planned.hand_over:
         allowance = allowance.after(allowance.traffic_wait)

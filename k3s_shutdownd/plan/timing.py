@@ -1,7 +1,7 @@
-"""How a shutdown's time is divided. No other module holds a share or a fraction of it.
+"""This module divides a shutdown's time. No other module holds a share or a fraction of it.
 
 The local path is funded first: stopping k3s, starting containerd, a hook and a signal for every pod, and unmounting.
-The API, budgets and the operator's hooks get what is left.
+The API, PDBs and the operator's hooks get what is left.
 """
 
 import math
@@ -14,20 +14,23 @@ from k3s_shutdownd.core.config import Config
 
 @dataclass(frozen=True)
 class Timetable:
-    """The moments by which each part must have ended, latest first. Each can begin sooner, and time passes on."""
+    """A timetable has the moments by which each part must have ended, latest first.
+
+    Each can begin sooner, and time passes on.
+    """
 
     config: Config
     limit: float = math.inf
-    """The seconds that logind, or whoever is in a hurry, allows after the trigger."""
+    """logind, or whoever is in a hurry, allows this many seconds after the trigger."""
     trigger: float = 0
-    """When the time begins to count. All that is done before then has time to spare."""
+    """The time begins to count at this moment. All that is done before then has time to spare."""
     elapsed: float = 0
-    """When the limit became known. Only the time after that is divided."""
+    """The limit became known this long after the trigger. Only the time after that is divided."""
     pods: int = 0
 
     @property
     def total(self) -> float:
-        """Seconds from the trigger to the deadline, which leaves a margin for releasing the lock."""
+        """Returns the seconds from the trigger to the deadline, which leaves a margin for releasing the lock."""
         return self._allowed - min(1.0, self._allowed / 10)
 
     def end(self) -> float:
@@ -49,21 +52,21 @@ class Timetable:
         return self.sweep_end() - self._set_aside(least=1 + 0.02 * self.pods, share=0.2)
 
     def pods_end(self) -> float:
-        """The pods' deadline. Stopping k3s falls into their time, but isn't paid from it."""
+        """Returns the pods' deadline. Stopping k3s falls into their time, but isn't paid from it."""
         configured = max(self.trigger + self.config.pod_seconds, self._now) + self._k3s_wants
         return min(self._unmounting_begins, configured)
 
     def pods_end_with_k3s(self) -> float:
-        """What the pods can count on while k3s has yet to be stopped."""
+        """Returns what the pods can count on while k3s has yet to be stopped."""
         return self.pods_end() - min(self._k3s_wants, max(0.0, self.pods_end() - self._now) / 3)
 
     def api_end(self) -> float:
-        """When k3s must be told to stop. However short the time, the cordon gets a chance before that."""
+        """Returns when k3s must be told to stop. However short the time, the cordon gets a chance before that."""
         hooks_and_signals = 2 + 0.1 * self.pods
         return max(self.pods_end_with_k3s() - hooks_and_signals, self._now + min(2.0, self._span / 8))
 
     def backstop(self, due: float) -> float:
-        """When a phase is cut off that should have ended by itself."""
+        """A phase that should have ended by itself is cut off at this moment."""
         return min(due + 2 * self.moment, self.phases_end())
 
     def last_eviction(self) -> float:
@@ -79,22 +82,25 @@ class Timetable:
 
     @property
     def kubelet_lag(self) -> float:
-        """How long a busy kubelet may take to act on an eviction."""
+        """A busy kubelet may take this long to act on an eviction."""
         return min(3 + 0.2 * self.pods, 25.0)
 
     @property
     def moment(self) -> float:
-        """For a step that takes no time unless something is wrong."""
+        """This is the time for a step that takes no time unless something is wrong."""
         return min(1.0, self._span / 30)
 
     @property
     def window(self) -> float:
-        """The seconds for all pods together."""
+        """All pods together have this many seconds."""
         return max(0.0, self.pods_end_with_k3s() - self._now)
 
     @property
     def reserve(self) -> float:
-        """What a layer of storage, or a tier that starts late, is sure of. Most pods need far less than they ask."""
+        """A layer of storage, or a tier that starts late, is sure of this many seconds.
+
+        Most pods need far less than they ask.
+        """
         return min(10.0, max(0.0, self.pods_end() - self._now) / 8)
 
     def period_kept(self, configured: float) -> float:
@@ -119,7 +125,7 @@ class Timetable:
 
     @property
     def _k3s_wants(self) -> float:
-        """To stop it, and to start containerd alone."""
+        """It takes this long to stop k3s, and to start containerd alone."""
         return max(3 + 0.05 * self.pods, self._cleanup / 3)
 
     @property
@@ -127,12 +133,15 @@ class Timetable:
         return self.infrastructure_end() - self._set_aside(least=0.5, share=0.2)
 
     def _set_aside(self, least: float, share: float) -> float:
-        """A share of `cleanupGracePeriod`. Clean-up doesn't get cheaper when time is short, so it has a floor."""
+        """Returns a share of `cleanupGracePeriod`.
+
+        Clean-up doesn't get cheaper when time is short, so it has a floor.
+        """
         return max(share * min(self._cleanup, self._span), min(least, self._span / 8))
 
 
 def fair_share(asked: float, others: Sequence[float], seconds: float) -> float:
-    """An equal part. What the modest leave of theirs goes to the rest."""
+    """Returns an equal part. What the modest leave of theirs goes to the rest."""
     asks = sorted([asked, *others])
     for served, ask in enumerate(asks):
         if ask > (part := seconds / (len(asks) - served)):
@@ -142,7 +151,7 @@ def fair_share(asked: float, others: Sequence[float], seconds: float) -> float:
 
 
 def for_others(left: float) -> float:
-    """For one wait on something that the pods can stop without, such as the API or k3s's own exit."""
+    """Returns the time for one wait on something that the pods can stop without, such as the API or k3s's own exit."""
     return left / 4
 
 
@@ -157,18 +166,21 @@ def between_pings(waited: float) -> float:
 
 
 def for_other_nodes(left: float) -> float:
-    """For storage that stays up while the whole cluster goes down."""
+    """Storage stays up for this long while the whole cluster goes down."""
     return left * 3 / 4
 
 
 def slack(left: float, grace: float, asked: float, lag: float = 0) -> float:
-    """For how long a pod can wait with its grace whole. A grace that is being cut anyway pays with a quarter."""
+    """Returns for how long a pod can wait with its grace whole.
+
+    A grace that is being cut anyway pays with a quarter.
+    """
     spare = max(0.0, left - grace - lag)
     return max(spare, for_others(left)) if asked > left else spare
 
 
 def before_the_next_tier(until_next_tier: float, grace: float) -> float:
-    """For how long a pod can wait, and still have its head start."""
+    """Returns for how long a pod can wait, and still have its head start."""
     return max(until_next_tier / 2, until_next_tier - min(grace, timeouts.HEAD_START))
 
 
@@ -188,22 +200,25 @@ def for_remote_clients(left: float, until_next_tier: float, grace: float) -> flo
 
 
 def for_gathering(left: float) -> float:
-    """Of the cordon's time. The rest is for its own requests."""
+    """Gathering the facts may take this much of the cordon's time. The rest is for its own requests."""
     return min(left / 2, timeouts.API_PATIENCE)
 
 
 def for_a_driver(left: float) -> float:
-    """To unpublish and unstage a volume. The rest is for our own unmount."""
+    """A driver has this long to unpublish and unstage a volume. The rest is for our own unmount."""
     return left / 2
 
 
 def for_a_slow_mount(left: float) -> float:
-    """The rest is for forcing it."""
+    """A slow mount has this long to be unmounted gently. The rest is for forcing it."""
     return left * 0.6
 
 
 def for_a_signal_in_doubt(left: float) -> float:
-    """After that, a second signal is a lesser evil than none."""
+    """A container has this long to show that it got its signal.
+
+    After that, a second signal is a lesser evil than none.
+    """
     return left / 2
 
 
@@ -213,12 +228,15 @@ def for_a_pre_stop_hook(left: float) -> float:
 
 
 def for_an_answer(left: float, until_next_tier: float, lag: float) -> float:
-    """To an eviction."""
+    """The API has this long to answer an eviction."""
     return min(for_others(left), max(until_next_tier / 2, lag))
 
 
 def for_a_fresh_look(limit: float) -> float:
-    """At logind and at k3s's files as a shutdown begins, when what we knew before will do."""
+    """A shutdown may begin with a look at logind and at k3s's files for this long.
+
+    After that, what we knew before will do.
+    """
     return min(1.0, limit / 10)
 
 
@@ -227,10 +245,16 @@ def for_finding_k3s(limit: float) -> float:
 
 
 def for_watches_to_recover(outage: float) -> float:
-    """After the API was away for so long. client-go's pause doubles at each failure, and jitter may double it too."""
+    """Watches need this long after the API was away for `outage` seconds.
+
+    client-go's pause doubles at each failure, and jitter may double it too.
+    """
     return min(6 * outage + timeouts.CALL, timeouts.WATCH_RECOVERY)
 
 
 def for_a_sign_of_life(left: float) -> float:
-    """From a command that is draining the node as a power-off begins. It gives four a second."""
+    """A command that is draining the node as a power-off begins has this long to give a sign of life.
+
+    It gives four a second.
+    """
     return max(timeouts.PAUSE, min(timeouts.SETTLE, left / 10))

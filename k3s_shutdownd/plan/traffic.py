@@ -1,4 +1,4 @@
-"""Which pods go on serving until a replacement does, when each leaves its Services, and what becomes of those."""
+"""This module decides which pods serve until they are replaced, when each leaves its Services, and which stay up."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ _ADD_A_PROBE = "give it a readiness probe"
 
 @dataclass(frozen=True)
 class ServiceImpact:
-    """For a Service that has a ready endpoint here."""
+    """This says what becomes of a Service that has a ready endpoint here."""
 
     service: str
     stays_up: bool
@@ -25,7 +25,7 @@ class ServiceImpact:
     fix: str = ""
     """It is never one that could make two pods share a volume."""
     keeper: str | None = None
-    """The uid of the pod here that keeps it up until another serves."""
+    """The pod here with this uid keeps it up until another serves."""
 
     def __str__(self) -> str:
         return f"{self.reason}. Fix: {self.fix}" if self.fix else self.reason
@@ -67,7 +67,7 @@ def given_its_time(impact: ServiceImpact, keeper: PodPlan, wait: float, config: 
 
 
 def why_traffic_stays(facts: Facts) -> str | None:
-    """Why there is no use in steering it away from this node."""
+    """Says why there is no use in steering traffic away from this node."""
     if facts.is_cluster_going_down:
         return "the whole cluster is going down"
     if not (facts.api_answers and facts.is_cordoned):
@@ -108,7 +108,7 @@ class AwaitedService:
     name: str
     moved: Sequence[Pod]
     wanted: int
-    """How many ready pods that makes on other nodes."""
+    """The Service then has this many ready pods on other nodes."""
 
 
 def awaited_services(pod_plans: Sequence[PodPlan], facts: Facts) -> Iterator[AwaitedService]:
@@ -136,7 +136,7 @@ def _served_here(pod_plans: Sequence[PodPlan], facts: Facts) -> Iterator[tuple[S
 
 
 def _suitability(planned: PodPlan, chosen: Mapping[str, HandOver]) -> tuple[object, ...]:
-    """The last to stop, so that it waits for nothing that comes after it."""
+    """The best keeper is the last to stop, so that it waits for nothing that comes after it."""
     return _can_wait(planned), planned.pod.uid in chosen, planned.rank, len(planned.earlier), str(planned.pod)
 
 
@@ -145,7 +145,7 @@ def _can_wait(planned: PodPlan) -> bool:
 
 
 def _relieves(other: PodPlan, last: PodPlan, facts: Facts) -> bool:
-    """Whether the replacement of `other` can get ready while `last` still runs."""
+    """Says whether the replacement of `other` can get ready while `last` still runs."""
     goes_first = other is not last and other.action is Action.EVICT and other.rank <= last.rank
     common = [facts.volumes[claim] for claim in other.pod.claims if goes_first and claim in last.pod.claims]
     return goes_first and _can_wait(last) and not any(volume.attaches_to_one_node for volume in common)
@@ -166,7 +166,7 @@ def _promise(service: Service, keeper: PodPlan, until: str) -> ServiceImpact:
 
 
 def _why_down(last: PodPlan, case: Case) -> tuple[str, str]:
-    """With the fix, if there is a safe one."""
+    """Returns the reason, and the fix if there is a safe one."""
     workload = last.pod.workload
     if not last.could_move or last.action is Action.STAY:
         return f"{workload} stays here: {last.classification.reason}", last.advice
@@ -191,12 +191,12 @@ def _may_leave_early(planned: PodPlan, facts: Facts) -> bool:
 
 
 def _standbys(planned: PodPlan, facts: Facts) -> list[bool]:
-    """For each of its Services, whether a client here would be led to another node instead."""
+    """Says, for each of its Services, whether a client here would be led to another node instead."""
     return [each.is_served_on(facts.nodes_up) and not each.is_node_local for each in facts.services_of(planned.pod)]
 
 
 def has_a_stand_in(pod: Pod, facts: Facts) -> bool:
-    """Whether some request that it would get could go to another pod."""
+    """Says whether some request that it would get could go to another pod."""
     return any(service.ready_pods - {pod.object_uid} for service in facts.services_of(pod))
 
 

@@ -1,4 +1,4 @@
-"""Whether the pods that were ready before a shutdown, or their replacements, are ready again."""
+"""This module tells whether the pods that were ready before a shutdown, or their replacements, are ready again."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -14,10 +14,10 @@ from k3s_shutdownd.core.text import in_words
 @dataclass(frozen=True)
 class ReadyWorkload:
     name: str
-    """With its namespace in front."""
+    """It has its namespace in front."""
     controller: str | None
     pods: Sequence[str]
-    """The uids of the objects of those that were ready on this node."""
+    """The pods whose objects have these uids were ready on this node."""
 
     @property
     def namespace(self) -> str:
@@ -30,7 +30,7 @@ class ReadyBefore:
     shutdown_ids: Annotated[Sequence[str], not_empty]
     """There are several if the node was drained first, and powered off later."""
     began_at: Timestamp
-    """By the API server's clock. A pod that is no older counts as a replacement."""
+    """This time is by the API server's clock. A pod that is no older counts as a replacement."""
     workloads: Sequence[ReadyWorkload]
 
     def why_not_whole(self, workload: ReadyWorkload, pods: Iterable[Pod], *, may_be_replaced: bool) -> str | None:
@@ -65,7 +65,7 @@ def ongoing_outages(report: Report) -> list[Entry]:
 
 
 def outage_began_at(report: Report, outage: Entry) -> float:
-    """By the node's wall clock, since no other spans a boot."""
+    """Goes by the node's wall clock, since no other spans a boot."""
     return report.started_at + outage.at - (outage.duration or 0)
 
 

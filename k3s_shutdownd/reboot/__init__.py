@@ -1,1 +1,1 @@
-"""Rebooting in turn with the other nodes."""
+"""This package reboots a node in turn with the others."""

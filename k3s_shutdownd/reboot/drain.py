@@ -1,4 +1,4 @@
-"""`reboot`'s drain: a strict one that may be refused, and then the usual sequence, less what is done.
+"""`reboot` begins with a strict drain that may be refused, and then runs what is left of the usual sequence.
 
 A power-off that comes meanwhile cancels the strict drain, and the usual sequence takes over with its deadline.
 """
@@ -41,7 +41,7 @@ class DrainRefusal:
 
 
 class StrictBudgets(Budgets):
-    """They are waited for until the drain is given up. Where a shutdown would go on regardless, it is refused."""
+    """The PDBs are waited for until the drain is given up. Where a shutdown would go on regardless, it is refused."""
 
     def __init__(self, cluster: Cluster, recorder: Recorder, finder: FactFinder, timeout: Deadline) -> None:
         super().__init__(cluster, recorder)
@@ -63,7 +63,7 @@ class StrictBudgets(Budgets):
         await self.refuse(problem)
 
     async def describe(self, pod: Pod, refusal: ApiError) -> str:
-        """With the cause, which costs a list of pods."""
+        """Adds the cause, which costs a list of pods."""
         if not isinstance(refusal, DisruptionBudgetError):
             return await super().describe(pod, refusal)
         text, at = self._explained.get(pod.uid, ("", -math.inf))
@@ -81,7 +81,7 @@ class StrictBudgets(Budgets):
 
 @dataclass
 class StrictDrain:
-    """It may last until the time of the shutdown would begin to count."""
+    """A strict drain may last until the time of the shutdown would begin to count."""
 
     stuck_after: float
     who_blocks: Callable[[], Awaitable[str | None]]
@@ -151,7 +151,10 @@ class StrictDrain:
 
 
 class _LastLook:
-    """The point of no return. Every consent must hold at the same moment, just before the first pod stops in place."""
+    """This is the point of no return.
+
+    Every consent must hold at the same moment, just before the first pod stops in place.
+    """
 
     def __init__(
         self, steps: Steps, budgets: StrictBudgets, who_blocks: Callable[[], Awaitable[str | None]], timeout: Deadline
@@ -211,7 +214,7 @@ class _LastLook:
         return None
 
     async def _refuse_if_deleted(self) -> None:
-        """The API asks no budget for a pod that is terminating, so its yes would be no consent."""
+        """The API asks no PDB for a pod that is terminating, so its yes would be no consent."""
         steps = self._steps
         storage = [pod for pod in steps.tracker.running if steps.planner.plan[pod].holds_data]
         for pod in filter(steps.cluster.view.shows_deletion, [*self._refused.values(), *storage]):
@@ -225,7 +228,7 @@ async def _let_jobs_finish(steps: Steps, timeout: Deadline, deadline: Deadline) 
 
 
 def _objection(steps: Steps) -> str | None:
-    """Why this node mustn't go down now."""
+    """Says why this node mustn't go down now."""
     facts, node = steps.planner.facts, steps.cluster.view.node
     if not facts.is_cordoned:
         return "this node isn't cordoned: that has failed, or someone has uncordoned it"

@@ -1,4 +1,4 @@
-"""The ends of a `reboot` that doesn't reboot: putting its failure on the record, and cancelling it."""
+"""A `reboot` that doesn't reboot ends here: its failure is put on the record, or it is cancelled."""
 
 import contextlib
 import signal
@@ -26,7 +26,10 @@ CANCEL = signal.SIGUSR1
 def record_failure(
     reports: Reports, node: str, boot_id: str, began_at: float, cause: str, *, by_timer: bool = False
 ) -> Report:
-    """In the report of its last drain, or in a new one if it never had its turn. `began_at` is by the wall clock."""
+    """Records it in the report of its last drain, or in a new one if it never had its turn.
+
+    `began_at` is by the wall clock.
+    """
     report, waited = None, max(0.0, round(time.time() - began_at, 3))
     with contextlib.suppress(StoreError):
         report = reports.latest()
@@ -52,7 +55,7 @@ async def announce_failure(api: OwnNode, cause: str) -> None:
 
 
 async def end_waiter(waiter: Process, processes: Processes) -> None:
-    """It undoes its own work. One that can't, as behind a stalled terminal, is killed."""
+    """The waiter undoes its own work. One that can't, as behind a stalled terminal, is killed."""
     processes.signal(waiter, CANCEL)
     processes.signal(waiter, signal.SIGCONT)
     if not await within(timeouts.API_PATIENCE, processes.exited([waiter])):
@@ -61,7 +64,10 @@ async def end_waiter(waiter: Process, processes: Processes) -> None:
 
 
 async def clear_away(recovery: Recovery, waiter: Waiter | None, on_wait: Callable[[str], None]) -> bool:
-    """What that waiter has left, or else the lock that waits for the pods. Returns whether there was anything."""
+    """Clears away what that waiter has left, or else the lock that waits for the pods.
+
+    Returns whether there was anything.
+    """
     standing = Checkpoint(recovery.paths).load()
     is_its_drain = standing is not None and standing.is_drain_for_a_reboot
     # It has undone its drain itself, but hasn't waited for k3s to start.

@@ -1,4 +1,4 @@
-"""What must hold on this node before `reboot` may drain it."""
+"""These things must hold on this node before `reboot` may drain it."""
 
 import math
 from collections.abc import Awaitable, Callable
@@ -21,7 +21,7 @@ from k3s_shutdownd.store.run_files import API_OUTAGE
 
 
 class NoRebootRequiredError(NotAFailureError):
-    """Under `--if-required`, by the time that the turn has come."""
+    """Under `--if-required`, no reboot is required any more by the time that the node's turn has come."""
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Gates:
     hooks: Hooks
     load_config: Callable[[], Awaitable[Loaded]]
     examine: Callable[[Loaded], Awaitable[list[Finding]]]
-    """As `check` does."""
+    """It examines the node as `check` does."""
     shutdown_inhibitors: Callable[[], Awaitable[list[Lock]]]
     is_required: Callable[[], bool] = lambda: True
     """It may block."""
@@ -81,7 +81,7 @@ class Gates:
         return RebootWait.of(WaitReason.CHECK, blocker) if blocker else None
 
     async def _closed_gate(self, config: Config) -> RebootWait | None:
-        """One that has said no isn't asked again at once. A yes is never remembered."""
+        """A gate that has said no isn't asked again at once. A yes is never remembered."""
         if self._closed is None or now() >= self._closed_at + timeouts.CALL:
             environment = {"SHUTDOWN_ACTION": "reboot", "NODE_NAME": self.view.node.name if self.view.node else ""}
             answer = await closed_gate(self.hooks, config.before_reboot, environment)

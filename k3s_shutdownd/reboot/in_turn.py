@@ -1,4 +1,4 @@
-"""`reboot` from its first question to its last: the gates, the lock, the drain, and undoing them if it gives up."""
+"""This module runs `reboot` from first to last: the gates, the lock, the drain, and undoing them if it gives up."""
 
 import asyncio
 import contextlib
@@ -112,7 +112,7 @@ class Reboot:
         return strict.refusal
 
     async def _keep_telling(self) -> None:
-        """What the drain waits for."""
+        """Publishes what the drain waits for."""
         checkpoint = Checkpoint(self.gates.paths)
         while True:
             checkpoint.load()
@@ -143,7 +143,7 @@ class Reboot:
         return "the pods" if await in_thread(partial(load_ready_before, self.gates.paths)) else None
 
     def _note(self, waiting: RebootWait | None) -> None:
-        """For `status`, and for `reboot --cancel`."""
+        """Notes the wait for `status`, and for `reboot --cancel`."""
         self._waiting, myself = waiting, self.lock.waiter
         with contextlib.suppress(StoreError):
             WAITER.write(self.gates.paths, Waiter(myself.pid, myself.started, waiting))

@@ -1,4 +1,4 @@
-"""Whose turn it is to reboot. There is no leader, and no node compares its clock with another's.
+"""The reboot lock decides whose turn it is. There is no leader, and no node compares its clock with another's.
 
 A node writes its claim and then lists the nodes, so of two that claim at once, one at least sees the other. Should a
 claim be taken for lapsed while its holder lives, the cordon does the same job once more: see `absences`.
@@ -21,12 +21,12 @@ from k3s_shutdownd.node.interfaces import OwnNode, Proxy
 from k3s_shutdownd.node.view import LiveView
 
 _ITS_TURN = RebootWait.of(WaitReason.QUEUE, "another node goes first")
-"""All that a waiter tells the others of the queue, or every turn would make every waiter write to its Node."""
+"""A waiter tells the others no more of the queue than this, or every turn would make every waiter write to its Node."""
 
 
 @dataclass
 class RebootQueue:
-    """As one node sees it. Times are by that node's own monotonic clock."""
+    """This is the queue as one node sees it. Times are by that node's own monotonic clock."""
 
     name: str
     _claims_seen: dict[str, tuple[RebootRequest, float]] = field(default_factory=dict)
@@ -57,7 +57,7 @@ class RebootQueue:
         return "agents go first" if is_early and may_join else None
 
     def obstacle_to_going(self, nodes: Sequence[Node], now: float) -> str | None:
-        """For a list that was asked for after our claim had been written."""
+        """`nodes` must have been listed after our claim was written."""
         rivals = self._rivals(nodes, now)
         if absent := absences(self._others(nodes)):
             return absent[0]
@@ -91,7 +91,7 @@ def _is_away(node: Node) -> bool:
 
 
 class Conditions(Protocol):
-    """What must hold on this node before it may go."""
+    """These things must hold on this node before it may go."""
 
     def why_held(self) -> RebootWait | None:
         """It costs nothing, so it is asked all the time."""
@@ -101,7 +101,7 @@ class Conditions(Protocol):
 
 
 class RebootLock:
-    """This node's place in the queue. It follows the other nodes in the view."""
+    """This is this node's place in the queue. It follows the other nodes in the view."""
 
     def __init__(self, name: str, request: RebootRequest, api: OwnNode, proxy: Proxy, view: LiveView) -> None:
         self.is_taken = False
@@ -131,7 +131,7 @@ class RebootLock:
         return obstacle
 
     async def tell(self, waiting: RebootWait) -> None:
-        """For `status --all`, and so that the others needn't wait for a node that can't go."""
+        """Publishes the wait for `status --all`, and so that the others needn't wait for a node that can't go."""
         if self._is_written and waiting != self._request.waiting:
             await self._api.patch_node(reboot_request_patch(request := replace(self._request, waiting=waiting)))
             self._request = request

@@ -1,1 +1,1 @@
-"""The container runtime, CSI drivers, and kubelet's files on volumes."""
+"""This package speaks to the container runtime and to CSI drivers, and reads kubelet's files on volumes."""

@@ -1,4 +1,4 @@
-"""The Container Runtime Interface, over gRPC."""
+"""This module speaks the Container Runtime Interface, over gRPC."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.runtime import cri_pb2 as wire
 from k3s_shutdownd.runtime.grpc import Reply, UnixChannel
 
-# What k3s configures by itself. Their devices and rules live in the kernel, and kubelet frees the leases after boot.
+# k3s sets these up itself. Their devices and rules live in the kernel, and kubelet frees the leases after boot.
 _LOCAL_PLUGINS = ("bandwidth", "bridge", "flannel", "loopback", "portmap")
 _LOCAL_ADDRESSES = (None, "host-local")
 
@@ -34,7 +34,7 @@ class Cri:
         await self._call("ListPodSandbox", wire.Empty(), wire.Empty)
 
     async def pods(self, known: Collection[str]) -> list[Pod]:
-        """Every pod that has a sandbox. For those not `known`, it also asks what they mount and listen on."""
+        """Returns every pod that has a sandbox. For those not `known`, it also asks what they mount and listen on."""
         sandboxes = await self._call("ListPodSandbox", wire.Empty(), wire.SandboxList)
         containers = await self._call("ListContainers", wire.Empty(), wire.ContainerList)
         running = defaultdict(list)
@@ -48,14 +48,14 @@ class Cri:
         return [pod if pod.uid in known or not pod.containers else await self._inspect(pod) for pod in pods]
 
     async def pinned_images(self) -> frozenset[str]:
-        """Every name of each. k3s pins the images that it imports, since no registry may have them."""
+        """Returns all the names of each. k3s pins the images that it imports, since no registry may have them."""
         images = await self._channel.call(
             "/runtime.v1.ImageService/ListImages", wire.Empty(), wire.ImageList, timeouts.CALL
         )
         return frozenset(name for each in images.items if each.pinned for name in (each.id, *each.tags, *each.digests))
 
     async def sandbox_address(self, sandbox: str) -> str:
-        """Empty on the host's network, and once its own has been torn down."""
+        """It is empty on the host's network, and once the sandbox's own network has been torn down."""
         return (await self._sandbox_status(sandbox)).network.ip
 
     async def execute(self, container: str, command: Sequence[str], timeout: float) -> int:
@@ -68,7 +68,10 @@ class Cri:
         await self._call("StopContainer", request, wire.Empty, grace + timeouts.CALL)
 
     async def exit_code(self, container: str) -> int | None:
-        """Waits until the runtime has seen the container exit. None if kubelet has removed it already."""
+        """Waits until the runtime has seen the container exit.
+
+        It returns None if kubelet has removed the container already.
+        """
         pause = timeouts.TICK
         while True:
             status = await self._container_status(container)
@@ -86,7 +89,7 @@ class Cri:
         await self._call("StopPodSandbox", wire.Reference(id=sandbox), wire.Empty, timeouts.SLOW_CALL)
 
     async def disposable_sandboxes(self, under_runc: Collection[str]) -> set[str]:
-        """Those that are no more than a process and a network namespace, which a power-off ends just as well."""
+        """Returns the sandboxes that are only a process and a network namespace, which a power-off ends just as well."""
         status = await self._call("Status", wire.StatusRequest(verbose=True), wire.StatusResponse)
         if not has_local_network(status.info):
             return set()

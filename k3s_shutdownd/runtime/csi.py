@@ -1,4 +1,4 @@
-"""The calls with which kubelet would take a volume down, over the sockets that the drivers have registered with it."""
+"""This module makes the calls with which kubelet would take a volume down, over the drivers' own sockets."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ class Csi:
         self._registry = kubelet_root / "plugins_registry"
 
     async def drivers(self) -> dict[str, Path]:
-        """The socket of each that answers, by its name."""
+        """Returns the socket of each driver that answers, by its name."""
         sockets = await in_thread(lambda: [each for each in self._registry.rglob("*") if each.is_socket()])
         return dict(filter(None, await asyncio.gather(*map(_registration, sockets))))
 

@@ -1,4 +1,4 @@
-"""Unary gRPC calls over a unix socket."""
+"""This module makes unary gRPC calls over a unix socket."""
 
 from pathlib import Path
 from typing import TypeVar

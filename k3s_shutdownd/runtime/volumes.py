@@ -1,4 +1,4 @@
-"""kubelet's notes on the volumes that it has set up. They lie beside the mounts, not in them."""
+"""This module reads kubelet's notes on the volumes that it has set up. They lie beside the mounts, not in them."""
 
 import contextlib
 import hashlib
@@ -23,9 +23,12 @@ _IN_TREE_ATTACHABLE = ("iscsi", "fc")
 @dataclass(frozen=True)
 class Volume:
     name: str
-    """As in the Node's `volumesInUse`. For an in-tree plugin, the prefix that all its volumes have there."""
+    """It is spelled as in the Node's `volumesInUse`.
+
+    For an in-tree plugin, it is the prefix that all its volumes have there.
+    """
     traces: tuple[str, ...]
-    """Files that kubelet removes once the driver has unpublished and unstaged the volume."""
+    """kubelet removes these files once the driver has unpublished and unstaged the volume."""
 
     def is_among(self, in_use: Collection[str]) -> bool:
         return any(name.startswith(self.name) for name in in_use) if self.name.endswith("/") else self.name in in_use
@@ -36,13 +39,13 @@ VOLUME = Schema[Volume](Volume)
 
 @dataclass(frozen=True)
 class CsiMount:
-    """A volume where kubelet has had its driver publish or stage it."""
+    """kubelet has had a driver publish or stage a volume here."""
 
     driver: str
     handle: str
     path: str
     pod: str | None
-    """The uid of the pod that it is published to. None for the staging path."""
+    """The volume is published to the pod with this uid. It is None for the staging path."""
 
     @property
     def volume(self) -> str:
@@ -54,11 +57,14 @@ class Volumes:
         self._root = kubelet_root
 
     async def of_pods(self, uids: Collection[str]) -> list[Volume]:
-        """Their CSI and attachable volumes."""
+        """Returns their CSI and attachable volumes."""
         return await in_thread(lambda: [volume for uid in uids for volume in self._of_pod(self._root / "pods" / uid)])
 
     async def empty_dirs_without_files(self, pods: Sequence[Pod]) -> frozenset[tuple[str, str]]:
-        """Each as a pod's uid and a volume's name. One that can't be read, or that a process works in, is left out."""
+        """Returns each as a pod's uid and a volume's name.
+
+        One that can't be read, or that a process works in, is left out.
+        """
         return await in_thread(lambda: frozenset(self._empty_dirs_without_files(pods)))
 
     async def is_set_up(self, volume: Volume) -> bool:

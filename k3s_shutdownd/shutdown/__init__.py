@@ -1,1 +1,1 @@
-"""Carrying the plan out."""
+"""This package carries the plan out."""

@@ -1,4 +1,4 @@
-"""PodDisruptionBudgets: asking them, waiting for them, and putting on the record each that is overridden."""
+"""This module asks PodDisruptionBudgets, waits for them, and puts on the record each that is overridden."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -23,18 +23,18 @@ _BY_DRY_RUN = BudgetCheck.BEFORE_K3S_STOPS, BudgetCheck.AFTER_ITS_CLIENTS
 
 
 class Budgets:
-    """A shutdown has to go on, so a budget that doesn't yield in its time is overridden."""
+    """A shutdown has to go on, so a PDB that doesn't yield in its time is overridden."""
 
     def __init__(self, cluster: Cluster, recorder: Recorder) -> None:
         self._cluster, self._recorder = cluster, recorder
         self._switching: set[str] = set()
 
     def patience(self, planned: Deadline) -> Deadline:
-        """For a budget, or for the API through which it is asked."""
+        """Returns how long to wait for a PDB, or for the API through which it is asked."""
         return planned
 
     def may_pass(self, trouble: ApiError) -> bool:
-        """Whether an answer that is neither a yes nor a budget's no is waited out."""
+        """Says whether an answer that is neither a yes nor a PDB's no is waited out."""
         return False
 
     async def override(self, pod: Pod, refusal: DisruptionBudgetError, waited: float) -> None:
@@ -44,7 +44,7 @@ class Budgets:
             self._cluster.post_event("DisruptionBudgetOverridden", message, warning=True)
 
     async def go_on_unasked(self, problem: str) -> None:
-        """Comes before pods are stopped whose budgets have said neither yes nor no. The caller records that."""
+        """This is called before pods are stopped whose PDBs have said neither yes nor no. The caller records that."""
 
     async def ask_before_marking_not_ready(self, pod: Pod) -> None:
         """A webhook hears the real eviction in any case, since only that makes KubeVirt's move a machine."""
@@ -56,7 +56,7 @@ class Budgets:
             raise
 
     async def rehearse(self, planned: PodPlan) -> None:
-        """For a pod that stops in place. Raises the refusal, if there is one."""
+        """Asks for a pod that stops in place, and raises the refusal if there is one."""
         await self._cluster.rehearse_eviction(planned.pod)
         if planned.overdraws:
             raise DisruptionBudgetError(planned.overdraws, permanent=False)
@@ -95,13 +95,13 @@ class Budgets:
         return f"{pod} may not stop yet ({refusal})"
 
     async def _do_without(self, pod: Pod, cause: str, outcome: Outcome) -> None:
-        if self._cluster.is_reachable:  # Else its loss is on the record already.
+        if self._cluster.is_reachable:  # The API's loss is on the record already.
             self._recorder.remark(str(pod), f"its PDB can't be asked ({cause})", outcome)
 
 
 @dataclass(frozen=True)
 class AskBudgets:
-    """Those of the pods that stop in place. No eviction asks them, so a dry run does."""
+    """This asks the PDBs of the pods that stop in place. No eviction asks them, so a dry run does."""
 
     budgets: Budgets
     tracker: PodTracker
@@ -120,11 +120,11 @@ class AskBudgets:
 
     @property
     def unasked(self) -> list[PodPlan]:
-        """Storage's too."""
+        """Returns the pods whose PDBs have yet to be asked, storage among them."""
         return self._due(*_BY_DRY_RUN, BudgetCheck.IN_VAIN)
 
     def take_as_given(self, consents: Sequence[PodPlan]) -> None:
-        """For a drain that has asked for them itself."""
+        """A drain that has asked these PDBs itself says so here."""
         self._settled.update(planned.pod.uid for planned in consents)
 
     async def after_clients_of_storage(self, deadline: Deadline) -> None:

@@ -1,4 +1,4 @@
-"""The owner of the API: whether it can be reached, and all that we tell it."""
+"""This module owns the API during a shutdown: whether it can be reached, and all that we tell it."""
 
 import asyncio
 import contextlib
@@ -116,7 +116,7 @@ class Cluster:
         self.lost_at = -math.inf
         self._has_cordoned = False
         self.going_down = asyncio.Event()
-        """Set once it is known that the whole cluster is."""
+        """It is set once the whole cluster is known to be going down."""
         self.is_announcer = self._may_go = False
         self.was_told_by = ""
         self.marked_not_ready_at: dict[str, float] = {}
@@ -139,7 +139,7 @@ class Cluster:
 
     @property
     def is_cordoned(self) -> bool:
-        """By us, and nobody has uncordoned it since."""
+        """We have cordoned the node, and nobody has uncordoned it since."""
         if self._has_cordoned and self.view.own_node.fresh and self.view.node:
             self._has_cordoned = self.view.node.cordoned
         return self._has_cordoned
@@ -180,7 +180,7 @@ class Cluster:
         self._health.limit_patience(timeouts.ANNOUNCED_SILENCE)
 
     def give_up(self, problem: str) -> None:
-        """Until it answers again."""
+        """Gives the API up until it answers again."""
         self._health.give_up(problem)
 
     async def try_again(self) -> None:
@@ -199,14 +199,14 @@ class Cluster:
         self._messages.cancel()
 
     def tell(self, message: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        """In the background. The last phase waits for it."""
+        """Sends the message in the background. The last phase waits for it."""
         return self._messages.start(message)
 
     async def all_told(self) -> None:
         await first_of(self._messages.finish(), self.lost())
 
     async def insist(self, message: Callable[[], Awaitable[None]]) -> None:
-        """Through any outage, for as long as the shutdown lasts."""
+        """Tries again through any outage, for as long as the shutdown lasts."""
         while True:
             await self._health.reachable.wait()
             with contextlib.suppress(ApiUnavailableError):
@@ -237,7 +237,10 @@ class Cluster:
             await self.insist(lambda: self._health.call(lambda: self._api.patch_node(patch)))
 
     def keep_lease(self) -> None:
-        """For when kubelet has gone. The control plane would take the node for dead, and start deleting its pods."""
+        """Renews the node's lease once kubelet has gone.
+
+        The control plane would take the node for dead, and start deleting its pods.
+        """
 
         async def renew() -> None:
             while True:
@@ -249,7 +252,7 @@ class Cluster:
             self._watchers.keep_running(renew)
 
     async def list_pods(self) -> None:
-        """Anew, since a watch may have died without a sign."""
+        """Lists them anew, since a watch may have died without a sign."""
         pods = self.view.pods
         pods.restart()
         if await first_of(pods.until(lambda: pods.fresh), self.lost(), timeout=timeouts.API_PATIENCE) != 0:
@@ -282,13 +285,13 @@ class Cluster:
             self.marked_not_ready_at[pod.uid] = now()
 
     async def mark_not_ready_again(self, pod: Pod) -> None:
-        """With one try, which is made even while the only server's k3s is exiting."""
+        """Makes one try, even while the only server's k3s is exiting."""
         with contextlib.suppress(ApiError):
             await self._api.mark_unready(pod)
             self.marked_not_ready_at[pod.uid] = now()
 
     async def mark_disrupted(self, pod: Pod) -> None:
-        """So that a Job's failure policy can tell a shutdown from a fault, as it can after an eviction."""
+        """This lets a Job's failure policy tell a shutdown from a fault, as it can after an eviction."""
         with self.despite_failure():
             await self._for_pod(lambda: self._api.mark_disrupted(pod))
 
@@ -320,7 +323,7 @@ class Cluster:
             try:
                 yield
             except ApiError:
-                if self.is_reachable:  # Else its loss is on the record already.
+                if self.is_reachable:  # The API's loss is on the record already.
                     raise
 
     async def _mark(self, boot_id: str, *, exclude: bool) -> None:

@@ -1,4 +1,4 @@
-"""This node's part in a shutdown of the whole cluster: telling the others, and outliving their pods."""
+"""When the whole cluster goes down, this node tells the others, and its pods outlive their clients there."""
 
 import asyncio
 import time
@@ -54,7 +54,7 @@ class ClusterShutdown:
             self._cluster.expect_api_to_go()
 
     def join_when_told(self) -> None:
-        """Once the node is cordoned, and the pods are known."""
+        """Call it once the node is cordoned, and the pods are known."""
         self._joining = self._joining or self._tasks.start(self._join())
 
     async def all_cordoned(self) -> None:

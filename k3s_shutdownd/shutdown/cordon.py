@@ -1,4 +1,4 @@
-"""Keeping new work and traffic away from the node as a shutdown begins, and telling the cluster the rest as it ends."""
+"""A shutdown begins by keeping new work and traffic away from the node, and ends by telling the cluster the rest."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -40,7 +40,10 @@ class Cordon:
         self.recorder.note_if_it_applies(self.planner.plan.defer_not_ready)
 
     async def leaving_it_ready(self, deadline: Deadline) -> None:
-        """For a drain that may last long, or be refused. Ready=False starts the clock after which pods are deleted."""
+        """Use it for a drain that may last long, or be refused.
+
+        Ready=False starts the clock after which pods are deleted.
+        """
         await self._cordon_and_plan(deadline, then=None)
 
     async def mark_not_ready(self, deadline: Deadline) -> None:
@@ -56,7 +59,7 @@ class Cordon:
             cordoning = cluster.tell(self._cordon())
             await self._wait_for(cordoning, patience)
         self.ready_pods.note()
-        # After the cordon, so that of two nodes that go down together, one at least sees the other's.
+        # This follows the cordon, so that of two nodes that go down together, one at least sees the other's.
         await self.planner.gather(patience, deadline)
         self.cluster_shutdown.heed_announcement()
         if cordoning:
@@ -118,7 +121,7 @@ class Finalize:
 
     async def run(self, deadline: Deadline) -> None:
         cluster, deadline = self.cluster, deadline.until(Timetable.finalize_end)
-        self.tracker.record_the_rest()  # In case the sweep didn't get that far.
+        self.tracker.record_the_rest()  # The clean-up may not have got that far.
         self.outages.record()
         deadline = deadline.within(timeouts.MOMENT) if cluster.is_going_down else deadline
         # It may be back, and nobody else would mark our pods not ready.
@@ -140,7 +143,10 @@ class Finalize:
         await all_of(cluster.exclude_from_load_balancers(), self.hand_overs.conclude())
 
     async def _publish_result(self) -> None:
-        """Last, so that nothing can make it untrue. The daemon does it after boot, if the API has gone by now."""
+        """This comes last, so that nothing can make it untrue.
+
+        The daemon does it after boot, if the API has gone by now.
+        """
         node, report = self.cluster.view.node, self.recorder.report
         if node and node.daemon_status:
             last = LastShutdown.of(replace(report, result=report.result_so_far))

@@ -1,4 +1,4 @@
-"""The work that isn't ours: the operator's own commands, and the Jobs that may finish first."""
+"""This module waits for work that isn't ours: the operator's own commands, and the Jobs that may finish first."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The owner of the plan. Whatever happens is a new fact, and the same pure function then plans again."""
+"""The planner owns the plan. Whatever happens is a new fact, and the same pure function then plans again."""
 
 import contextlib
 import math
@@ -31,12 +31,12 @@ from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
 @dataclass(frozen=True)
 class _NotedConnections:
-    """For a process that takes over."""
+    """They are kept for a process that takes over."""
 
     pairs: frozenset[tuple[str, str]]
     api: frozenset[str]
     needs: frozenset[tuple[str, str]] | None = None
-    """None where a release has written it to which every connection was a need."""
+    """It is None where a release has written it to which every connection was a need."""
 
     @property
     def connections(self) -> Connections:
@@ -48,7 +48,7 @@ _NOTED_CONNECTIONS = Schema[_NotedConnections](_NotedConnections)
 
 @dataclass
 class _Made:
-    """A plan, and what it was made from."""
+    """This is a plan, and what it was made from."""
 
     plan: Plan
     facts: Facts
@@ -73,7 +73,7 @@ class Planner:
         self._finder, self._occasion, self._cluster, self._tracker = finder, occasion, cluster, tracker
         self._view, self._checkpoint, self._recorder, self._deadline = cluster.view, checkpoint, recorder, deadline
         self._known = finder.at_hand(occasion)
-        """What was gathered, and what the shutdown has noted since."""
+        """This is what was gathered, and what the shutdown has noted since."""
         with contextlib.suppress(FormatError):
             noted = _NOTED_CONNECTIONS.load(checkpoint.values(Step.CONNECTIONS).get(""))
             self._known = replace(self._known, connections=noted.connections)
@@ -83,7 +83,7 @@ class Planner:
 
     @property
     def facts(self) -> Facts:
-        """With the nodes and the endpoints as they are now."""
+        """Returns the facts with the nodes and the endpoints as they are now."""
         view, cluster = self._view, self._cluster
         sources = self._known, view.nodes.changed(), view.slices.changed(), cluster.is_going_down, cluster.is_cordoned
         if not _are_the_same(sources, self._sources):
@@ -123,7 +123,7 @@ class Planner:
             self._view.follow_cluster(known.services)
 
     async def look_into_empty_dirs(self, pods: Iterable[Pod]) -> None:
-        """Once more, before the pods lose them. One that has held a file counts as data from then on."""
+        """Looks once more, before the pods lose them. One that has held a file counts as data from then on."""
         facts = self.facts
         pods = [pod for pod in pods if counts_on_empty_dirs(pod, facts) and not facts.is_handed_over(pod)]
         if not pods:
@@ -147,7 +147,7 @@ class Planner:
         self._known = replace(self._known, handed_over=self._known.handed_over.union(uids))
 
     def keep(self, pod: Pod, reason: str) -> None:
-        """It stays after all, so its dependencies have to stay too."""
+        """The pod stays after all, so its dependencies have to stay too."""
         self._known = replace(self._known, kept={**self._known.kept, pod.uid: reason})
 
     def do_without_hand_over(self, pod: Pod) -> None:
@@ -221,6 +221,6 @@ def _standing_of(facts: Facts) -> object:
 
 
 def _elsewhere(facts: Facts) -> set[tuple[str, str]]:
-    """The ready endpoints on other nodes."""
+    """Returns the ready endpoints on other nodes."""
     up = facts.nodes_up
     return {(str(s), each.pod) for s in facts.services for each in s.endpoints if each.ready and each.node in up}

@@ -1,4 +1,4 @@
-"""Noting which pods are ready as a shutdown begins, so that the daemon can tell when they are again."""
+"""A shutdown begins by noting which pods are ready, so that the daemon can tell when they are again."""
 
 import asyncio
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ class ReadyPods:
     tasks: Tasks
 
     def note(self) -> "asyncio.Task[None]":
-        """Before any pod is touched. The disk is written in the background."""
+        """Call it before any pod is touched. The disk is written in the background."""
         ready = ReadyBefore(
             [self.recorder.report.id], self.api.wall_clock, ready_workloads(self.view.pods.items.values())
         )

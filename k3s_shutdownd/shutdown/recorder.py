@@ -1,4 +1,4 @@
-"""The owner of the report and the journal."""
+"""The recorder owns the report and the journal."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 
 
 class Observer:
-    """Follows a shutdown as it happens."""
+    """An observer follows a shutdown as it happens."""
 
     def phase_began(self, name: str) -> None: ...
 
@@ -50,7 +50,7 @@ class Recorder:
         self._waits: dict[str, _Wait] = {}
         self._said: set[str] = set()
         self.volumes: Mapping[str, ClaimedVolume] = {}
-        """By claim, which is how people know them."""
+        """The keys are the claims, since that is how people know the volumes."""
 
     def enter_phase(self, name: str) -> None:
         self.phase = name
@@ -69,7 +69,7 @@ class Recorder:
         self.add(Entry(topic, subject, outcome, self.phase, 0, took, detail, facts), now())
 
     def add(self, entry: Entry, ended: float) -> None:
-        """For something that ended a while ago."""
+        """Records something that ended a while ago."""
         duration = None if entry.duration is None else round(entry.duration, 3)
         entry = replace(entry, at=round(max(0.0, ended - self._checkpoint.started), 3), duration=duration)
         if entry.topic in (Topic.MOUNT, Topic.VOLUME):
@@ -100,17 +100,17 @@ class Recorder:
 
     @property
     def waits(self) -> list[str]:
-        """The causes of those that aren't over."""
+        """Returns the causes of the waits that aren't over."""
         return [each.cause for each in self._waits.values() if each.phase == self.phase and not each.end.has_passed]
 
     def note_wait(self, cause: str) -> None:
-        """For `status`."""
+        """`status` and the observer show this."""
         self.observer.goes_on(cause)
         if cause != self._checkpoint.values(Step.WAITING).get(""):
             self._checkpoint.note(Step.WAITING, now(), value=cause)
 
     def note_deadline(self, deadline: Deadline) -> float:
-        """For one that has moved. Returns its seconds after the trigger."""
+        """Records a deadline that has moved, and returns its seconds after the trigger."""
         self.report.deadline = deadline.at - self._checkpoint.started
         return self.report.deadline
 
@@ -129,14 +129,14 @@ class Recorder:
 
     @contextlib.contextmanager
     def despite_failure(self) -> Iterator[None]:
-        """For a step that the rest of its phase can do without."""
+        """Use it for a step that the rest of its phase can do without."""
         try:
             yield
         except Exception as error:  # noqa: BLE001 - recorded, and with its traceback if it is a bug
             self.record_failure(error)
 
     async def keep_saving(self) -> None:
-        """So that after a power cut the report tells how far we had come."""
+        """Saves the report again and again, so that after a power cut it tells how far we had come."""
         saved = None
         while True:
             if saved != len(self.report.entries):

@@ -1,4 +1,4 @@
-"""One shutdown from its trigger to its report: beginning it or taking it over, and ending it on time."""
+"""This module runs one shutdown from its trigger to its report: it begins it or takes it over, and ends it on time."""
 
 import asyncio
 import contextlib
@@ -54,16 +54,16 @@ class Request:
     delay: float = 0
     """The time of a shutdown begins to count only so many seconds later."""
     rehearses_cluster: bool = False
-    """As if every node were going down, which the others aren't told."""
+    """The drain acts as if every node were going down, which the others aren't told."""
     is_retiring: bool = False
     """The node won't come back, and whoever asks has agreed to lose the data on it."""
     is_by_timer: bool = False
     why_interrupted: Callable[[], str] = lambda: "it was interrupted"
-    """For the report of a drain whose task is cancelled."""
+    """The report quotes this if the drain's task is cancelled."""
 
 
 Mode = Callable[[Steps], Awaitable[Result | None]]
-"""Runs a list of phases. Without a result of its own, that goes by the report's entries."""
+"""A mode runs a list of phases. Without a result of its own, that goes by the report's entries."""
 
 
 async def usual(steps: Steps) -> None:
@@ -140,7 +140,10 @@ async def _acquire(checkpoint: Checkpoint, request: Request, config: Config, pro
 
 
 def _kill_suspended_command(holder: Process, checkpoint: Checkpoint, processes: Processes) -> None:
-    """As by Ctrl-Z, or by a terminal that takes no more output. Its checkpoint lets us go on where it stands."""
+    """Ctrl-Z can suspend a command, and so can a terminal that takes no more output.
+
+    Its checkpoint lets us go on where it stands.
+    """
     standing = checkpoint.load()
     is_a_command = standing is None or standing.trigger is Trigger.DRAIN
     if is_a_command and holder.pid != os.getpid() and processes.is_alive(holder):
@@ -149,7 +152,7 @@ def _kill_suspended_command(holder: Process, checkpoint: Checkpoint, processes: 
 
 
 async def _note_earlier_drain(drain: Report, age: float, recorder: Recorder, reports: Reports) -> None:
-    """It has done part of this shutdown's work, so a power-off is clean only if that was too."""
+    """That drain has done part of this shutdown's work, so a power-off is clean only if the drain was too."""
     if drain.result is Result.UNFINISHED:
         drain.call_off("its process was suspended or had died, and another took over", age)
         await within(timeouts.GLANCE, in_thread(lambda: _save_if_possible(drain, reports)))

@@ -1,4 +1,4 @@
-"""The phases of a shutdown in their order, and running them."""
+"""This module lists the phases of a shutdown in their order, and runs them."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
@@ -32,23 +32,26 @@ class Phase:
 
 
 def sequence(steps: Steps) -> list[Phase]:
-    """The usual one, which every trigger ends with. The phases' names are released, and appear in every report."""
+    """Returns the usual sequence, which every trigger ends with.
+
+    The phases' names are released, and appear in every report.
+    """
     budgets, cordons, in_place, hooks = steps.budgets, steps.other_cordons, steps.in_place, steps.hooks
     return [
-        # First, or a pod that we stop could be sent straight back here.
+        # The cordon comes first, or a pod that we stop could be sent straight back here.
         Phase("fence", steps.cordon.run, Timetable.api_end),
         *moving_pods(steps, steps.evict),
-        # While nothing has stopped in place.
+        # The PDBs are asked while nothing has stopped in place.
         Phase("ask budgets", budgets.before_k3s_stops, Timetable.api_end, skip_if=budgets.none_is_due),
         # An agent that can't cordon itself would be given pods when the servers are back.
         Phase("await fences", cordons.run, Timetable.api_end, skip_if=cordons.nobody_needs_us),
-        # Before the residents, or kubelet would restart them.
+        # k3s stops before the remaining pods, or kubelet would restart them.
         Phase("stop k3s", steps.stop_k3s.run, Timetable.pods_end),
         Phase("stop residents", in_place.stop_residents, Timetable.pods_end),
-        # After the volumes' users, and before whatever serves them.
+        # Volumes are unmounted after their users have stopped, and before whatever serves them does.
         Phase("unmount volumes", steps.unmount.run, Timetable.infrastructure_end),
         Phase("stop infrastructure", in_place.stop_infrastructure, Timetable.infrastructure_end, in_place.nothing_runs),
-        # Last of the local path, so that it can say what is really left.
+        # The clean-up ends the work on the node, so that it can say what is really left.
         Phase("sweep", steps.sweep.run, Timetable.sweep_end),
         Phase("after drain", hooks.after_drain, Timetable.hooks_end, skip_if=hooks.none_after),
         Phase("seal", steps.finalize.run, Timetable.finalize_end),
@@ -59,23 +62,23 @@ def moving_pods(steps: Steps, evict: Evict) -> list[Phase]:
     """No pod stops in place in these, so the node can still return to service as it is."""
     hooks, hand_over, release, replacements = steps.hooks, steps.hand_over, steps.release, steps.replacements
     return [
-        # While the cluster still works: a snapshot needs etcd, and a switchover needs its database.
+        # The hooks run while the cluster still works: a snapshot needs etcd, and a switchover needs its database.
         Phase("before drain", hooks.before_drain, Timetable.api_end, skip_if=hooks.none_before),
-        # All at once and before any eviction, so that the replacements start while the lower tiers stop.
+        # All hand-overs begin before any eviction, so that the replacements start while the lower tiers stop.
         Phase("hand over", hand_over.run, Timetable.api_end, skip_if=hand_over.nobody_would_notice),
-        # While everything that they may need still runs.
+        # Jobs finish while everything that they may need still runs.
         Phase("await jobs", steps.jobs.run, Timetable.api_end, skip_if=steps.jobs.none_is_awaited),
-        # Through the API, so that budgets are asked and replacements start elsewhere.
+        # Pods go through the API, so that PDBs are asked and replacements start elsewhere.
         Phase("evict", evict.run, Timetable.pods_end_with_k3s, skip_if=evict.nothing_to_evict),
         # Only kubelet can let another node have a volume, and only while the volume's driver runs.
         Phase("release volumes", release.run, Timetable.api_end, skip_if=release.nothing_to_release),
-        # While our kube-proxy, and perhaps the cluster's only controllers, can still hear of them.
+        # Our kube-proxy, and perhaps the cluster's only controllers, must still be there to hear of them.
         Phase("await replacements", replacements.run, Timetable.api_end, skip_if=replacements.none_is_needed),
     ]
 
 
 def observation(steps: Steps) -> list[Phase]:
-    """For `observeOnly`: the plan goes on the record, and nothing is touched."""
+    """Under `observeOnly`, the plan goes on the record, and nothing is touched."""
     observe = partial(_record_dry_run, steps.finder, steps.cluster, steps.ready_pods, steps.recorder)
     return [Phase("observe", observe, Timetable.phases_end)]
 

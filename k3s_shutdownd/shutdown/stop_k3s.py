@@ -1,4 +1,4 @@
-"""Stopping k3s so that nothing is restarted, and going on without it: containerd then runs alone."""
+"""This module stops k3s so that nothing is restarted, and then has containerd run alone."""
 
 import asyncio
 import contextlib
@@ -50,7 +50,7 @@ class K3sProcess:
     tasks: Tasks
 
     async def with_kubelet(self) -> Process | None:
-        """Its main process, if it has come as far as running kubelet."""
+        """Returns k3s's main process, if that has come as far as running kubelet."""
         unit = await self.systemd.unit_state(self.installation.unit)
         return self.processes.find(unit.main_pid) if unit.active else None
 
@@ -60,7 +60,7 @@ class K3sProcess:
         """`while_kubelet_runs` gets a last look at the processes, unless kubelet has gone already."""
         if not await self._is_safe_to_stop():
             return
-        # Side by side, since PID 1 is at its busiest now.
+        # These run side by side, since PID 1 is at its busiest now.
         stopping = self.tasks.start(self.systemd.is_stopping())
         unit, processes = await asyncio.gather(self.systemd.unit_state(self.installation.unit), self.processes.scan())
         if unit.wanted:
@@ -191,7 +191,10 @@ class StopK3s:
         await for_api.allows(asyncio.wait([announcing]))
 
     async def _let_go_of_the_api_s_address(self, deadline: Deadline) -> None:
-        """While our API server still answers. Should kubelet start the pod again in time, it is the first to stop."""
+        """Stops kube-vip while our API server still answers.
+
+        Should kubelet start the pod again in time, it is the first to stop.
+        """
         if holders := [planned for planned in self._pod_plans() if planned.classification.stops_with_the_api]:
             others = self.schedule.waiting(lambda pod: all(pod.uid != each.pod.uid for each in holders))
             self.schedule.begin(
@@ -222,7 +225,7 @@ class StopK3s:
             deletions = self.deletions.complete_evictions()
             await all_of(self._announce(), deletions, self.hand_overs.conclude(self.tracker.running))
             await cluster.all_told()
-        # Last, since kubelet would undo it within 10 s.
+        # This comes last, since kubelet would undo it within 10 s.
         pods = self._leaving_services(ServiceExit.BEFORE_K3S_STOPS)
         await self.traffic.mark_not_ready(
             [pod for pod in pods if pod.object_uid and not cluster.view.shows_deletion(pod)]
@@ -249,7 +252,7 @@ class StopK3s:
         return [planned.pod for planned in self._pod_plans() if planned.layer is Layer.WORKLOAD]
 
     async def _complete_deletions_after(self, announcing: "asyncio.Task[None]") -> None:
-        """While containerd loads. The residents wait for the announcement, so that goes first."""
+        """Deletes them while containerd loads. The remaining pods wait for the announcement, so that goes first."""
         await asyncio.wait([announcing])
         await self.deletions.complete()
 

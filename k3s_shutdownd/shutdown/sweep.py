@@ -1,4 +1,4 @@
-"""Ending whatever is left, then checking against /proc that nothing is."""
+"""The clean-up ends whatever is left, and then checks against /proc that nothing is."""
 
 import signal
 from collections.abc import Callable

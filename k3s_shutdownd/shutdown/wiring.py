@@ -1,4 +1,4 @@
-"""Giving each step what it uses. Nothing else knows all the parts."""
+"""This module gives each step what it uses. Nothing else knows all the parts."""
 
 import asyncio
 from functools import partial
@@ -37,7 +37,7 @@ from k3s_shutdownd.store.checkpoint import Checkpoint
 
 
 class Steps:
-    """The parts of one shutdown. Whatever they leave running in the background ends with `close`."""
+    """These are the parts of one shutdown. Whatever they leave running in the background ends with `close`."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Steps:
     ) -> None:
         self.deadline, self.recorder, self.finder = deadline, recorder, machine.fact_finder
         self.is_hurried = asyncio.Event()
-        """Set once a power-off has asked this shutdown to keep to its deadline."""
+        """It is set once a power-off has asked this shutdown to keep to its deadline."""
         self._machine, self._checkpoint = machine, checkpoint
         self._background, self._watchers = Tasks(recorder.record_failure), Tasks(recorder.record_failure)
 

@@ -1,1 +1,1 @@
-"""Our own files."""
+"""This package reads and writes our own files."""

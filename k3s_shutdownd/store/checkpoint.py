@@ -1,4 +1,4 @@
-"""The file under /run that says a shutdown has begun and how far it has come.
+"""The checkpoint is the file under /run that says a shutdown has begun and how far it has come.
 
 It is a log, one JSON object a line, so a step costs one small write and a crash can tear only the last line.
 """
@@ -29,7 +29,7 @@ _RESERVE = 2**20
 
 
 class Step(str, Enum):
-    """What must not be done twice, or must be undone. Each is noted for a subject, such as a container."""
+    """These steps must not be taken twice, or must be undone. Each is noted for a subject, such as a container."""
 
     PHASE = "phase"
     API_ENDED = "api-ended"
@@ -51,7 +51,7 @@ class Step(str, Enum):
 
 
 class Attempt(Enum):
-    """How far a step has come that must not be taken twice."""
+    """This says how far a step has come that must not be taken twice."""
 
     NONE = "none"
     IN_DOUBT = "in doubt"
@@ -180,7 +180,7 @@ class Checkpoint:
             self._lock = None
 
     def set_room_aside(self) -> None:
-        """A shutdown frees it as it begins, so that on a full /run this file and the runtime's hooks have room."""
+        """A shutdown frees this room as it begins, so that a full /run has some for this file and for exec hooks."""
         with contextlib.suppress(OSError):
             self._paths.runtime.mkdir(exist_ok=True)
             with self._reserve.open("ab") as file:
@@ -196,13 +196,13 @@ class Checkpoint:
         self.note(Step.PHASE, at, value={"name": name, "pid": os.getpid(), "started": myself and myself.started})
 
     def current_phase(self) -> str | None:
-        """None unless a live process is at work."""
+        """Returns None unless a live process is at work."""
         phase = self.values(Step.PHASE).get("")
         unfinished = self.report and self.report.result is Result.UNFINISHED
         return phase["name"] if phase and unfinished and is_alive(Process(phase["pid"], phase["started"])) else None
 
     def current_wait(self) -> str | None:
-        """What the process that is at work waits for."""
+        """Returns what the process that is at work waits for."""
         return self.values(Step.WAITING).get("") if self.current_phase() else None
 
     def add(self, entry: Entry) -> None:
@@ -242,7 +242,7 @@ class Checkpoint:
         return {subject: value for subject, (_, value) in self._steps[step].items()}
 
     def covers_shutdown(self, at: float) -> bool:
-        """Whether a shutdown that is triggered at that time has nothing left to do."""
+        """Says whether a shutdown that is triggered at that time has nothing left to do."""
         if self.report is None or self.report.result is Result.UNFINISHED:
             return False
         asked = self.time_of(Step.REBOOT)
@@ -252,7 +252,7 @@ class Checkpoint:
         return DEADLINE_OVERRIDE.read(self._paths) or DeadlineOverride()
 
     def is_hurried(self) -> bool:
-        """Whether a power-off has asked for its own deadline."""
+        """Says whether a power-off has asked for its own deadline."""
         return self.deadline_override() != DeadlineOverride()
 
     def override_deadline(self, override: DeadlineOverride) -> None:
@@ -265,7 +265,7 @@ class Checkpoint:
         DEADLINE_OVERRIDE.remove(self._paths)
 
     def drop_stale_deadline_override(self) -> None:
-        """One that no shutdown has taken up for a minute is left from a power-off that never came."""
+        """An override that no shutdown has taken up for a minute is left from a power-off that never came."""
         with contextlib.suppress(OSError):
             if time.time() > (self._paths.runtime / DEADLINE_OVERRIDE.name).stat().st_mtime + timeouts.CLAIM_LIFE:
                 self.drop_deadline_override()

@@ -1,4 +1,4 @@
-"""The file for node-exporter's textfile collector."""
+"""This module writes the file for node-exporter's textfile collector."""
 
 import contextlib
 import math
@@ -16,7 +16,7 @@ from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.run_files import DaemonStatus
 
 _Gauge = tuple[str, str, dict[str, float]]
-"""A name, its meaning, and the samples by their labels."""
+"""A gauge is a name, its meaning, and the samples by their labels."""
 
 
 def write_metrics(paths: Paths, config: Config, status: DaemonStatus, last: Report | None) -> None:
@@ -26,7 +26,7 @@ def write_metrics(paths: Paths, config: Config, status: DaemonStatus, last: Repo
 
 
 def _link_to(file: Path, link: Path) -> None:
-    """By this the unit finds the file when the daemon has died, and the package when it is removed."""
+    """By this link, the unit finds the file when the daemon has died, and so does the package when it is removed."""
     with contextlib.suppress(OSError):
         if link.is_symlink() and link.readlink() != file:
             link.unlink(missing_ok=True)

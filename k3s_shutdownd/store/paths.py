@@ -1,4 +1,4 @@
-"""Where our own files live."""
+"""Our own files live at these paths."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The reports of past shutdowns, and the note of which boot no shutdown has drained yet."""
+"""This module keeps the reports of past shutdowns, and the note of which boot no shutdown has drained yet."""
 
 import contextlib
 import fcntl
@@ -17,7 +17,7 @@ from k3s_shutdownd.host.files import cause_of, replace_file
 from k3s_shutdownd.store.paths import Paths
 
 KEPT = 50
-# Numbered, not dated: an edge box often boots with the wrong time.
+# Reports are numbered and not dated, since an edge box often boots with the wrong time.
 _NAME = re.compile(r"(\d{6,})-([0-9a-f]{32})\.json")
 
 _BOOT_FILE = "boot.json"
@@ -46,7 +46,7 @@ class Reports:
         self._directory = paths.state / "reports"
 
     def files(self) -> list[Path]:
-        """Newest first."""
+        """Returns the newest first."""
         try:
             return sorted((f for f in self._directory.iterdir() if _NAME.fullmatch(f.name)), key=_number, reverse=True)
         except PermissionError:
@@ -115,7 +115,7 @@ def _number(file: Path) -> int:
 class Boot:
     id: str
     drain: Report | None
-    """The last one since the node was in service."""
+    """This is the last drain since the node was in service."""
 
 
 def note_in_service(paths: Paths, boot_id: str) -> None:
@@ -125,7 +125,7 @@ def note_in_service(paths: Paths, boot_id: str) -> None:
 
 
 def last_boot(paths: Paths) -> Boot | None:
-    """None if that can't be told."""
+    """Returns None if that can't be told."""
     with contextlib.suppress(OSError, StoreError):
         note, reports = _BOOT_NOTE.parse((paths.state / _BOOT_FILE).read_bytes()), Reports(paths)
         since = map(reports.read, takewhile(lambda file: id_of(file) != note.last_report, reports.files()))

@@ -1,4 +1,4 @@
-"""The small files under /run by which our processes tell each other what they know."""
+"""By these small files under /run, our processes tell each other what they know."""
 
 import contextlib
 import math
@@ -29,24 +29,24 @@ class DaemonStatus:
     logind_limit: float | None = None
     node: str | None = None
     waiting_for: str | None = None
-    """Why the node isn't back in service yet."""
+    """This says why the node isn't back in service yet."""
     config_digest: str = ""
     config_problem: str | None = None
     observe_only: bool = False
     k3s_problem: str | None = None
     is_draining: bool = False
-    """A command is at it."""
+    """A command is draining the node."""
     maintenance: str | None = None
     not_ready: str | None = None
-    """Which of the pods that were ready before the last shutdown aren't again yet, and why."""
+    """This says which of the pods that were ready before the last shutdown aren't again yet, and why."""
     not_recovered: Sequence[str] = ()
-    """Their workloads, once that has lasted too long."""
+    """These are their workloads, once that has lasted too long."""
     reboot_required: bool | None = None
     reboot_timer: bool | None = None
     reboot_lock: str | None = None
-    """The node that holds it."""
+    """This node holds the lock."""
     reboot_waits_for: str | None = None
-    """The reason, while a `reboot` is under way here."""
+    """This is the reason for its wait, while a `reboot` is under way here."""
 
     @property
     def protection(self) -> str:
@@ -57,7 +57,7 @@ class DaemonStatus:
 
 @dataclass(frozen=True)
 class _LastKnown:
-    """The API's last word on this node, for a process that starts after the API has gone."""
+    """This keeps the API's last word on this node, for a process that starts after the API has gone."""
 
     pods: Sequence[Pod]
     servers: Sequence[str]
@@ -66,7 +66,10 @@ class _LastKnown:
 @camel_case
 @dataclass(frozen=True)
 class _Announcement:
-    """Another node's word that the whole cluster is going down. It is kept, since the API may go before we do."""
+    """This is another node's word that the whole cluster is going down.
+
+    It is kept, since the API may go before we do.
+    """
 
     node: str
     lapses_at: float
@@ -75,7 +78,7 @@ class _Announcement:
 @camel_case
 @dataclass(frozen=True)
 class DeadlineOverride:
-    """A request, from any process, to finish sooner."""
+    """Any process may ask with this that the shutdown finish sooner."""
 
     deadline: float = math.inf
     cluster: bool = False
@@ -84,7 +87,7 @@ class DeadlineOverride:
 @camel_case
 @dataclass(frozen=True)
 class Waiter:
-    """The `reboot` that runs on this node."""
+    """This is the `reboot` that runs on this node."""
 
     pid: int
     started: int
@@ -98,7 +101,7 @@ class Waiter:
 @camel_case
 @dataclass(frozen=True)
 class ApiOutage:
-    """The last one that the daemon has seen."""
+    """This is the last outage of the API that the daemon has seen."""
 
     began_at: float
     ended_at: float | None = None
@@ -120,7 +123,7 @@ class RunFile(Generic[T]):
         replace_file(paths.runtime / self.name, self.schema.render(value))
 
     def read(self, paths: Paths) -> T | None:
-        """One that is damaged counts as absent. Only the lack of root is an error."""
+        """A file that is damaged counts as absent. Only the lack of root is an error."""
         try:
             return self.schema.parse((paths.runtime / self.name).read_bytes())
         except PermissionError:
@@ -147,13 +150,13 @@ def write_status(paths: Paths, status: DaemonStatus) -> None:
 
 
 def read_status(paths: Paths) -> DaemonStatus | None:
-    """None unless the daemon that wrote it still runs."""
+    """Returns None unless the daemon that wrote it still runs."""
     status = _DAEMON_STATUS.read(paths)
     return status if status and is_alive(Process(status.pid, status.started)) else None
 
 
 def read_waiter(paths: Paths) -> Waiter | None:
-    """None unless it still runs."""
+    """Returns None unless that `reboot` still runs."""
     waiter = WAITER.read(paths)
     return waiter if waiter and is_alive(waiter.process) else None
 
@@ -176,7 +179,7 @@ def save_last_seen(paths: Paths, location: Location) -> None:
 
 
 def load_last_seen(paths: Paths) -> Location:
-    """Where k3s last ran in this boot, for when it has stopped and its containers haven't."""
+    """Returns where k3s last ran in this boot, for when it has stopped and its containers haven't."""
     return _LAST_SEEN.read(paths) or Location()
 
 

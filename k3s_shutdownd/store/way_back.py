@@ -1,4 +1,4 @@
-"""The note of which pods were ready as a shutdown began. It stands until they are ready again."""
+"""This note says which pods were ready as a shutdown began. It stands until they are ready again."""
 
 import contextlib
 
@@ -17,13 +17,13 @@ def save_ready_before(paths: Paths, ready: ReadyBefore) -> None:
 
 
 def load_ready_before(paths: Paths) -> ReadyBefore | None:
-    """One that is damaged counts as absent."""
+    """A note that is damaged counts as absent."""
     with contextlib.suppress(OSError, FormatError):
         return _SCHEMA.parse((paths.state / _FILE).read_bytes())
     return None
 
 
 def drop_ready_before(paths: Paths, ready: ReadyBefore) -> None:
-    """Unless another shutdown has written its own since."""
+    """Removes the note, unless another shutdown has written its own since."""
     if load_ready_before(paths) == ready:
         (paths.state / _FILE).unlink(missing_ok=True)

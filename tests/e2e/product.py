@@ -108,7 +108,8 @@ def configure(node, **settings):
 
 
 def recipe(heading, block=0):
-    section = (ROOT / "docs/recipes.md").read_text().split(f"## {heading}\n")[1].split("\n## ")[0]
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    section = manual.split(f"## {heading}\n")[1].split("\n## ")[0]
     return re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)[block].replace("sudo ", "")
 
 

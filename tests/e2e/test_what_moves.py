@@ -63,7 +63,8 @@ def test_a_pod_that_must_run_alone_moves_once_it_has_exited_with_every_write(lab
     slow = mount(pod_spec(2, prestop="sleep 2"), "/data", sloppy.shared_claim(lab, "slow"))
     place(lab, agent, 1, workload("Deployment", "slow", slow))
     clients = sloppy.deploy(agent, ["shared", "recreate", "annotated", "unprobed", "exported"])
-    assert cli(agent, "plan")[1].count("stops, then moves") == 6
+    advice = cli(agent, "plan --verbose")[1]
+    assert advice.count("stops, then moves") == 6
 
     with sloppy.writing(clients):
         shutdown = power_off(agent)

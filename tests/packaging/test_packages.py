@@ -56,7 +56,7 @@ def test_it_has_compiled_modules_for_just_the_pythons_that_it_accepts(tree: Path
 
 def test_the_manual_is_shipped_and_its_links_lead_somewhere(tree: Path) -> None:
     pages = list(tree.glob("usr/share/doc/k3s-shutdownd/**/*.md"))
-    assert len(pages) == len(list(PROJECT.glob("docs/*.md"))) + 1
+    assert len(pages) == len(list(PROJECT.glob("docs/**/*.md"))) + 1
     for page in pages:
         for file, anchor in re.findall(r"\]\(([\w./-]+\.md|(?=#))(?:#([\w-]+))?\)", page.read_text()):
             headings = re.findall(r"^#+ (.*)", (page.parent / file if file else page).read_text(), re.MULTILINE)

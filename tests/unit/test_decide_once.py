@@ -147,7 +147,7 @@ async def test_a_recreate_replica_with_a_budget_that_spares_none(tmp_path):
     await cluster.start()
     agent = cluster["agent"]
     assert levels(await dry_run_on(agent.machine)) == ["error"]
-    with pytest.raises(Error, match=f"budgets: default/{app}"):
+    with pytest.raises(Error, match=f"^default/{app}"):
         await agent.run_reboot(timeout=5)
     assert not agent.times("cordoned") and overridden(await agent.power_off()) == {app}
 

@@ -431,7 +431,7 @@ def test_boot_without_a_drain(paths: Paths) -> None:
 def test_documented_names() -> None:
     """No one run shows all that the release's manual names, so each is looked for in the code and in today's manual."""
     code = "".join(file.read_text() for file in (ROOT / "k3s_shutdownd").rglob("*.py"))
-    manual = "".join(file.read_text() for file in (ROOT / "docs").glob("*.md"))
+    manual = "".join(file.read_text() for file in (ROOT / "docs").rglob("*.md"))
     names = [name for listed in LATEST.sample("names.json").values() for name in listed]
     assert [name for name in names if f'"{name}"' not in code] == []
     assert [name for name in names if name.removeprefix("k3s-shutdownd/") not in manual] == []

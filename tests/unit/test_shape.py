@@ -81,3 +81,7 @@ def test_no_method_hides_a_name_that_its_class_annotates_with():
 
 def test_the_manual_has_the_table_of_rules_that_the_code_has():
     assert manual.TABLE.findall(manual.PAGE.read_text()) == [manual.table()], "run `make manual`"
+
+
+def test_the_users_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in manual.PAGE.parent.glob("*.md")) <= 10_000

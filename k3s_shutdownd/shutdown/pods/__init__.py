@@ -1,1 +1,1 @@
-"""Following the pods, and stopping them."""
+"""This package follows the pods, and stops them."""

@@ -1,4 +1,4 @@
-"""Removing the objects of the pods that leave this node, once nothing of them can write."""
+"""This module removes the objects of the pods that leave this node, once nothing of them can write."""
 
 import asyncio
 from collections.abc import Callable
@@ -48,7 +48,7 @@ class Deletions:
             await all_of(*map(self._complete, await self._due(chosen)))
 
     async def complete_evictions(self) -> None:
-        """For while kubelet runs, and could start any pod again that isn't terminating."""
+        """Use it while kubelet runs, and could start any pod again that isn't terminating."""
         await self.complete(lambda each: self._cluster.view.shows_deletion(each.description))
 
     async def keep_up_with_evictions(self) -> None:
@@ -63,7 +63,10 @@ class Deletions:
             await asyncio.wait([self._cluster.tell(self.complete(is_over))])
 
     def record_the_rest(self) -> bool:
-        """Whether there is any. kubelet removes them after boot, if it is let."""
+        """Records the pods that couldn't be deleted, and returns whether there are any.
+
+        kubelet removes them after boot, if it is let.
+        """
         left = [(pod, trouble) for pod, trouble in self._troubles.values() if self._cluster.view.latest(pod)]
         for pod, trouble in left:
             state = "is left Terminating" if pod.terminating else "starts again here"

@@ -1,4 +1,4 @@
-"""Moving pods away through the API, tier after tier, while kubelet does the stopping."""
+"""This module moves pods away through the API, tier after tier, while kubelet does the stopping."""
 
 import asyncio
 import math
@@ -29,7 +29,7 @@ from k3s_shutdownd.shutdown.traffic.hand_overs import HandOvers
 
 
 class Outage:
-    """Follows whether the two things that an eviction needs are there: the API, and kubelet."""
+    """This follows whether the two things that an eviction needs are there: the API, and kubelet."""
 
     def __init__(self, cluster: Cluster, k3s: K3sProcess, kubelet: Process) -> None:
         self.began_at, self.ended_at = -math.inf, -math.inf
@@ -129,7 +129,7 @@ class Evict:
         return self._outage.ended_at
 
     async def may_go(self, window: StopWindow) -> bool:
-        """By the plan as it is now, since the cluster may have changed while the pod waited."""
+        """Goes by the plan as it is now, since the cluster may have changed while the pod waited."""
         pod = window.planned.pod
         await self._ride_out_outage(window)
         await self.hand_overs.see_through(pod, window.wait_for_traffic().until(Timetable.last_hand_over))
@@ -141,7 +141,7 @@ class Evict:
         self.planner.note_refusal(pod)
 
     async def _await_restart(self) -> Process | None:
-        """Of a k3s that has exited since the facts were gathered."""
+        """Waits for the restart of a k3s that has exited since the facts were gathered."""
         patience = self.budgets.patience(self.schedule.spare(self.planner.plan.outage_wait))
         if patience.has_passed:
             return None
@@ -161,7 +161,7 @@ class Evict:
         self.recorder.stop_waiting()
 
     async def _k3s_stays_away(self) -> None:
-        """If it does, we have to take over the pods that its kubelet was stopping."""
+        """If k3s stays away, we have to take over the pods that its kubelet was stopping."""
         outage = self._outage
         while await outage.kubelet_has_exited.wait():
             if not await self._patience_with_outage(self.schedule.spare()).allows(outage.kubelet_runs.wait()):

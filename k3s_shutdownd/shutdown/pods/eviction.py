@@ -1,4 +1,4 @@
-"""Moving one pod away: the API evicts it, kubelet stops it, and we step in where kubelet doesn't."""
+"""To move one pod away, the API evicts it, kubelet stops it, and we step in where kubelet doesn't."""
 
 import asyncio
 from collections.abc import Iterable, Sequence
@@ -34,14 +34,14 @@ class _CalledOffError(Exception):
 
 
 class EvictionPhase(Protocol):
-    """What an eviction asks of its phase, since the plan may change while it waits."""
+    """An eviction asks this of its phase, since the plan may change while it waits."""
 
     @property
     def resumed_at(self) -> float:
-        """When the API and kubelet were last back after an outage."""
+        """Returns when the API and kubelet were last back after an outage."""
 
     async def may_go(self, window: StopWindow) -> bool:
-        """Whether the pod is still to be evicted, once all that must come first is over."""
+        """Says whether the pod is still to be evicted, once all that must come first is over."""
 
     def note_refusal(self, pod: Pod) -> None: ...
 
@@ -59,10 +59,10 @@ class Eviction:
         self._window, self._pod, self._phase, self._cluster = window, window.planned.pod, phase, cluster
         self._traffic, self._budgets, self._recorder = traffic, budgets, recorder
         self.sent_at, self.grace = now(), window.grace()
-        """Of the last request."""
+        """The last request was sent at this time, and with this grace."""
 
     async def request(self) -> bool:
-        """Whether the pod is terminating now."""
+        """Returns whether the pod is terminating now."""
         try:
             if not await self._evict():
                 await self._leave_services(asking=False)
@@ -71,7 +71,7 @@ class Eviction:
         except _CalledOffError:
             return False
         except ApiError as error:
-            if not self._cluster.view.shows_deletion(self._pod):  # Else only the answer was lost.
+            if not self._cluster.view.shows_deletion(self._pod):  # Otherwise only the answer was lost.
                 if self._cluster.is_reachable:
                     detail = f"can't be deleted ({error}), so it stops in place"
                     self._recorder.remark(str(self._pod), detail, Outcome.DEGRADED)
@@ -81,7 +81,10 @@ class Eviction:
         return True
 
     async def _evict(self) -> bool:
-        """If not, the reason is on the record. That comes first, since a deletion can land unheard."""
+        """Returns whether the pod was evicted.
+
+        If not, the reason is put on the record first, since a deletion can land unheard.
+        """
         await self._go_on_if_planned()
         began, patience, objection = now(), self._wait_for_budget(), None
         while True:
@@ -176,7 +179,7 @@ class PodMover:
         self._shims, self._tasks = ShimPriority(processes), Tasks(recorder.record_failure)
 
     async def note_volumes(self, pods: Sequence[Pod]) -> None:
-        """Beforehand, because kubelet removes its notes on a volume as it lets go of it."""
+        """Notes them beforehand, because kubelet removes its notes on a volume as it lets go of it."""
         for pod in (pod for pod in pods if pod.uid not in self._noted):
             self._noted.add(pod.uid)
             for volume in await self._volumes.of_pods([pod.uid]) if pod.has_external_volumes else ():
@@ -190,7 +193,7 @@ class PodMover:
         self._note_lost_hooks(pod)
         if await self._kubelet.stops(window):
             self._tasks.start(self._lower_shim_priority(pod))
-        elif self._cluster.view.shows_deletion(pod):  # Or kubelet would restart it.
+        elif self._cluster.view.shows_deletion(pod):  # Otherwise kubelet would restart it.
             await self._stopper.stop(window, for_good=False)
 
     def close(self) -> None:
@@ -215,7 +218,7 @@ class PodMover:
             self._recorder.remark(str(pod), "/run is full, so its preStop hook can't run", Outcome.DEGRADED)
 
     async def _lower_shim_priority(self, pod: Pod) -> None:
-        """Only once the exit codes are known, since an old kernel leaves it to the shim to tell them."""
+        """Waits until the exit codes are known, since an old kernel leaves it to the shim to tell them."""
         if runs := self._tracker[pod].stopped_runs:
             await asyncio.wait([run.watcher for run in runs])
             self._shims.lower(run.container for run in runs)

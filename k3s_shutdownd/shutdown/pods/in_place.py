@@ -1,4 +1,4 @@
-"""Stopping pods over CRI, tier after tier, and tearing their sandboxes down. They start again at boot."""
+"""This module stops pods over CRI, tier after tier, and tears their sandboxes down. They start again at boot."""
 
 import asyncio
 import contextlib
@@ -32,7 +32,7 @@ _AT_ONCE = 8
 
 
 class Sandboxes:
-    """Works in the background."""
+    """This tears sandboxes down in the background."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Sandboxes:
         self._tasks.cancel()
 
     async def _find_disposable(self) -> set[str]:
-        """The sweep ends them far more cheaply. After a drain, though, no reboot clears the network's rules."""
+        """The clean-up ends them far more cheaply. After a drain, though, no reboot clears the network's rules."""
         inventory = self._tracker.inventory
         if self._a_boot_follows and not inventory.cri_problem:
             with contextlib.suppress(CriError):
@@ -158,7 +158,7 @@ class InPlace:
         self.cluster.tell(self.deletions.complete())  # The workloads' volumes have been unmounted by now.
         lingering = deadline.until(Timetable.pods_end).portion(timing.for_other_nodes).until(self.volumes.end())
         await self.storage_budgets.after_clients_of_storage(lingering)
-        # Of pods that overstay, at first.
+        # At first, only pods that overstay can still have volumes.
         has_volumes = any(
             pod.has_external_volumes and self.tracker.stop_requested_at(pod) for pod in self.tracker.running
         )
@@ -175,13 +175,13 @@ class InPlace:
         await all_of(teardown, *([self.volumes.of_stopped_pods(deadline)] if has_volumes else ()))
 
     async def _next_turn(self) -> list[Tier]:
-        """The tiers that wait, once the first of them may begin."""
+        """Returns the tiers that wait, once the first of them may begin."""
         await self.schedule.await_turn(self.schedule.waiting)
         await self._await_inventory()
         return self.schedule.waiting()
 
     async def _await_inventory(self) -> None:
-        """An earlier one will do for the pods that it knows, but there may be others."""
+        """An earlier inventory will do for the pods that it knows, but there may be others."""
         await self.schedule.spare().allows(self.tracker.is_current())
 
     async def _stop(self, window: StopWindow) -> None:

@@ -1,4 +1,4 @@
-"""Following a pod that kubelet is to stop."""
+"""This module follows a pod that kubelet is to stop."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -29,7 +29,7 @@ class Kubelet:
         self._processes, self._checkpoint, self._deadline = processes, checkpoint, deadline
 
     async def stops(self, window: StopWindow) -> bool:
-        """If not, the rest falls to us."""
+        """Returns whether kubelet has stopped the pod. If not, the rest falls to us."""
         pod, tracked = window.planned.pod, self._tracker[window.planned.pod]
         if (began := self._tracker.kubelet_began(pod)) is None:
             return False
@@ -91,7 +91,7 @@ class Kubelet:
             await forever()
 
     async def _is_stuck(self, tracked: TrackedPod, since: float) -> None:
-        """In a postStart hook or an image pull."""
+        """Returns once kubelet is stuck, as in a postStart hook or an image pull."""
         pod = tracked.description
         while True:
             await asyncio.sleep(_until_next_poll())
@@ -123,7 +123,7 @@ class KubeletProgress:
     processes: Processes
 
     def of(self, container: Container) -> tuple[Attempt, Wait | None]:
-        """Where the signal is certainly still due, also what is left of the hook."""
+        """Returns how far the signal has come and, where that is certainly still due, what is left of the hook."""
         if rest := self._rest_of_hook(container):
             return Attempt.NONE, rest
         if self.pod.stopping_before(container.name):

@@ -1,4 +1,4 @@
-"""Giving the tiers their turns."""
+"""The schedule starts each tier when it is due."""
 
 import asyncio
 import math
@@ -22,18 +22,18 @@ Queue = Callable[[], Sequence[Tier]]
 
 @dataclass(frozen=True)
 class StopWindow:
-    """One pod's turn."""
+    """A stop window is the time in which one pod may stop."""
 
     planned: PodPlan
     end: Deadline
-    """Whatever its grace."""
+    """The pod is killed at this time, whatever its grace."""
     next_tier: Deadline
 
     def grace(self) -> int:
         return grace_within(self.planned.grace, self.end.left)
 
     def wait(self, seconds: Callable[[Allowance], float]) -> Deadline:
-        """One of the pod's waits, from now. It is worked out anew if the deadline moves."""
+        """Returns one of the pod's waits, from now. It is worked out anew if the deadline moves."""
         began = now()
 
         def allowance(timetable: Timetable) -> Allowance:
@@ -62,7 +62,7 @@ class Schedule:
     def __init__(
         self, tracker: PodTracker, planner: Planner, deadline: Deadline, pods_end: Milestone, tasks: Tasks
     ) -> None:
-        """`pods_end` is what the turns are counted back from."""
+        """The tiers' starts are counted back from `pods_end`."""
         self._tracker, self._deadline, self._pods_end, self._tasks = tracker, deadline, pods_end, tasks
         self._planner = planner
         self._begun: list[_Begun] = []
@@ -85,18 +85,21 @@ class Schedule:
         self._begun.append(_Begun(tier.demand, since, work, holds_order))
 
     async def await_turn(self, queue: Queue) -> None:
-        """Until the first of the queue may begin or, if it is empty, until the tiers that have begun are gone."""
+        """Waits until the first of the queue may begin or, if it is empty, until the tiers that have begun are gone."""
         in_order = [begun for begun in self._begun if begun.holds_order]
         await self._await_gone_or_due(in_order, queue, Tier.follows)
         if tiers := queue():
             await _all_done([t for each in in_order if tiers[0].demand.waits_for(each.demand) for _, t in each.work])
 
     async def await_latest_start(self, queue: Queue) -> None:
-        """For work that must come before the first of the queue, and can't wait for its turn."""
+        """Use it for work that must come before the first of the queue, and can't wait until that would begin."""
         await self._await_gone_or_due(self._begun, queue, lambda *_: True)
 
     def spare(self, seconds: float = math.inf) -> Deadline:
-        """For other work that asks for so long. It ranks with a tier, ahead of those that have yet to be told."""
+        """Returns a deadline for other work that asks for so long.
+
+        It ranks with a tier, ahead of those that have yet to be told.
+        """
         tiers = self._order(self._tracker.running)
         untold = [tier for tier in tiers if not self._stop_requested_at(tier)]
         lowest = self._deadline.timetable.config.groups[0]

@@ -1,4 +1,4 @@
-"""Stopping a pod where it is, as kubelet would."""
+"""This module stops a pod where it is, as kubelet would."""
 
 import asyncio
 import math
@@ -157,7 +157,7 @@ class PreStopHooks:
         try:
             host = request.get("host") or await self._cri.sandbox_address(container.sandbox)
         except CriError:
-            if not (host := pod.address):  # Or the request would go to a port of the host's.
+            if not (host := pod.address):  # Otherwise the request would go to a port of the host's.
                 raise
         host = host or pod.address or "127.0.0.1"
         port = container.named_ports.get(request["port"], request["port"])

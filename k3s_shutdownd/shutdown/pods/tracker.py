@@ -1,4 +1,4 @@
-"""The owner of every pod's state, from when we first saw its containers until its one entry in the report."""
+"""The tracker owns every pod's state, from when we first saw its containers until its one entry in the report."""
 
 import asyncio
 import contextlib
@@ -35,13 +35,13 @@ class Run:
         self.exit_code: int | None = None
         self.was_sent_kill = False
         self.rest_of_hook: Callable[[], Awaitable[object]] | None = None
-        """Set where kubelet has certainly not sent the signal, which is then due after this."""
+        """It is set where kubelet has certainly not sent the signal, which is then due after this."""
         self._processes, self._cri = processes, cri
         self._ended = asyncio.Event()
-        # Begun now, since the kernel tells only those who asked while the process ran.
+        # It begins now, since the kernel tells only those who asked while the process ran.
         self._kernel = tasks.start(processes.exit_code(container.processes[0])) if container.shim else None
         self.watcher = tasks.start(self._watch())
-        """Done once the exit code is known, or can't be had."""
+        """It is done once the exit code is known, or can't be had."""
 
     @property
     def is_running(self) -> bool:
@@ -58,12 +58,12 @@ class Run:
             self._processes.signal(process, signal.SIGKILL)
         if not self.container.processes:
             await self._cri.stop_container(self.container.id, 0)
-        # One that is stuck in a frozen mount can't die yet. The sweep will name it.
+        # One that is stuck in a frozen mount can't die yet. The clean-up will name it.
         if not await deadline.moment().allows(self.exited()):
             self.abandon()
 
     def abandon(self) -> None:
-        """What is left of it is the sweep's."""
+        """What is left of it falls to the clean-up."""
         self._note_end()
         self.watcher.cancel()
 
@@ -99,7 +99,7 @@ class PodState(Enum):
     EVICTED = auto()
     """kubelet is stopping it."""
     STOPPING = auto()
-    """We are."""
+    """We are stopping it."""
     STOPPED = auto()
     """Nothing of it runs, but kubelet may yet start a container, so its entry waits."""
     RECORDED = auto()
@@ -113,7 +113,7 @@ class StopMethod(str, Enum):
 
 @dataclass(frozen=True)
 class StopRequest:
-    """How a pod was told to stop."""
+    """This says how a pod was told to stop."""
 
     method: StopMethod
     planned: PodPlan
@@ -128,7 +128,7 @@ class TrackedPod:
     runs: dict[str, Run] = field(default_factory=dict)
     stop_request: StopRequest | None = None
     stopped_in: str = ""
-    """The phase."""
+    """This is the name of the phase."""
 
     @property
     def running(self) -> list[Run]:
@@ -136,12 +136,12 @@ class TrackedPod:
 
     @property
     def pod(self) -> Pod:
-        """With the containers that run now."""
+        """Returns the pod with the containers that run now."""
         return replace(self.description, containers=[run.container for run in self.running])
 
     @property
     def stopped_runs(self) -> list[Run]:
-        """Those that ran when the pod was told, or began later."""
+        """Returns the runs that were under way when the pod was told to stop, or began later."""
         return [
             r
             for r in self.runs.values()
@@ -159,7 +159,7 @@ class TrackedPod:
             await running[0].exited()
 
     def entry(self, now: float) -> tuple[Entry, float]:
-        """With the time at which the pod ended."""
+        """Returns the pod's entry, and the time at which the pod ended."""
         request, runs = self.stop_request, self.stopped_runs
         assert request
         ended = max((run.ended_at or now for run in runs), default=request.at)
@@ -200,9 +200,12 @@ class PodTracker:
         self, finder: PodFinder, view: LiveView, checkpoint: Checkpoint, recorder: Recorder, deadline: Deadline
     ) -> None:
         self.inventory = Inventory()
-        """The latest."""
+        """This is the latest one."""
         self.owned: set[str] = set()
-        """The ids of every pod, sandbox and container seen so far. We signal only processes that carry one."""
+        """These are the ids of every pod, sandbox and container seen so far.
+
+        We signal only processes that carry one.
+        """
         self._finder, self._view, self._checkpoint = finder, view, checkpoint
         self._recorder, self._deadline = recorder, deadline
         self._pods: dict[str, TrackedPod] = {}
@@ -220,7 +223,7 @@ class PodTracker:
 
     @property
     def known(self) -> list[Pod]:
-        """To the API or to the runtime, even before the first inventory."""
+        """Returns the pods that the API or the runtime knows, even before the first inventory."""
         pods = [*self._view.pods.items.values(), *(each.description for each in self.tracked)]
         return list({pod.uid: pod for pod in pods}.values())
 
@@ -237,25 +240,31 @@ class PodTracker:
         await self._inventories.finish()
 
     def lose_runtime(self, problem: str) -> None:
-        """Until the next inventory. A runtime that was killed makes up the exit codes that it hadn't filed."""
+        """Does without the runtime until the next inventory.
+
+        A runtime that was killed makes up the exit codes that it hadn't filed.
+        """
         self.inventory = replace(self.inventory, cri_problem=problem)
         for run in (run for each in self.tracked for run in each.runs.values() if not run.is_running):
             run.watcher.cancel()
 
     def kubelet_began(self, pod: Pod) -> tuple[float, int] | None:
-        """When, and with what grace. None if its hooks and signals are still due."""
+        """Returns when kubelet began, and with what grace.
+
+        It returns None if the pod's hooks and signals are still due.
+        """
         at = self._checkpoint.time_of(Step.LEFT_TO_KUBELET, pod.uid)
         if at is None or self._checkpoint.has(Step.MISSED_BY_KUBELET, pod.uid):
             return None
         return at, self._checkpoint.value(Step.LEFT_TO_KUBELET, pod.uid)["grace"]
 
     def is_unknown_to_kubelet(self, run: Run, pod: Pod) -> bool:
-        """Its first step in stopping a pod is to report the containers."""
+        """kubelet's first step in stopping a pod is to report the containers."""
         reported = (self._view.latest(pod) or self[pod].description).reported
         return reported is not None and run.container.id not in reported
 
     def stop_requested_at(self, pod: Pod) -> float | None:
-        """By kubelet or by us, in this process or an earlier one."""
+        """The request may be kubelet's or ours, in this process or an earlier one."""
         began = self.kubelet_began(pod)
         return began[0] if began else self._checkpoint.time_of(Step.STOPPING, pod.uid)
 
@@ -263,7 +272,7 @@ class PodTracker:
         return self._checkpoint.has(Step.LEFT_TO_KUBELET, pod.uid)
 
     def interrupted_in_place(self, pod: Pod) -> list[str]:
-        """The ids of its containers, also if an earlier process told them to stop."""
+        """Returns the ids of its containers, also if an earlier process told them to stop."""
         return list(self._checkpoint.values(Step.STOPPING).get(pod.uid, {}).get("containers", ()))
 
     def note_evicted(self, pod: Pod, at: float, grace: int) -> None:
@@ -293,7 +302,7 @@ class PodTracker:
             self._entries.start(self._record_with_exit_codes(tracked))
 
     def fail(self, pod: Pod, detail: str, outcome: Outcome = Outcome.FAILED) -> None:
-        """What is left of it is the sweep's."""
+        """What is left of it falls to the clean-up."""
         tracked = self[pod]
         for run in tracked.running:
             run.abandon()
@@ -301,7 +310,7 @@ class PodTracker:
         self._recorder.record(self._topic_for(str(pod)), str(pod), outcome, detail)
 
     def finish_all_that_exited(self) -> None:
-        """For when kubelet has gone, and no container can start."""
+        """Call it when kubelet has gone, and no container can start."""
         for each in self.tracked:
             if each.state in (PodState.EVICTED, PodState.STOPPED) and not each.running:
                 self.finish(each.description, for_good=True)

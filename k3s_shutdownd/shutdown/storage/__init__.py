@@ -1,1 +1,1 @@
-"""Taking volumes and mounts down."""
+"""This package takes volumes and mounts down."""

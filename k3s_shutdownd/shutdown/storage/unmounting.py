@@ -1,4 +1,4 @@
-"""Taking down a set of mounts and no other: all at once where they are independent, gently first, and in time."""
+"""This module takes down a set of mounts and no other: independent ones at once, gently first, and in time."""
 
 import asyncio
 import contextlib
@@ -33,11 +33,11 @@ UNANSWERED = "time ran out while its file system didn't answer"
 class Unmount:
     mount: Mount
     after: frozenset[int]
-    """The mounts that lie on this one or hide it. While one of them stands, the path leads elsewhere."""
+    """These mounts lie on this one or hide it. While one of them stands, the path leads elsewhere."""
     isolate: str | None
-    """A mount of ours to make private first, or the unmount would propagate to someone else's."""
+    """This mount of ours is made private first, or the unmount would propagate to someone else's."""
     obstacle: str | None
-    """Why it must be left."""
+    """This says why it must be left."""
     sync: bool
     may_force: bool
     """Forcing aborts the whole file system, so all its mounts must be ours."""
@@ -96,7 +96,7 @@ class _Tree:
         return ours | replicas
 
     def twins(self, mount: Mount) -> Iterator[Mount]:
-        """The mounts that the kernel would unmount along with this one."""
+        """Yields the mounts that the kernel would unmount along with this one."""
         if self._has_parent(mount) and (group := self.by_id[mount.parent].peer_group):
             for other in self._by_place[self._place(mount)]:
                 if other.id != mount.id and self._receives_from(self.by_id[other.parent], group):
@@ -113,7 +113,7 @@ class _Tree:
         return mount.parent != mount.id and mount.parent in self.by_id
 
     def _place(self, mount: Mount) -> tuple[str, str]:
-        """The directory under the mount, within the file system that holds it."""
+        """Returns the directory under the mount, within the file system that holds it."""
         parent = self.by_id[mount.parent]
         return parent.device, parent.root.rstrip("/") + mount.path.rstrip("/")[len(parent.path.rstrip("/")) :]
 
@@ -126,7 +126,7 @@ def _ancestors(path: str) -> Iterator[str]:
 class Unmounter:
     def __init__(self, mounts: Mounts, processes: Processes, tracker: PodTracker, recorder: Recorder) -> None:
         self.troubles: dict[str, str] = {}
-        """By path, for the sweep to name those that are left."""
+        """They are kept by path, so that the clean-up can name those that are left."""
         self._mounts, self._processes, self._tracker, self._recorder = mounts, processes, tracker, recorder
 
     async def unmount(self, table: Sequence[Mount], chosen: Sequence[Mount], deadline: Deadline) -> None:
@@ -134,7 +134,7 @@ class Unmounter:
         await round_.run(table, chosen)
 
     async def flush(self, table: Sequence[Mount], mount: Mount) -> None:
-        """For a mount that someone else is about to take down."""
+        """Flushes a mount that someone else is about to take down."""
         if any(step.sync for step in order_unmounts(table, [mount])):
             await _flush(self._mounts, mount, self._recorder)
 
@@ -183,7 +183,7 @@ class _Round:
             outcome, detail = await self._unmount(step)
         except MountError as error:
             troubles[path] = str(error)
-            # Propagation or kubelet was quicker. The sweep checks that against the table.
+            # Propagation or kubelet was quicker. The clean-up checks that against the table.
             return error.code in _NOT_MOUNTED
         del troubles[path]
         self._recorder.record(Topic.MOUNT, path, outcome, detail, now() - began, fstype=step.mount.fstype)

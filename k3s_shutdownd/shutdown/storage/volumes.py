@@ -1,4 +1,4 @@
-"""Taking the pods' volumes down: by kubelet for the evicted pods, and by their drivers or by us for the others."""
+"""kubelet takes the evicted pods' volumes down. For the other pods, their drivers do it, or we do."""
 
 import asyncio
 from collections import defaultdict
@@ -88,7 +88,7 @@ class Drivers:
         self._cluster, self._tracker, self._unmounter, self._recorder = cluster, tracker, unmounter, recorder
         self._tried: set[CsiMount] = set()
         self._awaited: dict[str, str] = {}
-        """By volume, what hasn't ended yet."""
+        """This says, for each volume, what hasn't ended yet."""
 
     async def release_volumes(self, deadline: Deadline) -> None:
         """What this leaves mounted is for our own unmount."""
@@ -113,7 +113,7 @@ class Drivers:
         await all_of(*(self._release(volume, own, sockets, table) for volume, own in due.items()))
 
     def _due(self, notes: Sequence[CsiMount], mounted: Mapping[str, Mount]) -> dict[str, list[CsiMount]]:
-        """By volume, with the staging path last. Only some drivers mount anything at that."""
+        """Returns the mounts by volume, with the staging path last. Only some drivers mount anything at that."""
         running, due = {pod.uid for pod in self._tracker.running}, defaultdict(list)
         in_use = {each.volume for each in notes if each.pod in running}
         for each in sorted(set(notes) - self._tried, key=lambda each: (each.pod is None, each.path)):

@@ -1,1 +1,1 @@
-"""Keeping Services up: their endpoints, and both sides of a hand-over."""
+"""This package keeps Services up: it minds their endpoints, and has both sides of a hand-over."""

@@ -1,4 +1,4 @@
-"""The Services' endpoints: taking pods out of them in good time, and timing each Service that is left with none."""
+"""This module takes pods out of their Services in good time, and times each Service that is left with none."""
 
 import asyncio
 import math
@@ -25,10 +25,10 @@ class Traffic:
         self._cluster, self._planner, self._view = cluster, planner, cluster.view
         self._one_at_a_time: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._stood_still_at: asyncio.Event | None = None
-        """The state of the endpoints when the controllers last failed to act."""
+        """This is the state of the endpoints when the controllers last failed to act."""
         self._seen_off: set[str] = set()
         self._left_at: dict[str | None, float] = {}
-        """When the slices last dropped each pod, by its object's uid."""
+        """This says when the slices last dropped each pod, by its object's uid."""
 
     async def watch(self) -> None:
         ready: set[str] = set()
@@ -42,7 +42,7 @@ class Traffic:
         """Returns once its requests go to other pods. An eviction alone would signal it while they still come."""
         if not (self._is_serving(pod) and self._can_be_spared(pod)):
             return
-        # A budget doesn't count a pod that is unready, so each asks before, and after the last one has been counted.
+        # A PDB doesn't count a pod that is unready, so each asks before, and after the last one has been counted.
         async with self._one_at_a_time[pod.workload]:
             if not self._can_be_spared(pod):
                 return
@@ -57,7 +57,7 @@ class Traffic:
                 await self.mark_not_ready([pod])
 
     def has_seen_off(self, pod: Pod) -> bool:
-        """Whether every proxy, ours too, has had time to hear that another node serves in its place."""
+        """Says whether every proxy, ours too, has had time to hear that another node serves in its place."""
         return pod.uid in self._seen_off
 
     async def mark_not_ready(self, pods: Sequence[Pod]) -> None:
@@ -69,11 +69,11 @@ class Traffic:
         return None
 
     async def keep_not_ready(self, pods: Sequence[Pod]) -> None:
-        """For pods that have been marked so. kubelet writes their readiness over ours every 10 s."""
+        """Keeps pods not ready that have been marked so. kubelet writes their readiness over ours every 10 s."""
         await all_of(forever(), *map(self._keep_not_ready, pods))
 
     async def has_left(self, pod: Pod) -> None:
-        """For a pod that has been marked not ready while kubelet can no longer undo that."""
+        """Waits for a pod that has been marked not ready while kubelet can no longer undo that."""
         marked_at = self._cluster.marked_not_ready_at.get(pod.uid)
         if marked_at is not None and self._planner.plan.waits_for_traffic and self._is_served_elsewhere(pod):
             await self._passed_on([pod])
@@ -120,7 +120,7 @@ class Outages:
     def __init__(self, view: LiveView, planner: Planner, tracker: PodTracker, recorder: Recorder) -> None:
         self._view, self._planner, self._tracker, self._recorder = view, planner, tracker, recorder
         self._gaps: dict[str, list[tuple[float, float]]] = defaultdict(list)
-        """By Service, from when to when no other node served it. The last may still be open."""
+        """This says, for each Service, from when to when no other node served it. The last may still be open."""
         self._seen: set[str] = set()
 
     async def watch(self) -> None:

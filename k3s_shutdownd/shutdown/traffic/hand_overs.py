@@ -1,4 +1,4 @@
-"""This node's hand-overs: asking for them, and waiting for each until its replacement serves or can't."""
+"""This module asks for this node's hand-overs, and waits for each until its replacement serves or can't."""
 
 import asyncio
 import math
@@ -38,7 +38,7 @@ class Listeners:
         self._processes, self._facts, self._pod = processes, facts, pod
         self._at_first = self._endpoints()
         self._ports: set[tuple[int, int]] | None = None
-        """Those on which the old pod listens, each with its IP version."""
+        """The old pod listens on these ports. Each comes with its IP version."""
         self._accepted: set[Address] = set()
 
     @property
@@ -68,7 +68,7 @@ class Listeners:
 
 
 async def replacements_listen(proxy: Proxy | None, processes: Processes, orphan: Pod) -> bool:
-    """As a server sees it, once the old pod has stopped and shows no ports. So any one port of each will do."""
+    """A server asks this once the old pod has stopped and shows no ports, so any port of each replacement will do."""
     if orphan.has_probe or proxy is None:
         return True
     services = [each for each in await proxy.services([orphan]) if each.selects(orphan) and each.has_tcp_port]
@@ -110,14 +110,14 @@ class HandOvers:
         return pod.uid in self._planned
 
     def began_at(self, pod: Pod) -> float | None:
-        """When its replacement was set off, if by a hand-over."""
+        """Returns when its replacement was set off, if by a hand-over."""
         return self._began[pod.uid] if pod.uid in self._planned and self._planned[pod.uid].is_orphaned else None
 
     def is_replaced(self, orphan: Pod) -> bool:
         return self._is_relieved(orphan) if orphan.uid in self._listeners else self._has_a_ready_replacement(orphan)
 
     async def begin(self) -> None:
-        """All that the plan has and that haven't begun, whatever their tier."""
+        """Begins all that the plan has and that haven't begun, whatever their tier."""
         # Once a pod is handed over, nothing can keep it here for its files.
         await self._planner.look_into_empty_dirs(each.pod for each in self._due())
         plan, due = self._planner.plan, self._due()
@@ -179,7 +179,7 @@ class HandOvers:
         return [each for each in planned if each.pod not in self and not each.pod.terminating]
 
     async def _ask(self, uids: Sequence[str]) -> None:
-        """Through any outage. One at a time, or an earlier request could land last."""
+        """Asks through any outage, and one request at a time, or an earlier one could land last."""
         async with self._asking:
             await self._cluster.insist_on_annotating(HAND_OVER_REQUEST.patch(self._request))
         self._asked_at |= dict.fromkeys(uids, now())
@@ -259,13 +259,13 @@ class HandOvers:
         return latest is not None and latest.is_orphan
 
     def _is_deleted(self, pod: Pod) -> bool:
-        """As when its Deployment is deleted, scaled to 0 or rolled out."""
+        """Kubernetes deletes it when its Deployment is deleted, scaled to 0 or rolled out."""
         return self._cluster.view.shows_deletion(pod)
 
 
 @dataclass(frozen=True)
 class BeginHandOvers:
-    """Sets the replacements off, and steers traffic away from the node."""
+    """This phase sets the replacements off, and steers traffic away from the node."""
 
     cluster: Cluster
     planner: Planner

@@ -1,4 +1,4 @@
-"""A server's part in hand-overs: it makes the orphans that cordoned nodes ask for, and gives back all others.
+"""For hand-overs, a server makes the orphans that cordoned nodes ask for, and gives back all others.
 
 It goes by what stands in the API and not by what it has done, so any number of servers may run it, and may crash.
 """
@@ -31,11 +31,11 @@ from k3s_shutdownd.plan.evidence import why_it_runs_alone
 
 @dataclass
 class _Case:
-    """What we remember of one request, by the pods' uids."""
+    """We remember this of one request, by the pods' uids."""
 
     first_seen: float = field(default_factory=now)
     tried: set[str] = field(default_factory=set)
-    """Never twice, or two servers that disagree on when it lapses would undo each other for good."""
+    """No pod is tried twice, or two servers that disagree on when the request lapses would undo each other for good."""
     stuck_since: dict[str, float] = field(default_factory=dict)
     refusals: dict[str, Refusal] = field(default_factory=dict)
     replaced: set[str] = field(default_factory=set)
@@ -49,7 +49,7 @@ class OrphanController:
         `listen` says whether an orphan's replacements accept connections.
         """
         self.changed = asyncio.Event()
-        """Set when the answers may have."""
+        """It is set when the answers may have changed."""
         self._admin, self._serves, self._listen = admin, serves, listen
         self._nodes = Informer[Node](admin.follow_requests, {})
         self._orphans = [Informer[Pod](partial(admin.follow_orphans, label), {}) for label in ORPHAN_LABELS]
@@ -151,7 +151,10 @@ class OrphanController:
         return None
 
     async def _give_back_if_due(self, orphan: Pod) -> None:
-        """Once one of the two is ready. Any sooner, and the ReplicaSet might delete the one that would have worked."""
+        """Gives it back once it or its replacement is ready.
+
+        Any sooner, and the ReplicaSet might delete the one that would have worked.
+        """
         node = await self._admin.node(orphan.node)
         if self._is_wanted(orphan, node):  # Another server may have seen the request before we have.
             return

@@ -1,4 +1,4 @@
-"""Keeping k3s up for as long as the cluster, or the pods that stay, need it to hear of a replacement."""
+"""k3s is kept up for as long as the cluster, or the pods that stay, need it to hear of a replacement."""
 
 import asyncio
 import contextlib
@@ -56,7 +56,7 @@ class AwaitReplacements:
             await patience.within(timeouts.PROXY_SYNC).reached()
 
     def _is_news(self, awaited: Sequence[AwaitedService]) -> bool:
-        """A pod that left its Services before its eviction has seen to that."""
+        """If a pod left its Services before its eviction, our kube-proxy has heard already."""
         has_left_unseen = any(not self.traffic.has_seen_off(pod) for each in awaited for pod in each.moved)
         return has_left_unseen or any(pod in self.hand_overs for pod in self.tracker.running)
 
