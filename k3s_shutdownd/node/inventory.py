@@ -1,4 +1,4 @@
-"""The inventory says what really runs on the node: by the runtime's list, by /proc, and by what the API adds to them."""
+"""The inventory says what really runs on the node: by the runtime's list, by /proc, and by what the API adds."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence

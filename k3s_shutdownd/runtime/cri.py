@@ -89,7 +89,7 @@ class Cri:
         await self._call("StopPodSandbox", wire.Reference(id=sandbox), wire.Empty, timeouts.SLOW_CALL)
 
     async def disposable_sandboxes(self, under_runc: Collection[str]) -> set[str]:
-        """Returns the sandboxes that are only a process and a network namespace, which a power-off ends just as well."""
+        """Returns the sandboxes that are only a process and a network namespace, and that a power-off ends as well."""
         status = await self._call("Status", wire.StatusRequest(verbose=True), wire.StatusResponse)
         if not has_local_network(status.info):
             return set()
