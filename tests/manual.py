@@ -11,7 +11,7 @@ TABLE = re.compile(r"(?<=<!-- `make manual` writes this table from plan/rules.py
 FATES = {
     Action.STAY: "stays",
     Action.STOP_THEN_REPLACE: "stops, then moves",
-    Action.HAND_OVER: "[is replaced first](#hand-overs)",
+    Action.HAND_OVER: "[moves once replaced](#hand-overs)",
     Action.EVICT: "is evicted",
     Action.REPLACE_AT_BOOT: "is evicted, and replaced at boot",
 }

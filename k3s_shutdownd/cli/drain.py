@@ -28,6 +28,7 @@ from k3s_shutdownd.store.run_files import read_status
 from k3s_shutdownd.store.way_back import load_ready_before
 
 _OPEN_FILES = 65536
+_IN_SERVICE = "The node is in service. Its pods may still be starting; --pods waits for them too."
 
 
 def drain(arguments: argparse.Namespace, paths: Paths) -> int:
@@ -138,5 +139,5 @@ def wait(arguments: argparse.Namespace, paths: Paths) -> int:
             await wait_for(pods_are_not_back, until, timeouts.POLL)
 
     asyncio.run(run())
-    say("The node is in service, and its pods are ready." if arguments.pods else "The node is in service.")
+    say("The node is in service, and its pods are ready." if arguments.pods else _IN_SERVICE)
     return 0

@@ -29,7 +29,7 @@ from k3s_shutdownd.store.reports import Reports
 
 _PODS_NAMED = 3
 _FATES = {
-    Action.STAY: "stops in place",
+    Action.STAY: "stays, restarts at boot",
     Action.STOP_THEN_REPLACE: "stops, then moves",
     Action.EVICT: "is evicted",
     Action.REPLACE_AT_BOOT: "is replaced at boot",
@@ -68,7 +68,7 @@ def _hooks(dry_run: DryRun) -> list[tuple[str, Hook]]:
 
 def _fate(planned: PodPlan) -> str:
     if planned.hand_over:
-        return "is replaced first" if planned.hand_over.is_orphaned else "waits for a sibling"
+        return "moves once replaced" if planned.hand_over.is_orphaned else "waits for a sibling"
     return _FATES[planned.action]
 
 
@@ -187,9 +187,9 @@ def _show_time(dry_run: DryRun, rows: Sequence[_Row], last: Report | None) -> No
     pods = f"The pods may take up to {in_words(dry_run.worst_case)} to stop" if rows else "No pod runs here"
     has_a_precedent = last and last.result in (Result.CLEAN, Result.UNCLEAN) and last.about(Topic.POD)
     precedent = f" The last drain took {in_words(last.duration)}." if last and has_a_precedent else ""
-    say(f"{pods}, and the deadline is {in_words(dry_run.plan.timetable.total)}.{precedent}")
-    if cut := [f"{row.planned.pod} ({row.grace_in_words})" for row in rows if row.cut_short]:
-        say(Styled(f"The deadline may cut the grace of {a_few(cut, _PODS_NAMED)}.", Style.DOUBTFUL))
+    say(f"{pods}, and a power-off ends within {in_words(dry_run.plan.timetable.total)}.{precedent}")
+    if cut := [f"{row.planned.pod} gets only {row.grace_in_words}" for row in rows if row.cut_short]:
+        say(Styled(f"If every pod uses its whole grace period, {a_few(cut, _PODS_NAMED)}.", Style.DOUBTFUL))
 
 
 def _by_workload(rows: Sequence[_Row]) -> list[tuple[str, ...]]:

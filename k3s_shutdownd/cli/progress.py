@@ -44,14 +44,14 @@ class Progress(Observer):
 
     def waits(self, cause: str, seconds: float) -> None:
         if self._verbose:
-            self._print(f"waiting up to {in_words(seconds)}: {cause}")
+            self._print(f"waiting up to {in_words(seconds)}: {cause.removeprefix('waiting ')}")
 
     def goes_on(self, cause: str) -> None:
         self._wait = "" if cause == self._phase else cause
         self._draw_status()
 
     def remind(self, cause: str, seconds_left: float) -> None:
-        if not self._is_live and cause != self._last_reminder:
+        if not self._is_live and cause not in (self._last_reminder, self._phase):
             self._last_reminder = cause
             self._print(cause)
 
@@ -102,6 +102,19 @@ def _in_brief(entry: Entry) -> str | None:
 def say_waiting(cause: str) -> None:
     with contextlib.suppress(OSError):
         say(cause, label="Waiting: ", file=sys.stderr)
+
+
+class QueueProgress:
+    """This tells what `reboot` waits for. A cause is news only if more than its details after a colon has changed."""
+
+    def __init__(self, *, verbose: bool) -> None:
+        self._verbose, self._last = verbose, ""
+
+    def waits(self, cause: str) -> None:
+        gist = cause.partition(": ")[0]
+        if self._verbose or gist != self._last:
+            say_waiting(cause)
+        self._last = gist
 
 
 def say_waiting_for(thing: str) -> None:

@@ -12,7 +12,7 @@ from functools import partial
 
 from k3s_shutdownd.cli.drain import drain_node
 from k3s_shutdownd.cli.output import confirm, say
-from k3s_shutdownd.cli.progress import Progress, say_waiting, say_waiting_for
+from k3s_shutdownd.cli.progress import Progress, QueueProgress, say_waiting_for
 from k3s_shutdownd.config.files import load_config
 from k3s_shutdownd.core.errors import Error, NotAFailureError
 from k3s_shutdownd.core.messages import RebootRequest
@@ -101,8 +101,9 @@ def _put_together(machine: Machine, view: LiveView, arguments: argparse.Namespac
     )
     request = RebootRequest(machine.boot_id, myself.pid, myself.started)
     lock = RebootLock(name, request, machine.api, machine.proxy, view)
+    queue = QueueProgress(verbose=arguments.verbose)
     drain = partial(drain_node, machine, view, Progress(verbose=arguments.verbose))
-    return Reboot(gates, lock, drain, machine.recovery, say_waiting, arguments.drain_timeout, _is_by_timer())
+    return Reboot(gates, lock, drain, machine.recovery, queue.waits, arguments.drain_timeout, _is_by_timer())
 
 
 def _is_by_timer() -> bool:

@@ -24,6 +24,7 @@ from k3s_shutdownd.core.report import (
     EARLIER_DRAIN,
     ONGOING,
     OUTAGE,
+    REPLACED,
     Entry,
     Outcome,
     Report,
@@ -38,7 +39,7 @@ from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.reports import Reports, id_of
 from k3s_shutdownd.store.way_back import load_ready_before
 
-_BESIDE_THE_BAR = 22
+_BESIDE_THE_BAR = 24
 """A row of the timeline needs this many columns for its indent, the pod's time and how the pod stopped."""
 
 
@@ -118,13 +119,14 @@ def show_report(report: Report, *, is_awaited: bool = False) -> None:
     clean_notes = [note for note in report.about(Topic.NOTE) if note.outcome.is_clean and not note.explains_a_setting]
     outages = [note for note in clean_notes if note.subject.startswith(OUTAGE)]
     _section("Problems", rows=[(styled_outcome(each.outcome), _sentence(each)) for each in report.problems])
-    _section("Down", [_outage(each, report, is_awaited=is_awaited) for each in outages])
-    _timeline([pod for pod in report.about(Topic.POD) if pod.duration is not None], report.duration)
+    _section("Outages", [_outage(each, report, is_awaited=is_awaited) for each in outages])
+    replaced = {note.subject for note in clean_notes if note.detail == REPLACED}
+    _timeline([pod for pod in report.about(Topic.POD) if pod.duration is not None], replaced, report.duration)
     _section("Pods", [_sentence(each) for each in report.about(Topic.POD) if each.outcome is Outcome.PLANNED])
     _section("Volumes", list(_volumes(report)))
     hooks = [str(hook) for hook in report.about(Topic.HOOK) if hook.outcome.is_clean]
     caveats = [f"{pod.subject}: {pod.facts['caveat']}" for pod in report.entries if "caveat" in pod.facts]
-    notes = [str(note) for note in clean_notes if note not in outages]
+    notes = [str(note) for note in clean_notes if note not in outages and note.detail != REPLACED]
     _section("Notes", [*caveats, *hooks, *notes])
 
 
@@ -172,7 +174,7 @@ def _sentence(entry: Entry) -> str:
     return f"{subject}: {entry.detail}" if entry.detail else subject
 
 
-def _timeline(pods: Sequence[Entry], total: float) -> None:
+def _timeline(pods: Sequence[Entry], replaced: set[str], total: float) -> None:
     """Each bar runs from when the pod was told to stop until it had."""
     longest = max((len(printable(pod.subject)) for pod in pods), default=0)
     name_width = min(longest, width() * 2 // 5)
@@ -182,11 +184,17 @@ def _timeline(pods: Sequence[Entry], total: float) -> None:
             _shortened(printable(pod.subject), name_width),
             _bar(pod, total, bar_width),
             in_words(pod.duration or 0),
-            str(pod.facts.get("method", "")) if pod.outcome.is_clean else styled_outcome(pod.outcome),
+            _how_it_stopped(pod, replaced),
         )
         for pod in sorted(pods, key=_start)
     ]
     _section(f"Pods, over {in_words(total)}", rows=rows)
+
+
+def _how_it_stopped(pod: Entry, replaced: set[str]) -> Cell:
+    if not pod.outcome.is_clean:
+        return styled_outcome(pod.outcome)
+    return "handed over" if pod.subject in replaced else str(pod.facts.get("method", ""))
 
 
 def _bar(pod: Entry, total: float, columns: int) -> str:

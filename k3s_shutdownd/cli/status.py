@@ -61,7 +61,7 @@ def status(arguments: argparse.Namespace, paths: Paths) -> int:
             ("Configuration", daemon.config_problem if daemon else None),
             ("Warning", _why_unprotected(daemon) if state != "unprotected" and daemon is None else None),
             *reboots.rows(),
-            ("Last shutdown", last_line),
+            ("Last shutdown", None if phase else last_line),
             *(_details(daemon) if arguments.verbose else ()),
         ]
         say()
@@ -122,10 +122,11 @@ class _Reboots:
 
     def rows(self) -> list[tuple[str, Cell | None]]:
         required = {True: "required", False: "not required", None: "unknown whether one is required"}[self.required]
-        timer = {True: "; the timer is on", False: "; the timer is off", None: ""}[self.timer]
+        timer = {True: "; the nightly timer is on", False: "; the nightly timer is off", None: ""}[self.timer]
+        style = Style.DOUBTFUL if self.required else Style.PLAIN
         is_draining = self.waiting is not None and self.waiting.reason == WaitReason.DRAIN
         return [
-            ("Reboot", Styled(required + timer, Style.DOUBTFUL if self.required else Style.PLAIN)),
+            ("Reboot", None if self.waiting else Styled(required + timer, style)),
             ("Reboot lock", self.lock_holder and f"held by {self.lock_holder}"),
             ("Reboot waits", self.waiting.detail if self.waiting and not is_draining else None),
         ]

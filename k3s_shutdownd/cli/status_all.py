@@ -16,7 +16,7 @@ from k3s_shutdownd.cli.output import (
     warn,
 )
 from k3s_shutdownd.core import timeouts
-from k3s_shutdownd.core.errors import ApiUnavailableError, Error
+from k3s_shutdownd.core.errors import ApiError, Error
 from k3s_shutdownd.core.messages import LastShutdown, RebootWait
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.schema import Json, Schema
@@ -43,21 +43,30 @@ def show_all(paths: Paths, *, as_json: bool) -> bool:
         if remarks := [(f"{node.name}:", remark) for node in nodes for remark in _remarks(node)]:
             say()
             table((), remarks)
-    return all(_protection(node) in ("protected", "observing") for node in nodes)
+    return not _unprotected(nodes)
+
+
+def _unprotected(nodes: Sequence[Node]) -> list[str]:
+    return [node.name for node in nodes if _protection(node) not in ("protected", "observing")]
 
 
 def _headline(nodes: Sequence[Node]) -> str:
     in_service = sum(_node_state(node) in ("in-service", "waiting-to-reboot") for node in nodes)
     due = [node.name for node in nodes if _reboot_settings(node)[0]]
     reboots = f" A reboot is required on {a_few(due, _NODES_NAMED)}." if due else ""
-    return f"{in_service} of {counted(len(nodes), 'node')} in service.{reboots}"
+    at_risk = f" Not protected: {a_few(names, _NODES_NAMED)}." if (names := _unprotected(nodes)) else ""
+    return f"{in_service} of {counted(len(nodes), 'node')} in service.{at_risk}{reboots}"
 
 
 async def _list_nodes(paths: Paths) -> list[Node]:
     async with this_node(paths) as (machine, _):
         if machine.proxy is None:
             raise Error("the nodes can't be listed, since k3s hasn't joined a cluster")
-        nodes = await retry_until(now() + timeouts.LOOKUP, machine.proxy.nodes, ApiUnavailableError)
+        try:
+            # An API server that has just started refuses everybody, until it has loaded its roles.
+            nodes = await retry_until(now() + timeouts.LOOKUP, machine.proxy.nodes, ApiError)
+        except ApiError as error:
+            raise Error(f"the nodes can't be listed; the API may be down or still starting ({error})") from error
     return [_as_it_is_here(node, paths) if node.name == machine.installation.node_name else node for node in nodes]
 
 
@@ -140,6 +149,15 @@ def _as_json(node: Node) -> Json:
     }
 
 
+def _reboot_in_words(node: Node) -> Cell:
+    required, timer = _reboot_settings(node)
+    if node.reboot:
+        return "under way" if node.holds_reboot_lock else "queued"
+    if required:
+        return Styled("required" + {True: ", timer on", False: ", timer off", None: ""}[timer], Style.DOUBTFUL)
+    return "-" if required is None else "not required"
+
+
 def _cells(node: Node) -> tuple[Cell, ...]:
     last, protection = node.daemon_status.last if node.daemon_status else None, _protection(node)
     shutdown: Cell = "-"
@@ -149,8 +167,5 @@ def _cells(node: Node) -> tuple[Cell, ...]:
         shutdown = styled_result(last.result, f", {local_time(last.started_at)}")
     version = node.daemon_status.version if node.daemon_status else "-"
     style = Style.GOOD if protection == "protected" else Style.DOUBTFUL
-    required, timer = _reboot_settings(node)
-    words = "required" if required else None, {True: "timer on", False: "timer off", None: None}[timer]
-    reboot = Styled(", ".join(filter(None, words)) or "-", Style.DOUBTFUL if required else Style.PLAIN)
     state = node.stage if node.stage and not node.maintenance else _node_state(node).replace("-", " ")
-    return node.name, state, version, Styled(protection, style), reboot, shutdown
+    return node.name, state, version, Styled(protection, style), _reboot_in_words(node), shutdown

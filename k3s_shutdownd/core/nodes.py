@@ -108,7 +108,7 @@ class Node:
         if self.is_returning:
             waiting = self.reboot.waiting if self.reboot else None
             has_said_why = waiting and waiting.reason == WaitReason.RETURN
-            return f"{self.name} isn't back yet" + (f": {waiting.detail}" if waiting and has_said_why else "")
+            return f"{self.name} is still recovering" + (f": {waiting.detail}" if waiting and has_said_why else "")
         return None
 
     @property

@@ -162,7 +162,7 @@ def _trouble(thing: Json, statuses: Sequence[Json]) -> str:
         return str(waiting.get("reason", ""))
     unready = [each for each in status.get("containerStatuses", ()) if not each.get("ready")]
     if any("terminated" in each.get("state", {}) for each in unready):
-        return "a container has exited"
+        return "a container has yet to start again"
     return "its probe doesn't pass" if unready else ""
 
 

@@ -5,9 +5,10 @@ import signal
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from http import HTTPStatus
 
 from k3s_shutdownd.core import timeouts
-from k3s_shutdownd.core.errors import ApiError, Error, StoreError, SystemdError
+from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, Error, StoreError, SystemdError
 from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.core.messages import CordonRecord
 from k3s_shutdownd.core.nodes import MAINTENANCE_ANNOTATION, Node
@@ -103,7 +104,12 @@ class Recovery:
                 return "kubelet to report Ready from this boot"
             if record.boot_id == self.boot_id and (rest := await self._rest_of_the_drain()):
                 return rest
-        await self.api.patch_node(uncordon_patch(node, record))
+        try:
+            await self.api.patch_node(uncordon_patch(node, record))
+        except ApiRefusedError as error:
+            if error.status != HTTPStatus.CONFLICT:
+                raise
+            return "the uncordon"  # kubelet has just changed the Node, so the caller looks at it again.
         await self._publish(node, record)
         return None
 

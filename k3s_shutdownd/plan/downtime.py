@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.plan.facts import Facts
-from k3s_shutdownd.plan.pod_plan import Action, PodPlan
+from k3s_shutdownd.plan.pod_plan import Action, PodClass, PodPlan
 from k3s_shutdownd.plan.traffic import ServiceImpact
 
 API_IS_DOWN = "the API will be down during this reboot"
@@ -26,10 +26,22 @@ def downtimes(pod_plans: Iterable[PodPlan], impacts: Sequence[ServiceImpact], fa
         for planned in (each for each in pod_plans if each.pod.containers and not each.pod.terminating):
             own = [by_service[name] for name in map(str, facts.services_of(planned.pod)) if name in by_service]
             lost = [impact for impact in own if not impact.stays_up]
-            if lost or not (own or _goes_unnoticed(planned, facts)):
-                yield Downtime(name_of(planned.pod, facts), _reason(planned, lost), not planned.moves)
+            if is_kept_here(planned) or lost or not (own or _goes_unnoticed(planned, facts)):
+                reason = _why_it_stops_first(planned, lost) if planned.moves else why_it_stays(planned, facts)
+                yield Downtime(name_of(planned.pod, facts), reason, not planned.moves)
 
     return list(dict.fromkeys(find()))
+
+
+def is_kept_here(planned: PodPlan) -> bool:
+    """Its owner would expect it to move, and it doesn't."""
+    return planned.classification.pod_class is PodClass.MOVABLE and not (planned.pod.terminating or planned.moves)
+
+
+def why_it_stays(planned: PodPlan, facts: Facts) -> str:
+    services = facts.services_of(planned.pod)
+    is_covered = services and all(map(facts.is_served_elsewhere, services))
+    return planned.classification.reason + (". Its Service stays up" if is_covered else "")
 
 
 def name_of(pod: Pod, facts: Facts) -> str:
@@ -49,7 +61,7 @@ def _goes_unnoticed(planned: PodPlan, facts: Facts) -> bool:
     return pod.controller == "DaemonSet" or pod.static or is_covered
 
 
-def _reason(planned: PodPlan, lost: Sequence[ServiceImpact]) -> str:
-    if not planned.moves or planned.action is Action.STOP_THEN_REPLACE:
+def _why_it_stops_first(planned: PodPlan, lost: Sequence[ServiceImpact]) -> str:
+    if planned.action is Action.STOP_THEN_REPLACE:
         return planned.classification.reason
     return lost[0].reason if lost else "it stops before its replacement is ready"

@@ -10,9 +10,9 @@ from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.text import a_few
 from k3s_shutdownd.plan.budgets import is_met_by_hand_over, who_waits_for_a_drain, why_budgets_may_be_overdrawn
-from k3s_shutdownd.plan.downtime import API_IS_DOWN, name_of
+from k3s_shutdownd.plan.downtime import API_IS_DOWN, is_kept_here, name_of, why_it_stays
 from k3s_shutdownd.plan.facts import Facts
-from k3s_shutdownd.plan.pod_plan import BudgetCheck, PodClass, PodPlan
+from k3s_shutdownd.plan.pod_plan import BudgetCheck, PodPlan
 
 _NAMES_SHOWN = 5
 
@@ -114,7 +114,7 @@ def _nodes(others: Sequence[Node]) -> Iterator[Finding]:
         yield warning("nodes", message, f"remove {MAINTENANCE_ANNOTATION} from each that is ready for pods again")
     elif cordoned := [node.name for node in others if node.cordoned]:
         message = f"nodes that someone else has cordoned: {a_few(cordoned, _NAMES_SHOWN)}"
-        yield warning("nodes", message, "uncordon those that may take pods")
+        yield warning("nodes", message, "none, if that is meant; no pod can move to them")
     else:
         yield ok("nodes", "every other node is in service" if others else "this is the only node")
 
@@ -140,11 +140,11 @@ def _room(pod_plans: Sequence[PodPlan], facts: Facts) -> list[Finding]:
     stuck = [
         warning(
             "room",
-            f"{name_of(planned.pod, facts)} will be down: {planned.classification.reason}",
-            planned.advice or "reboot at a time when that does no harm",
+            f"{name_of(planned.pod, facts)} will be down: {why_it_stays(planned, facts)}",
+            planned.advice or "none is safe, so reboot when it may be down",
         )
         for planned in pod_plans
-        if planned.classification.pod_class is PodClass.MOVABLE and not (planned.pod.terminating or planned.moves)
+        if is_kept_here(planned)
     ]
     return list(dict.fromkeys(stuck)) or [ok("room", "another node admits every pod that can move")]
 

@@ -171,7 +171,7 @@ def _why_down(last: PodPlan, case: Case) -> tuple[str, str]:
     if not last.could_move or last.action is Action.STAY:
         return f"{workload} stays here: {last.classification.reason}", last.advice
     if case.alone:
-        return f"{workload} stops before its replacement starts: {case.alone}", ""
+        return f"{workload} {case.alone.removeprefix('it ')}", ""
     if not last.pod.is_of_a_deployment:
         return f"{workload} isn't a Deployment, so its replacement can't start first", ""
     return why_no_hand_over(case) or (f"{workload} is evicted before it is replaced", "")

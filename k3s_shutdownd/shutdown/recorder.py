@@ -92,7 +92,8 @@ class Recorder:
         self._waits[str(about)] = _Wait(cause, self.phase, deadline)
         if cause not in self._said:
             self._said.add(cause)
-            log.info(f"Waiting up to {in_words(deadline.left)}: {cause}", shutdown_id=self.report.id, phase=self.phase)
+            message = f"Waiting up to {in_words(deadline.left)}: {cause.removeprefix('waiting ')}"
+            log.info(message, shutdown_id=self.report.id, phase=self.phase)
             self.observer.waits(cause, deadline.left)
 
     def stop_waiting(self, about: object = "") -> None:

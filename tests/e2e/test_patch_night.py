@@ -128,7 +128,7 @@ def test_a_replacement_that_never_gets_ready_stops_the_queue_until_that_is_cance
 
     wait_status(server, "default/db-0 isn't ready (its probe doesn't pass)", "status --all")
     code, output = cli(other, "reboot --yes --timeout 2s")
-    assert code == 1 and "agent isn't back yet: default/db-0" in output
+    assert code == 1 and "agent is still recovering: default/db-0" in output
     lab.wait(lambda: events(lab, "PodsNotRecovered", began), 140, "Event", 2)
     wait(lambda: metric(agent, 'pods_not_recovered{workload="default/db"}') == 1, 5, "metric")
     assert cli(agent, "wait --pods --timeout 1s")[0] == 1
@@ -316,7 +316,7 @@ def test_the_timeout_holds_while_a_pod_stops_and_the_lock_lasts_until_that_is_ba
     code, output = cli(agent, "reboot --yes --timeout 8s")
 
     assert code == 1 and now() - began < 12 and "default/db-0 to exit" in output.splitlines()[-1]
-    assert "agent isn't back yet" in cli(other, "reboot --yes --timeout 3s")[1]
+    assert "agent is still recovering" in cli(other, "reboot --yes --timeout 3s")[1]
     assert cli(other, "check --wait 60s")[0] == 0
     assert stories(agent, began)["db-0"][:3] == GRACEFUL and is_ready(lab.get("pod", "db-0"))
 

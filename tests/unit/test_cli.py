@@ -184,7 +184,7 @@ def busy_report():
 def test_a_report_fits_100_columns_and_leads_with_what_matters(run, paths):
     Reports(paths).save(replace(busy_report(), result=Result.UNCLEAN))
     text = run("report")[1]
-    marks = ["unclean", "killed", "default/db: 3.0 s", "|========= ", "=|", "default/data", "40 other"]
+    marks = ["unclean", "killed", "default/db: 3.0 s", "|======== ", "=|", "default/data", "40 other"]
     assert sorted(marks, key=text.index) == marks and max(map(len, text.splitlines())) <= 100
     assert "sandbox7" not in text and "sandbox7" in run("report", "--all")[1]
 

@@ -10,7 +10,7 @@ import pytest
 
 from k3s_shutdownd.cli.check import show_verdict
 from k3s_shutdownd.cli.plan import show_plan
-from k3s_shutdownd.cli.progress import Progress
+from k3s_shutdownd.cli.progress import Progress, QueueProgress
 from k3s_shutdownd.cli.report import show_every_entry, show_report
 from k3s_shutdownd.core.config import Config
 from k3s_shutdownd.core.messages import CordonRecord, LastShutdown, PublishedStatus
@@ -95,10 +95,31 @@ async def test_plan_begins_with_what_is_down_what_moves_and_how_long(node, machi
         "default/postgres will be down: its volume default/local-path is on this node.",
         "default/queue will be down while it moves",
         "default/queue, default/web, default/wiki will move to another node.",
-        "and the deadline is 149 s.",
+        "and a power-off ends within 149 s.",
     ]
     assert sorted(marks, key=lead.index) == marks and "default/web will be down" not in lead
     assert not JARGON.search(text) and "deferNotReady" in printed(show_plan, dry_run, verbose=True)
+
+
+@in_virtual_time
+async def test_plan_and_check_agree_on_a_pod_that_stays_while_another_node_serves(node, machine):
+    deploy(node, "pair", claim("local-path"), kind="StatefulSet", elsewhere=1)
+    node.start()
+    dry_run = await dry_run_on(machine)
+    sentence = "default/pair will be down: its volume default/local-path is on this node. Its Service stays up"
+    assert sentence in flat(printed(show_plan, dry_run))
+    assert sentence in flat(printed(show_verdict, dry_run.findings, verbose=False))
+
+
+def test_the_queue_says_each_cause_once(capsys):
+    queue = QueueProgress(verbose=False)
+    for cause in ("a1 is draining", "a1 is still recovering: a, b", "a1 is still recovering: b", "a2 is draining"):
+        queue.waits(cause)
+    assert [line.split()[1:4:2] for line in capsys.readouterr().err.splitlines()] == [
+        ["a1", "draining"],
+        ["a1", "still"],
+        ["a2", "draining"],
+    ]
 
 
 @in_virtual_time
@@ -112,7 +133,7 @@ async def test_check_gives_the_verdict_and_what_needs_attention_and_counts_the_r
         "The next reboot is safe, with 1 warning.",
         "",
         "Warning: default/postgres will be down: its volume default/local-path is on this node",
-        "    Fix: reboot at a time when that does no harm",
+        "    Fix: none is safe, so reboot when it may be down",
         "Note:    the API will be down during this reboot",
         "",
         "3 other checks passed; --verbose lists them.",

@@ -55,7 +55,7 @@ async def test_a_pod_that_does_not_recover_stops_the_queue_and_is_named(tmp_path
     cluster = await started(tmp_path, ("db", "a", STAYS), after_return=(Hook("tell", ("tell", "0")),))
     a, cluster.workloads["db"].starts_in = cluster["a"], 400
     await a.run_reboot()
-    with pytest.raises(Error, match="a isn't back yet: default/db-0 isn't ready"):
+    with pytest.raises(Error, match="a is still recovering: default/db-0 isn't ready"):
         await cluster["b"].run_reboot(timeout=200)
     assert [reason for reason, _ in a.events].count("PodsNotRecovered") == 1 and not a.hook_environments
     assert (a.status.not_recovered, cluster["b"].status.reboot_lock) == (["default/db"], "a")

@@ -41,12 +41,12 @@ async def test_plan_gives_each_pod_s_fate_and_each_workload_s_advice_once(node, 
     _, pods, advice = capsys.readouterr().out.split("\n\n")
     fates = {cells[1]: cells[2] for line in pods.splitlines() if (cells := re.split(r"\s{2,}", line))[0].isdecimal()}
     assert fates == {
-        "default/web": "is replaced first",
+        "default/web": "moves once replaced",
         "default/queue": "is evicted",
         "default/db": "stops, then moves",
-        **dict.fromkeys(("default/broker", "default/files (2 pods)"), "stops in place"),
+        **dict.fromkeys(("default/broker", "default/files (2 pods)"), "stays, restarts at boot"),
     }
-    assert "the hostPath /srv/files" in pods and "must run alone" in pods
+    assert "the hostPath /srv/files" in " ".join(pods.split()) and "must run alone" in pods
     broker, files = (" ".join(each.split()) for each in re.split(r"\n(?=To let )", advice))
     assert re.fullmatch("To let default/broker move: if .*, annotate it with k3s-shutdownd/class: movable", broker)
     assert re.fullmatch('To let default/files move: if .*/safe-to-evict-local-volumes: "data"', files)

@@ -119,7 +119,7 @@ def test_a_pod_that_never_recovers_stops_the_queue_and_is_named(seed):
     waiters, nodes, order = run_queue(8, seed, crashes=0, steer=break_a_pod)
     left = [each for each in waiters if each.state == "waiting"]
     obstacles = {each.queue.obstacle_to_claiming(list(nodes.values()), 1e9) for each in left}
-    assert order[-1] == "002" and obstacles == {"002 isn't back yet: db-0 isn't ready"}
+    assert order[-1] == "002" and obstacles == {"002 is still recovering: db-0 isn't ready"}
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -12,7 +12,7 @@ from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.messages import HandOverRequest, Offer, Refusal, answer_key
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.processes import Address
-from k3s_shutdownd.core.report import Outcome
+from k3s_shutdownd.core.report import REPLACED, Outcome
 from k3s_shutdownd.core.services import Endpoint
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.tasks import Tasks
@@ -147,17 +147,14 @@ class HandOvers:
         since, timeout = self.began_at(pod) or now(), deadline.timetable.config.hand_over_timeout
         deadline = deadline.until(lambda _: since + timeout)
         if not self._is_relieved(pod):
-            self._recorder.say_waiting(f"the replacement of {pod} isn't ready", deadline, about=pod)
+            self._recorder.say_waiting(f"waiting for the replacement of {pod}", deadline, about=pod)
         await deadline.allows(self._outcome(pod))
         self._recorder.stop_waiting(pod)
         self._ended.add(pod.uid)
         if self._is_deleted(pod):
             self._recorder.remark(str(pod), "it was deleted during its hand-over, so nothing waits for a replacement")
         elif self._is_relieved(pod):
-            services = ", ".join(self._planned[pod.uid].services)
-            self._recorder.remark(
-                str(pod), "its replacement is ready" + (f", and serves {services}" if services else "")
-            )
+            self._recorder.remark(str(pod), REPLACED)
         elif self._cluster.is_going_down:
             self._planner.keep(pod, "the whole cluster is going down")
         else:
