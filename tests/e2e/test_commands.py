@@ -143,7 +143,7 @@ def test_drain_is_a_whole_shutdown_that_resume_undoes(lab, agent):
     agent.sh("nft add table ip keep")
     began = now()
     drain = agent.spawn("exec k3s-shutdownd drain --yes")
-    assert drain.stdout.readline() == "fence\n"
+    assert drain.stdout.readline().endswith(" s  cordoning\n")
     wait(lambda: cli_json(agent, "status")["phase"] == "evict", 10, "sight of the phase")
     assert "under way" in cli(agent, "drain --yes")[1] and "under way" in cli(agent, "resume")[1]
     assert "evicted default/db-0" in drain.communicate(timeout=60)[0] and drain.returncode == 0

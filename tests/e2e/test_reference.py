@@ -4,6 +4,7 @@ import types
 
 import pytest
 
+from k3s_shutdownd.host.journal import MessageId
 from tests.e2e.conftest import USUAL_LAYOUT
 from tests.e2e.product import GRACEFUL, come_back, shutting_down
 from tests.lab import is_ready
@@ -68,7 +69,7 @@ def test_the_journal_tells_the_same_story_under_one_id(run):
     report = run.shutdown.report
     entries = run.agent.journal(f"SHUTDOWN_ID={report['id']}")
     assert {f"{e['NAMESPACE']}/{e['POD']}" for e in entries if "POD" in e} == set(report.about("pod"))
-    phases = [e for e in entries if e["MESSAGE"].startswith("Phase")]
+    phases = [e for e in entries if e.get("MESSAGE_ID") == MessageId.PHASE]
     assert [e["PHASE"] for e in phases] == list(report.about("phase"))
     assert all({"OUTCOME", "DURATION", "MESSAGE_ID"} <= e.keys() and e["PRIORITY"] == "6" for e in phases)
     assert {e["SYSLOG_IDENTIFIER"] for e in entries} == {"k3s-shutdownd"}

@@ -132,7 +132,7 @@ def test_one_word_takes_the_whole_cluster_down_in_order(lab, server, agent, firs
     began = now()
     told.sh("k3s-shutdownd poweroff --within 60s --cluster")
     time.sleep(3)
-    assert other.sh("k3s-shutdownd status").split()[1] == "protected"
+    assert " is protected" in other.sh("k3s-shutdownd status")
     other.sh("systemctl poweroff")
     for node in (agent, server):
         node.wait_off(70)

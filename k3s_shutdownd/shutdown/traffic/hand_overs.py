@@ -279,7 +279,7 @@ class BeginHandOvers:
     async def run(self, deadline: Deadline) -> None:
         plan = self.planner.plan
         for impact in (each for each in plan.service_impacts if not each.stays_up):
-            self.recorder.remark(f"Service {impact.service}", f"down for a time, since {impact}")
+            self.recorder.remark(f"Service {impact.service}", f"down for a time, as {impact}")
         for planned in plan.pod_plans.values():
             if ServiceExit.AT_THE_CORDON in planned.leaves_services:
                 self.background.keep_running(partial(self._keep_not_ready, planned.pod))
