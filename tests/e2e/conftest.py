@@ -48,15 +48,19 @@ def pytest_collection_modifyitems(items):
 class SharedCluster:
     def __init__(self):
         self._make = self.lab = None
+        self._is_whole = False
+        """One failed reset mustn't fail every later test."""
 
     def get(self, make):
-        if self.lab and make is self._make:
+        was_whole, self._is_whole = self._is_whole, False
+        if self.lab and was_whole and make is self._make:
             self._reset()
         else:
             self.discard()
             self._make, (self.lab, protected) = make, make()
             self.lab.start()
             install(*(self.lab.nodes[name] for name in protected))
+        self._is_whole = True
         return self.lab
 
     def discard(self):
@@ -106,6 +110,13 @@ def lab(request, cluster):
                     print(node.sh("k3s-shutdownd status", check=False) if node.is_on else "It is off.")
                     print(*(entry.get("EXCEPTION", "") for entry in node.journal("-p", "err", since=began)))
             cluster.discard()
+
+
+@pytest.fixture
+def spoils_the_cluster(lab, cluster):
+    """For a test that does what no reset undoes."""
+    yield
+    cluster.discard()
 
 
 @pytest.fixture

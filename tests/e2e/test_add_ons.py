@@ -12,6 +12,7 @@ from tests.e2e.product import (
     only_on,
     place,
     power_off,
+    reports,
     shut_down,
     stories,
     wait_for_pod_list,
@@ -51,7 +52,10 @@ def test_longhorn_s_share_moves_after_its_users_and_its_budget_yields(lab, serve
 
     shutdown = Shutdown(agent, now())
     agent.sh(command, check=False)
-    wait(lambda: not agent.is_on or "called off" in cli(agent, "status")[1], 70, "end", 1)
+    # No command may be started in a node that is going off, since systemd would leave it paused.
+    wait(lambda: any(each["result"] != "unfinished" for each in reports(agent)), 70, "end")
+    assert shutdown.report["result"] != "called-off", shutdown.report
+    agent.wait_off(30)
 
     assert shutdown.report.problems == [] and shutdown.report["result"] == "clean"
     assert shutdown.times("csi", "unstage")[0] <= shutdown.times(SHARE_MANAGER, "signal")[0]

@@ -291,6 +291,7 @@ def test_retire_removes_a_dead_node_but_not_a_live_one_and_names_a_finalizer(lab
 
 
 @pytest.mark.variant
+@pytest.mark.usefixtures("spoils_the_cluster")
 def test_an_agent_retires_itself_with_borrowed_credentials(lab, server, agent):
     small_workload(lab, agent)
     agent.put("/run/admin.yaml", server.read("/etc/rancher/k3s/k3s.yaml"))

@@ -68,7 +68,7 @@ def test_a_daemon_that_is_restarted_during_the_delay_resumes(lab, agent):
         wait(lambda: shutdown.report["result"] != "unfinished", 60, "end of the sequence")
         assert lab.node("agent")["spec"]["unschedulable"]
     shutdown.assert_in_order(*TIERS)
-    assert "logind" in shutdown.report.about("note")["Resumed"]["detail"] and shutdown.leftovers == []
+    assert "the restarted daemon" in shutdown.report.about("note")["Resumed"]["detail"] and shutdown.leftovers == []
 
 
 @pytest.mark.parametrize(

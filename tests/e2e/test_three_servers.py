@@ -254,6 +254,7 @@ def test_a_node_under_maintenance_that_goes_down_in_mid_drain_counts_for_the_quo
 
 
 @pytest.mark.variant
+@pytest.mark.usefixtures("spoils_the_cluster")
 def test_check_and_retire_guard_the_quorum(lab, servers):
     def quorum():
         return next(finding["level"] for finding in cli_json(one, "check")["findings"] if finding["check"] == "quorum")
