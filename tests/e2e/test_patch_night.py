@@ -181,7 +181,7 @@ def test_a_stuck_drain_gives_way_and_a_cancelled_one_is_undone(lab, agent, other
 
     lab.wait_schedulable("agent", 5)
     causes = [each.about("note")["Called off"]["detail"] for each in reports(agent)]
-    assert "stuck for 6s: still running" in causes[0] and "cancelled" in causes[1]
+    assert "stuck for 6 s: still running" in causes[0] and "cancelled" in causes[1]
     assert waiter.wait(5) != 0 and stories(agent, began) == {} and not events(lab, "RebootFailed", began)
 
 
