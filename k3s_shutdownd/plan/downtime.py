@@ -64,4 +64,4 @@ def _goes_unnoticed(planned: PodPlan, facts: Facts) -> bool:
 def _why_it_stops_first(planned: PodPlan, lost: Sequence[ServiceImpact]) -> str:
     if planned.action is Action.STOP_THEN_REPLACE:
         return planned.classification.reason
-    return lost[0].reason if lost else "it stops before its replacement is ready"
+    return lost[0].reason if lost else "no replacement is started first"
