@@ -43,7 +43,7 @@ Cell = str | Styled
 def styled_outcome(outcome: Outcome) -> Styled:
     quiet = outcome in (Outcome.SKIPPED, Outcome.NOTED, Outcome.PLANNED)
     style = Style.PLAIN if quiet else Style.GOOD if outcome.is_clean else Style.BAD
-    return Styled(outcome.value.replace("-", " "), style)
+    return Styled(outcome.in_words, style)
 
 
 def styled_result(result: Result, rest: str = "") -> Styled:

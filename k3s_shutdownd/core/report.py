@@ -9,7 +9,6 @@ from k3s_shutdownd.core.text import counted, in_words
 
 OUTAGE = "Outage of "
 """The subject of a note begins with this if the note says for how long something was down."""
-NODE_OUTAGE = f"{OUTAGE}this node"
 CALLED_OFF = "Called off"
 """The note with this subject says why a drain was called off."""
 GAVE_UP = "Reboot failed"
@@ -109,6 +108,10 @@ class Outcome(str, Enum):
     LEFT = "left"
 
     @property
+    def in_words(self) -> str:
+        return self.value.replace("-", " ")
+
+    @property
     def is_clean(self) -> bool:
         return self.value in ("done", "skipped", "noted", "planned", "stopped", "unmounted", "released")
 
@@ -149,7 +152,7 @@ class Entry:
             what = f"{self.title[:1].upper()}{self.title[1:]}:"
         elif self.topic is Topic.OVERRIDE:
             what = f"PDB of {self.subject}"
-        return f"{what} {self.outcome.value.replace('-', ' ')}{took}{detail}"
+        return f"{what} {self.outcome.in_words}{took}{detail}"
 
 
 @camel_case

@@ -14,7 +14,7 @@ from k3s_shutdownd.core.messages import CordonRecord
 from k3s_shutdownd.core.nodes import MAINTENANCE_ANNOTATION, Node
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.processes import Process
-from k3s_shutdownd.core.report import NODE_OUTAGE, Entry, Outcome, Report, Result, Topic, Trigger
+from k3s_shutdownd.core.report import OUTAGE, Entry, Outcome, Report, Result, Topic, Trigger
 from k3s_shutdownd.core.text import in_words
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.waiting import in_thread, now, retry_until, wait_until_clear, within
@@ -239,7 +239,7 @@ class Recovery:
         seconds = time.time() - report.started_at
         if report.result in (Result.CLEAN, Result.UNCLEAN) and seconds > report.duration:
             detail = f"back after {in_words(seconds)}" + ("; still cordoned" if stays_cordoned else "")
-            outage = Entry(Topic.NOTE, NODE_OUTAGE, Outcome.NOTED, at=report.duration, detail=detail)
+            outage = Entry(Topic.NOTE, f"{OUTAGE}this node", Outcome.NOTED, at=report.duration, detail=detail)
             await amend_report(self.reports, report.id, lambda stored: stored.entries.append(outage))
 
     async def _report_of(self, node: Node, record: CordonRecord) -> Report:

@@ -39,8 +39,7 @@ def is_kept_here(planned: PodPlan) -> bool:
 
 
 def why_it_stays(planned: PodPlan, facts: Facts) -> str:
-    services = facts.services_of(planned.pod)
-    is_covered = services and all(map(facts.is_served_elsewhere, services))
+    is_covered = facts.is_covered_elsewhere(planned.pod)
     return planned.classification.reason + (". Its Service stays up" if is_covered else "")
 
 

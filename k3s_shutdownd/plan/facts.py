@@ -185,3 +185,8 @@ class Facts:
     def is_served_elsewhere(self, service: Service) -> bool:
         """An endpoint on a cordoned node doesn't count, since that node may be going down too."""
         return service.is_served_on(self.nodes_in_service)
+
+    def is_covered_elsewhere(self, pod: Pod) -> bool:
+        """The pod has Services, and another node serves each of them."""
+        services = self.services_of(pod)
+        return bool(services) and all(map(self.is_served_elsewhere, services))

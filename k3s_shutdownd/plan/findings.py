@@ -34,7 +34,7 @@ class Finding:
     message: str
     fix: str | None = None
     holds_reboot: bool = False
-    """`reboot` waits at a warning that has this, as it does at every error. `reboot` waits at every error."""
+    """`reboot` waits at a warning that has this, as it does at every error."""
     is_worth_a_note: bool = False
     """Nothing is wrong, but it shouldn't come as a surprise."""
 

@@ -231,8 +231,8 @@ def _called_off(planned: PodPlan, reason: str, facts: Facts) -> PodPlan:
 
 def _with_dependencies(pod_plans: Mapping[str, PodPlan], clients_before: Graph, facts: Facts) -> dict[str, PodPlan]:
     def stays_up(planned: PodPlan) -> bool:
-        services = facts.services_of(planned.pod)
-        return bool(services) and (planned.hand_over is not None or all(map(facts.is_served_elsewhere, services)))
+        is_handed_over = planned.hand_over is not None and bool(facts.services_of(planned.pod))
+        return is_handed_over or facts.is_covered_elsewhere(planned.pod)
 
     going_down = {uid for uid, clients in clients_before.items() if clients and not stays_up(pod_plans[uid])}
     with_dependencies = {client for clients in clients_before.values() for client in clients}

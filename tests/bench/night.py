@@ -10,7 +10,7 @@ from k3s_shutdownd.host.journal import MessageId
 from tests.bench.peers import DRAIN, KUBELET, OURS, PLAIN, drain, kubelet_drop_in
 from tests.bench.power_cycle import TIME_OFF
 from tests.bench.table import heading, progress, row
-from tests.e2e.product import install, locks, reports, wait_for_offer
+from tests.e2e.product import AS_THE_TIMER_DOES, install, locks, reports, wait_for_offer
 from tests.lab import Lab, is_ready, now, stock, traffic, wait
 from tests.lab.api import url
 from tests.lab.storage import install_csi, postgres
@@ -142,7 +142,7 @@ def _deploy(lab):
 
 def _reboot_by_timer(nodes, _peer):
     for node in nodes:
-        node.sh("touch /run/reboot-required; systemctl start k3s-shutdownd-reboot")
+        node.sh(AS_THE_TIMER_DOES)
     waiting = list(nodes)
     while waiting:
         node = wait(lambda: next((each for each in waiting if not each.is_on), None), 600, "next reboot")

@@ -19,6 +19,7 @@ ROOT = Path(__file__).parents[2]
 PYTHONS = {"bookworm": "3.11", "trixie": "3.13"}
 STATE = "/var/lib/k3s-shutdownd"
 DROP_IN = "/etc/k3s-shutdownd/config.yaml.d/lab.yaml"
+AS_THE_TIMER_DOES = "touch /run/reboot-required; systemctl start k3s-shutdownd-reboot"
 GRACEFUL = ["prestop", "signal", "clean"]
 LOCKS = "busctl --json=short call org.freedesktop.login1 /org/freedesktop/login1 org.freedesktop.login1.Manager ListInhibitors"  # noqa: E501
 

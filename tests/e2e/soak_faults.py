@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from signal import SIGKILL, SIGSTOP
 
 from tests.e2e import scenes
-from tests.e2e.product import wait_protected
+from tests.e2e.product import AS_THE_TIMER_DOES, wait_protected
 from tests.lab.webhook import hang_deletions
 from tests.lab.workloads import pod_spec, workload
 
-AS_THE_TIMER_DOES = "touch /run/reboot-required; systemctl start k3s-shutdownd-reboot"
 REBOOT = "`reboot`, as the timer runs it"
 
 

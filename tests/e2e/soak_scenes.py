@@ -3,8 +3,7 @@
 import time
 
 from tests.e2e import orphans, sloppy
-from tests.e2e.product import come_back, place, reports
-from tests.e2e.soak_faults import AS_THE_TIMER_DOES
+from tests.e2e.product import AS_THE_TIMER_DOES, come_back, place, reports
 from tests.lab import traffic, wait
 from tests.lab.traffic import server_spec
 from tests.lab.workloads import service, workload

@@ -8,6 +8,7 @@ import yaml
 
 from tests.e2e.conftest import layout
 from tests.e2e.product import (
+    AS_THE_TIMER_DOES,
     GRACEFUL,
     cli,
     cli_json,
@@ -74,7 +75,7 @@ def metric(node, name):
 
 
 def begin_as_the_timer_does(node):
-    node.sh(f"touch /run/reboot-required; systemctl start {UNIT}")
+    node.sh(AS_THE_TIMER_DOES)
 
 
 @pytest.mark.variant

@@ -6,6 +6,7 @@ import pytest
 
 from tests.e2e.conftest import layout
 from tests.e2e.product import (
+    AS_THE_TIMER_DOES,
     GRACEFUL,
     Shutdown,
     cli,
@@ -64,7 +65,7 @@ def test_reboot_waits_until_the_other_replica_is_ready_and_wait_until_the_node_i
     assert stories(agent, began) == {} and our_annotations(agent) == {"status"}
     assert cli(agent, "reboot --yes --if-required") == (0, "No reboot is required.")
 
-    agent.sh("touch /run/reboot-required; systemctl start k3s-shutdownd-reboot")
+    agent.sh(AS_THE_TIMER_DOES)
     wait(lambda: agent.evidence(began), 60, "signal")
     assert is_ready(lab.get("pod", "db-1"))
     agent.wait_off(120)

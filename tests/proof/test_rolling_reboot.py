@@ -1,6 +1,6 @@
 """Three servers and two agents, all told to reboot at once."""
 
-from tests.e2e.product import cli, install, reports
+from tests.e2e.product import AS_THE_TIMER_DOES, cli, install, reports
 from tests.lab import Lab, traffic
 from tests.lab.traffic import server_spec
 from tests.lab.workloads import budget, service, workload
@@ -23,7 +23,7 @@ def test_they_go_one_at_a_time_and_nobody_notices():
 
         with traffic.sending(client, {"solo": traffic.http("solo")}) as requests:
             for node in nodes:
-                node.sh("touch /run/reboot-required; systemctl start k3s-shutdownd-reboot")
+                node.sh(AS_THE_TIMER_DOES)
             seen = boot_again(nodes, lambda seen: len(seen.order) == len(nodes), 900, "db")
             assert cli(lab.nodes[seen.order[-1]], "wait")[0] == 0
 
