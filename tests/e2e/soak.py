@@ -104,7 +104,8 @@ def run_cycle(node, faults, dice):
         return SCENES[faults[0]](node, dice) if faults[0] in SCENES else power_cycle(node, faults, dice)
     except (AssertionError, RuntimeError, TimeoutError, ValueError):
         traceback.print_exc()
-        print(*said(node, began, "-p", "info"), *node.evidence(began), sep="\n")
+        for each in node.lab.nodes.values():
+            print(f"--- {each.name}", *said(each, began, "-p", "info"), *each.evidence(began), sep="\n")
         node.cut_power()
         come_back(node.lab)
         return None

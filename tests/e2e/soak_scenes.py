@@ -26,7 +26,8 @@ def hand_over_under_requests(node, dice):
         node.poweroff(dice.choice(COMMANDS))
         come_back(lab)
         orphans.assert_owned(lab)
-    assert (requests.errors("solo"), reports(node)[-1].problems) == ({}, [])
+    assert not requests.failures("solo"), (requests.errors("solo"), requests.failures("solo"))
+    assert not (problems := reports(node)[-1].problems), problems
     return "clean"
 
 

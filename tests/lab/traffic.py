@@ -136,8 +136,9 @@ class Traffic:
 def sending(node: Node, targets: dict[str, Target], rate: float = RATE) -> Iterator[Traffic]:
     """From a node that stays up. The block starts once all targets work, and after it every request has its outcome."""
     node.put(CLIENT, (GUEST / "client.py").read_bytes())
-    addresses = shlex.quote(json.dumps([_resolve(node, target) for target in targets.values()]))
-    client = node.spawn(f"exec nice -n -20 python3 {CLIENT} {rate} {TIMEOUT} {addresses}")
+    resolved = [_resolve(node, target) for target in targets.values()]
+    _wait_for_rules(node, {address for _, address, _, _ in resolved} - {node.ip})
+    client = node.spawn(f"exec nice -n -20 python3 {CLIENT} {rate} {TIMEOUT} {shlex.quote(json.dumps(resolved))}")
     traffic = Traffic(targets, rate)
     reader = threading.Thread(target=traffic._record, args=(client.stdout,), daemon=True)
     reader.start()
@@ -151,6 +152,16 @@ def sending(node: Node, targets: dict[str, Target], rate: float = RATE) -> Itera
         client.wait(30)
         reader.join(30)
         client.stdout.close()
+
+
+def _wait_for_rules(node: Node, cluster_ips: set[str]) -> None:
+    """conntrack remembers a request that precedes kube-proxy's rule, and then loses others from the same port."""
+
+    def all_are_translated() -> bool:
+        rules = node.sh("iptables-save -t nat")
+        return all(f"-d {address}/32 " in rules for address in cluster_ips)
+
+    wait(all_are_translated, 60, "kube-proxy's rules")
 
 
 def _resolve(node: Node, target: Target) -> tuple[str, str, int, str]:
