@@ -233,7 +233,7 @@ def test_a_node_can_stay_cordoned_until_someone_says_otherwise(lab, agent, relea
     wait(lambda: "stayCordoned" in (cli_json(agent, "status")["waitingFor"] or ""), 30, "word of it")
     assert lab.node("agent")["spec"]["unschedulable"]
     if release == "resume":
-        assert cli(agent, "resume")[0] == 0
+        assert cli(agent, "resume") == (0, "agent is uncordoned.")
     else:
         lab.cordon("agent", False)
     lab.wait(lambda: "k3s-shutdownd/marks" not in lab.node("agent")["metadata"]["annotations"], 5, "end of our record")

@@ -1,10 +1,22 @@
 """The daemon's own life: its package, its lock and its marks."""
 
+import re
 import time
 
 import pytest
 
-from tests.e2e.product import cli, cli_json, come_back, configure, install, locks, said, shut_down, wait_protected
+from tests.e2e.product import (
+    cli,
+    cli_json,
+    come_back,
+    configure,
+    install,
+    locks,
+    said,
+    shut_down,
+    wait_protected,
+    wait_status,
+)
 from tests.e2e.scenes import TIERS, small_workload, variant
 from tests.lab import now, wait
 
@@ -78,6 +90,9 @@ def test_a_cordon_and_a_label_that_someone_else_set_stay(lab, agent):
         lab.wait(lambda: "k3s-shutdownd/marks" not in lab.node("agent")["metadata"]["annotations"], 60, "return")
         node = lab.node("agent")
         assert node["spec"]["unschedulable"] and node["metadata"]["labels"][EXCLUDE] == "theirs"
+        wait_status(agent, "still cordoned", "report")
+        assert re.search(r"back after \d+ s; still cordoned", cli(agent, "report")[1])
+        assert "agent is still cordoned, by someone else." in cli(agent, "resume")[1]
     finally:
         lab.kubectl("label", "node", "agent", f"{EXCLUDE}-")
         lab.cordon("agent", False)

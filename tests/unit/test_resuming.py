@@ -2,11 +2,12 @@ import asyncio
 import time
 from dataclasses import replace
 from typing import Any
+from unittest.mock import AsyncMock
 
 import pytest
 
 from k3s_shutdownd.core.config import Config, Hook
-from k3s_shutdownd.core.errors import Error
+from k3s_shutdownd.core.errors import ApiRefusedError, Error
 from k3s_shutdownd.core.messages import CordonRecord
 from k3s_shutdownd.core.nodes import Node
 from k3s_shutdownd.core.pods import PodVolume, VolumeKind
@@ -116,6 +117,16 @@ async def test_returning(
     """Our marks go once kubelet is Ready in this boot, or at once when someone has uncordoned the node."""
     await machine.recovery.return_to_service(replace(FENCED, **changes), stay_cordoned=stay_cordoned)
     assert bool(node.times("patch")) is lifted
+
+
+@in_virtual_time
+async def test_only_a_conflict_at_the_uncordon_is_waited_out(machine, monkeypatch):
+    """kubelet writes to the Node just as it gets ready, so a conflict then is no trouble worth a message."""
+    refusals = [ApiRefusedError(409, "the object has been modified"), ApiRefusedError(403, "forbidden")]
+    monkeypatch.setattr(machine.api, "patch_node", AsyncMock(side_effect=refusals))
+    assert await machine.recovery.return_to_service(FENCED) == "the uncordon"
+    with pytest.raises(ApiRefusedError, match="forbidden"):
+        await machine.recovery.return_to_service(FENCED)
 
 
 @pytest.mark.parametrize(
