@@ -45,8 +45,8 @@ def compare(lab, agent, options):
             )
             if peer == OURS:
                 ours[pods, replacements] = median
-    phases = ("evict", "stop k3s", "stop residents")
-    heading("pods", "replacements", "signal to fence", "tier gap", "Ready to uncordoned", *phases)
+    phases = {"evict": "evict", "stop k3s": "stop k3s", "stop residents": "remaining pods"}
+    heading("pods", "replacements", "signal to cordon", "tier gap", "Ready to uncordoned", *phases.values())
     for case, median in ours.items():
         latencies = (f"{1000 * median[name]:.0f} ms" for name in ("fence", "tier gap", "return"))
         row(*case, *latencies, *(f"{median[f'phase {name}']:.1f} s" for name in phases))
@@ -61,7 +61,9 @@ def release(lab, agent, options):
         agent.install(packages[name])
         return measure()
 
-    heading("pods", "replacements", "version", "median", "runs", "signal to fence", "graceful pods", "dead pod objects")
+    heading(
+        "pods", "replacements", "version", "median", "runs", "signal to cordon", "graceful pods", "dead pod objects"
+    )
     for pods, replacements in itertools.product(options.pods, options.replacements):
         samples = {name: [] for name in packages}
         for run in range(options.runs):
