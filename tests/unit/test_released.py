@@ -211,8 +211,12 @@ def test_words_of_a_report(release: Release, drained: Paths, key: str) -> None:
         assert lost_values(old, answer(drained, "report")) == []
 
 
-def test_metrics(release: Release, drained: Paths) -> None:
-    """From the release's files come the release's samples, with their labels and types."""
+def test_metrics(release: Release, drained: Paths, monkeypatch: pytest.MonkeyPatch) -> None:
+    """From the release's files and its boot come the release's samples, with their labels and types."""
+    values = {each["metric"]: each["value"] for each in release.sample("metrics.prom")}
+    monkeypatch.setattr(
+        "k3s_shutdownd.store.metrics.boot_time", lambda: values.get("k3s_shutdownd_boot_time_seconds", 0)
+    )
     restore(release, "config.yaml", drained.config)
     drained.config.write_text(drained.config.read_text().replace("/run/k3s-shutdownd", str(drained.runtime)))
     write_metrics(drained, load_config(drained).config, read_status(drained), Reports(drained).latest())
