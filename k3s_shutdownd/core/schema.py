@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, fields, is_dataclass
 from enum import Enum
+from functools import cache
 from typing import Annotated, Any, Generic, TypeVar, get_args, get_origin
 
 import cattrs
@@ -141,12 +142,18 @@ def _make_converter() -> cattrs.Converter:
     )
     converter.register_structure_hook_func(_is_one_of(frozenset), _only_from((list,), _read_set))
     converter.register_structure_hook_func(_is_limited, _read_within_limit)
-    converter.register_structure_hook_factory(
-        is_dataclass, lambda kind: _only_from((dict,), make_dict_structure_fn(kind, converter, **_keys_of(kind)))
-    )
-    converter.register_unstructure_hook_factory(
-        is_dataclass, lambda kind: make_dict_unstructure_fn(kind, converter, **_keys_of(kind))
-    )
+
+    # cattrs empties its own cache at each new kind of collection, and would then write this code again.
+    @cache
+    def reader(kind: Any) -> _Reader:
+        return _only_from((dict,), make_dict_structure_fn(kind, converter, **_keys_of(kind)))
+
+    @cache
+    def writer(kind: Any) -> Callable[[Any], Json]:
+        return make_dict_unstructure_fn(kind, converter, **_keys_of(kind))
+
+    converter.register_structure_hook_factory(is_dataclass, reader)
+    converter.register_unstructure_hook_factory(is_dataclass, writer)
     return converter
 
 

@@ -11,7 +11,7 @@ from k3s_shutdownd.daemon.supervisor import Supervisor
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.logind import Logind
 from k3s_shutdownd.host.systemd import Systemd
-from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_forever, within
+from k3s_shutdownd.host.waiting import all_of, every, first_of, now, retry_forever, within
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.shutdown.run import Request, run_shutdown
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
@@ -92,8 +92,7 @@ class Inhibitor:
 
         No signal tells of that, and logind's silence doesn't prove it, since logind is stopped late in a shutdown.
         """
-        while True:
-            await asyncio.sleep(timeouts.PAUSE)
+        async for _ in every(timeouts.PAUSE):
             with contextlib.suppress(Error):
                 if not await self._logind.preparing_for_shutdown() and not await self._systemd.is_stopping():
                     return

@@ -7,15 +7,18 @@ import asyncio
 import concurrent.futures
 import math
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential, wait_random
 from tenacity.wait import wait_base
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, Error
 
 T = TypeVar("T")
+
+_PAUSE_PER_ROUND = 20
 
 
 def now() -> float:
@@ -59,6 +62,16 @@ async def result_within(timeout: float, awaitable: Awaitable[T], otherwise: Erro
 
 async def forever() -> None:
     await asyncio.Event().wait()
+
+
+async def every(seconds: float) -> AsyncIterator[None]:
+    """Paces a poll that can wait. On a starved node it pauses for longer, so as to leave the processor to the work."""
+    pause = seconds
+    while True:
+        await asyncio.sleep(pause)
+        began = now()
+        yield
+        pause = max(seconds, min(_PAUSE_PER_ROUND * (now() - began), timeouts.CALL))
 
 
 async def all_of(*awaitables: Awaitable[object]) -> None:

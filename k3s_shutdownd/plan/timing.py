@@ -7,6 +7,7 @@ The API, PDBs and the operator's hooks get what is left.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.config import Config
@@ -16,7 +17,7 @@ from k3s_shutdownd.core.config import Config
 class Timetable:
     """A timetable has the moments by which each part must have ended, latest first.
 
-    Each can begin sooner, and time passes on.
+    Each can begin sooner, and time passes on. Every look at a deadline asks for these, so their parts are cached.
     """
 
     config: Config
@@ -28,7 +29,7 @@ class Timetable:
     """The limit became known this long after the trigger. Only the time after that is divided."""
     pods: int = 0
 
-    @property
+    @cached_property
     def total(self) -> float:
         """Returns the seconds from the trigger to the deadline, which leaves a margin for releasing the lock."""
         return self._allowed - min(1.0, self._allowed / 10)
@@ -80,22 +81,22 @@ class Timetable:
     def last_service_exit(self) -> float:
         return self.last_eviction() - self.moment
 
-    @property
+    @cached_property
     def kubelet_lag(self) -> float:
         """A busy kubelet may take this long to act on an eviction."""
         return min(3 + 0.2 * self.pods, 25.0)
 
-    @property
+    @cached_property
     def moment(self) -> float:
         """This is the time for a step that takes no time unless something is wrong."""
         return min(1.0, self._span / 30)
 
-    @property
+    @cached_property
     def window(self) -> float:
         """All pods together have this many seconds."""
         return max(0.0, self.pods_end_with_k3s() - self._now)
 
-    @property
+    @cached_property
     def reserve(self) -> float:
         """A layer of storage, or a tier that starts late, is sure of this many seconds.
 
@@ -107,28 +108,28 @@ class Timetable:
         """The periods that were configured by priority shrink alike."""
         return configured * min(1.0, self.window / max(1.0, self.config.pod_seconds))
 
-    @property
+    @cached_property
     def _allowed(self) -> float:
         return max(0.0, min(self.config.total_seconds, self.limit))
 
-    @property
+    @cached_property
     def _now(self) -> float:
         return self.trigger + self.elapsed
 
-    @property
+    @cached_property
     def _span(self) -> float:
         return max(0.0, self.total - self.elapsed)
 
-    @property
+    @cached_property
     def _cleanup(self) -> float:
         return self.config.cleanup_grace_period * max(0.0, self._allowed - self.elapsed) / self.config.total_seconds
 
-    @property
+    @cached_property
     def _k3s_wants(self) -> float:
         """It takes this long to stop k3s, and to start containerd alone."""
         return max(3 + 0.05 * self.pods, self._cleanup / 3)
 
-    @property
+    @cached_property
     def _unmounting_begins(self) -> float:
         return self.infrastructure_end() - self._set_aside(least=0.5, share=0.2)
 

@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 from k3s_shutdownd.core import timeouts
@@ -164,7 +165,7 @@ class Checkpoint:
     def beat(self) -> None:
         """The lock's holder shows that it isn't suspended. It writes in place, which works even if /run is full."""
         self._beats += 1
-        if self._lock is not None and (myself := identify(os.getpid())):
+        if self._lock is not None and (myself := self._myself):
             with contextlib.suppress(OSError):
                 line = _HEARTBEAT.render(Heartbeat(myself.pid, myself.started, self._beats))
                 os.pwrite(self._lock, line.ljust(_HEARTBEAT_WIDTH).encode(), 0)
@@ -192,7 +193,7 @@ class Checkpoint:
         self._log(_Begin(report, started, None if limit == math.inf else limit))
 
     def enter_phase(self, name: str, at: float) -> None:
-        myself = identify(os.getpid())
+        myself = self._myself
         self.note(Step.PHASE, at, value={"name": name, "pid": os.getpid(), "started": myself and myself.started})
 
     def current_phase(self) -> str | None:
@@ -276,6 +277,10 @@ class Checkpoint:
             self._file.unlink()
         self.report = None
         self.set_room_aside()
+
+    @cached_property
+    def _myself(self) -> Process | None:
+        return identify(os.getpid())
 
     def _log(self, line: _Line) -> None:
         self._apply(line)

@@ -14,7 +14,7 @@ from k3s_shutdownd.core.report import Entry, Outcome, Topic, phase_title
 from k3s_shutdownd.core.text import a_few
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.tasks import Tasks
-from k3s_shutdownd.host.waiting import now, within
+from k3s_shutdownd.host.waiting import every, now, within
 from k3s_shutdownd.node.interfaces import Cri, Processes
 from k3s_shutdownd.node.inventory import Inventory, PodFinder, identifiers
 from k3s_shutdownd.node.view import LiveView
@@ -383,8 +383,7 @@ def current_wait(tracker: PodTracker, recorder: Recorder) -> str:
 
 async def keep_reminding(tracker: PodTracker, recorder: Recorder, deadline: Deadline) -> None:
     remind_at = now() + timeouts.CALL
-    while True:
-        await asyncio.sleep(timeouts.MOMENT)
+    async for _ in every(timeouts.MOMENT):
         recorder.note_wait(cause := current_wait(tracker, recorder))
         if now() + timeouts.TICK >= remind_at:
             remind_at = now() + timeouts.IDLE
