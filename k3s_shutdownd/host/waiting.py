@@ -13,12 +13,10 @@ from typing import Any, TypeVar
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential, wait_random
 from tenacity.wait import wait_base
 
-from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, Error
+from k3s_shutdownd.plan import timing
 
 T = TypeVar("T")
-
-_PAUSE_PER_ROUND = 20
 
 
 def now() -> float:
@@ -65,13 +63,13 @@ async def forever() -> None:
 
 
 async def every(seconds: float) -> AsyncIterator[None]:
-    """Paces a poll that can wait. On a starved node it pauses for longer, so as to leave the processor to the work."""
+    """Paces a poll that can wait. The pause grows when a round is slow."""
     pause = seconds
     while True:
         await asyncio.sleep(pause)
         began = now()
         yield
-        pause = max(seconds, min(_PAUSE_PER_ROUND * (now() - began), timeouts.CALL))
+        pause = timing.between_polls(seconds, now() - began)
 
 
 async def all_of(*awaitables: Awaitable[object]) -> None:
