@@ -90,6 +90,10 @@ def cli_json(node, arguments):
     return json.loads(node.sh(f"k3s-shutdownd {arguments} --json || true"))
 
 
+def everyone(node):
+    return {each["node"]: each for each in cli_json(node, "status --all")["nodes"]}
+
+
 def wait_status(node, text, arguments="status"):
     wait(lambda: text in " ".join(cli(node, arguments)[1].split()), 30, f"{text!r} in {arguments}", 0.5)
 

@@ -8,7 +8,7 @@ from tests.e2e.conftest import layout
 from tests.e2e.product import (
     GRACEFUL,
     cli,
-    cli_json,
+    everyone,
     only_on,
     place,
     printed,
@@ -37,10 +37,7 @@ def widest(drawn):
 
 
 def wait_for_stage(observer, node, stage):
-    def stages():
-        return {each["node"]: each["stage"] for each in cli_json(observer, "status --all")["nodes"]}
-
-    wait(lambda: stages()[node.name] == stage, 30, f"the stage {stage}", 0.5)
+    wait(lambda: everyone(observer)[node.name]["stage"] == stage, 30, f"the stage {stage}", 0.5)
     assert re.search(rf"^{node.name} +{stage} ", cli(observer, "status --all")[1], re.MULTILINE)
 
 

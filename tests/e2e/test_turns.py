@@ -12,6 +12,7 @@ from tests.e2e.product import (
     cli,
     cli_json,
     come_back,
+    everyone,
     place,
     reports,
     shut_down,
@@ -41,10 +42,6 @@ def budget_findings(node):
 def our_annotations(node):
     annotations = node.lab.node(node.name)["metadata"]["annotations"]
     return {key.removeprefix("k3s-shutdownd/") for key in annotations if key.startswith("k3s-shutdownd/")}
-
-
-def everyone(node):
-    return {each["node"]: each for each in cli_json(node, "status --all")["nodes"]}
 
 
 def test_reboot_waits_until_the_other_replica_is_ready_and_wait_until_the_node_is_back(lab, server, agent):
