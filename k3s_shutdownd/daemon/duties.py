@@ -15,7 +15,7 @@ from k3s_shutdownd.core.report import Entry, Outcome, Report, Result, Topic, Tri
 from k3s_shutdownd.daemon.state import State
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.tasks import Tasks
-from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_forever, within
+from k3s_shutdownd.host.waiting import all_of, first_of, now, pause_while_busy, retry_forever, within
 from k3s_shutdownd.kube.informer import Informer
 from k3s_shutdownd.kube.nodes import DAEMON_STATUS
 from k3s_shutdownd.node.interfaces import Api, Proxy
@@ -60,7 +60,7 @@ class Duties:
                 await self._api.patch_node(DAEMON_STATUS.patch(status))
 
     async def _come_back(self) -> None:
-        while True:
+        while await self._state.between_shutdowns.wait():
             changed = self._view.own_node.changed()
             waiting_for = await retry_forever(self._try_to_return, lambda why: self._wait_for(f"the API ({why})"))
             self._wait_for(waiting_for)
@@ -99,10 +99,10 @@ class Duties:
                     self._api.servers = await self._proxy.api_servers(self._api.servers)
             save_last_known(self._paths, pods.items.values(), self._api.servers)
             await within(timeouts.CHORE, changed.wait())
-            await asyncio.sleep(timeouts.MOMENT)
+            await pause_while_busy(timeouts.MOMENT)
 
     async def _keep_status_published(self) -> None:
-        while True:
+        while await self._state.between_shutdowns.wait():
             self._state.published.clear()
             changed = self._view.own_node.changed()
             await retry_forever(self.publish_status, lambda _: None)

@@ -11,7 +11,7 @@ from k3s_shutdownd.daemon.supervisor import Supervisor
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.logind import Logind
 from k3s_shutdownd.host.systemd import Systemd
-from k3s_shutdownd.host.waiting import all_of, every, first_of, now, retry_forever, within
+from k3s_shutdownd.host.waiting import all_of, first_of, now, pause_while_busy, retry_forever, within
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.shutdown.run import Request, run_shutdown
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
@@ -55,7 +55,7 @@ class Inhibitor:
 
     async def _shut_down(self, at: float) -> None:
         """Returns only if the shutdown is called off."""
-        self._state.shutting_down = True
+        self._state.between_shutdowns.clear()
         self._state.notifier.ready()
         try:
             if await first_of(self._drain(at), self._called_off()) == 0:
@@ -64,7 +64,7 @@ class Inhibitor:
                 self._state.notifier.status("The node is drained, and the lock released")
                 await self._called_off()
         finally:
-            self._state.shutting_down = False
+            self._state.between_shutdowns.set()
 
     async def _drain(self, at: float) -> None:
         action, limit = None, self._state.status.logind_limit or timeouts.LOGIND_DEFAULT_LIMIT
@@ -92,7 +92,8 @@ class Inhibitor:
 
         No signal tells of that, and logind's silence doesn't prove it, since logind is stopped late in a shutdown.
         """
-        async for _ in every(timeouts.PAUSE):
+        while True:
+            await pause_while_busy(timeouts.PAUSE)
             with contextlib.suppress(Error):
                 if not await self._logind.preparing_for_shutdown() and not await self._systemd.is_stopping():
                     return

@@ -107,22 +107,21 @@ async def follow_reboot_lock(proxy: Proxy, state: State) -> None:
 async def follow_commands(view: LiveView, state: State) -> None:
     """`reboot` and `drain` are other processes, which change the Node as they go."""
     status = state.status
-    while True:
+    while await state.between_shutdowns.wait():
         changed, node, checkpoint, before = view.own_node.changed(), view.node, Checkpoint(state.paths), replace(status)
-        if not state.shutting_down:
-            waiter = read_waiter(state.paths)
-            request = waiter or (node.reboot if node and node.is_returning else None)
-            status.reboot_waits_for = request.waiting.reason if request and request.waiting else None
-            status.is_draining = bool(checkpoint.load() and checkpoint.current_phase())
-            status.maintenance = node.maintenance if node else None
-            if status != before:
-                state.publish()
+        waiter = read_waiter(state.paths)
+        request = waiter or (node.reboot if node and node.is_returning else None)
+        status.reboot_waits_for = request.waiting.reason if request and request.waiting else None
+        status.is_draining = bool(checkpoint.load() and checkpoint.current_phase())
+        status.maintenance = node.maintenance if node else None
+        if status != before:
+            state.publish()
         await within(timeouts.MOMENT if status.is_draining else timeouts.IDLE, changed.wait())
 
 
 async def follow_updates(systemd: Systemd, state: State) -> None:
     status, asked_at, by_program = state.status, -math.inf, None
-    while True:
+    while await state.between_shutdowns.wait():
         if now() >= asked_at + timeouts.SELDOM:
             asked_at, by_program = now(), await _ask_package_manager(state)
         before = replace(status)

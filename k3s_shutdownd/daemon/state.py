@@ -45,11 +45,17 @@ class State(Console):
         self.paths, self.notifier = paths, notifier
         self.status = DaemonStatus(myself.pid, myself.started)
         self.config = Config()
-        self.shutting_down = False
         self.published = asyncio.Event()
+        self.between_shutdowns = asyncio.Event()
+        """Chores wait for it, since a shutdown may need all the processor time that there is."""
+        self.between_shutdowns.set()
         self._complaints: dict[str, str | None] = {}
         self._metrics_are_stale = asyncio.Event()
         self._writing_metrics = asyncio.Lock()
+
+    @property
+    def shutting_down(self) -> bool:
+        return not self.between_shutdowns.is_set()
 
     async def load_config(self) -> None:
         loaded = await in_thread(lambda: load_config(self.paths, remember=True))

@@ -70,9 +70,9 @@ class Processes:
         writer.close()
         return True
 
-    async def sockets(self, pods: Collection[str]) -> dict[str, list[Socket]]:
-        """Returns the TCP connections of the pods with these uids."""
-        return await in_thread(lambda: sockets_of_pods(pods))
+    async def sockets(self, pods: Collection[str], scan: Iterable[Process]) -> dict[str, list[Socket]]:
+        """Returns the TCP connections of the pods with these uids, whose processes are in the scan."""
+        return await in_thread(lambda: sockets_of_pods(pods, scan))
 
     def runs_runc(self, shim: Process) -> bool:
         return is_runc_shim(shim)
@@ -169,14 +169,14 @@ def wait_status(pidfd: int) -> int | None:
     return int(status) if known & _PIDFD_INFO_EXIT else None
 
 
-def sockets_of_pods(uids: Collection[str]) -> dict[str, list[Socket]]:
+def sockets_of_pods(uids: Collection[str], scan: Iterable[Process]) -> dict[str, list[Socket]]:
     """They come from sock_diag, which is ten times as fast as /proc/net/tcp.
 
     Call it in a thread that ends afterwards, since it leaves that in some pod's network namespace.
     """
     host, on_the_host = str(Path("/proc/self/ns/net").readlink()), sockets_here()
     members: dict[str, list[Process]] = defaultdict(list)
-    for process in all_processes():
+    for process in scan:
         for uid in process.owners.intersection(uids):
             members[uid].append(process)
     found = {HOST: list(on_the_host.values())}

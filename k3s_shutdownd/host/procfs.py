@@ -24,15 +24,13 @@ def boot_time() -> int:
 def identify(pid: int) -> Process | None:
     """Returns None if the process has exited, or is a kernel thread."""
     try:
-        stat = _read(f"/proc/{pid}/stat")
-        cgroup = _read(f"/proc/{pid}/cgroup")
+        name, _, rest = _read(f"/proc/{pid}/stat").partition("(")[2].rpartition(") ")
+        fields = rest.split()
+        if not fields or int(fields[6]) & _KERNEL_THREAD or (fields[0] in "ZX" and int(fields[17]) <= 1):
+            return None
+        return Process(pid, int(fields[19]), name, int(fields[1]), owners_in(_read(f"/proc/{pid}/cgroup")))
     except OSError:
         return None
-    name, _, rest = stat.partition("(")[2].rpartition(") ")
-    fields = rest.split()
-    if not fields or int(fields[6]) & _KERNEL_THREAD or (fields[0] in "ZX" and int(fields[17]) <= 1):
-        return None
-    return Process(pid, int(fields[19]), name, int(fields[1]), owners_in(cgroup))
 
 
 def is_alive(process: Process) -> bool:

@@ -7,14 +7,14 @@ import asyncio
 import concurrent.futures
 import math
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential, wait_random
 from tenacity.wait import wait_base
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, Error
-from k3s_shutdownd.plan import timing
 
 T = TypeVar("T")
 
@@ -62,14 +62,17 @@ async def forever() -> None:
     await asyncio.Event().wait()
 
 
-async def every(seconds: float) -> AsyncIterator[None]:
-    """Paces a poll that can wait. The pause grows when a round is slow."""
-    pause = seconds
-    while True:
-        await asyncio.sleep(pause)
-        began = now()
-        yield
-        pause = timing.between_polls(seconds, now() - began)
+async def pause_while_busy(seconds: float) -> None:
+    """Pauses a chore, and goes on pausing for a few seconds more while this process is behind with its work.
+
+    On a node that is starved of processor time, chores at their usual rate would leave none for stopping the pods.
+    """
+    latest = now() + seconds + timeouts.LOOKUP
+    due = now() + seconds
+    await asyncio.sleep(seconds)
+    while due + timeouts.GLANCE < now() < latest:
+        due = min(now() + seconds, latest)
+        await asyncio.sleep(due - now())
 
 
 async def all_of(*awaitables: Awaitable[object]) -> None:

@@ -24,7 +24,7 @@ from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import ApiError, ApiRefusedError, ApiUnavailableError, ConfigError, DisruptionBudgetError
 from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.host.files import cause_of
-from k3s_shutdownd.host.waiting import first_of, in_thread, now, result_within, within
+from k3s_shutdownd.host.waiting import first_of, in_thread, now, pause_while_busy, result_within, within
 from k3s_shutdownd.host.yaml_files import read_mapping
 
 _OPEN_FILES = "/proc/self/fd"
@@ -73,7 +73,8 @@ class Session:
 
     async def _shake_hands(self, server: str) -> None:
         """An agent's proxy takes any connection, so only TLS shows that a server is behind it."""
-        await asyncio.sleep(0 if server == self.server else timeouts.ANNOUNCED_SILENCE)
+        if server != self.server:
+            await pause_while_busy(timeouts.ANNOUNCED_SILENCE)
         url = urlsplit(server)
         tls = self._client.ssl_context if url.scheme == "https" else None
         while True:
@@ -242,7 +243,7 @@ class Transport:
     async def _tell_slow_from_dead(self) -> None:
         """A server that waits for etcd or a webhook still shakes hands."""
         while True:
-            await asyncio.sleep(timeouts.MOMENT)
+            await pause_while_busy(timeouts.MOMENT)
             if not self._unanswered:
                 return
             if (session := self._session) and now() >= self.heard_at + timeouts.MOMENT:

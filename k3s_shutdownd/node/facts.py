@@ -57,10 +57,11 @@ class Questions:
         return replace(self, deadline=self.deadline.within(timeouts.LOOKUP))
 
     async def ask(self, about: str, question: Callable[[], Awaitable[T]]) -> T | None:
-        answer = asyncio.ensure_future(retry_until(now() + self.deadline.left, question, ApiUnavailableError))
         try:
-            if await self.deadline.allows(answer):
-                return answer.result()
+            if not self.deadline.has_passed:  # Even a question that is given up at once costs a connection.
+                answer = asyncio.ensure_future(retry_until(now() + self.deadline.left, question, ApiUnavailableError))
+                if await self.deadline.allows(answer):
+                    return answer.result()
             raise ApiError("no answer in time")
         except Error as error:
             self.unknowns.append(f"{about} are unknown ({error})")
@@ -132,7 +133,7 @@ class FactFinder:
         questions = _of_this_machine(for_machine, to_api)
         in_doubt = [pod for pod in found.pods if facts.api_answers and budget_may_change_the_action(pod, facts)]
         connections, images, refusals = await asyncio.gather(
-            self._connections(questions, found.running, facts.services),
+            self._connections(questions, found, facts.services),
             self._pinned_images(questions, facts),
             self.rehearse_evictions(in_doubt, questions.deadline),
         )
@@ -275,8 +276,9 @@ class FactFinder:
         state = await questions.ask(f"the state and the processes of {unit}", partial(self.systemd.unit_state, unit))
         return state is not None and state.active
 
-    async def _connections(self, questions: Questions, pods: Sequence[Pod], services: Sequence[Service]) -> Connections:
-        look = partial(self.pods.processes.sockets, {pod.uid for pod in pods})
+    async def _connections(self, questions: Questions, found: Inventory, services: Sequence[Service]) -> Connections:
+        pods = found.running
+        look = partial(self.pods.processes.sockets, {pod.uid for pod in pods}, found.processes)
         sockets = await questions.ask("the pods' connections", look)
         return Connections(are_known=False) if sockets is None else connections_among(pods, sockets, services)
 

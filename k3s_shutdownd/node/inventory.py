@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from k3s_shutdownd.core.errors import CriError
 from k3s_shutdownd.core.pods import Container, Pod
-from k3s_shutdownd.core.processes import leaders
+from k3s_shutdownd.core.processes import Process, leaders
 from k3s_shutdownd.node.interfaces import Containerd, Cri, Processes
 
 
@@ -18,6 +18,7 @@ class Inventory:
     """Every container that runs is accounted for."""
     under_runc: Collection[str] = ()
     """These are the ids of the sandboxes and containers whose processes are children of runc's shim."""
+    processes: Sequence[Process] = ()
 
     @property
     def running(self) -> list[Pod]:
@@ -62,7 +63,7 @@ class PodFinder:
                 dead_sandboxes=pod.dead_sandboxes,
             )
         is_complete = not problem or self.has_embedded_containerd
-        return Inventory(list(pods.values()), problem, is_complete, under_runc)
+        return Inventory(list(pods.values()), problem, is_complete, under_runc, processes)
 
 
 def identifiers(pods: Iterable[Pod]) -> set[str]:

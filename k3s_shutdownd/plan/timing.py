@@ -166,11 +166,6 @@ def between_pings(waited: float) -> float:
     return min(max(0.02, waited / 10), 0.5)
 
 
-def between_polls(least: float, last_round: float) -> float:
-    """On a starved node, polling often would take the processor from the work itself."""
-    return max(least, min(20 * last_round, timeouts.CALL))
-
-
 def for_other_nodes(left: float) -> float:
     """Storage stays up for this long while the whole cluster goes down."""
     return left * 3 / 4

@@ -12,7 +12,7 @@ from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import Outcome, Topic
 from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.host.tasks import Tasks
-from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_until, within
+from k3s_shutdownd.host.waiting import all_of, first_of, now, pause_while_busy, retry_until, within
 from k3s_shutdownd.kube.nodes import cordon_patch
 from k3s_shutdownd.node.interfaces import Api
 from k3s_shutdownd.node.view import LiveView
@@ -93,7 +93,7 @@ class ApiHealth:
 
     async def _keep_probing(self) -> None:
         while True:
-            await asyncio.sleep(timeouts.MOMENT)
+            await pause_while_busy(timeouts.MOMENT)
             if now() >= self._served_at + timeouts.MOMENT:
                 await asyncio.sleep(await self.probe())
 

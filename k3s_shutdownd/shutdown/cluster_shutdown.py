@@ -124,7 +124,9 @@ class ClusterShutdown:
 
     async def _read_sockets(self) -> Sockets | None:
         try:
-            return await self._processes.sockets({pod.uid for pod in self._tracker.running})
+            return await self._processes.sockets(
+                {pod.uid for pod in self._tracker.running}, await self._processes.scan()
+            )
         except (Error, OSError) as error:
             self._recorder.remark("Plan", f"the pods' connections are unknown ({error})")
             return None

@@ -30,6 +30,7 @@ class Cordon:
     boot_id: str
     systemd: Systemd
     cluster: Cluster
+    tracker: PodTracker
     planner: Planner
     cluster_shutdown: ClusterShutdown
     ready_pods: ReadyPods
@@ -53,6 +54,8 @@ class Cordon:
     async def _cordon_and_plan(self, deadline: Deadline, then: Callable[[], Awaitable[None]] | None) -> None:
         """If the API can't be waited for, it is told all this whenever it answers."""
         cluster, patience, cordoning = self.cluster, _patience(deadline), None
+        # No pod can be stopped without the inventory, so it doesn't wait for the API.
+        self.tracker.begin_inventory()
         self.cluster_shutdown.heed_announcement()
         if await self._api_may_answer():
             cluster.open()

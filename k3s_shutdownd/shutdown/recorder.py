@@ -12,7 +12,7 @@ from k3s_shutdownd.core.report import Entry, Outcome, Result, Topic
 from k3s_shutdownd.core.text import in_words
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.journal import MessageId, log, log_entry
-from k3s_shutdownd.host.waiting import in_thread, now
+from k3s_shutdownd.host.waiting import in_thread, now, pause_while_busy
 from k3s_shutdownd.node.interfaces import Reports
 from k3s_shutdownd.plan.not_ready import Decision
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
@@ -143,7 +143,7 @@ class Recorder:
             if saved != len(self.report.entries):
                 entries = len(self.report.entries)
                 saved = entries if await self._save() else None
-            await asyncio.sleep(timeouts.SETTLE)
+            await pause_while_busy(timeouts.SETTLE)
 
     async def conclude(self, deadline: Deadline, result: Result | None = None) -> None:
         """The result goes by the entries, unless it is given."""

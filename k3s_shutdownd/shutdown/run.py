@@ -28,7 +28,7 @@ from k3s_shutdownd.core.text import in_words
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.tasks import Tasks
-from k3s_shutdownd.host.waiting import in_thread, now, within
+from k3s_shutdownd.host.waiting import in_thread, now, pause_while_busy, within
 from k3s_shutdownd.node.facts import Occasion
 from k3s_shutdownd.node.interfaces import Processes, Reports
 from k3s_shutdownd.node.machine import Machine
@@ -208,9 +208,14 @@ class _DeadlineListener:
 
     async def keep_listening(self) -> None:
         while True:
+            await pause_while_busy(timeouts.POLL)
+            self.heed()
+
+    async def keep_beating(self) -> None:
+        """A power-off kills a command that gives no sign of life, so this keeps its pace however busy we are."""
+        while True:
             await asyncio.sleep(timeouts.POLL)
             self.checkpoint.beat()
-            self.heed()
 
 
 async def _run(mode: Mode, steps: Steps, listener: _DeadlineListener) -> None:
@@ -219,6 +224,8 @@ async def _run(mode: Mode, steps: Steps, listener: _DeadlineListener) -> None:
         with contextlib.closing(steps):
             listener.heed()
             background.keep_running(listener.keep_listening)
+            if recorder.report.trigger is Trigger.DRAIN:
+                background.keep_running(listener.keep_beating)
             background.keep_running(recorder.keep_saving)
             background.keep_running(partial(keep_reminding, steps.tracker, recorder, steps.deadline))
             result = await mode(steps)

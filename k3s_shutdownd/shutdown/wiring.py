@@ -115,7 +115,7 @@ class Steps:
         config, budgets, hand_overs = self.deadline.timetable.config, Budgets(cluster, recorder), self._hand_overs
         self.ready_pods = ReadyPods(machine.api, cluster.view, machine.paths, checkpoint, recorder, self._watchers)
         this_node = machine.installation, machine.boot_id, machine.systemd
-        self.cordon = Cordon(*this_node, cluster, planner, self._cluster_shutdown, self.ready_pods, recorder)
+        self.cordon = Cordon(*this_node, cluster, tracker, planner, self._cluster_shutdown, self.ready_pods, recorder)
         self.hooks = OperatorHooks(machine.hooks, config, planner, schedule, checkpoint, recorder)
         self.hand_over = BeginHandOvers(
             cluster, planner, hand_overs, self._traffic, self._outages, schedule, recorder, self._watchers

@@ -6,13 +6,14 @@ import ctypes, pathlib, socket, statistics, sys, time
 from concurrent.futures import ThreadPoolExecutor
 sys.path.append("/usr/lib/k3s-shutdownd")
 from k3s_shutdownd.host.processes import sockets_of_pods
+from k3s_shutdownd.host.procfs import all_processes
 
 address, *uids = sys.argv[1:]
 listener = socket.create_server((address, 0), backlog=1024)
 
-def in_fresh_thread(function, argument):
+def in_fresh_thread(function, *arguments):
     with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, argument).result()
+        return pool.submit(function, *arguments).result()
 
 def connect(path):
     with path.open("rb") as namespace:
@@ -21,7 +22,7 @@ def connect(path):
 
 def once():
     began = time.perf_counter()
-    found = in_fresh_thread(sockets_of_pods, set(uids))
+    found = in_fresh_thread(sockets_of_pods, set(uids), all_processes())
     seconds = time.perf_counter() - began
     assert all(map(found.get, uids)), "not every pod shows its connection"
     return seconds

@@ -358,7 +358,7 @@ class _Processes(_Adapter):
     async def accepts(self, address: str, port: int) -> bool:
         return self.sim.control_plane.accepts(address)
 
-    async def sockets(self, pods: Collection[str]) -> dict[str, list[Socket]]:
+    async def sockets(self, pods: Collection[str], scan: Iterable[Process]) -> dict[str, list[Socket]]:
         return self.sim.sockets
 
     def runs_runc(self, shim: Process) -> bool:

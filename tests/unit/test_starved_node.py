@@ -1,27 +1,70 @@
 """On a node that is starved of processor time, the daemon mustn't spend what there is on itself."""
 
 import asyncio
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 import k3s_shutdownd.daemon.service  # noqa: F401 - it declares every schema that a shutdown uses
 from k3s_shutdownd.core import schema
-from k3s_shutdownd.host.waiting import every, now
+from k3s_shutdownd.core.config import Config
+from k3s_shutdownd.core.report import Trigger
+from k3s_shutdownd.host.deadline import Deadline
+from k3s_shutdownd.host.waiting import now, pause_while_busy
+from k3s_shutdownd.node.facts import Questions
+from k3s_shutdownd.plan.timing import Timetable
+from k3s_shutdownd.shutdown.recorder import Observer
+from k3s_shutdownd.shutdown.run import Request, run_shutdown
 from tests.unit.samples import report_numbered
 from tests.unit.virtual_time import in_virtual_time
 
 
-@pytest.mark.parametrize(("round_takes", "pause"), [(0, 0.5), (0.02, 0.5), (0.1, 2), (3, 5)])
+def make_timers_late(seconds):
+    """They are so while each turn of the event loop has much to do."""
+    loop, until = asyncio.get_running_loop(), now() + seconds
+    call_later = loop.call_later
+    loop.call_later = lambda delay, *rest: call_later(delay + (0.3 if now() < until else 0), *rest)
+
+
+@pytest.mark.parametrize(("busy_for", "pause"), [(0, 0.5), (0.1, 1.3), (1, 2.1), (100, 3.8)])
 @in_virtual_time
-async def test_a_poll_pauses_for_longer_when_its_rounds_are_slow(round_takes, pause):
-    rounds = every(0.5)
-    await anext(rounds)
-    await asyncio.sleep(round_takes)
-    ended = now()
-    await anext(rounds)
-    assert now() - ended == pytest.approx(pause)
-    await rounds.aclose()
+async def test_a_chore_waits_while_the_loop_is_behind_but_not_for_good(busy_for, pause):
+    make_timers_late(busy_for)
+    began = now()
+    await pause_while_busy(0.5)
+    assert now() - began == pytest.approx(pause)
+
+
+@in_virtual_time
+async def test_a_question_is_not_begun_once_its_time_is_up():
+    questions, question = Questions(Deadline.of(Timetable(Config(), trigger=now())).within(0)), AsyncMock()
+    assert await questions.ask("the nodes", question) is None
+    question.assert_not_called()
+    assert questions.unknowns == ["the nodes are unknown (no answer in time)"]
+
+
+def slowed(call, seconds):
+    async def slow(*arguments):
+        await asyncio.sleep(seconds)
+        return await call(*arguments)
+
+    return slow
+
+
+@pytest.mark.parametrize(("pod_arrives", "takes"), [(False, 3), (True, 6)])
+@in_virtual_time
+async def test_the_inventory_is_taken_during_the_cordon_and_again_if_a_pod_arrives(node, machine, pod_arrives, takes):
+    node.add_pod("web", "DaemonSet")
+    view = machine.live_view()
+    view.follow_this_node()
+    await view.until_fresh()
+    machine.api.patch_node, machine.cri.pods = slowed(machine.api.patch_node, 3), slowed(machine.cri.pods, 3)
+    node.start()
+    if pod_arrives:
+        asyncio.get_running_loop().call_later(2, node.add_pod, "late")
+    await run_shutdown(Request(Trigger.LOGIND, "poweroff", now()), machine, Config(), view, Observer())
+    assert node.times("not ready")[0] == pytest.approx(takes, abs=0.3)
+    assert bool(node.times("evict", "late")) == pod_arrives
 
 
 def test_no_code_is_generated_once_the_schemas_are_prepared(monkeypatch):

@@ -14,7 +14,7 @@ from k3s_shutdownd.core.report import Entry, Outcome, Topic, phase_title
 from k3s_shutdownd.core.text import a_few
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.tasks import Tasks
-from k3s_shutdownd.host.waiting import every, now, within
+from k3s_shutdownd.host.waiting import now, pause_while_busy, within
 from k3s_shutdownd.node.interfaces import Cri, Processes
 from k3s_shutdownd.node.inventory import Inventory, PodFinder, identifiers
 from k3s_shutdownd.node.view import LiveView
@@ -213,6 +213,7 @@ class PodTracker:
         self._inventories = Tasks(recorder.record_failure)
         self._taking = asyncio.Lock()
         self._next: asyncio.Task[None] | None = None
+        self._head_start: tuple[list[Pod], asyncio.Task[Inventory]] | None = None
 
     def __getitem__(self, pod: Pod) -> TrackedPod:
         return self._pods[pod.uid]
@@ -235,6 +236,12 @@ class PodTracker:
         """Takes an inventory, one for all who ask at once. It goes on if the caller stops waiting."""
         self._next = self._next or self._inventories.start(self._take_inventory())
         await asyncio.wait([self._next])
+
+    def begin_inventory(self) -> None:
+        """Gives the next `refresh` a head start. That begins anew if the API lists other pods by then."""
+        if self._view.pods.fresh:
+            described = self._described()
+            self._head_start = described, self._inventories.start(self._finder.take_inventory(described))
 
     async def is_current(self) -> None:
         await self._inventories.finish()
@@ -340,14 +347,26 @@ class PodTracker:
     async def _take_inventory(self) -> None:
         async with self._taking:
             self._next = None
-            # kubelet removes the object of a pod that we still follow.
-            told = [each.description for each in self.tracked if each.stop_request and each.description.object_uid]
-            known = [replace(pod, containers=(), sandboxes=(), dead_sandboxes=()) for pod in told]
-            self.inventory = await self._finder.take_inventory([*known, *self._view.pods.items.values()])
+            self.inventory = await self._look_at_the_node()
         for pod in self.inventory.pods:
             self._update(self._pods.setdefault(pod.uid, TrackedPod(pod)), pod)
         self.owned |= identifiers(self.inventory.pods)
         self._deadline.provide_for(len(self.inventory.running))
+
+    async def _look_at_the_node(self) -> Inventory:
+        described, head_start, self._head_start = self._described(), self._head_start, None
+        if head_start:
+            described_then, taking = head_start
+            if described_then == described:
+                return await taking
+            taking.cancel()
+        return await self._finder.take_inventory(described)
+
+    def _described(self) -> list[Pod]:
+        """Returns the pods as the API describes them. kubelet removes the object of a pod that we still follow."""
+        told = [each.description for each in self.tracked if each.stop_request and each.description.object_uid]
+        without_runtime = [replace(pod, containers=(), sandboxes=(), dead_sandboxes=()) for pod in told]
+        return [*without_runtime, *self._view.pods.items.values()]
 
     def _update(self, tracked: TrackedPod, found: Pod) -> None:
         if not self.inventory.cri_problem:  # The runtime's files tell less than it did itself.
@@ -383,7 +402,8 @@ def current_wait(tracker: PodTracker, recorder: Recorder) -> str:
 
 async def keep_reminding(tracker: PodTracker, recorder: Recorder, deadline: Deadline) -> None:
     remind_at = now() + timeouts.CALL
-    async for _ in every(timeouts.MOMENT):
+    while True:
+        await pause_while_busy(timeouts.MOMENT)
         recorder.note_wait(cause := current_wait(tracker, recorder))
         if now() + timeouts.TICK >= remind_at:
             remind_at = now() + timeouts.IDLE
