@@ -33,6 +33,22 @@ async def test_volume_of_a_pod_that_outlasts_k3s(node, machine):
     assert node.order(*expected) == expected
 
 
+@in_virtual_time
+async def test_the_network_outlives_the_volume_of_a_pod_that_exits_while_others_are_unmounted(node, machine):
+    node.add_pod("database", None, volume=True, has_external_volumes=True, grace=1800, exits_after=105)
+    node.add_pod("frozen", None, volume=True)
+    node.frozen.add(node.volume_of("frozen"))
+    node.add_pod("cni", None, grace=30, labels={"k8s-app": "cilium"})
+    await begin_shutdown(node, machine)
+    expected = [
+        ("exited", "database/main"),
+        ("force", node.volume_of("frozen")),
+        ("unmount", node.volume_of("database")),
+        ("signal", "cni/main"),
+    ]
+    assert node.order(*expected) == expected
+
+
 @pytest.mark.parametrize(("owners", "outcome"), [(["writer"], Outcome.UNMOUNTED), ([], Outcome.DETACHED)])
 @in_virtual_time
 async def test_holder(node, machine, owners, outcome):

@@ -160,7 +160,7 @@ class InPlace:
         await self.storage_budgets.after_clients_of_storage(lingering)
         # At first, only pods that overstay can still have volumes.
         has_volumes = any(
-            pod.has_external_volumes and self.tracker.stop_requested_at(pod) for pod in self.tracker.running
+            pod.has_external_volumes and self.tracker.stop_requested_at(pod) for pod in self.volumes.passed_over
         )
         while await self._next_turn():
             await self.schedule.spare().allows(self.sandboxes.finish())

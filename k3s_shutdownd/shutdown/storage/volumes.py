@@ -3,12 +3,13 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CsiError
 from k3s_shutdownd.core.mounts import Mount, is_csi_mount, subpath_mounts, volume_mounts
+from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import Outcome, Topic
 from k3s_shutdownd.host.deadline import Deadline, Milestone
 from k3s_shutdownd.host.waiting import all_of, now
@@ -165,6 +166,8 @@ class UnmountVolumes:
     schedule: Schedule
     drivers: Drivers
     unmounter: Unmounter
+    passed_over: list[Pod] = field(default_factory=list)
+    """These pods ran as the last round began, so their volumes may be mounted even if they have exited since."""
 
     async def run(self, deadline: Deadline) -> None:
         try:
@@ -174,6 +177,7 @@ class UnmountVolumes:
                 self.cluster.tell(self.cluster.announce_not_ready())
 
     async def of_stopped_pods(self, deadline: Deadline) -> None:
+        self.passed_over[:] = self.tracker.running
         deadline = deadline.until(self.end())
         patience = deadline.portion(timing.for_a_driver).within(deadline.timetable.config.cleanup_grace_period)
         await self.drivers.release_volumes(patience)
