@@ -81,9 +81,11 @@ class Deadline:
     def begin_anew(self) -> None:
         self._redraw(replace(self.timetable, trigger=now(), elapsed=0))
 
-    def provide_for(self, pods: int) -> None:
-        if pods > self.timetable.pods:
-            self._redraw(replace(self.timetable, pods=pods))
+    def provide_for(self, pods: int, inventory_took: float) -> None:
+        timetable = self.timetable
+        pods, slowest = max(pods, timetable.pods), max(int(inventory_took), timetable.slowest_inventory)
+        if (pods, slowest) != (timetable.pods, timetable.slowest_inventory):
+            self._redraw(replace(timetable, pods=pods, slowest_inventory=slowest))
 
     async def reached(self) -> None:
         while not self.has_passed:

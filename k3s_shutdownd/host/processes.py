@@ -80,8 +80,8 @@ class Processes:
     async def scan(self) -> list[Process]:
         return await in_thread(lambda: list(all_processes()))
 
-    async def shims(self, address: Path) -> list[Process]:
-        return await in_thread(lambda: [p for p in all_processes() if is_shim_of(p, address)])
+    async def shims(self, address: Path, scan: Iterable[Process]) -> list[Process]:
+        return await in_thread(lambda: [process for process in scan if is_shim_of(process, address)])
 
     async def holders(self, path: str) -> list[Process]:
         return await in_thread(lambda: [process for process in all_processes() if holds(process, path)])

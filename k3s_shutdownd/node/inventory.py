@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from k3s_shutdownd.core.errors import CriError
 from k3s_shutdownd.core.pods import Container, Pod
 from k3s_shutdownd.core.processes import Process, leaders
+from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.node.interfaces import Containerd, Cri, Processes
 
 
@@ -19,6 +20,7 @@ class Inventory:
     under_runc: Collection[str] = ()
     """These are the ids of the sandboxes and containers whose processes are children of runc's shim."""
     processes: Sequence[Process] = ()
+    took: float = 0
 
     @property
     def running(self) -> list[Pod]:
@@ -34,7 +36,7 @@ class PodFinder:
     """Only then do the runtime's files show every container."""
 
     async def take_inventory(self, known: Iterable[Pod]) -> Inventory:
-        pods = {pod.uid: pod for pod in known}
+        pods, began = {pod.uid: pod for pod in known}, now()
         try:
             found, problem = await self.cri.pods(pods), None
         except CriError as error:
@@ -63,7 +65,7 @@ class PodFinder:
                 dead_sandboxes=pod.dead_sandboxes,
             )
         is_complete = not problem or self.has_embedded_containerd
-        return Inventory(list(pods.values()), problem, is_complete, under_runc, processes)
+        return Inventory(list(pods.values()), problem, is_complete, under_runc, processes, now() - began)
 
 
 def identifiers(pods: Iterable[Pod]) -> set[str]:

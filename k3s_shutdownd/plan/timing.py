@@ -28,6 +28,8 @@ class Timetable:
     elapsed: float = 0
     """The limit became known this long after the trigger. Only the time after that is divided."""
     pods: int = 0
+    slowest_inventory: int = 0
+    """It took this many whole seconds, which shows how slow the node is."""
 
     @cached_property
     def total(self) -> float:
@@ -87,6 +89,11 @@ class Timetable:
         return min(3 + 0.2 * self.pods, 25.0)
 
     @cached_property
+    def node_lag(self) -> float:
+        """On a node that is starved of processor time, every step takes this much longer."""
+        return min(self.slowest_inventory, self._span / 16)
+
+    @cached_property
     def moment(self) -> float:
         """This is the time for a step that takes no time unless something is wrong."""
         return min(1.0, self._span / 30)
@@ -138,7 +145,7 @@ class Timetable:
 
         Clean-up doesn't get cheaper when time is short, so it has a floor.
         """
-        return max(share * min(self._cleanup, self._span), min(least, self._span / 8))
+        return max(share * min(self._cleanup, self._span), min(least + self.node_lag, self._span / 8))
 
 
 def fair_share(asked: float, others: Sequence[float], seconds: float) -> float:
@@ -156,9 +163,9 @@ def for_others(left: float) -> float:
     return left / 4
 
 
-def for_the_runtime(left: float, spare: float) -> float:
+def for_the_runtime(left: float, spare: float, lag: float) -> float:
     """Without it there is no hook, and perhaps the wrong signal. So it is worth some of the pods' grace."""
-    return min(left * 2 / 3, max(spare, timeouts.RUNTIME_START))
+    return min(max(0.0, left - lag) * 2 / 3, max(spare, timeouts.RUNTIME_START))
 
 
 def between_pings(waited: float) -> float:
@@ -223,9 +230,9 @@ def for_a_signal_in_doubt(left: float) -> float:
     return left / 2
 
 
-def for_a_pre_stop_hook(left: float) -> float:
+def for_a_pre_stop_hook(left: float, lag: float) -> float:
     """Where the deadline cuts a grace short, the signal must still follow."""
-    return left - min(timeouts.KUBELET_EXTENSION, left / 2)
+    return max(0.0, left - min(timeouts.KUBELET_EXTENSION, left / 2) - lag)
 
 
 def for_an_answer(left: float, until_next_tier: float, lag: float) -> float:

@@ -176,8 +176,8 @@ class StopK3s:
         if self.planner.facts.is_only_server:
             cluster.end()
         cluster.keep_lease()
-        spare, began = self.schedule.spare(), now()
-        for_runtime = deadline.portion(lambda left: timing.for_the_runtime(left, spare.at - began))
+        spare, began, lag = self.schedule.spare(), now(), deadline.timetable.node_lag
+        for_runtime = deadline.portion(lambda left: timing.for_the_runtime(left, spare.at - began, lag))
         self.background.start(self.mounts.prepare())
         stopping = self.background.start(self._stop_k3s(deadline))
         starting = self.background.start(self._start_runtime_after(stopping))

@@ -1,7 +1,7 @@
 """The clean-up ends whatever is left, and then checks against /proc that nothing is."""
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from k3s_shutdownd.core import timeouts
@@ -43,7 +43,8 @@ class Sweep:
         ending = stop_our_containerd(self.processes, self.checkpoint)
 
         tracker.record_the_rest()
-        for process in await self._leftover_processes():
+        scan = await self.processes.scan()
+        for process in await self._leftover_processes(scan):
             self.processes.signal(process, signal.SIGKILL)
             ending.append(process)
             # Shims and sandboxes hold no work, so ending them loses nothing.
@@ -51,19 +52,16 @@ class Sweep:
                 self.recorder.record(Topic.PROCESS, str(process), Outcome.KILLED, "left by a pod")
         await _briefly(deadline).allows(self.processes.exited(ending))
 
+        foreign = await self.processes.networks_of([each for each in scan if not each.owners & tracker.owned])
         table = self.mounts.table()
-        await self.unmounter.unmount(table, await self._leftover_mounts(table), deadline)
-        await self._verify(deadline)
+        await self.unmounter.unmount(table, self._leftover_mounts(table, foreign), deadline)
+        # The mounts come first: naming them takes no time, so not even a deadline that has passed can prevent it.
+        self._name_leftover_mounts(foreign)
+        await self._name_leftover_processes(deadline)
 
-    async def _verify(self, deadline: Deadline) -> None:
-        recorder = self.recorder
-        # Aborting a frozen mount has just freed the processes that were stuck in it.
-        if processes := await self._leftover_processes():
-            await _briefly(deadline).allows(self.processes.exited(processes))
-            for process in await self._leftover_processes():
-                recorder.record(Topic.PROCESS, str(process), Outcome.LEFT, "it still runs")
-        troubles = dict(self.unmounter.troubles)
-        for mount in await self._leftover_mounts(self.mounts.table()):
+    def _name_leftover_mounts(self, foreign_networks: Collection[str]) -> None:
+        recorder, troubles = self.recorder, dict(self.unmounter.troubles)
+        for mount in self._leftover_mounts(self.mounts.table(), foreign_networks):
             recorder.record(Topic.MOUNT, mount.path, Outcome.LEFT, troubles.pop(mount.path, "still mounted"))
         for path in (path for path, trouble in troubles.items() if trouble == UNANSWERED):
             recorder.record(Topic.MOUNT, path, Outcome.DETACHED, UNANSWERED)
@@ -73,17 +71,21 @@ class Sweep:
             )
             recorder.remark("Mount namespace", detail, Outcome.LEFT)
 
-    async def _leftover_processes(self) -> list[Process]:
-        processes = self.processes
-        of_pods = [process for process in await processes.scan() if process.owners & self.tracker.owned]
-        return [*of_pods, *await processes.shims(self.installation.cri_socket)]
+    async def _name_leftover_processes(self, deadline: Deadline) -> None:
+        # Aborting a frozen mount has just freed the processes that were stuck in it.
+        if processes := await self._leftover_processes(await self.processes.scan()):
+            await _briefly(deadline).allows(self.processes.exited(processes))
+            for process in await self._leftover_processes(await self.processes.scan()):
+                self.recorder.record(Topic.PROCESS, str(process), Outcome.LEFT, "it still runs")
 
-    async def _leftover_mounts(self, table: list[Mount]) -> list[Mount]:
-        installation, processes = self.installation, self.processes
-        foreign = await processes.networks_of([p for p in await processes.scan() if not p.owners & self.tracker.owned])
+    async def _leftover_processes(self, scan: Sequence[Process]) -> list[Process]:
+        of_pods = [process for process in scan if process.owners & self.tracker.owned]
+        return [*of_pods, *await self.processes.shims(self.installation.cri_socket, scan)]
+
+    def _leftover_mounts(self, table: list[Mount], foreign_networks: Collection[str]) -> list[Mount]:
         return [
-            *volume_mounts(table, installation.kubelet_root),
-            *runtime_mounts(table, installation.runtime_state, foreign),
+            *volume_mounts(table, self.installation.kubelet_root),
+            *runtime_mounts(table, self.installation.runtime_state, foreign_networks),
         ]
 
 

@@ -378,8 +378,8 @@ class _Processes(_Adapter):
     async def scan(self) -> list[Process]:
         return [program.process for program in self.sim.programs.values() if program.code is None]
 
-    async def shims(self, address: Path) -> list[Process]:
-        return [process for process in await self.scan() if self.runs_runc(process)]
+    async def shims(self, address: Path, scan: Iterable[Process]) -> list[Process]:
+        return [process for process in scan if self.runs_runc(process)]
 
     async def holders(self, path: str) -> list[Process]:
         return [program.process for program in self.sim.holders.get(path, ()) if program.code is None]

@@ -8,14 +8,16 @@ import pytest
 import k3s_shutdownd.daemon.service  # noqa: F401 - it declares every schema that a shutdown uses
 from k3s_shutdownd.core import schema
 from k3s_shutdownd.core.config import Config
-from k3s_shutdownd.core.report import Trigger
+from k3s_shutdownd.core.report import Outcome, Topic, Trigger
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import now, pause_while_busy
 from k3s_shutdownd.node.facts import Questions
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.recorder import Observer
 from k3s_shutdownd.shutdown.run import Request, run_shutdown
+from tests.unit.fakes import begin_shutdown, hang
 from tests.unit.samples import report_numbered
+from tests.unit.simulation import NEVER, outcomes
 from tests.unit.virtual_time import in_virtual_time
 
 
@@ -65,6 +67,30 @@ async def test_the_inventory_is_taken_during_the_cordon_and_again_if_a_pod_arriv
     await run_shutdown(Request(Trigger.LOGIND, "poweroff", now()), machine, Config(), view, Observer())
     assert node.times("not ready")[0] == pytest.approx(takes, abs=0.3)
     assert bool(node.times("evict", "late")) == pod_arrives
+
+
+@pytest.mark.parametrize("limit", range(36, 64, 4))
+@in_virtual_time
+async def test_a_slow_runtime_has_time_for_the_signal_after_a_hook_that_hangs(node, machine, limit):
+    node.add_pod("web", None, grace=600, hook_takes=NEVER, exits_after=0.1)
+    machine.cri.pods, machine.cri.stop_container = slowed(machine.cri.pods, 3), slowed(machine.cri.stop_container, 3)
+    await begin_shutdown(node, machine, limit=limit)
+    assert node.story("web") == ["hook", "signal", "exited"]
+
+
+@in_virtual_time
+async def test_a_mount_that_is_left_is_named_however_slow_the_scans_become(node, machine):
+    node.add_pod("writer", None, volume=True)
+    node.faults = {"mounts.perform": hang}
+    machine.containerd.pods_on_file = Mock(side_effect=lambda: slow_down_scans(machine))
+    report = await begin_shutdown(node, machine, limit=40)
+    assert outcomes(report, Topic.MOUNT) == {node.volume_of("writer"): Outcome.LEFT}
+
+
+async def slow_down_scans(machine):
+    """The clean-up begins by reading the runtime's files."""
+    machine.processes.scan = slowed(machine.processes.scan, 2)
+    return []
 
 
 def test_no_code_is_generated_once_the_schemas_are_prepared(monkeypatch):

@@ -104,7 +104,7 @@ class Kubelet:
     async def _would_take_too_long(self, window: StopWindow, kubelets_end: float) -> None:
         """Shortening a terminating pod's grace through the API wouldn't interrupt kubelet."""
         end = window.end.within(window.planned.grace)
-        await end.portion(timing.for_a_pre_stop_hook).reached()
+        await end.portion(lambda left: timing.for_a_pre_stop_hook(left, end.timetable.node_lag)).reached()
         if kubelets_end <= end.at + end.timetable.moment:
             await forever()
 

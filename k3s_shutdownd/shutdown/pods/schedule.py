@@ -76,8 +76,9 @@ class Schedule:
         tier, later, began = queue[0], [each.demand for each in queue[1:]], now()
 
         def killed_at(timetable: Timetable) -> float:
-            """Even past the pods' deadline, a tier gets a moment for its signals."""
-            return max(own_end(tier.demand, began, later, end(timetable), timetable), began + timetable.moment)
+            """Even past the pods' deadline, a tier gets a moment for its signals, and a slow node's lag."""
+            signals_sent = began + max(timetable.moment, timetable.node_lag)
+            return max(own_end(tier.demand, began, later, end(timetable), timetable), signals_sent)
 
         since = self._stop_requested_at(tier) or began
         own, next_tier = self._deadline.until(killed_at), self._due(tier.demand, since, queue[1:])

@@ -61,7 +61,8 @@ class PodStopper:
         self._calls.cancel()
 
     async def _stop_container(self, pod: Pod, run: Run, grace: Deadline, end: Deadline) -> None:
-        before_signal = end.portion(timing.for_a_pre_stop_hook).until(lambda _: grace.at)
+        before_signal = end.portion(lambda left: timing.for_a_pre_stop_hook(left, end.timetable.node_lag))
+        before_signal = before_signal.until(lambda _: grace.at)
         if not self._tracker.kubelet_began(pod):
             await self._run_hook(pod, run, before_signal)
         elif run.rest_of_hook:
@@ -131,6 +132,9 @@ class PreStopHooks:
         if attempt is not Attempt.NONE:
             return
         with checkpoint.attempting(Step.PRE_STOP, now(), container.id):
+            if deadline.has_passed:  # Beginning it would only hold the signal up.
+                self._record(pod, container, Outcome.TIMED_OUT, "no time was left for it")
+                return
             try:
                 hook = self._perform(pod, container, container.pre_stop, deadline)
                 if await deadline.first_of(hook, run.exited()) is None:

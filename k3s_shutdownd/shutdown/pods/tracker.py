@@ -351,7 +351,9 @@ class PodTracker:
         for pod in self.inventory.pods:
             self._update(self._pods.setdefault(pod.uid, TrackedPod(pod)), pod)
         self.owned |= identifiers(self.inventory.pods)
-        self._deadline.provide_for(len(self.inventory.running))
+        # A runtime that hangs says nothing of the node's speed.
+        took = 0 if self.inventory.cri_problem else self.inventory.took
+        self._deadline.provide_for(len(self.inventory.running), took)
 
     async def _look_at_the_node(self) -> Inventory:
         described, head_start, self._head_start = self._described(), self._head_start, None
