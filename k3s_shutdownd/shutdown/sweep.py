@@ -60,11 +60,13 @@ class Sweep:
         await self._name_leftover_processes(deadline)
 
     def _name_leftover_mounts(self, foreign_networks: Collection[str]) -> None:
-        recorder, troubles = self.recorder, dict(self.unmounter.troubles)
-        for mount in self._leftover_mounts(self.mounts.table(), foreign_networks):
-            recorder.record(Topic.MOUNT, mount.path, Outcome.LEFT, troubles.pop(mount.path, "still mounted"))
-        for path in (path for path, trouble in troubles.items() if trouble == UNANSWERED):
-            recorder.record(Topic.MOUNT, path, Outcome.DETACHED, UNANSWERED)
+        recorder, troubles = self.recorder, self.unmounter.troubles
+        left = self._leftover_mounts(self.mounts.table(), foreign_networks)
+        for mount in left:
+            cause = troubles.causes.get(mount.path, "still mounted")
+            recorder.record(Topic.MOUNT, mount.path, Outcome.LEFT, cause, fstype=mount.fstype)
+        for path in sorted(troubles.unanswered.keys() - {mount.path for mount in left}):
+            recorder.record(Topic.MOUNT, path, Outcome.DETACHED, UNANSWERED, fstype=troubles.unanswered[path].fstype)
         if not self.mounts.are_the_hosts():
             detail = (
                 "the daemon has its own, so the host's mounts are untouched; remove Protect*= and Private*= settings"

@@ -1,5 +1,7 @@
 """Volumes and the processes that hold them."""
 
+import asyncio
+
 import pytest
 
 from k3s_shutdownd.core.errors import CsiError
@@ -71,6 +73,22 @@ async def test_writer_that_cannot_die(node, machine):
     report = await begin_shutdown(node, machine)
     assert node.when("signal", "later/main") < 8 < node.when("force") <= node.when("killed", "writer/main")
     assert [*outcomes(report).values(), *outcomes(report, Topic.MOUNT).values()] == ["killed", "stopped", "forced"]
+
+
+@pytest.mark.parametrize(("takes", "outcome"), [(3, Outcome.DETACHED), (NEVER, Outcome.LEFT)])
+@in_virtual_time
+async def test_a_frozen_mount_is_named_if_forcing_it_outlasts_our_wait(node, machine, takes, outcome):
+    node.add_pod("writer", None, volume=True)
+    node.add_pod("network", None, labels={"k8s-app": "cilium"}, exits_after=10)
+
+    async def perform(action, path):
+        if action == "force":
+            asyncio.get_running_loop().call_later(takes, node.mounts.clear)
+        await hang()
+
+    machine.mounts.perform = perform
+    report = await begin_shutdown(node, machine)
+    assert [(entry.outcome, entry.facts["fstype"]) for entry in report.about(Topic.MOUNT)] == [(outcome, "ext4")]
 
 
 @in_virtual_time

@@ -6,7 +6,7 @@ import errno
 import signal
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from graphlib import TopologicalSorter
 
 from k3s_shutdownd.core import timeouts
@@ -123,10 +123,18 @@ def _ancestors(path: str) -> Iterator[str]:
         yield path
 
 
+@dataclass
+class Troubles:
+    """They are kept by path, so that the clean-up can name the mounts."""
+
+    causes: dict[str, str] = field(default_factory=dict)
+    unanswered: dict[str, Mount] = field(default_factory=dict)
+    """A call for these never returned. They may leave the table all the same, with their writes unflushed."""
+
+
 class Unmounter:
     def __init__(self, mounts: Mounts, processes: Processes, tracker: PodTracker, recorder: Recorder) -> None:
-        self.troubles: dict[str, str] = {}
-        """They are kept by path, so that the clean-up can name those that are left."""
+        self.troubles = Troubles()
         self._mounts, self._processes, self._tracker, self._recorder = mounts, processes, tracker, recorder
 
     async def unmount(self, table: Sequence[Mount], chosen: Sequence[Mount], deadline: Deadline) -> None:
@@ -146,7 +154,7 @@ class _Round:
         processes: Processes,
         tracker: PodTracker,
         recorder: Recorder,
-        troubles: dict[str, str],
+        troubles: Troubles,
         deadline: Deadline,
     ) -> None:
         self._mounts, self._processes = mounts, processes
@@ -170,11 +178,14 @@ class _Round:
                 gone.cancel()
 
     async def _take_down(self, step: Unmount) -> bool:
-        path, troubles = step.mount.path, self._troubles
+        path, causes, unanswered = step.mount.path, self._troubles.causes, self._troubles.unanswered
         if not all([await self._gone[other] for other in step.after]):
-            troubles[path] = "another mount is still on top of it"
+            causes[path] = "another mount is still on top of it"
             return False
-        began, troubles[path] = now(), UNANSWERED if step.sync else "time ran out"
+        began, causes[path] = now(), UNANSWERED if step.sync else "time ran out"
+        was_unanswered = path in unanswered
+        if step.sync:
+            unanswered[path] = step.mount
         try:
             if step.obstacle:
                 raise MountError(step.obstacle)
@@ -182,10 +193,13 @@ class _Round:
                 raise MountError(f"{step.isolate} doesn't answer, and unmounting would reach beyond it")
             outcome, detail = await self._unmount(step)
         except MountError as error:
-            troubles[path] = str(error)
+            causes[path] = str(error)
+            if error.code != errno.ETIMEDOUT and not was_unanswered:
+                unanswered.pop(path, None)
             # Propagation or kubelet was quicker. The clean-up checks that against the table.
             return error.code in _NOT_MOUNTED
-        del troubles[path]
+        del causes[path]
+        unanswered.pop(path, None)
         self._recorder.record(Topic.MOUNT, path, outcome, detail, now() - began, fstype=step.mount.fstype)
         return True
 
@@ -249,7 +263,7 @@ class _Round:
 
     async def _detach(self, step: Unmount, why: str) -> tuple[Outcome, str]:
         if not await self._in_time("detach", step.mount.path, self._last_resort()):
-            raise MountError(f"{why}; not even a lazy detach returned")
+            raise MountError(f"{why}; not even a lazy detach returned", errno.ETIMEDOUT)
         return Outcome.DETACHED, why
 
     async def _in_time(self, action: MountAction, path: str, deadline: Deadline) -> bool:
