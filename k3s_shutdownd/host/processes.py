@@ -181,11 +181,13 @@ def sockets_of_pods(uids: Collection[str], scan: Iterable[Process]) -> dict[str,
             members[uid].append(process)
     found = {HOST: list(on_the_host.values())}
     for uid, processes in members.items():
-        if network_of(processes[0]) == host:  # There only the descriptors tell whose a socket is.
+        # The sandbox's process is the oldest, and the least likely to have exited since the scan.
+        oldest = min(processes, key=lambda process: process.started)
+        if network_of(oldest) == host:  # There only the descriptors tell whose a socket is.
             inodes = set().union(*map(socket_inodes, processes))
             found[uid] = [on_the_host[inode] for inode in inodes if inode in on_the_host]
         else:
-            found[uid] = _sockets_beside(processes[0])
+            found[uid] = _sockets_beside(oldest)
     return found
 
 

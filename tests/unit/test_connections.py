@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 import random
 import socket
 from dataclasses import replace
@@ -14,7 +15,8 @@ from k3s_shutdownd.core.pods import Pod, names_in
 from k3s_shutdownd.core.processes import Socket
 from k3s_shutdownd.core.report import Result, Topic
 from k3s_shutdownd.core.services import Endpoint, Service
-from k3s_shutdownd.host.processes import sockets_here
+from k3s_shutdownd.host.processes import sockets_here, sockets_of_pods
+from k3s_shutdownd.host.procfs import identify
 from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.order import connections_among
 from k3s_shutdownd.plan.plan import make_plan
@@ -71,6 +73,14 @@ def test_the_kernel_s_sockets(listening, address):
             ends = client.getsockname()[:2], client.getpeername()[:2]
             found = {each for each in sockets_here().values() if each.local in ends}
     assert found == {Socket(*ends, was_accepted=False), Socket(*reversed(ends), was_accepted=True)}
+
+
+def test_a_process_that_has_exited_since_the_scan_hides_no_connection():
+    myself = replace(identify(os.getpid()), owners=frozenset({"pod"}))
+    exited = replace(myself, pid=2**30, started=myself.started + 1)
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as client:
+        found = sockets_of_pods({"pod"}, [exited, myself])
+        assert client.getsockname() in [each.local for each in found["pod"]]
 
 
 @pytest.mark.parametrize(
