@@ -1,7 +1,5 @@
 """A fresh k3s install with the workloads that come with it, and pods that need them in order to stop."""
 
-import itertools
-
 from tests.e2e.conftest import layout
 from tests.e2e.product import come_back, only_on, power_off, stories, wait_for_pod_list
 from tests.lab import now, shop, stock, wait
@@ -79,8 +77,7 @@ def assert_a_power_cycle_does_the_shop_no_harm(node):
     notes = [what for other in lab.nodes.values() for _, _, what in other.evidence(began)]
     assert [what for what in notes if what.startswith("took")] == ["took the lease from nobody"]
     calls = [call for other in dict.fromkeys([node, *lab.nodes.values()]) for call in scene.csi_calls(other, began)]
-    # kubelet sometimes repeats a call, as CSI allows.
-    assert [call for call, _ in itertools.groupby(calls)] == ["unpublish", "unstage", "stage", "publish"]
+    assert calls == ["unpublish", "unstage", "stage", "publish"]
     return scene.database.node
 
 

@@ -41,6 +41,8 @@ def clear(lab: Lab, timeout: float = 90) -> None:
             log.unlink()
         for volume in node.path(f"{node.data_dir}/storage").glob("pvc-*"):
             shutil.rmtree(volume)
+        if not node.is_on:
+            _forget_csi_volumes(node)
     for entry in lab.san.glob("[!.]*"):
         shutil.rmtree(entry) if entry.is_dir() and not entry.is_symlink() else entry.unlink()
 
@@ -55,6 +57,13 @@ def wipe_runtime(node: Node) -> None:
     node.cut_power()
     shutil.rmtree(node.path(f"{node.data_dir}/agent/containerd"))
     node.path(f"{node.data_dir}/agent/images/imported").unlink(missing_ok=True)
+
+
+def _forget_csi_volumes(node: Node) -> None:
+    """Otherwise the next kubelet would have the next test's driver take them down, at any time in that test."""
+    root = node.path(node.kubelet_root)
+    for directory in (*root.glob("pods/*/volumes/kubernetes.io~csi"), *root.glob("plugins/kubernetes.io/csi")):
+        shutil.rmtree(directory)
 
 
 def _remove_pods(lab: Lab, keep_storage: bool) -> bool:
