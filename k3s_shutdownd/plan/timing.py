@@ -40,7 +40,7 @@ class Timetable:
         return self.trigger + self.total
 
     def phases_end(self) -> float:
-        return self.end() - min(1.0, self._span / 20)
+        return self.end() - min(1.0 + self.node_lag, self._span / 20)
 
     def finalize_end(self) -> float:
         return self.phases_end() - self.moment / 10

@@ -20,6 +20,7 @@ from k3s_shutdownd.shutdown.pods.deletions import Deletions
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.ready_pods import ReadyPods
 from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.sweep import Sweep
 from k3s_shutdownd.shutdown.traffic.endpoints import Outages
 from k3s_shutdownd.shutdown.traffic.hand_overs import HandOvers
 
@@ -120,11 +121,14 @@ class Finalize:
     hand_overs: HandOvers
     outages: Outages
     tracker: PodTracker
+    sweep: Sweep
     recorder: Recorder
 
     async def run(self, deadline: Deadline) -> None:
         cluster, deadline = self.cluster, deadline.until(Timetable.finalize_end)
-        self.tracker.record_the_rest()  # The clean-up may not have got that far.
+        # The clean-up may not have got that far.
+        self.tracker.record_the_rest()
+        self.sweep.record_the_rest()
         self.outages.record()
         deadline = deadline.within(timeouts.MOMENT) if cluster.is_going_down else deadline
         # It may be back, and nobody else would mark our pods not ready.

@@ -21,7 +21,7 @@ from k3s_shutdownd.shutdown.storage.unmounting import UNANSWERED, Unmounter
 from k3s_shutdownd.store.checkpoint import Checkpoint
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sweep:
     installation: Installation
     containerd: Containerd
@@ -32,6 +32,7 @@ class Sweep:
     checkpoint: Checkpoint
     recorder: Recorder
     stop_using_runtime: Callable[[], object]
+    _has_named_mounts: bool = False
 
     async def run(self, deadline: Deadline) -> None:
         tracker, deadline = self.tracker, deadline.until(Timetable.sweep_end)
@@ -55,13 +56,18 @@ class Sweep:
         foreign = await self.processes.networks_of([each for each in scan if not each.owners & tracker.owned])
         table = self.mounts.table()
         await self.unmounter.unmount(table, self._leftover_mounts(table, foreign), deadline)
-        # The mounts come first: naming them takes no time, so not even a deadline that has passed can prevent it.
-        self._name_leftover_mounts(foreign)
+        self._name_mounts(self._leftover_mounts(self.mounts.table(), foreign))
         await self._name_leftover_processes(deadline)
 
-    def _name_leftover_mounts(self, foreign_networks: Collection[str]) -> None:
+    def record_the_rest(self) -> None:
+        """If the clean-up was cut off, this names the volumes that may hold data. There is no time for the others."""
+        if not self._has_named_mounts:
+            volumes = volume_mounts(self.mounts.table(), self.installation.kubelet_root)
+            self._name_mounts([mount for mount in volumes if mount.fstype != "tmpfs"])
+
+    def _name_mounts(self, left: Sequence[Mount]) -> None:
         recorder, troubles = self.recorder, self.unmounter.troubles
-        left = self._leftover_mounts(self.mounts.table(), foreign_networks)
+        self._has_named_mounts = True
         for mount in left:
             cause = troubles.causes.get(mount.path, "still mounted")
             recorder.record(Topic.MOUNT, mount.path, Outcome.LEFT, cause, fstype=mount.fstype)

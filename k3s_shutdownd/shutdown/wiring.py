@@ -168,7 +168,7 @@ class Steps:
         )
         adapters = machine.installation, machine.containerd, processes, mounts
         self.sweep = Sweep(*adapters, tracker, unmounter, self._checkpoint, recorder, self._stop_using_runtime)
-        self.finalize = Finalize(cluster, deletions, hand_overs, self._outages, tracker, recorder)
+        self.finalize = Finalize(cluster, deletions, hand_overs, self._outages, tracker, self.sweep, recorder)
 
 
 def _own_orphans(machine: Machine) -> OrphanController | None:

@@ -160,13 +160,18 @@ def nfs_dead(vm, nfs, healthy, request):
         vm.press_power_button()
         vm.wait_off(2 * PATIENCE)
 
-    print(*said(vm, 0, "-p", "info"), sep="\n")
-    return types.SimpleNamespace(
-        shutdown=shutdown, report=shutdown.report, off_after=now() - pressed, limit=limit, loops=loops
-    )
+    seen = types.SimpleNamespace(shutdown=shutdown, report=shutdown.report, off_after=now() - pressed, limit=limit)
+    # On a slow host, stopping k3s and signalling the pods can take all of the shorter limit.
+    seen.is_overwhelmed = bool(loops) and limit == 40
+    return seen
 
 
 class TestWithADeadNfsServer:
+    @pytest.fixture(autouse=True)
+    def _show_the_journal(self, vm, nfs_dead):
+        for entry in vm.journal("-t", "k3s-shutdownd", "-p", "info", boot=vm.boot_id):
+            print(entry["MESSAGE"])
+
     def test_the_lock_is_released_by_the_deadline(self, vm, nfs_dead, request):
         logind = vm.journal("-u", "systemd-logind", boot=vm.boot_id)
         pressed, released = (
@@ -177,18 +182,23 @@ class TestWithADeadNfsServer:
         assert not [entry for entry in logind if "inhibitor timeout" in entry["MESSAGE"]]
         seconds = {"released after": released - pressed, "off after": nfs_dead.off_after}
         request.node.user_properties += [(name, f"{value:.1f} s") for name, value in seconds.items()]
+        request.node.user_properties += [(kind, "/".join(mounts(nfs_dead.report, kind))) for kind in ("ext4", "nfs4")]
 
     def test_the_report_names_the_writer_and_its_mount(self, nfs_dead):
         report = nfs_dead.report
         assert report["result"] == "unclean" and report.pod("nfs")["outcome"] == "killed"
-        assert mounts(report, "nfs4") in (["forced"], ["detached"])
+        [outcome] = mounts(report, "nfs4")
+        assert outcome in ("forced", "detached") or (nfs_dead.is_overwhelmed and outcome == "left")
 
     def test_the_other_pods_and_the_ext4_volume_come_to_no_harm(self, vm, nfs_dead):
         stories = [story for who, story in nfs_dead.shutdown.stories.items() if who != "nfs"]
-        if nfs_dead.loops and nfs_dead.limit == 40 and "Runtime" in nfs_dead.report.about("note"):
+        if nfs_dead.is_overwhelmed and "Runtime" in nfs_dead.report.about("note"):
             # Stopping k3s and starting containerd alone can take all the time that the pods have.
             assert [story[-2:] for story in stories] == [GRACEFUL[1:]] * 2
         else:
             assert stories == [GRACEFUL] * 2
-        assert mounts(nfs_dead.report, "ext4") == ["unmounted"] * 2 and not needs_recovery(vm.volume)
+        outcomes = mounts(nfs_dead.report, "ext4")
+        # What the daemon has no time to unmount is named, and left to systemd.
+        assert outcomes == ["unmounted"] * 2 or (nfs_dead.is_overwhelmed and len(outcomes) == 2)
+        assert not needs_recovery(vm.volume)
         assert run("debugfs", "-R", "cat /file", vm.volume) == WRITTEN

@@ -8,7 +8,7 @@ import pytest
 import k3s_shutdownd.daemon.service  # noqa: F401 - it declares every schema that a shutdown uses
 from k3s_shutdownd.core import schema
 from k3s_shutdownd.core.config import Config
-from k3s_shutdownd.core.report import Outcome, Topic, Trigger
+from k3s_shutdownd.core.report import Topic, Trigger
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import now, pause_while_busy
 from k3s_shutdownd.node.facts import Questions
@@ -17,7 +17,7 @@ from k3s_shutdownd.shutdown.recorder import Observer
 from k3s_shutdownd.shutdown.run import Request, run_shutdown
 from tests.unit.fakes import begin_shutdown, hang
 from tests.unit.samples import report_numbered
-from tests.unit.simulation import NEVER, outcomes
+from tests.unit.simulation import NEVER
 from tests.unit.virtual_time import in_virtual_time
 
 
@@ -78,19 +78,18 @@ async def test_a_slow_runtime_has_time_for_the_signal_after_a_hook_that_hangs(no
     assert node.story("web") == ["hook", "signal", "exited"]
 
 
+@pytest.mark.parametrize("scan_takes", [2, NEVER])
 @in_virtual_time
-async def test_a_mount_that_is_left_is_named_however_slow_the_scans_become(node, machine):
+async def test_a_mount_that_is_left_is_named_however_slow_the_scans_become(node, machine, scan_takes):
     node.add_pod("writer", None, volume=True)
     node.faults = {"mounts.perform": hang}
-    machine.containerd.pods_on_file = Mock(side_effect=lambda: slow_down_scans(machine))
+
+    async def slow_down_scans():
+        machine.processes.scan = slowed(machine.processes.scan, scan_takes)
+
+    node.faults["containerd.pods_on_file"] = slow_down_scans  # The clean-up begins with that call.
     report = await begin_shutdown(node, machine, limit=40)
-    assert outcomes(report, Topic.MOUNT) == {node.volume_of("writer"): Outcome.LEFT}
-
-
-async def slow_down_scans(machine):
-    """The clean-up begins by reading the runtime's files."""
-    machine.processes.scan = slowed(machine.processes.scan, 2)
-    return []
+    assert [(each.subject, each.outcome) for each in report.about(Topic.MOUNT)] == [(node.volume_of("writer"), "left")]
 
 
 def test_no_code_is_generated_once_the_schemas_are_prepared(monkeypatch):
