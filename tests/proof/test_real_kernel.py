@@ -160,10 +160,9 @@ def nfs_dead(vm, nfs, healthy, request):
         vm.press_power_button()
         vm.wait_off(2 * PATIENCE)
 
-    seen = types.SimpleNamespace(shutdown=shutdown, report=shutdown.report, off_after=now() - pressed, limit=limit)
-    # On a slow host, stopping k3s and signalling the pods can take all of the shorter limit.
-    seen.is_overwhelmed = bool(loops) and limit == 40
-    return seen
+    return types.SimpleNamespace(
+        shutdown=shutdown, report=shutdown.report, off_after=now() - pressed, limit=limit, loops=loops
+    )
 
 
 class TestWithADeadNfsServer:
@@ -187,18 +186,14 @@ class TestWithADeadNfsServer:
     def test_the_report_names_the_writer_and_its_mount(self, nfs_dead):
         report = nfs_dead.report
         assert report["result"] == "unclean" and report.pod("nfs")["outcome"] == "killed"
-        [outcome] = mounts(report, "nfs4")
-        assert outcome in ("forced", "detached") or (nfs_dead.is_overwhelmed and outcome == "left")
+        assert mounts(report, "nfs4") in (["forced"], ["detached"])
 
     def test_the_other_pods_and_the_ext4_volume_come_to_no_harm(self, vm, nfs_dead):
         stories = [story for who, story in nfs_dead.shutdown.stories.items() if who != "nfs"]
-        if nfs_dead.is_overwhelmed and "Runtime" in nfs_dead.report.about("note"):
+        if nfs_dead.loops and nfs_dead.limit == 40 and "Runtime" in nfs_dead.report.about("note"):
             # Stopping k3s and starting containerd alone can take all the time that the pods have.
             assert [story[-2:] for story in stories] == [GRACEFUL[1:]] * 2
         else:
             assert stories == [GRACEFUL] * 2
-        outcomes = mounts(nfs_dead.report, "ext4")
-        # What the daemon has no time to unmount is named, and left to systemd.
-        assert outcomes == ["unmounted"] * 2 or (nfs_dead.is_overwhelmed and len(outcomes) == 2)
-        assert not needs_recovery(vm.volume)
+        assert mounts(nfs_dead.report, "ext4") == ["unmounted"] * 2 and not needs_recovery(vm.volume)
         assert run("debugfs", "-R", "cat /file", vm.volume) == WRITTEN
