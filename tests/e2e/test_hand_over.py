@@ -74,6 +74,7 @@ def test_no_request_fails_and_pods_that_stay_resolve_names_to_the_end(lab, name)
     lookup = f"timeout 2 nslookup -type=a kubernetes.default.svc.cluster.local && {{ {note('resolved')}; }}"
     lab.apply(workload("DaemonSet", "shipper", pod_spec(teardown=lookup, **only_on(victim))))
     targets = traffic.deploy(victim)
+    lab.wait(lambda: any("shipper" in who for _, who, _ in victim.evidence()), 60, "start of the shipper")
     lab.apply(budget("solo", "solo", minAvailable=1))
     assert {each["staysUp"] for each in forecasts(victim).values()} == {True}
 
