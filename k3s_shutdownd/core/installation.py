@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from k3s_shutdownd.core.processes import Process
+
 EMBEDDED_CRI_SOCKET = "/run/k3s/containerd/containerd.sock"
 
 
@@ -61,6 +63,8 @@ class Installation:
     killing_lines: tuple[str, ...] = ()
     """By these lines of its unit, stopping k3s may kill every container. Each comes with its place."""
     containerd: ContainerdSettings = field(default=ContainerdSettings(), repr=False)
+    main_process: Process | None = field(default=None, compare=False)
+    """It is set if the unit was active when it was found."""
 
     @property
     def role(self) -> str:

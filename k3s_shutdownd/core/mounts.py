@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _ESCAPE = re.compile(r"\\([0-3][0-7]{2})")
+_NOTHING_TO_FLUSH = {"devtmpfs", "hugetlbfs", "mqueue", "nsfs", "overlay", "proc", "ramfs", "sysfs", "tmpfs"}
 _SHARED_FILE_SYSTEMS = {"9p", "ceph", "cifs", "fuse", "gfs2", "lustre", "nfs", "nfs4", "ocfs2", "smb3", "virtiofs"}
 
 _NETWORK_NAMESPACES = ("/run/netns/cni-", "/var/run/netns/cni-")
@@ -27,6 +28,10 @@ class Mount:
     fstype: str
     peer_group: int | None = None
     master_group: int | None = None
+
+    @property
+    def needs_flushing(self) -> bool:
+        return self.fstype not in _NOTHING_TO_FLUSH
 
     @property
     def may_be_shared(self) -> bool:

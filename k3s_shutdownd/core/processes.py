@@ -1,5 +1,6 @@
 """These values describe processes and their sockets, and what their cgroups say of them."""
 
+import functools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ def pod_uid_in(cgroup: str) -> str | None:
     return match[1].replace("_", "-") if match else None
 
 
+@functools.lru_cache(maxsize=1024)  # Every scan meets the same cgroups again.
 def owners_in(cgroup: str) -> frozenset[str]:
     paths = "\n".join(dict.fromkeys(line.split(":", 2)[-1] for line in cgroup.splitlines()))  # v1 repeats them.
     uid = pod_uid_in(paths)

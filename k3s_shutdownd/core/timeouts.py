@@ -77,6 +77,9 @@ POD_RECOVERY = 120.0
 LOGIND_DEFAULT_LIMIT = 5.0
 """logind lets a lock delay a shutdown for this long, unless it is configured."""
 
+STARVED_SCAN = 0.2
+"""A scan of /proc takes a hundredth of a second, and this long only on a node that is short of processor time."""
+
 # These say what the order of the pods is worth.
 HEAD_START = 8.0
 """A tier has this to itself before a later one's grace may cost the order."""

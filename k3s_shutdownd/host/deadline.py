@@ -81,11 +81,17 @@ class Deadline:
     def begin_anew(self) -> None:
         self._redraw(replace(self.timetable, trigger=now(), elapsed=0))
 
-    def provide_for(self, pods: int, inventory_took: float) -> None:
-        timetable = self.timetable
-        pods, slowest = max(pods, timetable.pods), max(int(inventory_took), timetable.slowest_inventory)
-        if (pods, slowest) != (timetable.pods, timetable.slowest_inventory):
-            self._redraw(replace(timetable, pods=pods, slowest_inventory=slowest))
+    def provide_for(self, pods: int, inventory_took: float, *, is_starved: bool) -> None:
+        """The timetable goes by the worst that has been seen."""
+        old = self.timetable
+        new = replace(
+            old,
+            pods=max(pods, old.pods),
+            slowest_inventory=max(int(inventory_took), old.slowest_inventory),
+            is_starved=is_starved or old.is_starved,
+        )
+        if new != old:
+            self._redraw(new)
 
     async def reached(self) -> None:
         while not self.has_passed:

@@ -10,6 +10,7 @@ from k3s_shutdownd.core.mounts import is_below
 from k3s_shutdownd.core.processes import Process, owners_in
 
 _KERNEL_THREAD = 0x00200000
+_KTHREADD = 2
 
 
 def boot_id() -> str:
@@ -24,11 +25,11 @@ def boot_time() -> int:
 def identify(pid: int) -> Process | None:
     """Returns None if the process has exited, or is a kernel thread."""
     try:
-        name, _, rest = _read(f"/proc/{pid}/stat").partition("(")[2].rpartition(") ")
+        name, _, rest = _read_at_once(f"/proc/{pid}/stat").partition("(")[2].rpartition(") ")
         fields = rest.split()
         if not fields or int(fields[6]) & _KERNEL_THREAD or (fields[0] in "ZX" and int(fields[17]) <= 1):
             return None
-        return Process(pid, int(fields[19]), name, int(fields[1]), owners_in(_read(f"/proc/{pid}/cgroup")))
+        return Process(pid, int(fields[19]), name, int(fields[1]), owners_in(_read_at_once(f"/proc/{pid}/cgroup")))
     except OSError:
         return None
 
@@ -43,7 +44,17 @@ def shares_mounts_with_init(pid: int) -> bool:
 
 
 def all_processes() -> Iterator[Process]:
-    return filter(None, (identify(int(entry.name)) for entry in os.scandir("/proc") if entry.name.isdigit()))
+    kernel_threads = _kernel_threads()
+    pids = (int(entry.name) for entry in os.scandir("/proc") if entry.name.isdigit())
+    return filter(None, (identify(pid) for pid in pids if pid not in kernel_threads))
+
+
+def _kernel_threads() -> set[int]:
+    """They are most of what /proc lists, so a scan saves most of its time if it needn't look at each."""
+    with contextlib.suppress(OSError):
+        if identify(_KTHREADD) is None:  # In a pid namespace, an ordinary process has that pid.
+            return set(map(int, _read(f"/proc/{_KTHREADD}/task/{_KTHREADD}/children").split()))
+    return set()
 
 
 def is_shim_of(shim: Process, address: Path) -> bool:
@@ -108,6 +119,14 @@ def _link(path: str) -> str:
         return ""
 
 
+def _read_at_once(path: str) -> str:
+    """Use it for a short file that the kernel makes in one piece. It takes three system calls in place of seven."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.fsdecode(os.read(descriptor, 1 << 16))
+    finally:
+        os.close(descriptor)
+
+
 def _read(path: str) -> str:
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - a scan is twice as fast without Path
-        return os.fsdecode(file.readall())
+    return os.fsdecode(Path(path).read_bytes())

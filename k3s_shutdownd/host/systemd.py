@@ -28,7 +28,7 @@ _PINGS_PER_PERIOD = 3
 SYSTEMD_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 PROPERTIES = (
-    *("Id", "LoadState", "ActiveState", "UnitFileState", "Type"),
+    *("Id", "LoadState", "ActiveState", "MainPID", "UnitFileState", "Type"),
     *("ExecStartEx", "Environment", "EnvironmentFiles", "UnsetEnvironment", "WorkingDirectory"),
     *("KillMode", "ExecStop", "ExecStopPost", "FragmentPath", "DropInPaths"),
 )
@@ -47,6 +47,7 @@ class ServiceUnit:
     name: str
     load_state: str
     active_state: str
+    main_pid: int
     is_enabled: bool
     is_oneshot: bool
     program: str
@@ -95,6 +96,7 @@ def _parse_service(block: str) -> ServiceUnit:
         name=values["Id"],
         load_state=values["LoadState"],
         active_state=values["ActiveState"],
+        main_pid=int(values["MainPID"] or 0),
         is_enabled=values["UnitFileState"].startswith("enabled"),
         is_oneshot=values["Type"] == "oneshot",
         program=program,

@@ -16,6 +16,7 @@ from k3s_shutdownd.core.errors import ConfigError, K3sNotFoundError, SystemdErro
 from k3s_shutdownd.core.installation import EMBEDDED_CRI_SOCKET, Installation, Location
 from k3s_shutdownd.core.processes import K3S_NAMES
 from k3s_shutdownd.host.files import read_text_or_nothing, real_path
+from k3s_shutdownd.host.procfs import identify
 from k3s_shutdownd.host.systemd import ServiceUnit, Systemd
 from k3s_shutdownd.host.waiting import in_thread, result_within
 from k3s_shutdownd.host.yaml_files import read_mapping
@@ -93,6 +94,7 @@ def _installation(settings: Settings, known: Location) -> Installation:
         is_etcd_only=is_etcd_only,
         killing_lines=settings.unit.killing_lines,
         containerd=containerd_settings(settings, known.binaries),
+        main_process=identify(settings.unit.main_pid) if settings.unit.is_active else None,
     )
 
 

@@ -122,6 +122,7 @@ class Unit:
     name: str
     is_server: bool
     is_active: bool
+    main_pid: int
     arguments: list[str] = field(repr=False)
     """These are k3s's flags, without the subcommand. Like the environment, they may hold its token."""
     environment: dict[str, str] = field(repr=False)
@@ -173,6 +174,7 @@ def _unit(service: ServiceUnit, known: Location | None) -> Unit | None:
         name=service.name,
         is_server=known.is_server if known and known.is_server is not None else invocation.subcommand == "server",
         is_active=service.active_state == "active",
+        main_pid=service.main_pid,
         arguments=invocation.arguments,
         environment=environment | invocation.assignments,
         working_directory=service.working_directory,

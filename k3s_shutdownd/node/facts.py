@@ -23,12 +23,14 @@ from k3s_shutdownd.core.nodes import (
 )
 from k3s_shutdownd.core.placement import ClaimedVolume
 from k3s_shutdownd.core.pods import Pod
+from k3s_shutdownd.core.processes import Socket
 from k3s_shutdownd.core.services import Service, Webhooks, merged
 from k3s_shutdownd.core.workloads import most_cautious
 from k3s_shutdownd.host.deadline import Deadline
+from k3s_shutdownd.host.systemd import UnitState
 from k3s_shutdownd.host.waiting import all_of, first_of, now, retry_until
 from k3s_shutdownd.k3s.releases import runs_on_after_term
-from k3s_shutdownd.node.interfaces import Admin, Api, Mounts, Proxy, Systemd, Volumes
+from k3s_shutdownd.node.interfaces import Admin, Api, Mounts, Processes, Proxy, Systemd, Volumes
 from k3s_shutdownd.node.inventory import Inventory, PodFinder
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.budgets import budget_may_change_the_action, explain_refusal
@@ -165,7 +167,8 @@ class FactFinder:
                 except ApiError as error:
                     found[pod.uid] = error
 
-        await deadline.allows(all_of(*map(rehearse, pods)))
+        if not deadline.has_passed:
+            await deadline.allows(all_of(*map(rehearse, pods)))
         return found
 
     async def explain(self, pod: Pod, refusal: ApiError) -> str:
@@ -272,13 +275,16 @@ class FactFinder:
         return await questions.ask("the Deployments' strategies and replicas", of_all)
 
     async def _kubelet_runs(self, questions: Questions) -> bool:
-        unit = self.installation.unit
-        state = await questions.ask(f"the state and the processes of {unit}", partial(self.systemd.unit_state, unit))
+        look = partial(state_of_k3s, self.installation, self.systemd, self.pods.processes)
+        state = await questions.ask(f"the state and the processes of {self.installation.unit}", look)
         return state is not None and state.active
 
     async def _connections(self, questions: Questions, found: Inventory, services: Sequence[Service]) -> Connections:
-        pods = found.running
-        look = partial(self.pods.processes.sockets, {pod.uid for pod in pods}, found.processes)
+        pods, processes = found.running, self.pods.processes
+
+        async def look() -> dict[str, list[Socket]]:
+            return await processes.sockets({pod.uid for pod in pods}, await processes.scan())
+
         sockets = await questions.ask("the pods' connections", look)
         return Connections(are_known=False) if sockets is None else connections_among(pods, sockets, services)
 
@@ -289,8 +295,15 @@ class FactFinder:
         return await questions.ask("the imported images", self.pods.cri.pinned_images)
 
 
+async def state_of_k3s(installation: Installation, systemd: Systemd, processes: Processes) -> UnitState:
+    """systemd takes seconds to answer on a starved node, so it is asked only if the k3s that we found has gone."""
+    if (main := installation.main_process) and processes.is_alive(main):
+        return UnitState("active", main.pid)
+    return await systemd.unit_state(installation.unit)
+
+
 def _of_this_machine(deadline: Deadline, others: Questions) -> Questions:
-    return Questions(deadline.portion(timing.for_others), others.unknowns).briefly()
+    return Questions(deadline.portion(timing.for_others).until(Timetable.facts_end), others.unknowns).briefly()
 
 
 async def _unless(interrupted: asyncio.Event, work: Callable[[], Awaitable[T]]) -> T | None:

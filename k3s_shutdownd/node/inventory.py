@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CriError
 from k3s_shutdownd.core.pods import Container, Pod
-from k3s_shutdownd.core.processes import Process, leaders
+from k3s_shutdownd.core.processes import leaders
 from k3s_shutdownd.host.waiting import now
 from k3s_shutdownd.node.interfaces import Containerd, Cri, Processes
 
@@ -19,8 +20,13 @@ class Inventory:
     """Every container that runs is accounted for."""
     under_runc: Collection[str] = ()
     """These are the ids of the sandboxes and containers whose processes are children of runc's shim."""
-    processes: Sequence[Process] = ()
     took: float = 0
+    scan_took: float = 0
+
+    @property
+    def shows_starvation(self) -> bool:
+        """The scan of /proc waits for nothing but the processor."""
+        return self.took >= timeouts.SETTLE and self.scan_took >= timeouts.STARVED_SCAN
 
     @property
     def running(self) -> list[Pod]:
@@ -35,13 +41,12 @@ class PodFinder:
     has_embedded_containerd: bool
     """Only then do the runtime's files show every container."""
 
-    async def take_inventory(self, known: Iterable[Pod]) -> Inventory:
+    async def take_inventory(self, known: Iterable[Pod], cri_problem: str | None = None) -> Inventory:
+        """With a `cri_problem`, the runtime is known to be gone, and isn't waited for."""
         pods, began = {pod.uid: pod for pod in known}, now()
-        try:
-            found, problem = await self.cri.pods(pods), None
-        except CriError as error:
-            found, problem = await self.containerd.pods_on_file(), str(error)
-        processes, members = await self.processes.scan(), defaultdict(list)
+        found, problem = await self._list(pods, cri_problem)
+        scan_began, processes = now(), await self.processes.scan()
+        scan_took, members = now() - scan_began, defaultdict(list)
         for process in processes:
             for owner in process.owners:
                 members[owner].append(process)
@@ -65,7 +70,15 @@ class PodFinder:
                 dead_sandboxes=pod.dead_sandboxes,
             )
         is_complete = not problem or self.has_embedded_containerd
-        return Inventory(list(pods.values()), problem, is_complete, under_runc, processes, now() - began)
+        return Inventory(list(pods.values()), problem, is_complete, under_runc, now() - began, scan_took)
+
+    async def _list(self, known: dict[str, Pod], problem: str | None) -> tuple[list[Pod], str | None]:
+        if problem is None:
+            try:
+                return await self.cri.pods(known), None
+            except CriError as error:
+                problem = str(error)
+        return await self.containerd.pods_on_file(), problem
 
 
 def identifiers(pods: Iterable[Pod]) -> set[str]:

@@ -30,6 +30,8 @@ class Timetable:
     pods: int = 0
     slowest_inventory: int = 0
     """It took this many whole seconds, which shows how slow the node is."""
+    is_starved: bool = False
+    """A slow inventory was due to the node itself, and not only to a runtime that stalled."""
 
     @cached_property
     def total(self) -> float:
@@ -65,8 +67,12 @@ class Timetable:
 
     def api_end(self) -> float:
         """Returns when k3s must be told to stop. However short the time, the cordon gets a chance before that."""
-        hooks_and_signals = 2 + 0.1 * self.pods
+        hooks_and_signals = 2 + 0.1 * self.pods + (4 * self.node_lag if self.is_starved else 0)
         return max(self.pods_end_with_k3s() - hooks_and_signals, self._now + min(2.0, self._span / 8))
+
+    def facts_end(self) -> float:
+        """The plan does without what this machine hasn't told by then."""
+        return self.api_end() + self.moment
 
     def backstop(self, due: float) -> float:
         """A phase that should have ended by itself is cut off at this moment."""
@@ -110,6 +116,22 @@ class Timetable:
         Most pods need far less than they ask.
         """
         return min(10.0, max(0.0, self.pods_end() - self._now) / 8)
+
+    def for_the_runtime(self, left: float, spare: float) -> float:
+        """Without it there is no hook, and perhaps the wrong signal. So it is worth some of the pods' grace."""
+        return min(max(0.0, left - self.node_lag) * 2 / 3, max(spare, timeouts.RUNTIME_START))
+
+    def is_too_slow_for_the_runtime(self, wait: float) -> bool:
+        """A containerd that can't be up in time would only take the processor from the pods.
+
+        Stopping k3s and starting containerd take as long as five inventories at least. Hooks are worth a try,
+        though, unless an inventory has taken a twentieth of the deadline too.
+        """
+        return self.is_starved and self.slowest_inventory >= max(self.total / 20, wait / 5)
+
+    def for_a_pre_stop_hook(self, left: float) -> float:
+        """Where the deadline cuts a grace short, the signal must still follow."""
+        return max(0.0, left - min(timeouts.KUBELET_EXTENSION, left / 2) - self.node_lag)
 
     def period_kept(self, configured: float) -> float:
         """The periods that were configured by priority shrink alike."""
@@ -161,11 +183,6 @@ def fair_share(asked: float, others: Sequence[float], seconds: float) -> float:
 def for_others(left: float) -> float:
     """Returns the time for one wait on something that the pods can stop without, such as the API or k3s's own exit."""
     return left / 4
-
-
-def for_the_runtime(left: float, spare: float, lag: float) -> float:
-    """Without it there is no hook, and perhaps the wrong signal. So it is worth some of the pods' grace."""
-    return min(max(0.0, left - lag) * 2 / 3, max(spare, timeouts.RUNTIME_START))
 
 
 def between_pings(waited: float) -> float:
@@ -228,11 +245,6 @@ def for_a_signal_in_doubt(left: float) -> float:
     After that, a second signal is a lesser evil than none.
     """
     return left / 2
-
-
-def for_a_pre_stop_hook(left: float, lag: float) -> float:
-    """Where the deadline cuts a grace short, the signal must still follow."""
-    return max(0.0, left - min(timeouts.KUBELET_EXTENSION, left / 2) - lag)
 
 
 def for_an_answer(left: float, until_next_tier: float, lag: float) -> float:

@@ -75,7 +75,8 @@ class Budgets:
         pod = planned.pod
         while True:
             try:
-                if await answers_by.within(timeouts.SLOW_CALL).allows(self.rehearse(plan_of_pod())):
+                answer_by = answers_by.within(timeouts.SLOW_CALL)
+                if not answer_by.has_passed and await answer_by.allows(self.rehearse(plan_of_pod())):
                     return self._recorder.stop_waiting(pod)
                 # A short deadline is no fault, unless the last copy of some data may be at stake.
                 outcome = Outcome.DEGRADED if planned.holds_data else Outcome.NOTED

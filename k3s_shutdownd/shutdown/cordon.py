@@ -10,7 +10,6 @@ from k3s_shutdownd.core.messages import LastShutdown
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import all_of, within
 from k3s_shutdownd.kube.nodes import DAEMON_STATUS
-from k3s_shutdownd.node.interfaces import Systemd
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
@@ -20,6 +19,7 @@ from k3s_shutdownd.shutdown.pods.deletions import Deletions
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.ready_pods import ReadyPods
 from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.stop_k3s import K3sProcess
 from k3s_shutdownd.shutdown.sweep import Sweep
 from k3s_shutdownd.shutdown.traffic.endpoints import Outages
 from k3s_shutdownd.shutdown.traffic.hand_overs import HandOvers
@@ -29,7 +29,7 @@ from k3s_shutdownd.shutdown.traffic.hand_overs import HandOvers
 class Cordon:
     installation: Installation
     boot_id: str
-    systemd: Systemd
+    k3s: K3sProcess
     cluster: Cluster
     tracker: PodTracker
     planner: Planner
@@ -56,7 +56,8 @@ class Cordon:
         """If the API can't be waited for, it is told all this whenever it answers."""
         cluster, patience, cordoning = self.cluster, _patience(deadline), None
         # No pod can be stopped without the inventory, so it doesn't wait for the API.
-        self.tracker.begin_inventory()
+        if cluster.view.pods.fresh:
+            self.tracker.begin_inventory()
         self.cluster_shutdown.heed_announcement()
         if await self._api_may_answer():
             cluster.open()
@@ -89,7 +90,7 @@ class Cordon:
     async def _only_server_is_down(self) -> bool:
         if self.planner.facts.is_only_server:
             with self.recorder.despite_failure():
-                return not (await self.systemd.unit_state(self.installation.unit)).main_pid
+                return not (await self.k3s.state()).main_pid
         return False
 
     async def _cordon(self) -> None:

@@ -103,7 +103,7 @@ class Planner:
         """From then on the nodes and the endpoints are followed, since a drain can last minutes."""
 
         async def take_inventory() -> Inventory:
-            await deadline.until(Timetable.api_end).allows(self._tracker.refresh())
+            await deadline.until(Timetable.api_end).allows(self._tracker.catch_up_with_the_api())
             return self._tracker.inventory
 
         news = await self._finder.gather(

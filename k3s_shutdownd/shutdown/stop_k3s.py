@@ -5,18 +5,20 @@ import contextlib
 import math
 import signal
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from k3s_shutdownd.core import timeouts
-from k3s_shutdownd.core.errors import CriError, Error
+from k3s_shutdownd.core.errors import CriError, Error, SystemdError
 from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.processes import K3S_NAMES, Process, k3s_and_runtimes
 from k3s_shutdownd.core.report import Outcome
 from k3s_shutdownd.host.deadline import Deadline
+from k3s_shutdownd.host.systemd import UnitState
 from k3s_shutdownd.host.tasks import Tasks
 from k3s_shutdownd.host.waiting import all_of, first_of, now
+from k3s_shutdownd.node.facts import state_of_k3s
 from k3s_shutdownd.node.interfaces import Containerd, Cri, Mounts, Processes, Systemd
 from k3s_shutdownd.node.recovery import our_containerd
 from k3s_shutdownd.plan import timing
@@ -48,10 +50,15 @@ class K3sProcess:
     checkpoint: Checkpoint
     recorder: Recorder
     tasks: Tasks
+    has_paused_runtime: asyncio.Event = field(default_factory=asyncio.Event)
+    """From then on kubelet can restart no container."""
+
+    async def state(self) -> UnitState:
+        return await state_of_k3s(self.installation, self.systemd, self.processes)
 
     async def with_kubelet(self) -> Process | None:
         """Returns k3s's main process, if that has come as far as running kubelet."""
-        unit = await self.systemd.unit_state(self.installation.unit)
+        unit = await self.state()
         return self.processes.find(unit.main_pid) if unit.active else None
 
     async def stop(
@@ -61,8 +68,8 @@ class K3sProcess:
         if not await self._is_safe_to_stop():
             return
         # These run side by side, since PID 1 is at its busiest now.
-        stopping = self.tasks.start(self.systemd.is_stopping())
-        unit, processes = await asyncio.gather(self.systemd.unit_state(self.installation.unit), self.processes.scan())
+        stopping = self.tasks.start(self._system_is_stopping())
+        unit, processes = await asyncio.gather(self.state(), self.processes.scan())
         if unit.wanted:
             self.checkpoint.note(Step.K3S_STOPPED, now(), value=self.installation.unit)
         main = self.processes.find(unit.main_pid) if unit.main_pid else None
@@ -110,6 +117,7 @@ class K3sProcess:
         """kubelet may run on for seconds. It mustn't signal a container after we have noted that it hasn't."""
         for runtime in runtimes:
             self.processes.signal(runtime, signal.SIGSTOP)
+            self.has_paused_runtime.set()
         try:
             yield
         finally:
@@ -127,6 +135,12 @@ class K3sProcess:
             return False
         self.recorder.remark("k3s", f"stopped without regard to {lines}, which could kill the pods")
         return True
+
+    async def _system_is_stopping(self) -> bool:
+        """If systemd doesn't say, it is still asked to stop k3s, which it would otherwise restart."""
+        with contextlib.suppress(SystemdError):
+            return await self.systemd.is_stopping()
+        return False
 
     async def _ask_to_exit(self, main: Process | None, system_is_stopping: Awaitable[bool]) -> None:
         if not await system_is_stopping:
@@ -150,7 +164,7 @@ class K3sProcess:
             await asyncio.sleep(timing.between_pings(now() - began))
 
 
-@dataclass(frozen=True)
+@dataclass
 class StopK3s:
     mounts: Mounts
     k3s: K3sProcess
@@ -165,6 +179,7 @@ class StopK3s:
     schedule: Schedule
     recorder: Recorder
     background: Tasks
+    _stopping: "asyncio.Task[None] | None" = None
 
     async def run(self, deadline: Deadline) -> None:
         """What can't be waited for goes on in the background, so a late containerd serves the later tiers."""
@@ -175,20 +190,44 @@ class StopK3s:
         await self._let_go_of_the_api_s_address(deadline)
         if self.planner.facts.is_only_server:
             cluster.end()
+        spare, began = self.schedule.spare(), now()
+        for_runtime = deadline.portion(lambda left: deadline.timetable.for_the_runtime(left, spare.at - began))
+        if self.planner.facts.has_embedded_runtime and deadline.timetable.is_too_slow_for_the_runtime(for_runtime.left):
+            await self._leave_it_to_signals(deadline, for_runtime)
+        else:
+            await self._change_runtimes(deadline, for_runtime)
+
+    async def finish(self) -> None:
+        """The pods may not have waited for k3s's exit, but their volumes must: kubelet would mount them again."""
+        if self._stopping:
+            await asyncio.wait([self._stopping])
+
+    async def _change_runtimes(self, deadline: Deadline, for_runtime: Deadline) -> None:
+        cluster = self.cluster
         cluster.keep_lease()
-        spare, began, lag = self.schedule.spare(), now(), deadline.timetable.node_lag
-        for_runtime = deadline.portion(lambda left: timing.for_the_runtime(left, spare.at - began, lag))
         self.background.start(self.mounts.prepare())
-        stopping = self.background.start(self._stop_k3s(deadline))
+        stopping = self._stopping = self.background.start(self._stop_k3s(deadline))
         starting = self.background.start(self._start_runtime_after(stopping))
-        await for_runtime.allows(asyncio.wait([stopping]))
+        if not await for_runtime.allows(asyncio.wait([stopping])) and self.planner.facts.has_embedded_runtime:
+            self.tracker.lose_runtime("k3s is still stopping")  # Its containerd is paused, and would signal nobody.
         announcing, for_api = cluster.tell(self._announce_and_leave_services()), self._patience_for_api(deadline)
         cluster.tell(self._complete_deletions_after(announcing))
         if not await for_runtime.allows(asyncio.wait([starting])):
             self.recorder.remark("containerd", "it isn't up yet; the pods can't wait any longer")
-            self.background.start(self.tracker.refresh())
+            self.tracker.begin_inventory()
         # Traffic should leave the residents before they stop, but not at the price of their grace.
         await for_api.allows(asyncio.wait([announcing]))
+
+    async def _leave_it_to_signals(self, deadline: Deadline, for_runtime: Deadline) -> None:
+        """Spends what processor time there is on signals and unmounting, and none on containerd or the API."""
+        self.cluster.give_up("this node is too slow to keep up with it")
+        self.cluster.end()
+        self.cluster.view.stop()
+        self.tracker.lose_runtime("this node is too slow to start containerd in time")
+        stopping = self.background.start(self._stop_k3s(deadline))
+        self._stopping = self.background.start(self._take_last_inventory_after(stopping))
+        await for_runtime.first_of(asyncio.wait([stopping]), self.k3s.has_paused_runtime.wait())
+        self.background.start(self.mounts.prepare())
 
     async def _let_go_of_the_api_s_address(self, deadline: Deadline) -> None:
         """Stops kube-vip while our API server still answers.
@@ -265,5 +304,11 @@ class StopK3s:
                     await self.k3s.start_runtime_alone()
                 except Error as error:
                     self.recorder.remark("containerd", f"can't be started alone: {error}")
-        await self.tracker.refresh()  # Only this one is final: kubelet can start nothing more.
+            self.tracker.expect_runtime()
+        await self._take_last_inventory_after(stopping)
+
+    async def _take_last_inventory_after(self, stopping: "asyncio.Task[None]") -> None:
+        """Only this one is final: kubelet can start nothing more."""
+        await asyncio.wait([stopping])
+        await self.tracker.refresh()
         self.tracker.finish_all_that_exited()

@@ -63,16 +63,17 @@ class Sweep:
         """If the clean-up was cut off, this names the volumes that may hold data. There is no time for the others."""
         if not self._has_named_mounts:
             volumes = volume_mounts(self.mounts.table(), self.installation.kubelet_root)
-            self._name_mounts([mount for mount in volumes if mount.fstype != "tmpfs"])
+            self._name_mounts([mount for mount in volumes if mount.needs_flushing])
 
     def _name_mounts(self, left: Sequence[Mount]) -> None:
         recorder, troubles = self.recorder, self.unmounter.troubles
         self._has_named_mounts = True
         for mount in left:
-            cause = troubles.causes.get(mount.path, "still mounted")
+            cause = troubles[mount.path].cause if mount.path in troubles else "still mounted"
             recorder.record(Topic.MOUNT, mount.path, Outcome.LEFT, cause, fstype=mount.fstype)
-        for path in sorted(troubles.unanswered.keys() - {mount.path for mount in left}):
-            recorder.record(Topic.MOUNT, path, Outcome.DETACHED, UNANSWERED, fstype=troubles.unanswered[path].fstype)
+        for path in sorted(troubles.keys() - {mount.path for mount in left}):
+            if troubles[path].is_unanswered:
+                recorder.record(Topic.MOUNT, path, Outcome.DETACHED, UNANSWERED, fstype=troubles[path].mount.fstype)
         if not self.mounts.are_the_hosts():
             detail = (
                 "the daemon has its own, so the host's mounts are untouched; remove Protect*= and Private*= settings"

@@ -114,7 +114,7 @@ class Steps:
         schedule, checkpoint, recorder = self._with_k3s, self._checkpoint, self.recorder
         config, budgets, hand_overs = self.deadline.timetable.config, Budgets(cluster, recorder), self._hand_overs
         self.ready_pods = ReadyPods(machine.api, cluster.view, machine.paths, checkpoint, recorder, self._watchers)
-        this_node = machine.installation, machine.boot_id, machine.systemd
+        this_node = machine.installation, machine.boot_id, self._k3s
         self.cordon = Cordon(*this_node, cluster, tracker, planner, self._cluster_shutdown, self.ready_pods, recorder)
         self.hooks = OperatorHooks(machine.hooks, config, planner, schedule, checkpoint, recorder)
         self.hand_over = BeginHandOvers(
@@ -165,6 +165,7 @@ class Steps:
             Reruns(machine.cri, tracker, recorder),
             self._sandboxes,
             self.unmount,
+            self.stop_k3s.finish,
         )
         adapters = machine.installation, machine.containerd, processes, mounts
         self.sweep = Sweep(*adapters, tracker, unmounter, self._checkpoint, recorder, self._stop_using_runtime)

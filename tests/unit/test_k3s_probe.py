@@ -1,9 +1,13 @@
 """k3s is found by what runs."""
 
+import os
+from dataclasses import replace
+
 import pytest
 
 from k3s_shutdownd.core.errors import K3sNotFoundError
 from k3s_shutdownd.core.installation import Location
+from k3s_shutdownd.host.procfs import identify
 from k3s_shutdownd.k3s.discovery import installation_among, probe_k3s
 from tests.unit.k3s_samples import install, link, put, services
 
@@ -53,6 +57,12 @@ def test_each_line_that_could_kill_the_pods_is_named_by_its_place(root, name, te
     file = f"/etc/systemd/system/{name}.service"
     put(root, file[1:], text)
     assert installation_among([services()[name]]).killing_lines == tuple(e.format(file) for e in expected)
+
+
+@pytest.mark.parametrize(("state", "is_known"), [("active", True), ("activating", False), ("deactivating", False)])
+def test_the_main_process_is_known_only_of_an_active_unit(root, state, is_known):
+    found = installation_among([replace(services()["k3s"], active_state=state, main_pid=os.getpid())])
+    assert found.main_process == (identify(os.getpid()) if is_known else None)
 
 
 def test_servers_that_lack_a_part(root):

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 
 from k3s_shutdownd.core import timeouts
@@ -140,6 +140,7 @@ class InPlace:
     reruns: Reruns
     sandboxes: Sandboxes
     volumes: UnmountVolumes
+    k3s_has_stopped: Callable[[], Awaitable[None]]
 
     async def stop_residents(self, deadline: Deadline) -> None:
         await self._await_inventory()
@@ -177,6 +178,8 @@ class InPlace:
     async def _next_turn(self) -> list[Tier]:
         """Returns the tiers that wait, once the first of them may begin."""
         await self.schedule.await_turn(self.schedule.waiting)
+        if all(tier.is_infrastructure for tier in self.schedule.waiting()):
+            await self.schedule.spare().allows(self.k3s_has_stopped())
         await self._await_inventory()
         return self.schedule.waiting()
 

@@ -12,7 +12,6 @@ from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import forever, now, within
 from k3s_shutdownd.node.interfaces import Processes
-from k3s_shutdownd.plan import timing
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.pods.schedule import StopWindow
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker, StopMethod, StopRequest, TrackedPod
@@ -104,7 +103,7 @@ class Kubelet:
     async def _would_take_too_long(self, window: StopWindow, kubelets_end: float) -> None:
         """Shortening a terminating pod's grace through the API wouldn't interrupt kubelet."""
         end = window.end.within(window.planned.grace)
-        await end.portion(lambda left: timing.for_a_pre_stop_hook(left, end.timetable.node_lag)).reached()
+        await end.portion(end.timetable.for_a_pre_stop_hook).reached()
         if kubelets_end <= end.at + end.timetable.moment:
             await forever()
 

@@ -61,8 +61,7 @@ class PodStopper:
         self._calls.cancel()
 
     async def _stop_container(self, pod: Pod, run: Run, grace: Deadline, end: Deadline) -> None:
-        before_signal = end.portion(lambda left: timing.for_a_pre_stop_hook(left, end.timetable.node_lag))
-        before_signal = before_signal.until(lambda _: grace.at)
+        before_signal = end.portion(end.timetable.for_a_pre_stop_hook).until(lambda _: grace.at)
         if not self._tracker.kubelet_began(pod):
             await self._run_hook(pod, run, before_signal)
         elif run.rest_of_hook:

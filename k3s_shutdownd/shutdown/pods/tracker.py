@@ -213,7 +213,8 @@ class PodTracker:
         self._inventories = Tasks(recorder.record_failure)
         self._taking = asyncio.Lock()
         self._next: asyncio.Task[None] | None = None
-        self._head_start: tuple[list[Pod], asyncio.Task[Inventory]] | None = None
+        self._last_described: list[Pod] | None = None
+        self._cri_problem: str | None = None
 
     def __getitem__(self, pod: Pod) -> TrackedPod:
         return self._pods[pod.uid]
@@ -234,26 +235,33 @@ class PodTracker:
 
     async def refresh(self) -> None:
         """Takes an inventory, one for all who ask at once. It goes on if the caller stops waiting."""
-        self._next = self._next or self._inventories.start(self._take_inventory())
-        await asyncio.wait([self._next])
+        await asyncio.wait([self.begin_inventory()])
 
-    def begin_inventory(self) -> None:
-        """Gives the next `refresh` a head start. That begins anew if the API lists other pods by then."""
-        if self._view.pods.fresh:
-            described = self._described()
-            self._head_start = described, self._inventories.start(self._finder.take_inventory(described))
+    def begin_inventory(self) -> "asyncio.Task[None]":
+        self._next = self._next or self._inventories.start(self._take_inventory())
+        return self._next
+
+    async def catch_up_with_the_api(self) -> None:
+        """Waits for the inventory under way, and takes another if the API has other pods by now."""
+        await self.is_current()
+        if self._described() != self._last_described:
+            await self.refresh()
 
     async def is_current(self) -> None:
         await self._inventories.finish()
 
     def lose_runtime(self, problem: str) -> None:
-        """Does without the runtime until the next inventory.
+        """Does without the runtime until `expect_runtime`.
 
         A runtime that was killed makes up the exit codes that it hadn't filed.
         """
-        self.inventory = replace(self.inventory, cri_problem=problem)
+        self.inventory, self._cri_problem = replace(self.inventory, cri_problem=problem), problem
         for run in (run for each in self.tracked for run in each.runs.values() if not run.is_running):
             run.watcher.cancel()
+
+    def expect_runtime(self) -> None:
+        """The next inventory asks it again."""
+        self._cri_problem = None
 
     def kubelet_began(self, pod: Pod) -> tuple[float, int] | None:
         """Returns when kubelet began, and with what grace.
@@ -346,23 +354,16 @@ class PodTracker:
 
     async def _take_inventory(self) -> None:
         async with self._taking:
-            self._next = None
-            self.inventory = await self._look_at_the_node()
+            self._next, self._last_described = None, self._described()
+            found = await self._finder.take_inventory(self._last_described, self._cri_problem)
+        self.inventory = replace(found, cri_problem=self._cri_problem or found.cri_problem)
         for pod in self.inventory.pods:
             self._update(self._pods.setdefault(pod.uid, TrackedPod(pod)), pod)
         self.owned |= identifiers(self.inventory.pods)
+        is_starved = self.inventory.shows_starvation
         # A runtime that hangs says nothing of the node's speed.
-        took = 0 if self.inventory.cri_problem else self.inventory.took
-        self._deadline.provide_for(len(self.inventory.running), took)
-
-    async def _look_at_the_node(self) -> Inventory:
-        described, head_start, self._head_start = self._described(), self._head_start, None
-        if head_start:
-            described_then, taking = head_start
-            if described_then == described:
-                return await taking
-            taking.cancel()
-        return await self._finder.take_inventory(described)
+        took = 0 if self.inventory.cri_problem and not is_starved else self.inventory.took
+        self._deadline.provide_for(len(self.inventory.running), took, is_starved=is_starved)
 
     def _described(self) -> list[Pod]:
         """Returns the pods as the API describes them. kubelet removes the object of a pod that we still follow."""

@@ -6,7 +6,7 @@ import errno
 import signal
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from graphlib import TopologicalSorter
 
 from k3s_shutdownd.core import timeouts
@@ -22,8 +22,6 @@ from k3s_shutdownd.node.inventory import identifiers
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
-
-_NOTHING_TO_FLUSH = {"devtmpfs", "hugetlbfs", "mqueue", "nsfs", "overlay", "proc", "ramfs", "sysfs", "tmpfs"}
 
 _NOT_MOUNTED = (errno.EINVAL, errno.ENOENT)
 UNANSWERED = "time ran out while its file system didn't answer"
@@ -61,7 +59,7 @@ def order_unmounts(table: Sequence[Mount], chosen: Iterable[Mount]) -> list[Unmo
             isolate = tree.by_id[mount.parent].path
             if isolate == mount.path:  # No path leads to the mount underneath.
                 isolate, obstacle = None, f"unmounting it would also unmount {twin.path}"
-        sync = mount.fstype not in _NOTHING_TO_FLUSH and mount.device not in root_devices
+        sync = mount.needs_flushing and mount.device not in root_devices
         steps.append(Unmount(mount, blockers[id_] & ours, isolate, obstacle, sync, mount.device not in shared_devices))
     return steps
 
@@ -124,17 +122,19 @@ def _ancestors(path: str) -> Iterator[str]:
 
 
 @dataclass
-class Troubles:
-    """They are kept by path, so that the clean-up can name the mounts."""
+class Trouble:
+    """This says why a mount wasn't taken down, so that the clean-up can name it."""
 
-    causes: dict[str, str] = field(default_factory=dict)
-    unanswered: dict[str, Mount] = field(default_factory=dict)
-    """A call for these never returned. They may leave the table all the same, with their writes unflushed."""
+    mount: Mount
+    cause: str = ""
+    is_unanswered: bool = False
+    """A call for it never returned. It may leave the table all the same, with its writes unflushed."""
 
 
 class Unmounter:
     def __init__(self, mounts: Mounts, processes: Processes, tracker: PodTracker, recorder: Recorder) -> None:
-        self.troubles = Troubles()
+        self.troubles: dict[str, Trouble] = {}
+        """The keys are the mounts' paths."""
         self._mounts, self._processes, self._tracker, self._recorder = mounts, processes, tracker, recorder
 
     async def unmount(self, table: Sequence[Mount], chosen: Sequence[Mount], deadline: Deadline) -> None:
@@ -154,7 +154,7 @@ class _Round:
         processes: Processes,
         tracker: PodTracker,
         recorder: Recorder,
-        troubles: Troubles,
+        troubles: dict[str, Trouble],
         deadline: Deadline,
     ) -> None:
         self._mounts, self._processes = mounts, processes
@@ -178,14 +178,16 @@ class _Round:
                 gone.cancel()
 
     async def _take_down(self, step: Unmount) -> bool:
-        path, causes, unanswered = step.mount.path, self._troubles.causes, self._troubles.unanswered
-        if not all([await self._gone[other] for other in step.after]):
-            causes[path] = "another mount is still on top of it"
+        path = step.mount.path
+        can_be_reached = all([await self._gone[other] for other in step.after])
+        trouble = self._troubles.setdefault(path, Trouble(step.mount))
+        if not can_be_reached:
+            trouble.cause = "another mount is still on top of it"
             return False
-        began, causes[path] = now(), UNANSWERED if step.sync else "time ran out"
-        was_unanswered = path in unanswered
+        began, was_unanswered = now(), trouble.is_unanswered
+        trouble.cause = UNANSWERED if step.sync else "time ran out"
         if step.sync:
-            unanswered[path] = step.mount
+            trouble.mount, trouble.is_unanswered = step.mount, True
         try:
             if step.obstacle:
                 raise MountError(step.obstacle)
@@ -193,13 +195,12 @@ class _Round:
                 raise MountError(f"{step.isolate} doesn't answer, and unmounting would reach beyond it")
             outcome, detail = await self._unmount(step)
         except MountError as error:
-            causes[path] = str(error)
-            if error.code != errno.ETIMEDOUT and not was_unanswered:
-                unanswered.pop(path, None)
+            trouble.cause = str(error)
+            if error.code != errno.ETIMEDOUT:
+                trouble.is_unanswered = was_unanswered
             # Propagation or kubelet was quicker. The clean-up checks that against the table.
             return error.code in _NOT_MOUNTED
-        del causes[path]
-        unanswered.pop(path, None)
+        self._troubles.pop(path, None)
         self._recorder.record(Topic.MOUNT, path, outcome, detail, now() - began, fstype=step.mount.fstype)
         return True
 

@@ -156,7 +156,7 @@ class Drivers:
         self._recorder.remark(volume, f"{problem}, so it is only unmounted", outcome)
 
 
-@dataclass(frozen=True)
+@dataclass
 class UnmountVolumes:
     mounts: Mounts
     kubelet_root: Path
@@ -177,7 +177,7 @@ class UnmountVolumes:
                 self.cluster.tell(self.cluster.announce_not_ready())
 
     async def of_stopped_pods(self, deadline: Deadline) -> None:
-        self.passed_over[:] = self.tracker.running
+        self.passed_over = self.tracker.running
         deadline = deadline.until(self.end())
         patience = deadline.portion(timing.for_a_driver).within(deadline.timetable.config.cleanup_grace_period)
         await self.drivers.release_volumes(patience)
