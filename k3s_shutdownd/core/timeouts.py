@@ -77,6 +77,7 @@ POD_RECOVERY = 120.0
 LOGIND_DEFAULT_LIMIT = 5.0
 """logind lets a lock delay a shutdown for this long, unless it is configured."""
 
+# This says when a node counts as starved.
 STARVED_SCAN = 0.2
 """A scan of /proc takes a hundredth of a second, and this long only on a node that is short of processor time."""
 

@@ -56,8 +56,7 @@ class Cordon:
         """If the API can't be waited for, it is told all this whenever it answers."""
         cluster, patience, cordoning = self.cluster, _patience(deadline), None
         # No pod can be stopped without the inventory, so it doesn't wait for the API.
-        if cluster.view.pods.fresh:
-            self.tracker.begin_inventory()
+        self.tracker.take_head_start()
         self.cluster_shutdown.heed_announcement()
         if await self._api_may_answer():
             cluster.open()

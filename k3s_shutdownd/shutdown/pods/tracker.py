@@ -241,8 +241,14 @@ class PodTracker:
         self._next = self._next or self._inventories.start(self._take_inventory())
         return self._next
 
+    def take_head_start(self) -> None:
+        """Begins the inventory for `catch_up_with_the_api`, unless the API has yet to list the pods."""
+        self._last_described = None
+        if self._view.pods.fresh:
+            self.begin_inventory()
+
     async def catch_up_with_the_api(self) -> None:
-        """Waits for the inventory under way, and takes another if the API has other pods by now."""
+        """Takes an inventory, unless the head start has given one of the pods as the API has them now."""
         await self.is_current()
         if self._described() != self._last_described:
             await self.refresh()
