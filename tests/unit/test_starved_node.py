@@ -60,9 +60,11 @@ def taking(seconds):
 @in_virtual_time
 async def test_the_inventory_is_taken_during_the_cordon_and_again_if_a_pod_arrives(node, machine, pod_arrives, takes):
     node.add_pod("web", "DaemonSet")
+    node.add_pod("agent", "DaemonSet")
     view = machine.live_view()
     view.follow_this_node()
     await view.until_fresh()
+    view.pods.items = dict(reversed(view.pods.items.items()))  # A watch and a list have them in different orders.
     node.faults = {"api.patch_node": taking(3), "cri.pods": taking(3)}
     node.start()
     if pod_arrives:

@@ -213,7 +213,7 @@ class PodTracker:
         self._inventories = Tasks(recorder.record_failure)
         self._taking = asyncio.Lock()
         self._next: asyncio.Task[None] | None = None
-        self._last_described: list[Pod] | None = None
+        self._last_described: dict[str, Pod] | None = None
         self._cri_problem: str | None = None
 
     def __getitem__(self, pod: Pod) -> TrackedPod:
@@ -361,7 +361,7 @@ class PodTracker:
     async def _take_inventory(self) -> None:
         async with self._taking:
             self._next, self._last_described = None, self._described()
-            found = await self._finder.take_inventory(self._last_described, self._cri_problem)
+            found = await self._finder.take_inventory(self._last_described.values(), self._cri_problem)
         self.inventory = replace(found, cri_problem=self._cri_problem or found.cri_problem)
         for pod in self.inventory.pods:
             self._update(self._pods.setdefault(pod.uid, TrackedPod(pod)), pod)
@@ -371,11 +371,11 @@ class PodTracker:
         took = 0 if self.inventory.cri_problem and not is_starved else self.inventory.took
         self._deadline.provide_for(len(self.inventory.running), took, is_starved=is_starved)
 
-    def _described(self) -> list[Pod]:
+    def _described(self) -> dict[str, Pod]:
         """Returns the pods as the API describes them. kubelet removes the object of a pod that we still follow."""
         told = [each.description for each in self.tracked if each.stop_request and each.description.object_uid]
         without_runtime = [replace(pod, containers=(), sandboxes=(), dead_sandboxes=()) for pod in told]
-        return [*without_runtime, *self._view.pods.items.values()]
+        return {pod.uid: pod for pod in (*without_runtime, *self._view.pods.items.values())}
 
     def _update(self, tracked: TrackedPod, found: Pod) -> None:
         if not self.inventory.cri_problem:  # The runtime's files tell less than it did itself.
