@@ -1,13 +1,12 @@
 """k3s is found by what runs."""
 
-import os
 from dataclasses import replace
 
 import pytest
 
 from k3s_shutdownd.core.errors import K3sNotFoundError
 from k3s_shutdownd.core.installation import Location
-from k3s_shutdownd.host.procfs import identify
+from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.k3s.discovery import installation_among, probe_k3s
 from tests.unit.k3s_samples import install, link, put, services
 
@@ -61,8 +60,10 @@ def test_each_line_that_could_kill_the_pods_is_named_by_its_place(root, name, te
 
 @pytest.mark.parametrize(("state", "is_known"), [("active", True), ("activating", False), ("deactivating", False)])
 def test_the_main_process_is_known_only_of_an_active_unit(root, state, is_known):
-    found = installation_among([replace(services()["k3s"], active_state=state, main_pid=os.getpid())])
-    assert found.main_process == (identify(os.getpid()) if is_known else None)
+    process(root, 5, "k3s-server", "/system.slice/k3s.service")
+    put(root, "proc/5/stat", f"5 (k3s-server) S 1 {'0 ' * 17}777\n")
+    found = installation_among([replace(services()["k3s"], active_state=state, main_pid=5)])
+    assert found.main_process == (Process(5, 777, "k3s-server", 1) if is_known else None)
 
 
 def test_servers_that_lack_a_part(root):

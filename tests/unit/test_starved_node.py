@@ -183,7 +183,7 @@ async def test_a_chore_rests_during_a_shutdown(machine, monkeypatch):
     chore.cancel()
 
 
-def test_a_scan_passes_over_kernel_threads_and_misses_nothing_else():
+def test_a_scan_misses_no_process():
     def looking_at_each():
         return {each for name in os.listdir("/proc") if name.isdigit() and (each := identify(int(name)))}  # noqa: PTH208
 
