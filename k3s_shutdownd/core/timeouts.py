@@ -62,8 +62,11 @@ PROPAGATION = 0.3
 """The controllers pass a pod's readiness on to the other nodes within this."""
 PROXY_SYNC = 1.2
 """kube-proxy reloads once a second at most."""
-SPREAD = 2.0
-"""Every proxy has acted on a pod's readiness by then. Traefik is the slowest."""
+SPREAD = 3.0
+"""Every proxy has acted on a pod's readiness by then.
+
+Traefik is the slowest. It sleeps for 2 s after each reload, and then needs time for the next.
+"""
 FLANNEL_RUNS_ON = 4.0
 """A k3s that waits for its datastore tells flannel to stop a second later than this after its TERM."""
 RUNTIME_START = 40.0

@@ -215,7 +215,7 @@ def before_a_dependency(until_next_tier: float, grace: float, *, stays_up: bool)
     If another node serves in the dependency's place by then, the client can afford a quarter in any case.
     """
     least = for_others(until_next_tier)
-    return max(until_next_tier - grace, least if stays_up else min(least, 2 * timeouts.SPREAD))
+    return max(until_next_tier - grace, least if stays_up else min(least, timeouts.SPREAD + timeouts.MOMENT))
 
 
 def for_remote_clients(left: float, until_next_tier: float, grace: float) -> float:

@@ -25,6 +25,7 @@ from tests.e2e.scenes import variant
 from tests.e2e.verdicts import evicted, requests
 from tests.lab import now, stock, traffic, wait, webhook_pod
 from tests.lab.api import url
+from tests.lab.stock import traefik
 from tests.lab.traffic import server_spec
 from tests.lab.workloads import budget, claim, mount, note, pod_spec, service, workload
 
@@ -86,7 +87,7 @@ def test_no_request_fails_and_pods_that_stay_resolve_names_to_the_end(lab, name)
     assert max(seen.outages().values()) < 1, timeline(shutdown, seen)
     for pod in ("solo", "coredns", "traefik", "pair") + ("daemon",) * (name == "agent"):
         withdrawals = [event["done"] for event in requests(shutdown, "/status") if f"/{pod}-" in event["requestURI"]]
-        assert withdrawals[-1] + 1.9 < shutdown.times(pod, "signal")[0], timeline(shutdown, seen)
+        assert withdrawals[-1] + 2.9 < shutdown.times(pod, "signal")[0], timeline(shutdown, seen)
     assert [story for who, story in shutdown.stories.items() if "shipper" in who] == [
         ["prestop", "signal", "resolved", "clean"]
     ]
@@ -96,6 +97,25 @@ def test_no_request_fails_and_pods_that_stay_resolve_names_to_the_end(lab, name)
         assert withdrawal < shutdown.began + 2
     come_back(lab)
     assert_owned(lab)
+
+
+@pytest.mark.variant
+def test_no_request_fails_through_a_traefik_that_is_slow_to_reload(lab, agent, server, monkeypatch):
+    """A replacement makes Traefik reload and then sleep, just before the old pod leaves its Service.
+
+    The longer sleep stands for the 0.7 s that a reload may take on a busy node.
+    """
+    monkeypatch.setattr(traefik, "FLAGS", (*traefik.FLAGS, "--providers.providersThrottleDuration=2700ms"))
+    stock.deploy(server)
+    names = [f"site{index}" for index in range(4)]
+    place(lab, agent, len(names) + 1, *(each for name in names for each in (*app(name), stock.ingress(name))))
+
+    with traffic.sending(server, {name: traffic.ingress(name) for name in names}, 20) as seen:
+        shutdown = power_off(agent)
+        time.sleep(2)
+
+    assert orphaned(shutdown) == set(names)
+    assert {name: seen.errors(name) for name in names if seen.failures(name)} == {}
 
 
 @pytest.mark.variant

@@ -276,4 +276,4 @@ async def test_a_pod_serves_until_the_last_of_many_slices_has_dropped_it(node, m
     for index in range(20):
         later(1 + index / 4, drop, index)
     report = await begin_shutdown(node, machine)
-    assert node.when("signal", "web/main") == pytest.approx(5.75 + 2, abs=0.2) and not report.about(Topic.OVERRIDE)
+    assert node.when("signal", "web/main") == pytest.approx(5.75 + 3, abs=0.2) and not report.about(Topic.OVERRIDE)

@@ -66,6 +66,7 @@ async def test_all_begin_at_once_and_each_serves_until_it_is_replaced(node, mach
 @in_virtual_time
 async def test_one_of_several_is_kept_back_with_no_help(node, machine):
     node.control_plane.add_app("web", 3, "StatefulSet")
+    node.control_plane.replacement_takes = 1  # All is over before kubelet writes the pods' status again.
     await begin_shutdown(node, machine)
     assert told(node, "web") == told(node, "web2") == SPREAD and not node.times("orphaned")
     assert told(node, "web3") == pytest.approx(node.when("replaced", "web") + SPREAD, abs=0.11)
@@ -354,8 +355,8 @@ async def test_kubelet_undoes_the_withdrawal(node, machine):
 @in_virtual_time
 async def test_kubelet_undoes_it_while_the_eviction_is_on_its_way(node, machine):
     node.control_plane.add_app("web", elsewhere=1)
-    node.budgets["web"] = 7.7
-    node.faults["api.evict"] = lambda: asyncio.sleep(0.2)
+    node.budgets["web"] = 6.5
+    node.faults["api.evict"] = lambda: asyncio.sleep(0.4)
     await begin_shutdown(node, machine)
     assert node.times("unready", "web")[0] + SPREAD < node.when("ready again", "web") < told(node, "web") - SPREAD
 

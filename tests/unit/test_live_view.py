@@ -63,7 +63,7 @@ async def test_a_replacement_counts_on_a_node_that_is_uncordoned_after_ours(tmp_
     after(3, cluster["late"].update_node, cordoned=False)
     report = await cluster["agent"].power_off()
     assert [pod.node for pod in cluster.pods_of("web") if not pod.terminating] == ["late"]
-    assert cluster["agent"].when("evict", web) < 10 and report.result is Result.CLEAN
+    assert cluster["agent"].when("evict", web) < 11 and report.result is Result.CLEAN
 
 
 @in_virtual_time
