@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.core.messages import LastShutdown
+from k3s_shutdownd.core.report import Outcome
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import all_of, within
 from k3s_shutdownd.kube.nodes import DAEMON_STATUS
@@ -127,7 +128,7 @@ class Finalize:
     async def run(self, deadline: Deadline) -> None:
         cluster, deadline = self.cluster, deadline.until(Timetable.finalize_end)
         # The clean-up may not have got that far.
-        self.tracker.record_the_rest()
+        self.tracker.record_the_rest(if_running=Outcome.FAILED)
         self.sweep.record_the_rest()
         self.outages.record()
         deadline = deadline.within(timeouts.MOMENT) if cluster.is_going_down else deadline

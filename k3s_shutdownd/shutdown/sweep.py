@@ -9,6 +9,7 @@ from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.core.mounts import Mount, runtime_mounts, volume_mounts
 from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.core.report import Outcome, Topic
+from k3s_shutdownd.core.text import a_few
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.node.interfaces import Containerd, Mounts, Processes
 from k3s_shutdownd.node.inventory import identifiers
@@ -43,8 +44,14 @@ class Sweep:
         await _briefly(deadline).allows(tracker.all_recorded())  # That needs the runtime, for the exit codes.
         ending = stop_our_containerd(self.processes, self.checkpoint)
 
-        tracker.record_the_rest()
         scan = await self.processes.scan()
+        if unsignalled := tracker.unsignalled(on_file, scan):
+            # In a plain shutdown they would get TERM and time to exit. Until then they need their shims and mounts.
+            detail = f"left to systemd, since no stop signal has reached {a_few(sorted(unsignalled), 3)}"
+            self.recorder.remark("Clean-up", detail, Outcome.LEFT)
+            return
+
+        tracker.record_the_rest(if_running=Outcome.KILLED)
         for process in await self._leftover_processes(scan):
             self.processes.signal(process, signal.SIGKILL)
             ending.append(process)
@@ -60,7 +67,7 @@ class Sweep:
         await self._name_leftover_processes(deadline)
 
     def record_the_rest(self) -> None:
-        """If the clean-up was cut off, this names the volumes that may hold data. There is no time for the others."""
+        """If the clean-up ended early, this names the volumes that may hold data. There is no time for the others."""
         if not self._has_named_mounts:
             volumes = volume_mounts(self.mounts.table(), self.installation.kubelet_root)
             self._name_mounts([mount for mount in volumes if mount.needs_flushing])

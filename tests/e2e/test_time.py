@@ -7,7 +7,17 @@ import time
 import pytest
 
 from tests.e2e.conftest import layout
-from tests.e2e.product import GRACEFUL, cli_json, configure, only_on, place, shut_down, shutting_down, wait_for_pod_list
+from tests.e2e.product import (
+    GRACEFUL,
+    cli_json,
+    configure,
+    only_on,
+    place,
+    power_off,
+    shut_down,
+    shutting_down,
+    wait_for_pod_list,
+)
 from tests.e2e.scenes import TIERS, reach, small_workload, variant, watch_for_phase
 from tests.e2e.verdicts import (
     assert_all_graceful,
@@ -19,7 +29,7 @@ from tests.e2e.verdicts import (
     requests,
 )
 from tests.lab import drop_api, now
-from tests.lab.slowness import delay_containerd, keep_busy
+from tests.lab.slowness import delay_containerd, keep_busy, silence_containerd
 from tests.lab.webhook import hang_evictions
 from tests.lab.workloads import SAN, budget, host_path, mount, pod_spec, priority_class, workload
 
@@ -218,6 +228,18 @@ def test_a_containerd_that_comes_late_still_runs_the_hooks(lab, agent, late, com
     assert_nothing_else_is_blamed(shutdown)
     if late > 20:  # Under the short deadline, order may give way.
         shutdown.assert_in_order(*TIERS)
+
+
+def test_pods_that_get_no_signal_in_time_are_left_to_systemd(lab, agent):
+    place(lab, agent, 1, workload("DaemonSet", "writer", pod_spec(1, **only_on(agent))))
+    wait_for_pod_list(agent, 1)
+    (pod,) = pod_names(agent)
+    silence_containerd(agent)
+
+    shutdown = power_off(agent, within(5))
+
+    assert shutdown.stories == {pod: ["signal", "clean"]}
+    assert ("note", "Clean-up", "left") in shutdown.report.problems
 
 
 @pytest.mark.variant

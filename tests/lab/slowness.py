@@ -6,6 +6,8 @@ import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from .guest.k3s import SOCKET
+
 if TYPE_CHECKING:
     from .node import Node
 
@@ -32,6 +34,13 @@ def delay_containerd(node: Node, seconds: float) -> Iterator[None]:
     finally:
         if node.is_on:
             node.sh(f"umount --lazy {binary}", check=False)
+
+
+def silence_containerd(node: Node) -> None:
+    """Until the next boot, its socket takes new connections and never answers."""
+    node.sh(f"rm {SOCKET}")
+    node.sh(f"systemd-run -q -u silence systemd-socket-activate --accept --listen {SOCKET} sleep inf")
+    node.sh(f"timeout 10 sh -c 'until [ -S {SOCKET} ]; do sleep 0.1; done'")
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import random
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -131,6 +132,19 @@ async def test_any_fault(node: SimulatedNode, machine: Machine, seed: int) -> No
     assert await within(Timetable(config, limit).total + 0.001, shutdown)
     assert shutdown.result().result is not Result.UNFINISHED
     assert repeats(node) == []
+
+
+@pytest.mark.parametrize("seed", range(60))
+@in_virtual_time
+async def test_however_slow_the_node_no_container_is_killed_without_its_signal(node, machine, seed):
+    chance = random.Random(seed)
+    populate(chance, node)
+    calls = ("cri.pods", "processes.scan", "containerd.start", "systemd", "api")
+    node.faults = {call: partial(asyncio.sleep, chance.choice([0, 1, 3, 16])) for call in calls}
+    await begin_shutdown(node, machine, limit=chance.choice([1, 5, 10, 30]))
+    await asyncio.sleep(1)
+    stories = [node.story(name) for name in node.sandboxes]
+    assert [story for story in stories if "killed" in story and "signal" not in story] == []
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -118,6 +118,36 @@ async def test_containerd_is_started_only_if_it_can_be_up_in_time(node, machine,
     assert ("too slow to start containerd" in str(report.problems)) != has_hook
 
 
+@pytest.mark.parametrize("cause", ["starved", "silent runtime"])
+@in_virtual_time
+async def test_pods_that_no_inventory_has_seen_in_time_are_left_to_systemd(node, machine, cause):
+    node.add_pod("writer", None, volume=True)
+    node.add_pod("db", "StatefulSet", csi=True)
+    if cause == "starved":
+        starve(node)
+    node.faults["cri.pods"] = taking(5)
+    mounts = list(node.mounts)
+    report = await begin_shutdown(node, machine, limit=5)
+    await asyncio.sleep(1)
+    assert {name for name, each in node.programs.items() if each.is_doomed} <= {"k3s", "containerd"}
+    assert node.mounts == mounts
+    assert {each.outcome for each in report.about(Topic.MOUNT)} == {"left"}
+    assert report.result == "unclean"
+
+
+@in_virtual_time
+async def test_a_container_that_starts_after_the_last_inventory_is_left_to_systemd(node, machine):
+    node.add_pod("slow", None, exits_after=10)
+    asyncio.get_running_loop().call_later(8, node.add_pod, "late", None)
+    report = await begin_shutdown(node, machine)
+    await asyncio.sleep(1)
+    assert (node.story("slow"), node.story("late")) == (["signal", "exited"], [])
+    assert not node.programs["shim of late"].is_doomed
+    assert [str(each) for each in report.problems] == [
+        "Clean-up: left to systemd, since no stop signal has reached default/late"
+    ]
+
+
 @in_virtual_time
 async def test_a_pod_is_signalled_directly_while_its_runtime_is_paused(node, machine):
     node.add_pod("web", None, exits_after=0.1)

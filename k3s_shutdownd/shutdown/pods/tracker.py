@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.errors import CriError
 from k3s_shutdownd.core.pods import Container, Pod
+from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.core.report import Entry, Outcome, Topic, phase_title
 from k3s_shutdownd.core.text import a_few
 from k3s_shutdownd.host.deadline import Deadline
@@ -201,6 +202,8 @@ class PodTracker:
     ) -> None:
         self.inventory = Inventory()
         """This is the latest one."""
+        self.has_inventory = False
+        """Until the first has ended, nothing is known to have stopped."""
         self.owned: set[str] = set()
         """These are the ids of every pod, sandbox and container seen so far.
 
@@ -289,6 +292,26 @@ class PodTracker:
         began = self.kubelet_began(pod)
         return began[0] if began else self._checkpoint.time_of(Step.STOPPING, pod.uid)
 
+    def unsignalled(self, on_file: Iterable[Pod], scan: Iterable[Process]) -> set[str]:
+        """Returns the names of the pods in which a container runs that nobody has signalled.
+
+        The runtime's files and the scan show those that no inventory has seen.
+        """
+        runs = {id_: run for each in self.tracked for id_, run in each.runs.items()}
+        with_processes = {owner for process in scan for owner in process.owners}
+
+        def is_alive(container: Container) -> bool:
+            if run := runs.get(container.id):  # It may have been abandoned, and only count as ended.
+                return run.is_running or any(map(self._finder.processes.is_alive, run.container.processes))
+            return container.id in with_processes
+
+        return {
+            str(pod)
+            for pod in (*self.running, *on_file)
+            for container in pod.containers
+            if not (self.kubelet_began(pod) or self._checkpoint.has(Step.SIGNAL, container.id)) and is_alive(container)
+        }
+
     def was_evicted(self, pod: Pod) -> bool:
         return self._checkpoint.has(Step.LEFT_TO_KUBELET, pod.uid)
 
@@ -339,10 +362,10 @@ class PodTracker:
     async def all_recorded(self) -> None:
         await self._entries.finish()
 
-    def record_the_rest(self) -> None:
+    def record_the_rest(self, if_running: Outcome) -> None:
         for each in self.tracked:
             if each.running:
-                self.fail(each.pod, "time ran out before it had stopped", Outcome.KILLED)
+                self.fail(each.pod, "time ran out before it had stopped", if_running)
             elif each.state is not PodState.RUNNING:
                 self.finish(each.description, for_good=False)
                 self._record(each)
@@ -363,6 +386,7 @@ class PodTracker:
             self._next, self._last_described = None, self._described()
             found = await self._finder.take_inventory(self._last_described.values(), self._cri_problem)
         self.inventory = replace(found, cri_problem=self._cri_problem or found.cri_problem)
+        self.has_inventory = True
         for pod in self.inventory.pods:
             self._update(self._pods.setdefault(pod.uid, TrackedPod(pod)), pod)
         self.owned |= identifiers(self.inventory.pods)

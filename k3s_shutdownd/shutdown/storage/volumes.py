@@ -177,6 +177,8 @@ class UnmountVolumes:
                 self.cluster.tell(self.cluster.announce_not_ready())
 
     async def of_stopped_pods(self, deadline: Deadline) -> None:
+        if not self.tracker.has_inventory:
+            return
         self.passed_over = self.tracker.running
         deadline = deadline.until(self.end())
         patience = deadline.portion(timing.for_a_driver).within(deadline.timetable.config.cleanup_grace_period)
