@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from .guest.k3s import SOCKET
+from .system import wait
 
 if TYPE_CHECKING:
     from .node import Node
@@ -40,7 +41,7 @@ def silence_containerd(node: Node) -> None:
     """Until the next boot, its socket takes new connections and never answers."""
     node.sh(f"rm {SOCKET}")
     node.sh(f"systemd-run -q -u silence systemd-socket-activate --accept --listen {SOCKET} sleep inf")
-    node.sh(f"timeout 10 sh -c 'until [ -S {SOCKET} ]; do sleep 0.1; done'")
+    wait(lambda: node.sh(f"test -S {SOCKET} && echo yes", check=False), 10, "silent socket")
 
 
 @contextlib.contextmanager
