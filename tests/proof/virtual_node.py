@@ -14,7 +14,10 @@ from tests.lab.workloads import EVIDENCE
 
 VOLUME_DEVICE = "/dev/vdb"
 SHELL_PORT = 7000
-KERNEL_OPTIONS = "root=/dev/vda rw console=ttyS0 printk.devkmsg=on net.ifnames=0 mitigations=off fsck.mode=skip"
+KERNEL_OPTIONS = (
+    "root=/dev/vda rw console=ttyS0 printk.devkmsg=on net.ifnames=0 mitigations=off fsck.mode=skip"
+    " panic=-1"  # A panic reboots at once, which ends QEMU.
+)
 UNITS = {
     "lab-network.service": """[Unit]
 Wants=sys-subsystem-net-devices-eth0.device
@@ -68,6 +71,15 @@ class VirtualNode(Node):
 
     def boot(self):
         """Returns when the shell answers."""
+        self._start_qemu()
+        if not self.boot_id and "Oops: int3" in self.console:
+            # As it boots, the kernel patches its own code, and now and then an emulated processor runs the old code.
+            self._start_qemu()
+        if not self.boot_id:
+            raise RuntimeError(f"{self.name} did not boot: {self.console}")
+
+    def _start_qemu(self):
+        self.cut_power()
         system = self.disk.layers[-1]
         argv = [
             # It is killed with its owner, and its tap is in the lab's namespace.
@@ -80,11 +92,13 @@ class VirtualNode(Node):
             *("-serial", f"file:{self._console}", "-monitor", "stdio"),
         ]
         self._process = subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0)
-        self.boot_id = wait(self._ask_boot_id, 300, f"shell on {self.name}", 1)
+        self.boot_id = ""
+        wait(lambda: not self.is_on or self._ask_boot_id(), 300, f"shell on {self.name}", 1)
 
     def _ask_boot_id(self):
-        with contextlib.suppress(OSError):
-            return self.sh("cat /proc/sys/kernel/random/boot_id").strip()
+        with contextlib.suppress(OSError, RuntimeError):
+            self.boot_id = self.sh("cat /proc/sys/kernel/random/boot_id").strip()
+        return self.boot_id
 
     def sh(self, script, check=True, timeout=120):
         """Returns stdout and stderr together."""
