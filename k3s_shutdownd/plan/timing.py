@@ -239,6 +239,16 @@ def for_a_slow_mount(left: float) -> float:
     return left * 0.6
 
 
+def before_doubting_the_runtime(left: float) -> float:
+    """Most hooks and containers have ended by then, so the runtime is seldom asked whether it still answers."""
+    return left / 4
+
+
+def for_the_runtime_to_answer(left: float) -> float:
+    """However little time is left, a runtime that is only busy mustn't pass for hung."""
+    return min(max(left / 2, timeouts.SETTLE), timeouts.CALL)
+
+
 def for_a_signal_in_doubt(left: float) -> float:
     """A container has this long to show that it got its signal.
 

@@ -33,6 +33,10 @@ class Cri:
         # Unlike Version, this fails until the runtime has found its containers again.
         await self._call("ListPodSandbox", wire.Empty(), wire.Empty)
 
+    async def ping_shim(self, container: str) -> None:
+        """The runtime has a container's status in memory, but must ask the shim for its statistics."""
+        await self._call("ContainerStats", wire.Reference(id=container), wire.Empty, timeouts.SLOW_CALL)
+
     async def pods(self, known: Collection[str]) -> list[Pod]:
         """Returns every pod that has a sandbox. For those not `known`, it also asks what they mount and listen on."""
         sandboxes = await self._call("ListPodSandbox", wire.Empty(), wire.SandboxList)

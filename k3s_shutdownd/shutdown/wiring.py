@@ -23,6 +23,7 @@ from k3s_shutdownd.shutdown.pods.kubelet import Kubelet
 from k3s_shutdownd.shutdown.pods.schedule import Schedule
 from k3s_shutdownd.shutdown.pods.stopper import PodStopper
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
+from k3s_shutdownd.shutdown.pods.watchdog import RuntimeWatchdog
 from k3s_shutdownd.shutdown.ready_pods import ReadyPods
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.stop_k3s import K3sProcess, StopK3s
@@ -62,9 +63,10 @@ class Steps:
         self._traffic, self._outages = Traffic(cluster, planner), Outages(view, planner, tracker, recorder)
         self._hand_overs = HandOvers(_own_orphans(machine), machine.processes, cluster, planner, recorder)
         self._cluster_shutdown = ClusterShutdown(machine.processes, cluster, tracker, planner, recorder)
-        self._kubelet = Kubelet(tracker, cluster, machine.processes, checkpoint, deadline)
+        watchdog = RuntimeWatchdog(machine.cri, tracker)
+        self._kubelet = Kubelet(tracker, watchdog, cluster, machine.processes, checkpoint, deadline)
         self._stopper = PodStopper(
-            machine.cri, machine.processes, machine.hooks, tracker, checkpoint, recorder, deadline
+            machine.cri, machine.processes, machine.hooks, tracker, watchdog, checkpoint, recorder, deadline
         )
         self._sandboxes = Sandboxes(
             machine.cri, machine.processes, tracker, cluster, recorder, a_boot_follows=occasion.is_a_power_off

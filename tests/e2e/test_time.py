@@ -28,8 +28,8 @@ from tests.e2e.verdicts import (
     pod_names,
     requests,
 )
-from tests.lab import drop_api, now
-from tests.lab.slowness import delay_containerd, keep_busy, silence_containerd
+from tests.lab import drop_api, now, wait
+from tests.lab.slowness import delay_containerd, freeze, keep_busy, silence_containerd
 from tests.lab.webhook import hang_evictions
 from tests.lab.workloads import SAN, budget, host_path, mount, pod_spec, priority_class, workload
 
@@ -240,6 +240,32 @@ def test_pods_that_get_no_signal_in_time_are_left_to_systemd(lab, agent):
 
     assert shutdown.stories == {pod: ["signal", "clean"]}
     assert ("note", "Clean-up", "left") in shutdown.report.problems
+
+
+@pytest.mark.parametrize(
+    ("program", "kind", "grace", "limit"),
+    [
+        ("containerd", "DaemonSet", 16, 60),
+        variant("containerd-shim", "DaemonSet", 16, 60),
+        variant("containerd", "Deployment", 30, 30),
+        variant("containerd-shim", "Deployment", 1800, 60),
+    ],
+)
+def test_a_runtime_that_hangs_midway_costs_no_pod_its_signal(lab, agent, program, kind, grace, limit):
+    """The first pod takes long enough to stop for the runtime to be frozen before the second one's turn."""
+    pinned = only_on(agent) if kind == "DaemonSet" else {}
+    first = workload(kind, "first", pod_spec(2, **pinned))
+    second = workload(kind, "second", pod_spec(1, grace=grace, priorityClassName="high", **pinned))
+    place(lab, agent, 2, priority_class("high", 1000), first, second)
+    wait_for_pod_list(agent, 2)
+
+    with shutting_down(agent, within(limit)) as shutdown:
+        wait(lambda: any("signal" in story for story in shutdown.stories.values()), 60, "signal to the first pod")
+        freeze(agent, program)
+
+    stories = {pod.partition("-")[0]: story for pod, story in shutdown.stories.items()}
+    assert stories == {"first": GRACEFUL, "second": ["signal", "clean"]}
+    assert ("note", "Runtime", "degraded") in shutdown.report.problems
 
 
 @pytest.mark.variant

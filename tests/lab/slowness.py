@@ -44,6 +44,11 @@ def silence_containerd(node: Node) -> None:
     wait(lambda: node.sh(f"test -S {SOCKET} && echo yes", check=False), 10, "silent socket")
 
 
+def freeze(node: Node, program: str) -> None:
+    """Every process with this name stands still, as in a deadlock, until it is killed."""
+    node.sh(f"pkill -STOP -x {program}")
+
+
 @contextlib.contextmanager
 def keep_busy(node: Node, loops: int) -> Iterator[None]:
     """Each loop is a service, with as much claim on the processor as k3s has."""

@@ -226,6 +226,9 @@ class _Cri(_Adapter):
         if self.sim.containerd.code is not None:
             raise CriError("nothing listens")
 
+    async def ping_shim(self, container: str) -> None:
+        await self.ping()
+
     async def pods(self, known: Collection[str]) -> list[Pod]:
         await self.ping()
         if self.sim.runtime_lags:

@@ -29,6 +29,7 @@ from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.plan import make_plan
 from k3s_shutdownd.plan.tiers import order
 from k3s_shutdownd.plan.timing import Timetable
+from k3s_shutdownd.shutdown.pods.watchdog import HUNG
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.run_files import DeadlineOverride
@@ -131,7 +132,9 @@ async def test_any_fault(node: SimulatedNode, machine: Machine, seed: int) -> No
         )
     assert await within(Timetable(config, limit).total + 0.001, shutdown)
     assert shutdown.result().result is not Result.UNFINISHED
-    assert repeats(node) == []
+    # A runtime that has fallen silent may have sent the signal first, and then a second one is the lesser evil.
+    may_repeat = {"signal"} if HUNG in str(shutdown.result().problems) else set()
+    assert {what for what, _ in repeats(node)} <= may_repeat
 
 
 @pytest.mark.parametrize("seed", range(60))

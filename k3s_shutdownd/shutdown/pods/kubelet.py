@@ -12,9 +12,11 @@ from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import forever, now, within
 from k3s_shutdownd.node.interfaces import Processes
+from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.pods.schedule import StopWindow
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker, StopMethod, StopRequest, TrackedPod
+from k3s_shutdownd.shutdown.pods.watchdog import RuntimeWatchdog
 from k3s_shutdownd.store.checkpoint import Attempt, Checkpoint, Step
 
 Wait = Callable[[], Awaitable[object]]
@@ -22,9 +24,15 @@ Wait = Callable[[], Awaitable[object]]
 
 class Kubelet:
     def __init__(
-        self, tracker: PodTracker, cluster: Cluster, processes: Processes, checkpoint: Checkpoint, deadline: Deadline
+        self,
+        tracker: PodTracker,
+        watchdog: RuntimeWatchdog,
+        cluster: Cluster,
+        processes: Processes,
+        checkpoint: Checkpoint,
+        deadline: Deadline,
     ) -> None:
-        self._tracker, self._cluster, self._view = tracker, cluster, cluster.view
+        self._tracker, self._watchdog, self._cluster, self._view = tracker, watchdog, cluster, cluster.view
         self._processes, self._checkpoint, self._deadline = processes, checkpoint, deadline
 
     async def stops(self, window: StopWindow) -> bool:
@@ -37,7 +45,9 @@ class Kubelet:
         # Had kubelet begun, it would have killed the pod by then.
         overdue = self._deadline.until(lambda times: since + grace + timeouts.KUBELET_EXTENSION + times.kubelet_lag)
         too_slow = self._would_take_too_long(window, since + grace)
-        signs_of_a_miss = self._never_delivered(pod), self._is_stuck(tracked, since)
+        while_k3s_runs = window.end.within(grace).until(Timetable.pods_end_with_k3s)
+        runtime_hangs = (self._watchdog.hangs(run, while_k3s_runs) for run in tracked.running)
+        signs_of_a_miss = self._never_delivered(pod), self._is_stuck(tracked, since), *runtime_hangs
         is_too_slow = await overdue.first_of(too_slow, self._has_ended(tracked, since), *signs_of_a_miss) == 0
         if not tracked.running:
             self._tracker.finish(pod, for_good=tracked.has_started_fully)

@@ -11,11 +11,12 @@ from k3s_shutdownd.core.report import Outcome, Topic
 from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.tasks import Tasks
-from k3s_shutdownd.host.waiting import all_of, now, within
+from k3s_shutdownd.host.waiting import all_of, first_of, now, within
 from k3s_shutdownd.node.interfaces import Cri, Hooks, Processes
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.shutdown.pods.schedule import StopWindow
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker, Run, StopMethod, StopRequest
+from k3s_shutdownd.shutdown.pods.watchdog import HUNG, RuntimeWatchdog
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.store.checkpoint import Attempt, Checkpoint, Step
 
@@ -27,13 +28,14 @@ class PodStopper:
         processes: Processes,
         hooks: Hooks,
         tracker: PodTracker,
+        watchdog: RuntimeWatchdog,
         checkpoint: Checkpoint,
         recorder: Recorder,
         deadline: Deadline,
     ) -> None:
-        self._cri, self._processes = cri, processes
+        self._cri, self._processes, self._watchdog = cri, processes, watchdog
         self._tracker, self._checkpoint, self._recorder, self._deadline = tracker, checkpoint, recorder, deadline
-        self._hooks = PreStopHooks(cri, hooks, checkpoint, recorder)
+        self._hooks = PreStopHooks(cri, hooks, watchdog, checkpoint, recorder)
         self._calls = Tasks(recorder.record_failure)
 
     async def stop(self, window: StopWindow, *, for_good: bool) -> None:
@@ -75,6 +77,8 @@ class PodStopper:
             self._recorder.remark(str(pod), f"{run.container.name} may have missed its signal, and gets one now")
         if attempt is not Attempt.FINISHED and run.is_running:
             self._calls.start(self._signal(run, limit))
+        if await limit.first_of(run.exited(), self._watchdog.hangs(run, limit)) == 1:
+            self._signal_directly(run, HUNG)
         if not await limit.allows(run.exited()):
             await run.kill(self._deadline)
 
@@ -99,17 +103,25 @@ class PodStopper:
             await within(timeouts.POLL, asyncio.shield(self._calls.start(self._send_signal(run, limit))))
 
     async def _send_signal(self, run: Run, limit: Deadline) -> None:
-        problem, sent = self._tracker.inventory.cri_problem, now()
+        problem = HUNG if run.is_out_of_reach else self._tracker.inventory.cri_problem
+        sent = now()
         if not problem:
             try:
                 # The runtime's own KILL comes after ours, so we know who was killed.
                 await self._cri.stop_container(run.container.id, math.ceil(limit.left) + 1)
             except CriError as error:
-                # A runtime that fails later on has sent the signal first.
-                problem = str(error) if now() - sent < timeouts.POLL else None
-        if problem and any(map(self._processes.is_alive, run.container.processes[:1])):
+                # A runtime that dies later on has sent the signal first. One that lives has failed to send it.
+                if now() - sent < timeouts.POLL or await self._watchdog.is_up():
+                    problem = str(error)
+        if problem:
+            self._signal_directly(run, problem)
+
+    def _signal_directly(self, run: Run, problem: str) -> None:
+        was_signalled = run.was_sent_term or run.was_sent_kill
+        if not was_signalled and any(map(self._processes.is_alive, run.container.processes[:1])):
             self._record_lack_of_runtime(problem)
             self._processes.signal(run.container.processes[0], signal.SIGTERM)
+            run.was_sent_term = True
 
     def _record_lack_of_runtime(self, problem: str) -> None:
         detail = f"no CRI ({problem}); containers get TERM, a wait and KILL, and may miss their preStop hook"
@@ -117,8 +129,11 @@ class PodStopper:
 
 
 class PreStopHooks:
-    def __init__(self, cri: Cri, hooks: Hooks, checkpoint: Checkpoint, recorder: Recorder) -> None:
-        self._cri, self._hooks, self._checkpoint, self._recorder = cri, hooks, checkpoint, recorder
+    def __init__(
+        self, cri: Cri, hooks: Hooks, watchdog: RuntimeWatchdog, checkpoint: Checkpoint, recorder: Recorder
+    ) -> None:
+        self._cri, self._hooks, self._watchdog = cri, hooks, watchdog
+        self._checkpoint, self._recorder = checkpoint, recorder
 
     async def run(self, pod: Pod, run: Run, deadline: Deadline) -> None:
         """Whatever befalls the hook, this returns, since the signal must follow."""
@@ -135,7 +150,7 @@ class PreStopHooks:
                 self._record(pod, container, Outcome.TIMED_OUT, "no time was left for it")
                 return
             try:
-                hook = self._perform(pod, container, container.pre_stop, deadline)
+                hook = self._perform(pod, run, container.pre_stop, deadline)
                 if await deadline.first_of(hook, run.exited()) is None:
                     self._record(pod, container, Outcome.TIMED_OUT, "it used up the pod's grace")
             except Exception as error:  # noqa: BLE001 - recorded, and with its traceback if it is a bug
@@ -143,18 +158,24 @@ class PreStopHooks:
                 if not await deadline.within(timeouts.GLANCE).allows(run.exited()):
                     self._record(pod, container, Outcome.FAILED, self._recorder.explain(error))
 
-    async def _perform(self, pod: Pod, container: Container, handler: Json, deadline: Deadline) -> None:
+    async def _perform(self, pod: Pod, run: Run, handler: Json, deadline: Deadline) -> None:
         match handler:
             case {"exec": {"command": list(command)}}:
-                if code := await self._cri.execute(container.id, command, deadline.left + 1):
-                    raise HookError(f"exited with {code}")
+                await self._execute(run, command, deadline)
             case {"httpGet": dict(request)}:
                 headers = [(header["name"], header["value"]) for header in request.get("httpHeaders", ())]
-                await self._hooks.http_get(await self._url(pod, container, request), headers)
+                await self._hooks.http_get(await self._url(pod, run.container, request), headers)
             case {"sleep": dict(pause)}:
                 await asyncio.sleep(pause.get("seconds", 0))
             case _:
                 raise HookError("kubelet runs no hook of this kind either")
+
+    async def _execute(self, run: Run, command: list[str], deadline: Deadline) -> None:
+        execution = asyncio.ensure_future(self._cri.execute(run.container.id, command, deadline.left + 1))
+        if await first_of(execution, self._watchdog.hangs(run, deadline)) == 1:
+            raise HookError(HUNG)
+        if code := execution.result():
+            raise HookError(f"exited with {code}")
 
     async def _url(self, pod: Pod, container: Container, request: Json) -> str:
         try:

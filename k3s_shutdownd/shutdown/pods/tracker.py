@@ -34,7 +34,9 @@ class Run:
         self.started_at = now() - (processes.age(container.processes[0]) if container.processes else 0)
         self.ended_at: float | None = None
         self.exit_code: int | None = None
-        self.was_sent_kill = False
+        self.was_sent_term = self.was_sent_kill = False
+        self.is_out_of_reach = False
+        """It is set once the runtime, or the container's shim, has stopped answering."""
         self.rest_of_hook: Callable[[], Awaitable[object]] | None = None
         """It is set where kubelet has certainly not sent the signal, which is then due after this."""
         self._processes, self._cri = processes, cri
@@ -258,6 +260,10 @@ class PodTracker:
 
     async def is_current(self) -> None:
         await self._inventories.finish()
+
+    @property
+    def does_without_runtime(self) -> bool:
+        return self._cri_problem is not None
 
     def lose_runtime(self, problem: str) -> None:
         """Does without the runtime until `expect_runtime`.
