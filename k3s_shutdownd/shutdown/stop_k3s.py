@@ -33,6 +33,7 @@ from k3s_shutdownd.shutdown.pods.kubelet import Kubelet
 from k3s_shutdownd.shutdown.pods.schedule import Schedule
 from k3s_shutdownd.shutdown.pods.stopper import PodStopper
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
+from k3s_shutdownd.shutdown.pods.watchdog import runtime_answers
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.traffic.endpoints import Traffic
 from k3s_shutdownd.shutdown.traffic.hand_overs import HandOvers
@@ -104,8 +105,7 @@ class K3sProcess:
             return
         ours = list(filter(self.processes.is_alive, our_containerd(self.checkpoint)))
         if not ours:
-            with contextlib.suppress(CriError):
-                await self.cri.ping()
+            if await runtime_answers(self.cri):
                 return
             ours = [await self.containerd.start()]
             self.checkpoint.note(Step.CONTAINERD, now(), str(ours[0].pid), ours[0].started)

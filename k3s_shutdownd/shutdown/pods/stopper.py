@@ -16,7 +16,7 @@ from k3s_shutdownd.node.interfaces import Cri, Hooks, Processes
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.shutdown.pods.schedule import StopWindow
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker, Run, StopMethod, StopRequest
-from k3s_shutdownd.shutdown.pods.watchdog import HUNG, RuntimeWatchdog
+from k3s_shutdownd.shutdown.pods.watchdog import HUNG, RuntimeWatchdog, runtime_answers
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.store.checkpoint import Attempt, Checkpoint, Step
 
@@ -111,7 +111,7 @@ class PodStopper:
                 await self._cri.stop_container(run.container.id, math.ceil(limit.left) + 1)
             except CriError as error:
                 # A runtime that dies later on has sent the signal first. One that lives has failed to send it.
-                if now() - sent < timeouts.POLL or await self._watchdog.is_up():
+                if now() - sent < timeouts.POLL or await runtime_answers(self._cri):
                     problem = str(error)
         if problem:
             self._signal_directly(run, problem)

@@ -16,6 +16,13 @@ from k3s_shutdownd.shutdown.pods.tracker import PodTracker, Run
 HUNG = "the runtime has stopped answering"
 
 
+async def runtime_answers(cri: Cri) -> bool:
+    with contextlib.suppress(CriError):
+        await cri.ping()
+        return True
+    return False
+
+
 @dataclass(frozen=True)
 class RuntimeWatchdog:
     cri: Cri
@@ -31,12 +38,6 @@ class RuntimeWatchdog:
         if has_answered or not run.is_running or self.tracker.does_without_runtime:
             await forever()
         run.is_out_of_reach = True
-
-    async def is_up(self) -> bool:
-        with contextlib.suppress(CriError):
-            await self.cri.ping()
-            return True
-        return False
 
     async def _ask_shim(self, run: Run) -> None:
         with contextlib.suppress(CriError):  # An error is an answer too.
