@@ -241,6 +241,8 @@ def test_a_node_under_maintenance_that_goes_down_in_mid_drain_counts_for_the_quo
     one, _, three = servers
     place(lab, one, 2, endless_job(one), workload("StatefulSet", "db", pod_spec(**only_on(one))))
     lab.kubectl("annotate", "node", "three", "k3s-shutdownd/maintenance=disk")
+    # Resetting the cluster cuts every server's power, and no turn begins for two minutes after such an outage.
+    one.sh("rm -f /run/k3s-shutdownd/api.json")
     began, waiter = now(), one.spawn("exec k3s-shutdownd reboot --yes")
     try:
         wait_status(one, "still running: default/job")
