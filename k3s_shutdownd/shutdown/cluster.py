@@ -38,11 +38,11 @@ class ApiHealth:
         self._problem: str | None = None
 
     async def call(self, request: Callable[[], Awaitable[T]], patience: float = timeouts.SLOW_CALL) -> T:
-        """Tries again until it is served or refused, or the API is lost."""
+        """Tries again until it is served or refused, the API is lost, or it has served only others for too long."""
         if self.lost.is_set():
             raise ApiUnavailableError("the API is out of reach")
         answer = asyncio.ensure_future(retry_until(math.inf, lambda: self._try(request), ApiUnavailableError))
-        if await first_of(answer, self.lost.wait(), timeout=patience) != 0:
+        if await first_of(answer, self.lost.wait(), self._serves_for(patience)) != 0:
             raise ApiUnavailableError(f"the API didn't serve a request in time ({self._problem or 'no answer'})")
         return answer.result()
 
@@ -83,6 +83,13 @@ class ApiHealth:
             raise
         self._note_service()
         return answer
+
+    async def _serves_for(self, seconds: float) -> None:
+        """An outage doesn't count, since it is no fault of the request that waits, and has a limit of its own."""
+        while seconds > 0:
+            await asyncio.sleep(timeouts.MOMENT)
+            if now() < self._served_at + timeouts.CALL:
+                seconds -= timeouts.MOMENT
 
     def _note_service(self) -> None:
         self._served_at, self._problem = now(), None

@@ -1,6 +1,7 @@
 """An API that is there, but answers late, wrongly or with a refusal; and pods that kubelet is still busy with."""
 
 import contextlib
+import math
 import time
 
 import pytest
@@ -15,7 +16,7 @@ from tests.e2e.verdicts import (
     evicted,
     pod_names,
 )
-from tests.lab import is_ready, wait
+from tests.lab import is_ready, now, wait
 from tests.lab.proxy import Failure, proxied
 from tests.lab.slowness import stall_etcd
 from tests.lab.webhook import WEBHOOK, deny_evictions, hang_evictions
@@ -23,6 +24,7 @@ from tests.lab.workloads import EVIDENCE, pod_spec, priority_class, service, wor
 
 TIERS = ("web", "db", "net")
 THROTTLED = (429, "TooManyRequests", "Too many requests, please try again later.")
+UNAVAILABLE = Failure(503, "ServiceUnavailable", "the server is currently unable to handle the request")
 CONTENDED = Failure(
     409,
     "Conflict",
@@ -79,7 +81,7 @@ def watching_through_a_proxy(node):
     "failure",
     [
         pytest.param(Failure(500, "InternalError", "etcdserver: leader changed"), id="500"),
-        variant(Failure(503, "ServiceUnavailable", "the server is currently unable to handle the request"), id="503"),
+        variant(UNAVAILABLE, id="503"),
         variant(Failure(*THROTTLED), id="429"),
         variant(Failure(*THROTTLED, retry_after=3), id="429 with Retry-After"),
         variant(CONTENDED, id="409"),
@@ -96,6 +98,27 @@ def test_one_failed_request_is_tried_again_and_changes_nothing(lab, agent, failu
     pauses = [r.at - failed.failed_at for r in proxy.requests if r.path == failed.path and r is not failed]
     assert pauses, "the eviction wasn't tried again"
     assert min(pauses) >= (failure.retry_after or 0)
+    assert_as_if_nothing_had_happened(shutdown, pods, movable)
+
+
+@pytest.mark.variant
+def test_a_request_that_meets_two_outages_is_tried_until_the_api_is_back(lab, agent):
+    """Ready=False misses the moment between them, as it can when servers stop in turn."""
+    pods, movable = three_tiers(lab, agent)
+    tries = []
+
+    def two_outages(path):
+        if is_the_request := path == "/api/v1/nodes/agent/status":
+            tries.append(now())
+        elapsed = now() - tries[0] if tries else math.inf
+        is_between_them = 7 < elapsed < 13
+        return UNAVAILABLE if elapsed < 22 and (is_the_request or not is_between_them) else None
+
+    with watching_through_a_proxy(agent) as proxy:
+        proxy.failure_for = two_outages
+        shutdown = shut_down(agent)
+
+    assert tries[-1] - tries[0] > 20
     assert_as_if_nothing_had_happened(shutdown, pods, movable)
 
 

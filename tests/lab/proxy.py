@@ -7,7 +7,7 @@ import http.client
 import socket
 import ssl
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +45,8 @@ class Proxy:
         self.requests: list[Request] = []
         self.delay = 0.0
         """Of every answer, the one to a TLS handshake included."""
+        self.failure_for: Callable[[str], Failure | None] = lambda _: None
+        """It is asked with each request's path, and may give an answer in the server's place."""
         self._failures: dict[str, Failure] = {}
         self._lock = threading.Lock()
 
@@ -64,7 +66,7 @@ class Proxy:
     def take_failure(self, path: str) -> Failure | None:
         with self._lock:
             ending = next(filter(path.partition("?")[0].endswith, self._failures), None)
-            return self._failures.pop(ending, None)
+            return self._failures.pop(ending, None) or self.failure_for(path)
 
 
 class _Relay(Handler):

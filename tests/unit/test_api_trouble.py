@@ -99,6 +99,37 @@ async def test_throttling_that_begins_midway(node, machine, retry_after):
     assert [entry.subject for entry in (await begin_shutdown(node, machine)).problems] == ["API"]
 
 
+@pytest.mark.parametrize("request_", ["set_not_ready", "mark_disrupted", "delete"])
+@pytest.mark.parametrize(("second_outage", "blamed"), [(14, []), (NEVER, ["API"])])
+@in_virtual_time
+async def test_request_that_meets_two_outages(node, machine, request_, second_outage, blamed):
+    """Servers that stop in turn leave a quorum for a moment, which the request misses. It isn't blamed for that."""
+    loop, outage = asyncio.get_running_loop(), {"api": fail(ApiUnavailableError("connection refused"))}
+
+    def begin_outages():
+        node.faults.update(outage, **{f"api.{request_}": outage["api"]})
+        loop.call_later(8, node.faults.pop, "api")
+        loop.call_later(9.5, node.faults.update, outage)
+        loop.call_later(9.5 + second_outage, node.faults.clear)
+        return outage["api"]()
+
+    node.add_pod("web", exits_after=25)
+    node.api_shakes_hands = True
+    node.faults.update({f"api.{request_}": begin_outages, "api.evict": fail(DENIAL)})
+    report = await begin_shutdown(node, machine)
+    assert [entry.subject for entry in report.problems if "guard.test" not in entry.detail] == blamed
+    assert node.story("web") == ["signal", "exited"]
+
+
+@in_virtual_time
+async def test_request_that_fails_while_others_are_served(node, machine):
+    node.add_pod("web", exits_after=25)
+    node.faults.update({"api.evict": fail(DENIAL), "api.delete": fail(ApiUnavailableError("500"))})
+    report = await begin_shutdown(node, machine)
+    assert node.when("signal", "web/main") == pytest.approx(20, abs=1.5)
+    assert {entry.subject for entry in report.problems} == {"default/web"}
+
+
 @in_virtual_time
 async def test_late_fence(node, machine):
     """An API that was given up for dead still gets the cordon when it returns."""
