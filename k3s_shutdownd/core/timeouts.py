@@ -90,6 +90,10 @@ HEAD_START = 8.0
 STAGGER = 10.0
 """Tiers that all start beside one that overstays are this far apart, so that each has its head start."""
 
+# This says what a pod needs in order to stop.
+USUAL_EXIT = 10.0
+"""Most pods exit within this time of their signal, however much grace they ask for."""
+
 # A word that nobody has taken back lapses after these times.
 CLAIM_LIFE = 60.0
 """A process may have died since it claimed the reboot lock or asked for a shorter deadline, so those lapse."""

@@ -111,11 +111,8 @@ class Timetable:
 
     @cached_property
     def reserve(self) -> float:
-        """A layer of storage, or a tier that starts late, is sure of this many seconds.
-
-        Most pods need far less than they ask.
-        """
-        return min(10.0, max(0.0, self.pods_end() - self._now) / 8)
+        """A layer of storage, or a tier that starts late, is sure of this many seconds."""
+        return min(timeouts.USUAL_EXIT, max(0.0, self.pods_end() - self._now) / 8)
 
     def for_the_runtime(self, left: float, spare: float) -> float:
         """Without it there is no hook, and perhaps the wrong signal. So it is worth some of the pods' grace."""
@@ -129,9 +126,18 @@ class Timetable:
         """
         return self.is_starved and self.slowest_inventory >= max(self.total / 20, wait / 5)
 
-    def for_a_pre_stop_hook(self, left: float) -> float:
-        """Where the deadline cuts a grace short, the signal must still follow."""
+    def before_the_signal(self, left: float) -> float:
+        """Whatever a container's signal waits for, it must still go out before the container is killed."""
         return max(0.0, left - min(timeouts.KUBELET_EXTENSION, left / 2) - self.node_lag)
+
+    def for_a_pre_stop_hook(self, granted: float, asked: float) -> float:
+        """Where we cut a grace short, the hook pays first, since a plain reboot would leave the pod time to exit.
+
+        A pod that has its whole grace divides it as it likes.
+        """
+        if granted >= asked:
+            return math.inf
+        return granted - min(asked - granted, timeouts.USUAL_EXIT, granted / 3 + self.node_lag)
 
     def period_kept(self, configured: float) -> float:
         """The periods that were configured by priority shrink alike."""

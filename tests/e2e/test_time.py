@@ -134,6 +134,25 @@ def test_evicted_pods_that_outlast_k3s_get_one_signal_each(lab, agent):
     assert (shutdown.report.problems, shutdown.leftovers) == ([], [])
 
 
+@pytest.mark.parametrize(("kind", "hook"), [("Pod", 300), variant("StatefulSet", 300), variant("StatefulSet", 15)])
+def test_a_long_hook_leaves_a_pod_time_to_flush_when_its_grace_is_cut_short(lab, agent, kind, hook):
+    """A plain power-off would run no hook, but the pod would have time to flush.
+
+    The shorter hook ends during the flush, so kubelet asks for a signal too. The pod must get only one.
+    """
+    configure(agent, shutdownGracePeriod="20s", cleanupGracePeriod="10s")
+    place(lab, agent, 1, workload(kind, "worker", pod_spec(4, grace=600, prestop=f"sleep {hook}")))
+    wait_for_pod_list(agent, 1)
+    (pod,) = pod_names(agent)
+
+    shutdown = shut_down(agent)
+
+    assert shutdown.stories == {pod: GRACEFUL}
+    assert bool(evicted(shutdown)) == (kind == "StatefulSet")
+    assert shutdown.times("worker", "signal")[0] - shutdown.times("worker", "prestop")[0] > 10
+    assert shutdown.report.problems == [("hook", f"preStop of default/{pod}/app", "timed-out")]
+
+
 def test_a_silent_api_does_not_use_up_a_short_deadline(lab, agent):
     place(
         lab,

@@ -90,6 +90,46 @@ async def test_hook_that_would_outlast_the_pod(node, machine):
     assert node.story("slow") == GRACEFUL
 
 
+@pytest.mark.parametrize(
+    ("controller", "kind", "result"),
+    [
+        (None, "exec", "unclean"),
+        (None, "sleep", "unclean"),
+        ("ReplicaSet", "exec", "unclean"),
+        ("ReplicaSet", "sleep", "unclean"),
+        ("ReplicaSet", "httpGet", "clean"),  # We can't tell kubelet's request from a client's, so this is only noted.
+    ],
+)
+@pytest.mark.parametrize(("grace", "limit", "needs"), [(600, 150, 9), (600, 60, 9), (30, 30, 3)])
+@in_virtual_time
+async def test_a_long_hook_pays_for_a_grace_that_is_cut_short(
+    node, machine, controller, kind, result, grace, limit, needs
+):
+    node.add_pod("worker", controller, grace=grace, exits_after=needs, **hook_of(kind, grace - needs))
+    report = await begin_shutdown(node, machine, limit=limit)
+    assert node.story("worker")[-2:] == ["signal", "exited"] and node.story("worker").count("signal") == 1
+    assert report.result == result and (report.problems or report.about(Topic.NOTE))
+
+
+@pytest.mark.parametrize(("controller", "whose"), [("ReplicaSet", "kubelet's "), (None, "")])
+@pytest.mark.parametrize(("grace", "hook_takes"), [(30, 29), (110, 108), (600, 105)])
+@in_virtual_time
+async def test_a_hook_that_fits_is_left_whole(node, machine, controller, whose, grace, hook_takes):
+    node.add_pod("worker", controller, grace=grace, exits_after=0.5, hook_takes=hook_takes)
+    report = await begin_shutdown(node, machine)
+    took = node.when(f"{whose}signal", "worker/main") - node.when(f"{whose}hook", "worker/main")
+    assert took == pytest.approx(hook_takes, abs=0.1)
+    assert node.story("worker") == GRACEFUL and not report.problems
+
+
+@pytest.mark.parametrize(("controller", "signal"), [("ReplicaSet", "kubelet's signal"), (None, "signal")])
+@in_virtual_time
+async def test_a_sidecar_is_not_hurried_like_a_hook(node, machine, controller, signal):
+    node.add_pod("app", controller, grace=600, exits_after=114, hook_takes=1, sidecars=["proxy"])
+    await begin_shutdown(node, machine)
+    assert node.when("exited", "app/main") <= node.when(signal, "app/proxy")
+
+
 @in_virtual_time
 async def test_kill_without_an_exit_code_after_a_takeover(node, machine):
     node.add_pod("deaf", grace=10, exits_after=NEVER)

@@ -10,7 +10,7 @@ from k3s_shutdownd.core.pods import Container, Pod
 from k3s_shutdownd.core.processes import Process, leaders
 from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.host.deadline import Deadline
-from k3s_shutdownd.host.waiting import forever, now, within
+from k3s_shutdownd.host.waiting import first_of, forever, now, within
 from k3s_shutdownd.node.interfaces import Processes
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
@@ -41,10 +41,10 @@ class Kubelet:
         if (began := self._tracker.kubelet_began(pod)) is None:
             return False
         since, grace = began
-        self._tracker.begin(pod, StopRequest(StopMethod.EVICTED, window.planned, since, grace))
+        request = self._tracker.begin(pod, StopRequest(StopMethod.EVICTED, window.planned, since, grace))
         # Had kubelet begun, it would have killed the pod by then.
         overdue = self._deadline.until(lambda times: since + grace + timeouts.KUBELET_EXTENSION + times.kubelet_lag)
-        too_slow = self._would_take_too_long(window, since + grace)
+        too_slow = first_of(self._would_take_too_long(window, since + grace), self._hook_overstays(window, request))
         while_k3s_runs = window.end.within(grace).until(Timetable.pods_end_with_k3s)
         runtime_hangs = (self._watchdog.hangs(run, while_k3s_runs) for run in tracked.running)
         signs_of_a_miss = self._never_delivered(pod), self._is_stuck(tracked, since), *runtime_hangs
@@ -113,8 +113,16 @@ class Kubelet:
     async def _would_take_too_long(self, window: StopWindow, kubelets_end: float) -> None:
         """Shortening a terminating pod's grace through the API wouldn't interrupt kubelet."""
         end = window.end.within(window.planned.grace)
-        await end.portion(end.timetable.for_a_pre_stop_hook).reached()
+        await end.portion(end.timetable.before_the_signal).reached()
         if kubelets_end <= end.at + end.timetable.moment:
+            await forever()
+
+    async def _hook_overstays(self, window: StopWindow, request: StopRequest) -> None:
+        """kubelet would let a hook use up a grace that we have cut short, and leave the pod no time to exit."""
+        await window.hook_end(request).reached()
+        table, pod = await self._processes.scan(), self._tracker[window.planned.pod].pod
+        progress = KubeletProgress(pod, request.at, self._deadline.timetable.kubelet_lag, table, self._processes)
+        if window.end.has_passed or all(map(progress.hook_is_over, pod.containers)):
             await forever()
 
 
@@ -137,7 +145,7 @@ class KubeletProgress:
             return Attempt.NONE, rest
         if self.pod.stopping_before(container.name):
             return Attempt.NONE, lambda: asyncio.sleep(0)
-        is_sent = now() >= self.evicted_at + self.lag and self._hook_is_over(container)
+        is_sent = now() >= self.evicted_at + self.lag and self.hook_is_over(container)
         return Attempt.FINISHED if is_sent else Attempt.IN_DOUBT, None
 
     def _rest_of_hook(self, container: Container) -> Wait | None:
@@ -149,7 +157,7 @@ class KubeletProgress:
                 return lambda: asyncio.sleep(self.evicted_at + seconds - now())
         return None
 
-    def _hook_is_over(self, container: Container) -> bool:
+    def hook_is_over(self, container: Container) -> bool:
         match container.pre_stop:
             case {"exec": _}:  # Other runtimes than runc hide the hook's process.
                 return container.shim is not None and not self._execs(container)

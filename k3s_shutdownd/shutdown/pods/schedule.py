@@ -15,7 +15,7 @@ from k3s_shutdownd.plan.pod_plan import PodPlan, grace_within
 from k3s_shutdownd.plan.tiers import Allowance, Demand, Tier, latest_start, order, own_end
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.planner import Planner
-from k3s_shutdownd.shutdown.pods.tracker import PodTracker
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker, StopRequest
 
 Queue = Callable[[], Sequence[Tier]]
 
@@ -31,6 +31,15 @@ class StopWindow:
 
     def grace(self) -> int:
         return grace_within(self.planned.grace, self.end.left)
+
+    def hook_end(self, request: StopRequest) -> Deadline:
+        """Returns when the signal is due, even if the preStop hook still runs."""
+        asked = request.planned.pod.grace  # An eviction replaces the grace in the pod's own description.
+
+        def granted() -> float:
+            return min(self.planned.grace, self.end.at - request.at)
+
+        return self.end.until(lambda timetable: request.at + timetable.for_a_pre_stop_hook(granted(), asked))
 
     def wait(self, seconds: Callable[[Allowance], float]) -> Deadline:
         """Returns one of the pod's waits, from now. It is worked out anew if the deadline moves."""

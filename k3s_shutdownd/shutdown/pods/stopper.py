@@ -20,6 +20,8 @@ from k3s_shutdownd.shutdown.pods.watchdog import HUNG, RuntimeWatchdog, runtime_
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.store.checkpoint import Attempt, Checkpoint, Step
 
+_OVERSTAYED = "it still ran when the stop signal was due"
+
 
 class PodStopper:
     def __init__(
@@ -51,10 +53,10 @@ class PodStopper:
             else:
                 method = StopMethod.BY_SIGNALS if tracker.inventory.cri_problem else StopMethod.IN_PLACE
                 stop_request = StopRequest(method, window.planned, since, window.grace())
-            tracker.begin(pod, stop_request)
+            hook_end = window.hook_end(tracker.begin(pod, stop_request))
             lag = self._deadline.timetable.kubelet_lag if began else 0  # kubelet counts from when it acts.
             grace = window.end.until(lambda _: since + lag + window.planned.grace)
-            await all_of(*(self._stop_container(pod, run, grace, window.end) for run in tracker[pod].running))
+            await all_of(*(self._stop_container(pod, run, hook_end, grace, window.end) for run in tracker[pod].running))
             tracker.finish(pod, for_good=for_good)
         except Exception as error:  # noqa: BLE001 - one pod's trouble must not upset the order of the others
             tracker.fail(pod, self._recorder.explain(error))
@@ -62,18 +64,16 @@ class PodStopper:
     def close(self) -> None:
         self._calls.cancel()
 
-    async def _stop_container(self, pod: Pod, run: Run, grace: Deadline, end: Deadline) -> None:
-        before_signal = end.portion(end.timetable.for_a_pre_stop_hook).until(lambda _: grace.at)
-        if not self._tracker.kubelet_began(pod):
-            await self._run_hook(pod, run, before_signal)
-        elif run.rest_of_hook:
-            await before_signal.allows(run.rest_of_hook())
+    async def _stop_container(self, pod: Pod, run: Run, hook_end: Deadline, grace: Deadline, end: Deadline) -> None:
+        before_signal = end.portion(end.timetable.before_the_signal).until(lambda _: grace.at)
+        await self._see_hook_through(pod, run, before_signal.until(lambda _: hook_end.at))
         if names := pod.stopping_before(run.container.name):
             earlier = (each for each in self._tracker[pod].running if each.container.name in names)
             await before_signal.allows(all_of(*(each.exited() for each in earlier)))
         attempt, extended = self._signal_so_far(pod, run), now() + timeouts.KUBELET_EXTENSION
         limit = end.until(lambda _: grace.at if attempt is Attempt.FINISHED else max(grace.at, extended))
-        if attempt is Attempt.IN_DOUBT and not await limit.portion(timing.for_a_signal_in_doubt).allows(run.exited()):
+        doubt = limit.portion(timing.for_a_signal_in_doubt).until(lambda _: hook_end.at)
+        if attempt is Attempt.IN_DOUBT and not await doubt.allows(run.exited()):
             self._recorder.remark(str(pod), f"{run.container.name} may have missed its signal, and gets one now")
         if attempt is not Attempt.FINISHED and run.is_running:
             self._calls.start(self._signal(run, limit))
@@ -82,9 +82,11 @@ class PodStopper:
         if not await limit.allows(run.exited()):
             await run.kill(self._deadline)
 
-    async def _run_hook(self, pod: Pod, run: Run, deadline: Deadline) -> None:
+    async def _see_hook_through(self, pod: Pod, run: Run, deadline: Deadline) -> None:
         problem = self._tracker.inventory.cri_problem
-        if problem and "exec" in (run.container.pre_stop or ()):
+        if self._tracker.kubelet_began(pod):
+            await self._hooks.await_rest(pod, run, deadline)
+        elif problem and "exec" in (run.container.pre_stop or ()):
             self._record_lack_of_runtime(problem)
         else:
             await self._hooks.run(pod, run, deadline)
@@ -152,11 +154,16 @@ class PreStopHooks:
             try:
                 hook = self._perform(pod, run, container.pre_stop, deadline)
                 if await deadline.first_of(hook, run.exited()) is None:
-                    self._record(pod, container, Outcome.TIMED_OUT, "it used up the pod's grace")
+                    self._record(pod, container, Outcome.TIMED_OUT, _OVERSTAYED)
             except Exception as error:  # noqa: BLE001 - recorded, and with its traceback if it is a bug
                 # A hook that ends its container on purpose dies with it.
                 if not await deadline.within(timeouts.GLANCE).allows(run.exited()):
                     self._record(pod, container, Outcome.FAILED, self._recorder.explain(error))
+
+    async def await_rest(self, pod: Pod, run: Run, deadline: Deadline) -> None:
+        """Waits for a hook that kubelet has begun."""
+        if run.rest_of_hook and not await deadline.allows(run.rest_of_hook()) and run.container.pre_stop:
+            self._record(pod, run.container, Outcome.TIMED_OUT, _OVERSTAYED)
 
     async def _perform(self, pod: Pod, run: Run, handler: Json, deadline: Deadline) -> None:
         match handler:

@@ -332,7 +332,8 @@ class PodTracker:
         self._checkpoint.note(Step.MISSED_BY_KUBELET, now(), pod.uid)
         self._recorder.remark(str(pod), "kubelet didn't act on the eviction")
 
-    def begin(self, pod: Pod, stop_request: StopRequest) -> None:
+    def begin(self, pod: Pod, stop_request: StopRequest) -> StopRequest:
+        """Returns the request as it is kept."""
         tracked = self[pod]
         if self.stop_requested_at(pod) is None:
             ids = [run.container.id for run in tracked.running]
@@ -342,6 +343,7 @@ class PodTracker:
         tracked.stop_request = (
             replace(stop_request, planned=tracked.stop_request.planned) if tracked.stop_request else stop_request
         )
+        return tracked.stop_request
 
     def finish(self, pod: Pod, *, for_good: bool) -> None:
         """Exit codes are known a little later, and the next tier needn't wait for them."""
