@@ -24,6 +24,7 @@ MASQUERADE = f"""
 """
 TABLES = ("ip flannel", *(f"{family} {table}" for family in ("ip", "ip6") for table in ("filter", "nat", "mangle")))
 NETLINK_NETFILTER, CONNTRACK_DELETE, REQUEST_AND_ACK = 12, 0x102, 5
+CTA_STATUS, CTA_STATUS_MASK, SEEN_REPLY = 3, 26, 2
 
 
 def subnet(node: Node) -> str:
@@ -79,10 +80,21 @@ def forget(netns: Netns) -> None:
     """What a reboot loses. The namespace itself lasts, with the rules of the lab's faults."""
     netns.run("ip", "-force", "-batch", "-", stdin=f"link del cni0\nlink del {DEVICE}\n", check=False)
     netns.run("nft", "-f", "-", stdin="".join(f"add table {table}\ndelete table {table}\n" for table in TABLES))
+    _flush_conntrack(netns)
+
+
+def forget_unanswered(netns: Netns) -> None:
+    """For two minutes, a request from the port of one that got no answer would be sent to the same dead pod."""
+    attributes = ((CTA_STATUS, 0), (CTA_STATUS_MASK, SEEN_REPLY))
+    _flush_conntrack(netns, b"".join(struct.pack("HHI", 8, kind, socket.htonl(value)) for kind, value in attributes))
+
+
+def _flush_conntrack(netns: Netns, selector: bytes = b"") -> None:
     with netns.inside(lambda: socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER)) as netlink:
         netlink.settimeout(10)
-        # A deletion that names no flow flushes them all.
-        netlink.send(struct.pack("IHHIIB3x", 20, CONNTRACK_DELETE, REQUEST_AND_ACK, 0, 0, socket.AF_INET))
+        # A deletion that names no flow flushes all that fit the selector.
+        header = struct.pack("IHHIIB3x", 20 + len(selector), CONNTRACK_DELETE, REQUEST_AND_ACK, 0, 0, socket.AF_INET)
+        netlink.send(header + selector)
         if error := struct.unpack_from("i", netlink.recv(4096), 16)[0]:
             raise OSError(-error, "can't flush the connection tracking table")
 

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from .pod_network import CLUSTER_DNS
+from .pod_network import CLUSTER_DNS, forget_unanswered
 from .system import GUEST, now, wait
 from .traffic_apps import DAEMON, PAIR, SOLO, install, server_spec
 
@@ -144,6 +144,7 @@ def sending(node: Node, targets: dict[str, Target], rate: float = RATE) -> Itera
     reader.start()
     try:
         traffic.wait_working()
+        forget_unanswered(node.netns)
         traffic.began = now()
         yield traffic
         traffic._finish()
