@@ -88,7 +88,7 @@ def service_exit(planned: PodPlan, facts: Facts) -> ServiceExit:
     # Its clients here may need its name until they have stopped.
     moments = ServiceExit.BEFORE_ITS_SIGNAL if is_infrastructure or planned.has_clients else ServiceExit.AFTER_K3S_STOPS
     # A proxy that goes on listening would also cut it off from the pods here that have yet to connect.
-    if not (facts.proxy_stops_with_k3s or all(_standbys(planned, facts))):
+    if not (facts.proxy_stops_with_k3s or is_dispensable(planned.pod, facts)):
         moments = ServiceExit.LAST
     # ServiceLB goes by nothing else. The pod forwards all the same, to clients that are slow to hear of it.
     if is_service_lb(planned.pod) and not why_traffic_stays(facts):
@@ -182,7 +182,7 @@ def _may_leave_early(planned: PodPlan, facts: Facts) -> bool:
     services, up = facts.services_of(planned.pod), facts.nodes_up
     if planned.layer not in (Layer.WORKLOAD, Layer.DNS) or (facts.other_nodes is not None and not up):
         return False
-    standbys = _standbys(planned, facts)
+    standbys = _standbys(planned.pod, facts)
     if planned.has_clients and any(service.is_headless for service in services):
         return False
     if planned.layer is Layer.DNS or planned.has_clients:
@@ -190,9 +190,14 @@ def _may_leave_early(planned: PodPlan, facts: Facts) -> bool:
     return any(standbys) or not standbys
 
 
-def _standbys(planned: PodPlan, facts: Facts) -> list[bool]:
+def _standbys(pod: Pod, facts: Facts) -> list[bool]:
     """Says, for each of its Services, whether a client here would be led to another node instead."""
-    return [each.is_served_on(facts.nodes_up) and not each.is_node_local for each in facts.services_of(planned.pod)]
+    return [each.is_served_on(facts.nodes_up) and not each.is_node_local for each in facts.services_of(pod)]
+
+
+def is_dispensable(pod: Pod, facts: Facts) -> bool:
+    """Says whether another node would take every request that it gets through a Service."""
+    return all(_standbys(pod, facts))
 
 
 def has_a_stand_in(pod: Pod, facts: Facts) -> bool:

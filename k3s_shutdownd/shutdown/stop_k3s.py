@@ -187,6 +187,7 @@ class StopK3s:
         self.planner.end_evictions("k3s has stopped")
         if cluster.is_reachable and (self.planner.facts.leads_controllers or self.planner.facts.has_tunnel):
             await self._patience_for_api(deadline).allows(self._last_words())
+            await self._leave_services_for_good(deadline)
         await self._let_go_of_the_api_s_address(deadline)
         if self.planner.facts.is_only_server:
             cluster.end()
@@ -264,11 +265,15 @@ class StopK3s:
             deletions = self.deletions.complete_evictions()
             await all_of(self._announce(), deletions, self.hand_overs.conclude(self.tracker.running))
             await cluster.all_told()
-        # This comes last, since kubelet would undo it within 10 s.
-        pods = self._leaving_services(ServiceExit.BEFORE_K3S_STOPS)
-        await self.traffic.mark_not_ready(
-            [pod for pod in pods if pod.object_uid and not cluster.view.shows_deletion(pod)]
-        )
+
+    async def _leave_services_for_good(self, deadline: Deadline) -> None:
+        """This comes last, since kubelet would undo it within 10 s."""
+        leaving = self._leaving_services(ServiceExit.BEFORE_K3S_STOPS)
+        pods = [pod for pod in leaving if pod.object_uid and not self.cluster.view.shows_deletion(pod)]
+        slack = self.schedule.slack_with_k3s(self._pod_plans())
+        if slack.left > timeouts.KUBELET_CYCLE:  # A wait that may be cut short isn't worth the pods' time.
+            await slack.allows(self.traffic.await_lull_in_kubelet_s_writes(pods))
+        await self._patience_for_api(deadline).allows(self.traffic.mark_not_ready(pods))
 
     async def _announce(self) -> None:
         cluster = self.cluster

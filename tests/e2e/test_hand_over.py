@@ -20,6 +20,7 @@ from tests.e2e.product import (
     shut_down,
     stories,
     wait_for_offer,
+    wait_for_pod_list,
 )
 from tests.e2e.scenes import variant
 from tests.e2e.verdicts import evicted, requests
@@ -233,3 +234,32 @@ def test_a_long_shutdown_keeps_the_node_s_lease(lab, agent):
 
     statuses = [e for e in lab.audit(began) if e["requestURI"].startswith(f"{url('node', 'agent')}/status")]
     assert statuses and not [event for event in statuses if "Unknown" in str(event.get("requestObject"))]
+
+
+class TestAtThePaceOfK3s:
+    make_lab = layout("server", "agent", quick=False)
+
+    @pytest.mark.variant
+    def test_kubelet_cannot_put_a_pod_back_into_its_services_as_the_only_server_s_k3s_exits(self, lab, server, agent):
+        """The controllers need seconds to pass a change on to this many Services, and k3s exits in two."""
+        names = [f"service{number}" for number in range(60)]
+        lab.apply(workload("DaemonSet", "web", server_spec(0)))
+        lab.apply(*({**service("web"), "metadata": {"name": name}} for name in names))
+        lab.wait(lambda: [len(lab.ready_endpoints(name)) for name in lab.nodes] == [len(names)] * 2, 60, "endpoints")
+        wait_for_pod_list(server, 1)
+
+        with traffic.sending(agent, {name: traffic.http(name) for name in names}, 4) as seen:
+            # The power-off begins so that kubelet's next write, in 10 s, would come while k3s exits.
+            await_kubelet_s_write(lab, *lab.pods("server"))
+            time.sleep(10 - 3.3)
+            shutdown = power_off(server)
+            time.sleep(2)
+
+        assert {name: seen.errors(name) for name in names if seen.failures(name)} == {}
+        assert shutdown.report.problems == []
+
+
+def await_kubelet_s_write(lab, pod):
+    name = pod["metadata"]["name"]
+    lab.api("PATCH", f"{url('pod', name)}/status", {"status": {"message": "kubelet removes this."}})
+    lab.wait(lambda: "message" not in lab.get("pod", name)["status"], 15, "status from kubelet", 0.02)

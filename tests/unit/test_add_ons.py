@@ -242,10 +242,10 @@ async def test_k3s_is_killed_for_wireguard_only_where_flannel_would_be_told(
 async def test_while_k3s_runs_on_the_runtime_is_paused_and_a_pod_is_kept_out_of_its_service(node, machine):
     node.control_plane.add_app("web", controller="DaemonSet", elsewhere=1)
     node.k3s.exits_after = 3
-    later(2, lambda: node.update_pod("web", ready=True))
+    later(12, lambda: node.update_pod("web", ready=True))
     await begin_shutdown(node, as_server(node, machine))
     assert node.when("paused", "containerd") == node.when("stop", "k3s")
-    assert [round(at) for at in node.times("unready", "web")] == [0, 2]
+    assert [round(at) for at in node.times("unready", "web")] == [0, 10, 12]
 
 
 @in_virtual_time

@@ -14,6 +14,7 @@ from k3s_shutdownd.core.mounts import Mount
 from k3s_shutdownd.core.placement import Toleration
 from k3s_shutdownd.core.pods import ORPHAN_LABELS, TEMPLATE_HASH_LABEL, PodVolume, VolumeKind
 from k3s_shutdownd.core.report import Outcome, Result, Topic
+from k3s_shutdownd.core.services import Service
 from k3s_shutdownd.core.timeouts import SPREAD
 from k3s_shutdownd.core.workloads import Replacements
 from tests.unit.fakes import as_only_server, begin_shutdown, fail, start_server_daemon
@@ -361,6 +362,48 @@ async def test_kubelet_undoes_it_while_the_eviction_is_on_its_way(node, machine)
     assert node.times("unready", "web")[0] + SPREAD < node.when("ready again", "web") < told(node, "web") - SPREAD
 
 
+def add_svclb(node):
+    node.add_pod("svclb", "DaemonSet", labels={"svccontroller.k3s.cattle.io/svcname": "web"})
+
+
+@pytest.mark.parametrize("has_svclb", [False, True])
+@pytest.mark.parametrize("evictions_take", [0, 4.5, 8, 9.9, 11, 14, 16, 19.5])
+@in_virtual_time
+async def test_the_only_server_s_k3s_exits_between_two_of_kubelet_s_writes(node, machine, evictions_take, has_svclb):
+    node.control_plane.add_app("web", controller="DaemonSet", elsewhere=1)
+    node.add_pod("worker", exits_after=evictions_take)
+    if has_svclb:
+        add_svclb(node)
+    report = await begin_shutdown(node, as_server_with_an_agent(node, machine))
+    stop = node.when("stop", "k3s")
+    assert 0.4 < stop - max(node.times("ready")) <= 5 and not report.problems
+    if has_svclb and evictions_take == 11:  # That pod has shown when kubelet writes, so nothing is waited for.
+        assert stop == pytest.approx(node.when("unready", "web"), abs=0.5)
+
+
+@in_virtual_time
+async def test_a_service_s_only_pod_serves_on_while_kubelet_s_write_is_awaited(node, machine):
+    node.control_plane.add_app("db", controller="DaemonSet", elsewhere=1, labels={"role": "primary"})
+    node.services.append(Service("default", "writes", {"role": "primary", "statefulset": "db-0"}))
+    node.update_pod("db", labels={**node.objects["db"].labels, "statefulset": "db-0"})
+    add_svclb(node)
+    await begin_shutdown(node, as_server_with_an_agent(node, machine))
+    assert 10 < node.when("unready", "db") <= node.when("stop", "k3s") < 11
+
+
+@pytest.mark.parametrize(
+    ("elsewhere", "config", "limit"),
+    [(0, Config(), math.inf), (1, Config(hand_over_timeout=0), math.inf), (1, Config(), 30)],
+    ids=["no other node serves", "hand-overs are off", "the pod needs the time"],
+)
+@in_virtual_time
+async def test_kubelet_s_write_is_not_awaited(node, machine, elsewhere, config, limit):
+    node.control_plane.add_app("web", controller="DaemonSet", elsewhere=elsewhere)
+    add_svclb(node)
+    await begin_shutdown(node, as_server_with_an_agent(node, machine), config, limit)
+    assert node.when("stop", "k3s") < 1
+
+
 @in_virtual_time
 async def test_a_server_that_stays_for_its_client_hands_over_all_the_same(node, machine):
     node.control_plane.add_app("store")
@@ -414,15 +457,16 @@ async def test_k3s_stays_for_a_replacement(node, machine, role, app, waits):
 async def test_a_resident_is_signalled_once_its_withdrawal_has_spread(node, machine, role):
     node.control_plane.add_app("ingress", controller="DaemonSet", elsewhere=1)
     await begin_shutdown(node, machine if role == "agent" else as_server_with_an_agent(node, machine))
-    expected = [("stop", "k3s"), ("unready", "ingress")][:: 1 if role == "agent" else -1]
-    assert node.order(*expected) == expected and told(node, "ingress") >= node.when("unready", "ingress") + SPREAD
+    steps = [("stop", "k3s"), ("unready", "ingress")]
+    assert node.order(*steps)[-1] == steps[role == "agent"]
+    assert told(node, "ingress") >= node.times("unready", "ingress")[-1] + SPREAD
 
 
 @in_virtual_time
 async def test_addresses(node, machine):
     node.control_plane.add_app("web", service={"is_announced_locally": True})
     node.control_plane.replacement_takes = 12
-    node.add_pod("svclb", "DaemonSet", labels={"svccontroller.k3s.cattle.io/svcname": "web"})
+    add_svclb(node)
     await with_a_server(node)
     await begin_shutdown(node, machine)
     assert node.times("unready", "svclb") == pytest.approx([0, 10], abs=0.1)

@@ -12,7 +12,7 @@ from k3s_shutdownd.host.deadline import Deadline, Milestone
 from k3s_shutdownd.host.tasks import Tasks
 from k3s_shutdownd.host.waiting import forever, now
 from k3s_shutdownd.plan.pod_plan import PodPlan, grace_within
-from k3s_shutdownd.plan.tiers import Allowance, Demand, Tier, latest_start, order, own_end
+from k3s_shutdownd.plan.tiers import Allowance, Demand, Tier, latest_start, order, own_end, replacement_wait
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker, StopRequest
@@ -116,6 +116,14 @@ class Schedule:
         ahead = [(tier.demand, at) for tier in tiers if (at := self._stop_requested_at(tier))][-1:]
         dues = [self._due(demand, since, untold) for demand, since in (*ahead, (Demand(seconds, lowest), now()))]
         return self._deadline.within(seconds).until(lambda _: min(due.at for due in dues))
+
+    def slack_with_k3s(self, staying: Sequence[PodPlan]) -> Deadline:
+        """Returns a deadline for keeping k3s up for the traffic's sake, while these pods wait to stop in place."""
+        deadline = self._deadline
+        pods_end = deadline.until(Timetable.pods_end_with_k3s)
+        slack = pods_end.portion(lambda left: replacement_wait(staying, left, deadline.timetable))
+        patience = self.spare(deadline.timetable.config.hand_over_timeout).until(Timetable.api_end)
+        return patience.until(lambda _: slack.at)
 
     async def finish(self) -> None:
         await self._tasks.finish()

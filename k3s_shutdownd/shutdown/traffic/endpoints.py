@@ -11,7 +11,7 @@ from k3s_shutdownd.core.report import ONGOING, OUTAGE, Outcome, Topic
 from k3s_shutdownd.core.text import in_words
 from k3s_shutdownd.host.waiting import all_of, first_of, forever, now, within
 from k3s_shutdownd.node.view import LiveView
-from k3s_shutdownd.plan.traffic import has_a_stand_in
+from k3s_shutdownd.plan.traffic import has_a_stand_in, is_dispensable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.planner import Planner
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
@@ -29,6 +29,8 @@ class Traffic:
         self._seen_off: set[str] = set()
         self._left_at: dict[str | None, float] = {}
         """This says when the slices last dropped each pod, by its object's uid."""
+        self._kubelet_wrote_at, self._kubelet_wrote = -math.inf, asyncio.Event()
+        """These say when kubelet last wrote a pod's readiness over ours."""
 
     async def watch(self) -> None:
         ready: set[str] = set()
@@ -62,11 +64,24 @@ class Traffic:
 
     async def mark_not_ready(self, pods: Sequence[Pod]) -> None:
         """Returns once the controllers have passed it on."""
-        await all_of(*map(self._cluster.mark_not_ready, pods))
+        await self._cluster.mark_all_not_ready(pods)
         if not self._planner.plan.waits_for_traffic:
             return await asyncio.sleep(timeouts.PROPAGATION if pods else 0)
         await first_of(self._passed_on(pods), self.keep_not_ready(pods))
         return None
+
+    async def await_lull_in_kubelet_s_writes(self, pods: Sequence[Pod]) -> None:
+        """Returns when k3s has time to exit before kubelet marks these pods ready again.
+
+        If that were the last news that the controllers passed on, the other nodes would send requests to stopped pods.
+        Only a pod that is marked not ready shows when kubelet writes, so those that nobody will miss go ahead.
+        """
+        at_stake = [pod for pod in pods if self._is_serving(pod) and self._is_served_elsewhere(pod)]
+        ahead = [pod for pod in pods if self._is_ready_for_kubelet(pod) and is_dispensable(pod, self._planner.facts)]
+        if at_stake and ahead and self._planner.plan.waits_for_traffic:
+            await self._cluster.mark_all_not_ready(ahead)
+            no_use = self._cluster.lost(), self._cluster.going_down.wait()
+            await first_of(self._lull(), self.keep_not_ready(ahead), *no_use)
 
     async def keep_not_ready(self, pods: Sequence[Pod]) -> None:
         """Keeps pods not ready that have been marked so. kubelet writes their readiness over ours every 10 s."""
@@ -92,14 +107,32 @@ class Traffic:
                 case None:
                     self._stood_still_at = changed
 
+    async def _lull(self) -> None:
+        async def writes_by(moment: float) -> bool:
+            self._kubelet_wrote.clear()
+            return await within(moment - now(), self._kubelet_wrote.wait())
+
+        k3s_exits_by, next_write = now() + timeouts.CALL, self._kubelet_wrote_at + timeouts.KUBELET_CYCLE
+        if next_write < k3s_exits_by:
+            await writes_by(now() + timeouts.KUBELET_CYCLE + timeouts.MOMENT)
+        while await writes_by(self._kubelet_wrote_at + timeouts.PAUSE):
+            pass  # kubelet writes one pod after another.
+
     async def _keep_not_ready(self, pod: Pod) -> None:
         def is_ready() -> bool:
             return bool((latest := self._view.latest(pod)) and latest.ready)
 
         while True:
-            await within(timeouts.MOMENT, self._view.pods.until(lambda: not is_ready()))
+            was_marked = await within(timeouts.MOMENT, self._view.pods.until(lambda: not is_ready()))
             await self._view.pods.until(is_ready)
+            if was_marked:
+                self._kubelet_wrote_at = now()
+                self._kubelet_wrote.set()
             await self._cluster.mark_not_ready_again(pod)
+
+    def _is_ready_for_kubelet(self, pod: Pod) -> bool:
+        latest = self._view.latest(pod)
+        return latest is not None and (latest.ready or pod.uid in self._cluster.marked_not_ready_at)
 
     def _is_serving(self, pod: Pod) -> bool:
         latest, services = self._view.latest(pod), self._planner.facts.services_of(pod)

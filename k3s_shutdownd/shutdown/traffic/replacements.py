@@ -13,8 +13,6 @@ from k3s_shutdownd.core.workloads import Replacements
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import all_of, now
 from k3s_shutdownd.node.interfaces import Admin
-from k3s_shutdownd.plan.tiers import replacement_wait
-from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.plan.traffic import AwaitedService, ready_elsewhere
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.planner import Planner
@@ -40,13 +38,9 @@ class AwaitReplacements:
         is_needed = self.planner.plan.awaited_services or any(pod in self.hand_overs for pod in self.tracker.running)
         return None if is_needed else "nothing waits for a replacement"
 
-    async def run(self, deadline: Deadline) -> None:
+    async def run(self, _deadline: Deadline) -> None:
         plan, running = self.planner.plan, self.tracker.running
-        staying, awaited = [plan[pod] for pod in running], plan.awaited_services
-        pods_end = deadline.until(Timetable.pods_end_with_k3s)
-        slack = pods_end.portion(lambda left: replacement_wait(staying, left, deadline.timetable))
-        patience = self.schedule.spare(deadline.timetable.config.hand_over_timeout).until(Timetable.api_end)
-        patience = patience.until(lambda _: slack.at)
+        awaited, patience = plan.awaited_services, self.schedule.slack_with_k3s([plan[pod] for pod in running])
         await all_of(
             *(self.hand_overs.see_through(pod, patience) for pod in running),
             *(self._await_service(each, patience) for each in awaited),
