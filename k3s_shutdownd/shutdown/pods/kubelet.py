@@ -73,7 +73,7 @@ class Kubelet:
         tracked, began = self._tracker[pod], self._tracker.kubelet_began(pod)
         if began is None or any(self._tracker.is_unknown_to_kubelet(run, pod) for run in tracked.running):
             return
-        progress = KubeletProgress(pod, began[0], self._deadline.timetable.kubelet_lag, table, self._processes)
+        progress = self._progress(pod, began[0], table)
         for run in tracked.running:
             if not self._checkpoint.has(Step.SIGNAL, run.container.id):
                 attempt, run.rest_of_hook = progress.of(run.container)
@@ -120,10 +120,15 @@ class Kubelet:
     async def _hook_overstays(self, window: StopWindow, request: StopRequest) -> None:
         """kubelet would let a hook use up a grace that we have cut short, and leave the pod no time to exit."""
         await window.hook_end(request).reached()
-        table, pod = await self._processes.scan(), self._tracker[window.planned.pod].pod
-        progress = KubeletProgress(pod, request.at, self._deadline.timetable.kubelet_lag, table, self._processes)
-        if window.end.has_passed or all(map(progress.hook_is_over, pod.containers)):
+        pod = self._tracker[window.planned.pod].pod
+        if window.end.has_passed or not any(container.pre_stop for container in pod.containers):
             await forever()
+        progress = self._progress(pod, request.at, await self._processes.scan())
+        if all(map(progress.hook_is_over, pod.containers)):
+            await forever()
+
+    def _progress(self, pod: Pod, evicted_at: float, table: Sequence[Process]) -> "KubeletProgress":
+        return KubeletProgress(pod, evicted_at, self._deadline.timetable.kubelet_lag, table, self._processes)
 
 
 def _until_next_poll() -> float:
