@@ -457,8 +457,9 @@ async def test_k3s_stays_for_a_replacement(node, machine, role, app, waits):
 async def test_a_resident_is_signalled_once_its_withdrawal_has_spread(node, machine, role):
     node.control_plane.add_app("ingress", controller="DaemonSet", elsewhere=1)
     await begin_shutdown(node, machine if role == "agent" else as_server_with_an_agent(node, machine))
-    steps = [("stop", "k3s"), ("unready", "ingress")]
-    assert node.order(*steps)[-1] == steps[role == "agent"]
+    stop, unready = ("stop", "k3s"), ("unready", "ingress")
+    # The only server waits for kubelet to undo the first withdrawal.
+    assert node.order(stop, unready) == ([stop, unready] if role == "agent" else [unready, unready, stop])
     assert told(node, "ingress") >= node.times("unready", "ingress")[-1] + SPREAD
 
 
