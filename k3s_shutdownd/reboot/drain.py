@@ -26,8 +26,8 @@ from k3s_shutdownd.plan.tiers import order, with_whole_graces
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.budgets import Budgets
 from k3s_shutdownd.shutdown.cluster import Cluster
-from k3s_shutdownd.shutdown.pods.tracker import current_wait
 from k3s_shutdownd.shutdown.recorder import Recorder
+from k3s_shutdownd.shutdown.run import current_wait
 from k3s_shutdownd.shutdown.sequence import Phase, moving_pods, run_phases, sequence
 from k3s_shutdownd.shutdown.wiring import Steps
 

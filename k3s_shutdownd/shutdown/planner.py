@@ -24,7 +24,8 @@ from k3s_shutdownd.plan.plan import Plan, make_plan
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.plan.traffic import announced_only_here
 from k3s_shutdownd.shutdown.cluster import Cluster
-from k3s_shutdownd.shutdown.pods.tracker import PodTracker, StopMethod
+from k3s_shutdownd.shutdown.pods.tracked_pod import StopMethod
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.store.checkpoint import Checkpoint, Step
 

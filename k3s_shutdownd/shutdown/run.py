@@ -23,8 +23,9 @@ from k3s_shutdownd.core.report import (
     Result,
     Topic,
     Trigger,
+    phase_title,
 )
-from k3s_shutdownd.core.text import in_words
+from k3s_shutdownd.core.text import a_few, in_words
 from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.journal import MessageId, log
 from k3s_shutdownd.host.tasks import Tasks
@@ -36,13 +37,15 @@ from k3s_shutdownd.node.recovery import stop_our_containerd
 from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.timing import Timetable
-from k3s_shutdownd.shutdown.pods.tracker import keep_reminding
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Observer, Recorder
 from k3s_shutdownd.shutdown.sequence import observation, run_phases, sequence
 from k3s_shutdownd.shutdown.wiring import Steps
 from k3s_shutdownd.store.checkpoint import Checkpoint
 from k3s_shutdownd.store.paths import Paths
 from k3s_shutdownd.store.run_files import DeadlineOverride, standing_announcer
+
+_WAITS_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -227,8 +230,24 @@ async def _run(mode: Mode, steps: Steps, listener: _DeadlineListener) -> None:
             if recorder.report.trigger is Trigger.DRAIN:
                 background.keep_running(listener.keep_beating)
             background.keep_running(recorder.keep_saving)
-            background.keep_running(partial(keep_reminding, steps.tracker, recorder, steps.deadline))
+            background.keep_running(partial(_keep_reminding, steps.tracker, recorder, steps.deadline))
             result = await mode(steps)
         await recorder.conclude(steps.deadline.within(timeouts.CALL), result)
     finally:
         background.cancel()
+
+
+def current_wait(tracker: PodTracker, recorder: Recorder) -> str:
+    stopping = sorted(str(pod) for pod in tracker.running if tracker.stop_requested_at(pod))
+    causes = [*([f"waiting for {a_few(stopping, 2)} to exit"] if stopping else []), *recorder.waits]
+    return "; ".join(causes[:_WAITS_NAMED]) or phase_title(recorder.phase)
+
+
+async def _keep_reminding(tracker: PodTracker, recorder: Recorder, deadline: Deadline) -> None:
+    remind_at = now() + timeouts.CALL
+    while True:
+        await pause_while_busy(timeouts.MOMENT)
+        recorder.note_wait(cause := current_wait(tracker, recorder))
+        if now() + timeouts.TICK >= remind_at:
+            remind_at = now() + timeouts.IDLE
+            recorder.observer.remind(cause, deadline.left)

@@ -14,7 +14,8 @@ from k3s_shutdownd.node.interfaces import Mounts, Processes
 from k3s_shutdownd.plan.pod_plan import Action
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.planner import Planner
-from k3s_shutdownd.shutdown.pods.tracker import PodState, PodTracker, TrackedPod
+from k3s_shutdownd.shutdown.pods.tracked_pod import PodState, TrackedPod
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.traffic.hand_overs import HandOvers
 

@@ -15,7 +15,8 @@ from k3s_shutdownd.node.interfaces import Processes
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.cluster import Cluster
 from k3s_shutdownd.shutdown.pods.schedule import StopWindow
-from k3s_shutdownd.shutdown.pods.tracker import PodTracker, StopMethod, StopRequest, TrackedPod
+from k3s_shutdownd.shutdown.pods.tracked_pod import StopMethod, StopRequest, TrackedPod
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.pods.watchdog import RuntimeWatchdog
 from k3s_shutdownd.store.checkpoint import Attempt, Checkpoint, Step
 

@@ -15,7 +15,8 @@ from k3s_shutdownd.plan.pod_plan import PodPlan, grace_within
 from k3s_shutdownd.plan.tiers import Allowance, Demand, Tier, latest_start, order, own_end, replacement_wait
 from k3s_shutdownd.plan.timing import Timetable
 from k3s_shutdownd.shutdown.planner import Planner
-from k3s_shutdownd.shutdown.pods.tracker import PodTracker, StopRequest
+from k3s_shutdownd.shutdown.pods.tracked_pod import StopRequest
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 
 Queue = Callable[[], Sequence[Tier]]
 

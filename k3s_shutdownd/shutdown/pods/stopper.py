@@ -15,7 +15,8 @@ from k3s_shutdownd.host.waiting import all_of, first_of, now, within
 from k3s_shutdownd.node.interfaces import Cri, Hooks, Processes
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.shutdown.pods.schedule import StopWindow
-from k3s_shutdownd.shutdown.pods.tracker import PodTracker, Run, StopMethod, StopRequest
+from k3s_shutdownd.shutdown.pods.tracked_pod import Run, StopMethod, StopRequest
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.pods.watchdog import HUNG, RuntimeWatchdog, runtime_answers
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.store.checkpoint import Attempt, Checkpoint, Step

@@ -11,7 +11,8 @@ from k3s_shutdownd.host.deadline import Deadline
 from k3s_shutdownd.host.waiting import forever, within
 from k3s_shutdownd.node.interfaces import Cri
 from k3s_shutdownd.plan import timing
-from k3s_shutdownd.shutdown.pods.tracker import PodTracker, Run
+from k3s_shutdownd.shutdown.pods.tracked_pod import Run
+from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 
 HUNG = "the runtime has stopped answering"
 
