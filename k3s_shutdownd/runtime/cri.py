@@ -84,7 +84,7 @@ class Cri:
             if status.state == wire.EXITED:
                 return status.exit_code
             await asyncio.sleep(pause)
-            pause = min(pause * 3, 1)
+            pause = min(pause * 2, 1)
 
     async def remove_container(self, container: str) -> None:
         await self._call("RemoveContainer", wire.Reference(id=container), wire.Empty)

@@ -1,7 +1,7 @@
 """This module removes the objects of the pods that leave this node, once nothing of them can write."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from k3s_shutdownd.core import timeouts
@@ -9,7 +9,7 @@ from k3s_shutdownd.core.errors import ApiError, ApiRefusedError
 from k3s_shutdownd.core.mounts import owner_of
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import Outcome
-from k3s_shutdownd.host.waiting import all_of
+from k3s_shutdownd.host.waiting import all_of, in_thread
 from k3s_shutdownd.node.interfaces import Mounts, Processes
 from k3s_shutdownd.plan.pod_plan import Action
 from k3s_shutdownd.shutdown.cluster import Cluster
@@ -18,6 +18,9 @@ from k3s_shutdownd.shutdown.pods.tracked_pod import PodState, TrackedPod
 from k3s_shutdownd.shutdown.pods.tracker import PodTracker
 from k3s_shutdownd.shutdown.recorder import Recorder
 from k3s_shutdownd.shutdown.traffic.hand_overs import HandOvers
+
+_BESIDE_EVICTIONS = 4
+"""With more deletions than this under way, the next tier's evictions would queue behind them at a busy API."""
 
 
 class Deletions:
@@ -61,7 +64,10 @@ class Deletions:
 
         while True:
             await asyncio.sleep(timeouts.MOMENT)
-            await asyncio.wait([self._cluster.tell(self.complete(is_over))])
+            due = await self._due(is_over)
+            for start in range(0, len(due), _BESIDE_EVICTIONS):
+                batch = due[start : start + _BESIDE_EVICTIONS]
+                await asyncio.wait([self._cluster.tell(self._complete_batch(batch))])
 
     def record_the_rest(self) -> bool:
         """Records the pods that couldn't be deleted, and returns whether there are any.
@@ -73,6 +79,10 @@ class Deletions:
             state = "is left Terminating" if pod.terminating else "starts again here"
             self._recorder.remark(str(pod), f"{state}, since {trouble}", Outcome.DEGRADED)
         return bool(left)
+
+    async def _complete_batch(self, pods: Sequence[Pod]) -> None:
+        async with self._limit:
+            await all_of(*(self._complete(pod) for pod in pods if pod.uid not in self._done))
 
     async def _complete(self, pod: Pod) -> None:
         self._troubles[pod.uid] = pod, "its deletion wasn't answered, as when an admission webhook hangs"
@@ -106,8 +116,14 @@ class Deletions:
         # kubelet may have started a container since the inventory. Under runc, a sandbox alone does no work.
         idle = {sandbox for each in tracked for sandbox in each.description.sandboxes} & set(inventory.under_runc)
         alive = {owner for p in await self._processes.scan() if not p.owners & idle for owner in p.owners}
-        mounted = {owner_of(mount, self._kubelet_root) for mount in self._mounts.table()}
-        pods = [pod for pod in pods if pod.uid not in alive and not (pod.has_external_volumes and pod.uid in mounted)]
+        writers = alive | await self._with_mounted_volumes(pods)
+        pods = [pod for pod in pods if pod.uid not in writers]
         # A program may write its first file as it stops.
         await self._planner.look_into_empty_dirs(pod for pod in pods if not pod.terminating)
         return [pod for pod in pods if self._leaves(pod)]
+
+    async def _with_mounted_volumes(self, pods: Sequence[Pod]) -> set[str]:
+        """Reading the mount table can block for seconds while many pods are being torn down."""
+        if not (uids := {pod.uid for pod in pods if pod.has_external_volumes}):
+            return set()
+        return uids & {owner_of(mount, self._kubelet_root) for mount in await in_thread(self._mounts.table)}

@@ -104,7 +104,8 @@ class Sandboxes:
 async def exits_on_file(cri: Cri, containers: Iterable[Container]) -> bool:
     """A containerd that is killed before then makes up their exit codes later."""
     with contextlib.suppress(CriError):
-        await all_of(*(cri.exit_code(each.id) for each in containers))
+        for container in containers:  # Polling for all at once would only slow a busy runtime down.
+            await cri.exit_code(container.id)
         return True
     return False
 
