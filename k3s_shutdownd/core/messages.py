@@ -105,6 +105,8 @@ class RebootRequest:
     ticket: Counter = 0
     """It is higher than that of every node that was waiting when this one began to."""
     waiting: RebootWait | None = None
+    goes_last: bool = False
+    """A pod here is down while it moves, and would have to move again from a node that has yet to reboot."""
 
     @property
     def awaits_only_its_turn(self) -> bool:

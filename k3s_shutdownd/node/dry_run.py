@@ -18,7 +18,8 @@ from k3s_shutdownd.node.inventory import Inventory
 from k3s_shutdownd.node.view import LiveView
 from k3s_shutdownd.plan import timing
 from k3s_shutdownd.plan.budgets import SWITCHING_OVER, is_budgeted, is_switching_over, refused_by_budget
-from k3s_shutdownd.plan.findings import Finding, examine_budgets, examine_nodes, examine_pods
+from k3s_shutdownd.plan.downtime import downtimes
+from k3s_shutdownd.plan.findings import Finding, examine_budgets, examine_moves, examine_nodes, examine_pods
 from k3s_shutdownd.plan.plan import Plan, make_plan
 from k3s_shutdownd.plan.timing import Timetable
 
@@ -114,6 +115,7 @@ async def _examine_cluster(
     return [
         *examine_budgets(pod_plans, plan.facts, refusals),
         *examine_nodes(node, running, plan.facts, len(finder.api.servers), may_list=finder.proxy is not None),
+        *examine_moves(downtimes(pod_plans, plan.service_impacts, plan.facts)),
     ]
 
 

@@ -10,7 +10,7 @@ from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.schema import Json
 from k3s_shutdownd.core.text import a_few
 from k3s_shutdownd.plan.budgets import is_met_by_hand_over, who_waits_for_a_drain, why_budgets_may_be_overdrawn
-from k3s_shutdownd.plan.downtime import API_IS_DOWN, is_kept_here, name_of, why_it_stays
+from k3s_shutdownd.plan.downtime import API_IS_DOWN, Downtime, is_kept_here, name_of, why_it_stays
 from k3s_shutdownd.plan.facts import Facts
 from k3s_shutdownd.plan.pod_plan import BudgetCheck, PodPlan
 
@@ -35,6 +35,8 @@ class Finding:
     fix: str | None = None
     holds_reboot: bool = False
     """`reboot` waits at a warning that has this, as it does at every error."""
+    goes_last: bool = False
+    """`reboot` lets the other waiting nodes go first."""
     is_worth_a_note: bool = False
     """Nothing is wrong, but it shouldn't come as a surprise."""
 
@@ -147,6 +149,14 @@ def _room(pod_plans: Sequence[PodPlan], facts: Facts) -> list[Finding]:
         if is_kept_here(planned)
     ]
     return list(dict.fromkeys(stuck)) or [ok("room", "another node admits every pod that can move")]
+
+
+def examine_moves(downtimes: Iterable[Downtime]) -> list[Finding]:
+    """Once the other nodes have rebooted, a pod that moves to one of them needn't move again."""
+    if not (names := [each.name for each in downtimes if not each.lasts_until_boot]):
+        return []
+    message = f"moving takes {a_few(names, _NAMES_SHOWN)} down for a time, so other nodes that wait to reboot go first"
+    return [Finding("moves", Level.OK, message, goes_last=True)]
 
 
 def examine_pods(running: Iterable[Pod], last_tries: Iterable[Pod]) -> list[Finding]:

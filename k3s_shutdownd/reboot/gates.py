@@ -1,7 +1,7 @@
 """These things must hold on this node before `reboot` may drain it."""
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from k3s_shutdownd.config.files import Loaded
@@ -36,6 +36,7 @@ class Gates:
     shutdown_inhibitors: Callable[[], Awaitable[list[Lock]]]
     is_required: Callable[[], bool] = lambda: True
     """It may block."""
+    goes_last: bool = False
     _closed: RebootWait | None = None
     _closed_at: float = -math.inf
 
@@ -54,7 +55,10 @@ class Gates:
 
     async def why_unsafe(self) -> RebootWait | None:
         loaded = await self.load_config()
-        if obstacle := await self._failed_check(loaded) or await self._closed_gate(loaded.config):
+        findings = await self.examine(loaded)
+        if obstacle := await self._failed_check(findings, loaded) or self._go_to_the_back(findings):
+            return obstacle
+        if obstacle := await self._closed_gate(loaded.config):
             return obstacle
         if not await in_thread(self.is_required):
             raise NoRebootRequiredError("no reboot is required any more")
@@ -71,14 +75,22 @@ class Gates:
         """A shutdown that has come meanwhile tells a drain to hurry."""
         return Checkpoint(self.paths).is_hurried() or await self.systemd.is_stopping()
 
-    async def _failed_check(self, loaded: Loaded) -> RebootWait | None:
-        for finding in await self.examine(loaded):
+    async def _failed_check(self, findings: Sequence[Finding], loaded: Loaded) -> RebootWait | None:
+        for finding in findings:
             # With observeOnly, a reboot that drains nothing is what was asked for.
             is_intended = finding.check == "config" and not loaded.problem
             if finding.holds_reboot or (finding.level is Level.ERROR and not is_intended):
                 return RebootWait.of(WaitReason.CHECK, finding.message)
         blocker = await self.who_blocks()
         return RebootWait.of(WaitReason.CHECK, blocker) if blocker else None
+
+    def _go_to_the_back(self, findings: Sequence[Finding]) -> RebootWait | None:
+        """A node does so only once, so that all get their turn even if each has a reason."""
+        reason = next((finding.message for finding in findings if finding.goes_last), None)
+        if reason is None or self.goes_last:
+            return None
+        self.goes_last = True
+        return RebootWait.of(WaitReason.QUEUE, reason)
 
     async def _closed_gate(self, config: Config) -> RebootWait | None:
         """A gate that has said no isn't asked again at once. A yes is never remembered."""

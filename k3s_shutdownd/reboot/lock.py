@@ -51,10 +51,10 @@ class RebootQueue:
         ahead = sorted((node for node in waiters if _place(node) < _place(own)), key=_place)
         if now < self._free_since + timeouts.CLAIM_LIFE * len(ahead):
             return f"{ahead[0].name} is ahead in the queue"
-        # One timer starts all nodes at once, and a slow agent needs a moment to join.
-        is_early = own.is_server and now < self._asked_since + timeouts.CALL
-        may_join = any(not (node.is_server or node.reboot) for node in self._others(nodes))
-        return "agents go first" if is_early and may_join else None
+        # One timer starts all nodes at once, and a slow one needs a moment to join.
+        is_early = now < self._asked_since + timeouts.CALL
+        may_join = any(not node.reboot and _rank(node) < _rank(own) for node in self._others(nodes))
+        return "other nodes may join the queue, and would go first" if is_early and may_join else None
 
     def obstacle_to_going(self, nodes: Sequence[Node], now: float) -> str | None:
         """`nodes` must have been listed after our claim was written."""
@@ -81,9 +81,14 @@ class RebootQueue:
         return [name for name, (_, since) in claims.items() if now < since + timeouts.CLAIM_LIFE]
 
 
-def _place(node: Node) -> tuple[bool, int, str]:
-    """Agents go before servers, and within each the longest waiter first."""
-    return node.is_server, node.reboot.ticket if node.reboot else LARGEST_COUNTER, node.name
+def _rank(node: Node) -> tuple[bool, bool]:
+    """A node that has asked to go last does. Otherwise agents go before servers."""
+    return bool(node.reboot and node.reboot.goes_last), node.is_server
+
+
+def _place(node: Node) -> tuple[tuple[bool, bool], int, str]:
+    """Within a rank, the longest waiter goes first."""
+    return _rank(node), node.reboot.ticket if node.reboot else LARGEST_COUNTER, node.name
 
 
 def _is_away(node: Node) -> bool:
@@ -92,6 +97,9 @@ def _is_away(node: Node) -> bool:
 
 class Conditions(Protocol):
     """These things must hold on this node before it may go."""
+
+    goes_last: bool
+    """`why_unsafe` has found that this node had better go after the others."""
 
     def why_held(self) -> RebootWait | None:
         """It costs nothing, so it is asked all the time."""
@@ -152,8 +160,9 @@ class RebootLock:
             if self._request.claim:
                 await self._write(claim=0)
             return RebootWait.of(WaitReason.RETURN, "this node isn't back in service; see `k3s-shutdownd status`")
-        if not self._is_written:
-            self._request = replace(self._request, ticket=self._request.ticket or self._queue.next_ticket(nodes))
+        if not self._is_written or conditions.goes_last != self._request.goes_last:
+            ticket = self._request.ticket or self._queue.next_ticket(nodes)
+            self._request = replace(self._request, ticket=ticket, goes_last=conditions.goes_last)
             await self._write(claim=0)
         if self._request.claim:  # It has had to wait, so what was safe then may be so no longer.
             if obstacle := await conditions.why_unsafe():

@@ -314,9 +314,9 @@ def test_the_timeout_holds_while_a_pod_stops_and_the_lock_lasts_until_that_is_ba
     place(lab, agent, 1, workload("StatefulSet", "db", pod_spec(25, grace=600)))
     began = now()
 
-    code, output = cli(agent, "reboot --yes --timeout 8s")
+    code, output = cli(agent, "reboot --yes --timeout 13s")  # The others get 5 s of that to join the queue.
 
-    assert code == 1 and now() - began < 12 and "default/db-0 to exit" in output.splitlines()[-1]
+    assert code == 1 and now() - began < 17 and "default/db-0 to exit" in output.splitlines()[-1]
     assert "agent is still recovering" in cli(other, "reboot --yes --timeout 3s")[1]
     assert cli(other, "check --wait 60s")[0] == 0
     assert stories(agent, began)["db-0"][:3] == GRACEFUL and is_ready(lab.get("pod", "db-0"))
@@ -435,6 +435,21 @@ def test_no_turn_begins_just_after_the_only_server_is_back(lab, server, agent):
     come_back(lab)
     code, output = cli(agent, "reboot --yes --timeout 8s")
     assert code == 1 and "the API has only just come back" in output.splitlines()[-1]
+
+
+@pytest.mark.variant
+def test_a_lone_pod_moves_only_once_although_its_node_asks_first(lab, server, agent, other):
+    place(lab, agent, 1, workload("StatefulSet", "db", pod_spec(0.2)), service("db"))
+    lab.cordon("server")
+    began = now()
+    for node in (agent, other):
+        begin_as_the_timer_does(node)
+
+    seen = boot_again([agent, other], lambda seen: len(seen.order) == 2, 200)
+
+    assert cli(agent, "wait --pods")[0] == 0 and seen.order == ["other", "agent"]
+    lab.cordon("server", False)
+    assert (stories(agent, began), stories(other, began)) == ({"db-0": GRACEFUL}, {"db-0": ["start"]})
 
 
 @pytest.mark.variant

@@ -21,6 +21,8 @@ from tests.unit.virtual_time import in_virtual_time
 
 SLOW = {"kind": "StatefulSet", "has_service": False, "options": {"exits_after": 10}}
 LATER = {"priority": 1}
+JOINING = 5
+"""`reboot` gives the other nodes this long to join the queue, if a pod like the slow one has to move."""
 ANYWHERE_BUT_THE_SERVER = Affinity(((Requirement(None, "NotIn", ("server",)),),))
 
 
@@ -91,7 +93,7 @@ async def test_reboot_is_called_off_in_mid_drain(tmp_path, who, change, cause):
     (later,) = cluster.deploy("later", "agent", kind="StatefulSet", options=LATER)
     await cluster.start()
     agent = cluster["agent"]
-    after(5, cluster[who].update_node, **change)
+    after(JOINING + 5, cluster[who].update_node, **change)
     with pytest.raises(Error, match=cause):
         await agent.run_reboot()
     assert agent.story(later) == agent.times("stop", "k3s") == agent.times("reboot") == []

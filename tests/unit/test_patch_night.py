@@ -23,7 +23,7 @@ from k3s_shutdownd.store.reports import Reports
 from tests.unit.cluster import BOOT_TAKES, SimulatedCluster
 from tests.unit.fakes import begin_shutdown, dry_run_on
 from tests.unit.simulation import NEVER, outcomes
-from tests.unit.test_live_view import after
+from tests.unit.test_live_view import JOINING, after
 from tests.unit.virtual_time import in_virtual_time
 
 STAYS = {"kind": "StatefulSet", "options": {"requested_class": "resident"}}
@@ -136,6 +136,37 @@ async def test_agents_go_before_the_server_and_in_the_order_of_their_waiting(tmp
     assert order == ["c", "b", "a", "server"]
 
 
+@pytest.mark.parametrize(
+    ("nodes", "options", "expected"),
+    [
+        ("a", {"kind": "StatefulSet"}, ["b", "server", "a"]),
+        ("ab", {"kind": "StatefulSet"}, ["a", "b", "server"]),
+        ("a", STAYS, ["a", "b", "server"]),
+        ("a", {}, ["a", "b", "server"]),
+    ],
+    ids=["is down while it moves", "has another replica", "stays", "is handed over"],
+)
+@in_virtual_time
+async def test_a_node_goes_last_if_a_pod_there(tmp_path, nodes, options, expected):
+    cluster, order = await started(tmp_path, ("db", nodes, options)), []
+
+    async def reboot(name, delay):
+        await asyncio.sleep(delay)
+        await cluster[name].run_reboot()
+        order.append(name)
+
+    await asyncio.gather(reboot("a", 0), reboot("b", 2), reboot("server", 3))
+    assert order == expected
+
+
+@in_virtual_time
+async def test_every_node_has_its_turn_although_each_would_go_last(tmp_path):
+    names = ("server", "a", "b")
+    cluster = await started(tmp_path, *((f"db-of-{name}", [name], {"kind": "StatefulSet"}) for name in names))
+    await asyncio.gather(*(cluster[name].run_reboot() for name in names))
+    assert [cluster[name].times("reboot") != [] for name in names] == [True] * 3
+
+
 @pytest.mark.parametrize("options", [{"kind": "StatefulSet"}, STAYS], ids=["evicted", "in place"])
 @in_virtual_time
 async def test_a_pod_gets_its_whole_grace(tmp_path, options):
@@ -218,8 +249,8 @@ async def test_every_consent_must_hold_as_the_first_pod_stops_in_place(node, mac
 async def test_a_block_lock_that_comes_in_mid_drain_keeps_the_pods_running(tmp_path):
     slow = {"kind": "StatefulSet", "options": {"exits_after": 10}}
     cluster = await started(tmp_path, ("db", "a", STAYS), ("slow", "a", slow))
-    after(5, cluster["a"].inhibitors.append, Lock("apt", "block", 7))
-    after(50, cluster["a"].inhibitors.clear)
+    after(JOINING + 5, cluster["a"].inhibitors.append, Lock("apt", "block", 7))
+    after(JOINING + 50, cluster["a"].inhibitors.clear)
     await cluster["a"].run_reboot()
     assert cluster["a"].when("signal", "db-0/main") > 48
 

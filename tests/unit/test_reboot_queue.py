@@ -67,7 +67,7 @@ class Waiter:
 def run_queue(count, seed, crashes, lost=None, steer=lambda *_: None):
     """Returns the waiters, the nodes and the order of their boots, once nothing has moved for a long time."""
     chance, time, moved_at, order = random.Random(seed), 0.0, 0.0, []
-    wishes = {f"{number:03}": RebootRequest("first", 1, 1, ticket=number) for number in range(count)}
+    wishes = {f"{n:03}": RebootRequest("first", 1, 1, ticket=n, goes_last=n % 5 == 4) for n in range(count)}
     nodes = {name: Node(name, ready=True, boot_id="first", reboot=wish) for name, wish in wishes.items()}
     clocks = {name: (chance.uniform(-1e6, 1e6), chance.uniform(0.5, 2)) for name in nodes}
     waiters = [Waiter(RebootQueue(name), wish, *clocks[name]) for name, wish in wishes.items()]
@@ -153,8 +153,9 @@ def first_to_go(*nodes):
     return next(goes)
 
 
-def waiting(name, ticket, cause=None, **fields):
-    return Node(name, ready=True, reboot=RebootRequest("", 1, 1, ticket=ticket, waiting=cause), **fields)
+def waiting(name, ticket, cause=None, goes_last=False, **fields):
+    request = RebootRequest("", 1, 1, ticket=ticket, waiting=cause, goes_last=goes_last)
+    return Node(name, ready=True, reboot=request, **fields)
 
 
 def test_the_longest_waiter_goes_first_and_servers_after_agents():
@@ -164,9 +165,16 @@ def test_the_longest_waiter_goes_first_and_servers_after_agents():
     assert RebootQueue("c").next_ticket([waiting("a", 3), waiting("b", 2), Node("c")]) == 4
 
 
+def test_a_node_that_goes_last_follows_every_other_that_can_go():
+    last, server = waiting("a", 1, goes_last=True), waiting("server", 2, is_server=True)
+    assert first_to_go(last, server) == "server"
+    assert first_to_go(last, waiting("b", 3, HELD)) == "a"
+    assert first_to_go(last, waiting("b", 3, goes_last=True), waiting("server", 0, None, True, is_server=True)) == "a"
+
+
 def test_a_server_gives_the_agents_time_to_join_only_as_it_begins():
     queue, request = RebootQueue("server"), RebootRequest("first", 1, 1)
     server, agent = Node("server", ready=True, is_server=True, reboot=request), Node("agent", ready=True)
-    assert queue.obstacle_to_claiming([server, agent], 0) == "agents go first"
+    assert queue.obstacle_to_claiming([server, agent], 0) == "other nodes may join the queue, and would go first"
     assert queue.obstacle_to_claiming([server, replace(agent, ready=False)], 3) == "agent is down"
     assert queue.obstacle_to_claiming([server, agent], 60) is None
