@@ -52,6 +52,19 @@ async def test_deletions_do_not_wait_for_containerd(node, machine):
 
 
 @in_virtual_time
+async def test_slow_deletions_hold_up_neither_the_next_tier_nor_a_stateful_set(node, machine):
+    for number in range(40):
+        node.add_pod(f"app{number}", exits_after=0.5)
+    node.add_pod("db", "StatefulSet", exits_after=0.5)
+    node.add_pod("slow", exits_after=2)
+    node.add_pod("high", priority=10, exits_after=5)
+    node.faults["api.delete"] = lambda: asyncio.sleep(3)
+    await begin_shutdown(node, machine)
+    assert node.when("evict", "high") == pytest.approx(node.when("exited", "slow/main"), abs=0.1)
+    assert node.when("drop", "db") < node.when("exited", "db/main") + 4.1
+
+
+@in_virtual_time
 async def test_deletion_waits_for_a_process_that_we_had_not_seen(node, machine):
     """Or the replacement would run beside it."""
     node.add_pod("db", "StatefulSet")

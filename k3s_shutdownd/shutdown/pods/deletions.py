@@ -64,7 +64,8 @@ class Deletions:
 
         while True:
             await asyncio.sleep(timeouts.MOMENT)
-            due = await self._due(is_over)
+            # A ReplicaSet has replaced its pods already, so they come last.
+            due = sorted(await self._due(is_over), key=lambda pod: pod.controller == "ReplicaSet")
             for start in range(0, len(due), _BESIDE_EVICTIONS):
                 batch = due[start : start + _BESIDE_EVICTIONS]
                 await asyncio.wait([self._cluster.tell(self._complete_batch(batch))])
