@@ -42,6 +42,19 @@ def begin(member, **options):
     return asyncio.ensure_future(member.run_reboot(**options))
 
 
+async def order_of_reboots(cluster, **delays):
+    """Each node begins its `reboot` after that many seconds."""
+    order = []
+
+    async def reboot(name, delay):
+        await asyncio.sleep(delay)
+        await cluster[name].run_reboot()
+        order.append(name)
+
+    await asyncio.gather(*(reboot(name, delay) for name, delay in delays.items()))
+    return order
+
+
 @pytest.mark.parametrize("options", [STAYS, {"kind": "StatefulSet", "has_service": False}], ids=["stays", "moves"])
 @in_virtual_time
 async def test_the_next_node_waits_until_the_pods_are_ready_again(tmp_path, options):
@@ -125,15 +138,8 @@ async def test_no_turn_begins_until_the_clients_of_the_api_have_recovered(tmp_pa
 
 @in_virtual_time
 async def test_agents_go_before_the_server_and_in_the_order_of_their_waiting(tmp_path):
-    cluster, order = await started(tmp_path, names=("server", "a", "b", "c")), []
-
-    async def reboot(name, delay):
-        await asyncio.sleep(delay)
-        await cluster[name].run_reboot()
-        order.append(name)
-
-    await asyncio.gather(reboot("server", 0), reboot("c", 2), reboot("b", 4), reboot("a", 6))
-    assert order == ["c", "b", "a", "server"]
+    cluster = await started(tmp_path, names=("server", "a", "b", "c"))
+    assert await order_of_reboots(cluster, server=0, c=2, b=4, a=6) == ["c", "b", "a", "server"]
 
 
 @pytest.mark.parametrize(
@@ -148,15 +154,8 @@ async def test_agents_go_before_the_server_and_in_the_order_of_their_waiting(tmp
 )
 @in_virtual_time
 async def test_a_node_goes_last_if_a_pod_there(tmp_path, nodes, options, expected):
-    cluster, order = await started(tmp_path, ("db", nodes, options)), []
-
-    async def reboot(name, delay):
-        await asyncio.sleep(delay)
-        await cluster[name].run_reboot()
-        order.append(name)
-
-    await asyncio.gather(reboot("a", 0), reboot("b", 2), reboot("server", 3))
-    assert order == expected
+    cluster = await started(tmp_path, ("db", nodes, options))
+    assert await order_of_reboots(cluster, a=0, b=2, server=3) == expected
 
 
 @in_virtual_time
