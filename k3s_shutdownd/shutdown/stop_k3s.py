@@ -283,8 +283,8 @@ class StopK3s:
         await all_of(cluster.exclude_from_load_balancers(), *map(cluster.mark_disrupted, jobs))
 
     async def _announce_and_leave_services(self) -> None:
-        await self._announce()
-        await self.cluster.mark_all_not_ready(self._leaving_services(ServiceExit.AFTER_K3S_STOPS))
+        leaving = self._leaving_services(ServiceExit.AFTER_K3S_STOPS)
+        await all_of(self.cluster.mark_all_not_ready(leaving), self._announce())
 
     def _leaving_services(self, moment: ServiceExit) -> list[Pod]:
         return [planned.pod for planned in self._pod_plans() if moment in planned.leaves_services]

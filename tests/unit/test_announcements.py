@@ -95,3 +95,15 @@ async def test_override_whose_answer_is_lost(node, machine):
     node.faults["api.delete"] = hang
     report = await begin_shutdown(node, machine)
     assert [entry.subject for entry in report.about(Topic.OVERRIDE)] == ["default/web"]
+
+
+@in_virtual_time
+async def test_at_a_busy_api_a_resident_leaves_its_services_while_the_node_is_read(node, machine):
+    node.add_pod("resident", None)
+
+    async def busy_once_k3s_has_stopped():
+        await asyncio.sleep(0.4 if node.times("stop", "k3s") else 0)
+
+    node.faults["api"] = busy_once_k3s_has_stopped
+    await begin_shutdown(node, machine)
+    assert node.when("unready", "resident") <= node.when("signal", "resident/main") < node.when("stop", "k3s") + 0.7
