@@ -165,6 +165,13 @@ class Systemd:
     async def stop(self, unit: str) -> None:
         await self._run("stop", "--no-block", unit)
 
+    async def notice_unmounts(self, latest: str) -> None:
+        """Makes systemd read the mount table, by having it stop the unit of a mount that has just gone.
+
+        After a burst of changes it ignores the table for a second, except when an umount of its own exits.
+        """
+        await self._run("stop", "--no-block", "--", latest)
+
     async def disable(self, unit: str) -> None:
         await self._run("disable", "--no-reload", unit)
 

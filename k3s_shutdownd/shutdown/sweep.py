@@ -1,17 +1,19 @@
 """The clean-up ends whatever is left, and then checks against /proc that nothing is."""
 
+import contextlib
 import signal
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from k3s_shutdownd.core import timeouts
+from k3s_shutdownd.core.errors import SystemdError
 from k3s_shutdownd.core.installation import Installation
 from k3s_shutdownd.core.mounts import Mount, runtime_mounts, volume_mounts
 from k3s_shutdownd.core.processes import Process
 from k3s_shutdownd.core.report import Outcome, Topic
 from k3s_shutdownd.core.text import a_few
 from k3s_shutdownd.host.deadline import Deadline
-from k3s_shutdownd.node.interfaces import Containerd, Mounts, Processes
+from k3s_shutdownd.node.interfaces import Containerd, Mounts, Processes, Systemd
 from k3s_shutdownd.node.inventory import identifiers
 from k3s_shutdownd.node.recovery import stop_our_containerd
 from k3s_shutdownd.plan import timing
@@ -28,11 +30,13 @@ class Sweep:
     containerd: Containerd
     processes: Processes
     mounts: Mounts
+    systemd: Systemd
     tracker: PodTracker
     unmounter: Unmounter
     checkpoint: Checkpoint
     recorder: Recorder
     stop_using_runtime: Callable[[], object]
+    is_a_power_off: bool
     _has_named_mounts: bool = False
 
     async def run(self, deadline: Deadline) -> None:
@@ -63,8 +67,11 @@ class Sweep:
         foreign = await self.processes.networks_of([each for each in scan if not each.owners & tracker.owned])
         table = self.mounts.table()
         await self.unmounter.unmount(table, self._leftover_mounts(table, foreign), deadline)
-        self._name_mounts(self._leftover_mounts(self.mounts.table(), foreign))
+        table = self.mounts.table()
+        self._name_mounts(self._leftover_mounts(table, foreign))
         await self._name_leftover_processes(deadline)
+        if self.is_a_power_off:
+            await self._bring_systemd_up_to_date(table, deadline)
 
     def record_the_rest(self) -> None:
         """If the clean-up ended early, this names the volumes that may hold data. There is no time for the others."""
@@ -86,6 +93,14 @@ class Sweep:
                 "the daemon has its own, so the host's mounts are untouched; remove Protect*= and Private*= settings"
             )
             recorder.remark("Mount namespace", detail, Outcome.LEFT)
+
+    async def _bring_systemd_up_to_date(self, table: Sequence[Mount], deadline: Deadline) -> None:
+        """Otherwise it would run umount for each of the hundreds of mounts that it hasn't seen go."""
+        in_use = {mount.path for mount in table}  # Somebody else's mount may have lain under one of ours.
+        gone = [mount for mount in self.unmounter.unmounted if mount.path not in in_use and not mount.needs_flushing]
+        if gone:
+            with contextlib.suppress(SystemdError):  # It has no such unit if it is up to date.
+                await deadline.within(timeouts.PAUSE).allows(self.systemd.notice_unmounts(gone[-1].path))
 
     async def _name_leftover_processes(self, deadline: Deadline) -> None:
         # Aborting a frozen mount has just freed the processes that were stuck in it.

@@ -85,7 +85,7 @@ class Steps:
         on_this_node = machine.processes, machine.mounts, machine.installation.kubelet_root
         self._deletions = Deletions(*on_this_node, tracker, cluster, planner, self._hand_overs, recorder)
         self._wire_steps_with_k3s()
-        self._wire_steps_without_k3s()
+        self._wire_steps_without_k3s(occasion)
 
     def evictions(self, budgets: Budgets) -> Evict:
         """Each drain has its own, so that one that is cancelled leaves nothing behind in the next."""
@@ -131,7 +131,7 @@ class Steps:
         self.budgets = AskBudgets(budgets, tracker, planner, schedule, recorder)
         self.other_cordons = AwaitCordons(planner, cluster, self._cluster_shutdown, schedule, recorder)
 
-    def _wire_steps_without_k3s(self) -> None:
+    def _wire_steps_without_k3s(self, occasion: Occasion) -> None:
         machine, cluster, tracker, planner = self._machine, self.cluster, self.tracker, self.planner
         recorder, traffic, hand_overs = self.recorder, self._traffic, self._hand_overs
         mounts, processes, kubelet_root = machine.mounts, machine.processes, machine.installation.kubelet_root
@@ -169,8 +169,10 @@ class Steps:
             self.unmount,
             self.stop_k3s.finish,
         )
-        adapters = machine.installation, machine.containerd, processes, mounts
-        self.sweep = Sweep(*adapters, tracker, unmounter, self._checkpoint, recorder, self._stop_using_runtime)
+        adapters = machine.installation, machine.containerd, processes, mounts, machine.systemd
+        self.sweep = Sweep(
+            *adapters, tracker, unmounter, self._checkpoint, recorder, self._stop_using_runtime, occasion.is_a_power_off
+        )
         self.finalize = Finalize(cluster, deletions, hand_overs, self._outages, tracker, self.sweep, recorder)
 
 

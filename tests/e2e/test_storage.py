@@ -11,6 +11,7 @@ from tests.e2e.product import (
     leftovers,
     only_on,
     place,
+    power_off,
     shut_down,
     shutting_down,
 )
@@ -222,3 +223,18 @@ def test_a_sweep_in_another_mount_namespace_is_never_clean(lab, agent, pod_dir):
 
     assert any(path.startswith(pod_dir) for path in shutdown.leftovers)
     assert ("note", "Mount namespace", "left") in shutdown.report.problems and shutdown.report["result"] == "unclean"
+
+
+def test_systemd_doesn_t_try_to_unmount_what_has_gone(lab, agent):
+    """It reads the mount table at most five times a second, and would run umount for each mount that it has missed."""
+    spec = pod_spec(0)
+    for number in range(100):
+        mount(spec, f"/scratch/{number}", {"emptyDir": {"medium": "Memory"}})
+    place(lab, agent, 1, workload("Pod", "user", spec))
+
+    shutdown = power_off(agent)
+
+    messages = [entry["MESSAGE"] for entry in agent.journal("_PID=1", since=shutdown.began)]
+    tried = [message for message in messages if message.startswith("Unmounting") and PODS in message]
+    assert len(shutdown.report.about("mount")) > 100 and shutdown.report.problems == []
+    assert len(tried) <= 1

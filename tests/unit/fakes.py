@@ -418,6 +418,9 @@ class _Systemd(_Adapter):
     async def reboot(self) -> None:
         self.sim.reboot()
 
+    async def notice_unmounts(self, latest: str) -> None:
+        self.sim.note("systemd unmounts", latest)
+
     async def disable(self, unit: str) -> None: ...
 
     async def spare_children(self, unit: str) -> None:

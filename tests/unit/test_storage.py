@@ -4,10 +4,11 @@ import asyncio
 
 import pytest
 
-from k3s_shutdownd.core.errors import CsiError
-from k3s_shutdownd.core.report import Outcome, Topic
+from k3s_shutdownd.core.errors import CsiError, SystemdError
+from k3s_shutdownd.core.mounts import Mount
+from k3s_shutdownd.core.report import Outcome, Result, Topic, Trigger
 from tests.unit.fakes import begin_shutdown, fail, hang
-from tests.unit.simulation import NEVER, outcomes
+from tests.unit.simulation import KUBELET_ROOT, NEVER, outcomes
 from tests.unit.virtual_time import in_virtual_time
 
 
@@ -124,3 +125,51 @@ async def test_driver_that_fails(node, machine, call, fault):
     report = await begin_shutdown(node, machine)
     assert node.when("unmount", node.volume_of("database")) <= node.when("signal", "driver/main") < 35
     assert [entry.topic for entry in report.problems] == [Topic.NOTE]
+
+
+def add_token(node, pod, number):
+    path = f"{KUBELET_ROOT}/pods/{pod}/volumes/kubernetes.io~projected/token"
+    node.mounts.append(Mount(number, 1, f"0:{number}", "/", path, "tmpfs"))
+    return path
+
+
+@pytest.mark.parametrize("trigger", [Trigger.LOGIND, Trigger.DRAIN])
+@in_virtual_time
+async def test_before_a_power_off_systemd_is_made_to_notice_the_unmounts(node, machine, trigger):
+    """It is given the last mount that went, but never a volume, whose umount may have a helper that hangs."""
+    node.add_pod("web", None)
+    node.add_pod("database", None, volume=True)
+    node.frozen.add(node.volume_of("database"))
+    tokens = [add_token(node, "web", 901), add_token(node, "database", 902)]
+    await begin_shutdown(node, machine, trigger=trigger)
+    assert node.when("unmount", tokens[0]) <= node.when("unmount", tokens[1]) < node.when("force")
+    given = [path for _, what, path in node.history if what == "systemd unmounts"]
+    assert given == ([tokens[1]] if trigger is Trigger.LOGIND else [])
+
+
+@in_virtual_time
+async def test_systemd_is_not_given_a_path_at_which_something_is_still_mounted(node, machine):
+    node.add_pod("web", None)
+    gone, covered = add_token(node, "web", 901), add_token(node, "other", 902)
+    perform = machine.mounts.perform
+
+    async def uncover_another(action, path):
+        if path == covered and node.times("unmount", covered):
+            await hang()
+        await perform(action, path)
+        if path == covered:
+            node.mounts.append(Mount(903, 1, "0:903", "/", covered, "tmpfs"))
+
+    machine.mounts.perform = uncover_another
+    await begin_shutdown(node, machine)
+    assert [path for _, what, path in node.history if what == "systemd unmounts"] == [gone]
+
+
+@pytest.mark.parametrize("fault", [hang, fail(SystemdError("not loaded"))], ids=["silent", "up to date"])
+@in_virtual_time
+async def test_a_systemd_that_takes_no_notice_of_the_unmounts_is_no_fault(node, machine, fault):
+    node.add_pod("web", None)
+    token = add_token(node, "web", 901)
+    node.faults["systemd.notice_unmounts"] = fault
+    report = await begin_shutdown(node, machine)
+    assert report.result is Result.CLEAN and node.elapsed < node.when("unmount", token) + 1

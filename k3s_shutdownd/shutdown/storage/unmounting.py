@@ -135,11 +135,14 @@ class Unmounter:
     def __init__(self, mounts: Mounts, processes: Processes, tracker: PodTracker, recorder: Recorder) -> None:
         self.troubles: dict[str, Trouble] = {}
         """The keys are the mounts' paths."""
+        self.unmounted: list[Mount] = []
+        """They are in the order in which they went."""
         self._mounts, self._processes, self._tracker, self._recorder = mounts, processes, tracker, recorder
 
     async def unmount(self, table: Sequence[Mount], chosen: Sequence[Mount], deadline: Deadline) -> None:
         round_ = _Round(self._mounts, self._processes, self._tracker, self._recorder, self.troubles, deadline)
         await round_.run(table, chosen)
+        self.unmounted += round_.unmounted
 
     async def flush(self, table: Sequence[Mount], mount: Mount) -> None:
         """Flushes a mount that someone else is about to take down."""
@@ -163,6 +166,7 @@ class _Round:
         self._patience = deadline.portion(timing.for_a_slow_mount).within(
             deadline.timetable.config.cleanup_grace_period
         )
+        self.unmounted: list[Mount] = []
         self._gone: dict[int, asyncio.Future[bool]] = {}
         self._syncs: dict[str, asyncio.Future[None]] = {}
 
@@ -201,6 +205,7 @@ class _Round:
             # Propagation or kubelet was quicker. The clean-up checks that against the table.
             return error.code in _NOT_MOUNTED
         self._troubles.pop(path, None)
+        self.unmounted.append(step.mount)
         self._recorder.record(Topic.MOUNT, path, outcome, detail, now() - began, fstype=step.mount.fstype)
         return True
 
