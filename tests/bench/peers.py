@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import select
 import time
 from pathlib import Path
 
@@ -131,8 +132,15 @@ def settle():
 
 
 def watch_for_signal(node):
-    monitor = node.spawn("exec busctl monitor --json=short --match \"type='signal',member='PrepareForShutdown'\"")
-    assert "Monitoring" in monitor.stdout.readline()
+    """A newer busctl doesn't say when it has begun to listen, so it is sent a signal until it prints one."""
+    matches = "--match member=PrepareForShutdown --match member=Probe"
+    monitor = node.spawn(f"exec busctl monitor --json=short {matches} 2>/dev/null")
+
+    def has_heard():
+        node.sh("busctl emit / lab.Bench Probe")
+        return select.select([monitor.stdout], [], [], 0.1)[0]
+
+    wait(has_heard, 10, "signal at the monitor")
     return monitor
 
 
