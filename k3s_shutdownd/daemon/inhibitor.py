@@ -36,6 +36,7 @@ class Inhibitor:
         asked = now()
         if await self._logind.preparing_for_shutdown():
             await self._shut_down(asked)
+        self._state.between_shutdowns.set()
         if not self._logind.holds_lock:
             await self._logind.take_lock()
             log.info("Holding the delay lock", message_id=MessageId.PROTECTED)
@@ -57,14 +58,11 @@ class Inhibitor:
         """Returns only if the shutdown is called off."""
         self._state.between_shutdowns.clear()
         self._state.notifier.ready()
-        try:
-            if await first_of(self._drain(at), self._called_off()) == 0:
-                self._logind.release_lock()
-                self._state.status.lock_held = False
-                self._state.notifier.status("The node is drained, and the lock released")
-                await self._called_off()
-        finally:
-            self._state.between_shutdowns.set()
+        if await first_of(self._drain(at), self._called_off()) == 0:
+            self._logind.release_lock()
+            self._state.status.lock_held = False
+            self._state.notifier.status("The node is drained, and the lock released")
+            await self._called_off()
 
     async def _drain(self, at: float) -> None:
         action, limit = None, self._state.status.logind_limit or timeouts.LOGIND_DEFAULT_LIMIT

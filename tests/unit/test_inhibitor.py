@@ -16,7 +16,7 @@ from tests.unit.virtual_time import in_virtual_time
 LIMIT = 5
 
 
-async def start_inhibitor(node: SimulatedNode, machine: Machine) -> FakeLogind:
+async def start_inhibitor(node: SimulatedNode, machine: Machine, state: State | None = None) -> FakeLogind:
     """Faults begin, and the node's clock starts, once the inhibitor has settled."""
     logind, faults = FakeLogind(node, LIMIT), node.faults
     node.faults = {}
@@ -25,7 +25,7 @@ async def start_inhibitor(node: SimulatedNode, machine: Machine) -> FakeLogind:
         look_for_k3s=lambda: node.faults.get("discovery", lambda: asyncio.sleep(0))(),
     )
     logind.inhibitor = asyncio.ensure_future(
-        Inhibitor(State(machine.paths, Notifier()), supervisor, logind, machine.systemd).run()
+        Inhibitor(state or State(machine.paths, Notifier()), supervisor, logind, machine.systemd).run()
     )
     await asyncio.sleep(2)
     node.faults = faults
@@ -59,6 +59,22 @@ async def test_called_off(node: SimulatedNode, machine: Machine, after: float) -
     logind.preparing = False
     await asyncio.sleep(5)
     assert node.when("start") > after and logind.holds_lock and Checkpoint(machine.paths).load() is None
+
+
+@pytest.mark.parametrize("is_called_off", [True, False], ids=["called off", "the daemon is stopped"])
+@in_virtual_time
+async def test_chores_resume_only_if_the_shutdown_is_called_off(node, machine, is_called_off):
+    """As systemd stops the daemon, they would write to the Node and the journal after the shutdown's last word."""
+    state = State(machine.paths, Notifier())
+    logind = await start_inhibitor(node, machine, state)
+    logind.announce(preparing=True)
+    await asyncio.sleep(2 * LIMIT)
+    if is_called_off:
+        logind.preparing = False
+    else:
+        logind.inhibitor.cancel()
+    await asyncio.sleep(5)
+    assert state.between_shutdowns.is_set() == is_called_off
 
 
 @in_virtual_time
