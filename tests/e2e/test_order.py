@@ -48,15 +48,16 @@ def tainted(node):
 def test_clients_stop_before_their_servers(lab, agent, method):
     at = addresses(lab, "middle", "ping", "pong", "broker")
     probe = {"readinessProbe": {"httpGet": {"port": 80, "path": "/name"}, "periodSeconds": 1}}
+    # kubelet may be 2 s late with a pod that it has just synced, so the first pods take longer than that to exit.
     pods = [
-        deployment("front", holding(at["middle"])),
+        deployment("front", holding(at["middle"]), flush=3),
         deployment("middle", f"{SERVE}; {WITH_ADDRESS.format(1)}; {holding('fd00::2')}"),
         deployment("back", f"{SERVE}; {WITH_ADDRESS.format(2)}"),
-        deployment("ping", f"{SERVE}; {holding(at['pong'])}"),
-        deployment("pong", f"{SERVE}; {holding(at['ping'])}"),
-        deployment("host", holding(at["broker"]), annotations=MOVABLE, hostNetwork=True),
+        deployment("ping", f"{SERVE}; {holding(at['pong'])}", flush=3),
+        deployment("pong", f"{SERVE}; {holding(at['ping'])}", flush=3),
+        deployment("host", holding(at["broker"]), flush=3, annotations=MOVABLE, hostNetwork=True),
         deployment("broker", SERVE),
-        deployment("cron", annotations={"k3s-shutdownd/stop-before": "queue"}),
+        deployment("cron", flush=3, annotations={"k3s-shutdownd/stop-before": "queue"}),
         deployment("queue"),
         deployment("probed", SERVE, flush=9, container=probe),
     ]
