@@ -64,6 +64,15 @@ async def test_slow_deletions_hold_up_neither_the_next_tier_nor_a_stateful_set(n
     assert node.when("drop", "db") < node.when("exited", "db/main") + 4.1
 
 
+@pytest.mark.parametrize(("controller", "earliest", "latest"), [("ReplicaSet", 0.5, 1), ("StatefulSet", 0, 0.5)])
+@in_virtual_time
+async def test_only_a_deletion_that_can_wait_gives_way_to_an_eviction(node, machine, controller, earliest, latest):
+    node.add_pod("app", controller, exits_after=0.8)
+    node.add_pod("high", priority=10, exits_after=5)
+    await begin_shutdown(node, machine)
+    assert earliest <= node.when("drop", "app") - node.when("evict", "high") < latest
+
+
 @in_virtual_time
 async def test_deletion_waits_for_a_process_that_we_had_not_seen(node, machine):
     """Or the replacement would run beside it."""

@@ -9,7 +9,7 @@ from k3s_shutdownd.core.errors import ApiError, ApiRefusedError
 from k3s_shutdownd.core.mounts import owner_of
 from k3s_shutdownd.core.pods import Pod
 from k3s_shutdownd.core.report import Outcome
-from k3s_shutdownd.host.waiting import all_of, in_thread
+from k3s_shutdownd.host.waiting import all_of, in_thread, now
 from k3s_shutdownd.node.interfaces import Mounts, Processes
 from k3s_shutdownd.plan.pod_plan import Action
 from k3s_shutdownd.shutdown.cluster import Cluster
@@ -55,20 +55,12 @@ class Deletions:
         """Use it while kubelet runs, and could start any pod again that isn't terminating."""
         await self.complete(lambda each: self._cluster.view.shows_deletion(each.description))
 
-    async def keep_up_with_evictions(self) -> None:
+    async def keep_up_with_evictions(self, last_eviction: Callable[[], float]) -> None:
         """kubelet takes seconds over each, and the API is at its slowest later, when the replacements start."""
-
-        def is_over(each: TrackedPod) -> bool:
-            # Only kubelet can tell a Job's controller the exit codes.
-            return each.state is PodState.RECORDED and each.description.controller != "Job"
-
+        has_caught_up = True
         while True:
-            await asyncio.sleep(timeouts.MOMENT)
-            # A ReplicaSet has replaced its pods already, so they come last.
-            due = sorted(await self._due(is_over), key=lambda pod: pod.controller == "ReplicaSet")
-            for start in range(0, len(due), _BESIDE_EVICTIONS):
-                batch = due[start : start + _BESIDE_EVICTIONS]
-                await asyncio.wait([self._cluster.tell(self._complete_batch(batch))])
+            await asyncio.sleep(timeouts.MOMENT if has_caught_up else timeouts.PAUSE)
+            has_caught_up = await self._catch_up(last_eviction)
 
     def record_the_rest(self) -> bool:
         """Records the pods that couldn't be deleted, and returns whether there are any.
@@ -80,6 +72,27 @@ class Deletions:
             state = "is left Terminating" if pod.terminating else "starts again here"
             self._recorder.remark(str(pod), f"{state}, since {trouble}", Outcome.DEGRADED)
         return bool(left)
+
+    async def _catch_up(self, last_eviction: Callable[[], float]) -> bool:
+        """A ReplicaSet has replaced its pods already, so they come last, and give way to a fresh eviction.
+
+        Each deletion is work for the API and kubelet, which would hold up the evicted pod's hook.
+        """
+
+        def is_over(each: TrackedPod) -> bool:
+            # Only kubelet can tell a Job's controller the exit codes.
+            return each.state is PodState.RECORDED and each.description.controller != "Job"
+
+        def can_wait(pod: Pod) -> bool:
+            return pod.controller == "ReplicaSet"
+
+        due = sorted(await self._due(is_over), key=can_wait)
+        for start in range(0, len(due), _BESIDE_EVICTIONS):
+            batch = due[start : start + _BESIDE_EVICTIONS]
+            if all(map(can_wait, batch)) and now() < last_eviction() + timeouts.PAUSE:
+                return False
+            await asyncio.wait([self._cluster.tell(self._complete_batch(batch))])
+        return True
 
     async def _complete_batch(self, pods: Sequence[Pod]) -> None:
         async with self._limit:

@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from k3s_shutdownd.core import timeouts
 from k3s_shutdownd.core.pods import Pod
@@ -112,7 +113,7 @@ class Evict:
         try:
             watchers.keep_running(self._outage.follow_api)
             watchers.keep_running(self._outage.follow_kubelet)
-            watchers.keep_running(self.deletions.keep_up_with_evictions)
+            watchers.keep_running(partial(self.deletions.keep_up_with_evictions, lambda: self.mover.last_request))
             if await deadline.first_of(self._evict_all(pods, deadline), self._k3s_stays_away()) == 1:
                 self.planner.note_kubelet(runs=False)
                 self.recorder.remark("k3s", "it exited during the evictions; the remaining pods stop in place")
